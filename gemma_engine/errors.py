@@ -1,0 +1,14 @@
+"""The two ways in which a caller's input can be wrong. Messages name the cause and the remedy."""
+
+
+class ModelError(Exception):
+    """A model cannot be found, read or run on this machine."""
+
+
+class RequestError(ValueError):
+    """One request cannot be served; the others are unaffected."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code

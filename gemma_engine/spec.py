@@ -1,0 +1,162 @@
+"""Plain data that every layer shares. All of it can be pickled, and none of it needs JAX."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from gemma_engine.errors import RequestError
+
+if TYPE_CHECKING:
+    from gemma_engine.text import Tokenizer
+
+Precision = Literal["bf16", "q8", "q4"]
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Pair `i` of a head turns by `position * base ** (-2i / head_dim) / divisors[i]`."""
+
+    base: float
+    divisors: tuple[float, ...] = (1.0,)  # one for all pairs (linear scaling), or one each (Llama 3)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The shape of a decoder. The defaults describe Llama; Qwen3 and Gemma 3 switch parts on."""
+
+    family: Literal["gemma3", "llama", "qwen3"]
+    vocab_size: int
+    layers: int
+    width: int
+    ffn_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    query_scale: float  # multiplies q . k
+    rope: Rope
+    norm_eps: float = 1e-6
+    embedding_scale: float = 1.0
+    activation: Literal["silu", "gelu"] = "silu"
+    tied_head: bool = True
+    qk_norm: bool = False
+    post_norms: bool = False
+    local_layers: tuple[int, ...] = ()  # these see keys at distances 0 to window - 1
+    window: int = 0
+    local_rope: Rope | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is drawn. The defaults leave the model's distribution as it is."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.temperature) and self.temperature >= 0):
+            raise RequestError(f"temperature must be 0 or more, not {self.temperature}", "temperature")
+        if self.top_k < 0:
+            raise RequestError(f"top_k must be 0 (off) or more, not {self.top_k}", "top_k")
+        if not 0 <= self.top_p <= 1:
+            raise RequestError(f"top_p must be between 0 and 1, not {self.top_p}", "top_p")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to continue. Equal requests give equal tokens on equal fingerprints."""
+
+    id: str
+    prompt: tuple[int, ...]
+    max_tokens: int  # counts `generated` too; 0 only scores the prompt
+    sampling: Sampling = Sampling()
+    seed: int = 0
+    ignore_eos: bool = False
+    logprobs: int | None = None  # report each new token's logprob, with this many alternatives
+    prompt_logprobs: bool = False  # and the same for prompt[1:]
+    generated: tuple[int, ...] = ()  # what an earlier attempt produced; the reply goes on after it
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability before temperature or filtering, and the likeliest tokens there."""
+
+    value: float
+    top: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first
+
+
+@dataclass
+class TokenEvent:
+    """What one step did for one request. A stop token is reported like any other, with `stop`."""
+
+    request_id: str
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)  # one for each of `tokens`, if asked for
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # all at once, in the first event
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    finish_reason: FinishReason | None = None
+    error: str | None = None  # set when `finish_reason` is "error"
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """How a model is run. `None` leaves the choice to the engine."""
+
+    precision: Precision | Literal["auto"] = "auto"
+    ops: Literal["native", "reference"] = "native"
+    threads: int | None = None  # default: the physical cores that this process may use
+    max_context: int | None = None  # default: the model's own, where memory allows
+    max_batch: int = 64  # sequences running at once
+    step_tokens: int = 256  # tokens in one step; longer prompts are read in chunks
+    cache_bytes: int | None = None  # size of the page pool
+    prefix_cache: bool = True
+    screened_head: bool = True
+    speculation: bool = True
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """A snapshot of an engine's load."""
+
+    running: int
+    waiting: int
+    pages: int
+    free_pages: int  # counts pages that only the prefix cache still remembers
+    preemptions: int
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """All that a caller must know of a loaded model to build requests and read replies."""
+
+    tokenizer: Tokenizer
+    vocab_size: int
+    context: int  # prompt plus reply; one sequence of this length always fits the page pool
+    sampling: Sampling  # the model's own defaults
+    stop_tokens: frozenset[int]
+    precision: Precision
+    kernels: str  # the instruction set in use, or "reference"
+    fingerprint: str
+
+    def check_prompt(self, prompt: tuple[int, ...], max_tokens: int) -> None:
+        """Raise `RequestError` unless this prompt, and a reply of that length, can be run."""
+        if not prompt:
+            raise RequestError("the prompt has no tokens", "prompt")
+        if max_tokens < 0:
+            raise RequestError(f"max_tokens must be 0 or more, not {max_tokens}", "max_tokens")
+        if len(prompt) + max_tokens > self.context:
+            raise RequestError(
+                f"the context holds {self.context} tokens, but the request needs "
+                f"{len(prompt) + max_tokens}: {len(prompt)} for the prompt and {max_tokens} for the reply",
+                "prompt",
+                "context_length_exceeded",
+            )
+        for token in (min(prompt), max(prompt)):
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})", "prompt"
+                )
