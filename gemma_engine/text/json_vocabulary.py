@@ -1,0 +1,133 @@
+"""Vocabularies run by `tokenizers`: from a tokenizer.json, or byte-level BPE rebuilt from a GGUF."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import tokenizers
+
+from gemma_engine.text.vocabulary import Vocabulary, sentencepiece_bytes
+
+# Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(_HIDDEN)
+}
+
+GGUF_CONTROL, GGUF_USER_DEFINED = 3, 4
+
+
+class JsonVocabulary(Vocabulary):
+    def __init__(self, source: str, markers: Collection[str] = ()) -> None:
+        """`markers` become special tokens, if the vocabulary has them."""
+        spec = tokenizers.Tokenizer.from_str(source)
+        spec.padding = spec.truncation = None
+        self._compiled = spec.compile()
+        if missed := [piece for piece in markers if self._is_ordinary(piece)]:
+            spec.add_special_tokens(missed)
+            self._compiled = spec.compile()
+
+        byte_level = _is_byte_level(spec.decoder)
+        spell = _byte_level_bytes if byte_level else sentencepiece_bytes
+        self._bytes = {token: spell(piece) for piece, token in self._compiled.get_vocab().items()}
+        added = self._compiled.added_tokens
+        if byte_level:  # added tokens are written as they are
+            self._bytes |= {token: entry.content.encode() for token, entry in added.items()}
+        super().__init__(
+            specials={entry.content: token for token, entry in added.items() if entry.special},
+            digest=hashlib.sha256(source.encode()).hexdigest(),
+            max_token_bytes=max(map(len, self._bytes.values())),
+        )
+
+    def encode(self, text: str) -> list[int]:
+        # In one call, since the rules for spaces beside special tokens are the library's to apply.
+        return self._compiled.encode(text, add_special_tokens=False).ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._bytes.get(token, b"")
+
+    def token_id(self, piece: str) -> int | None:
+        return self._compiled.token_to_id(piece)
+
+    def leading_token(self) -> int | None:
+        """The token that the file's post-processor puts before every text, if any."""
+        first = self._compiled.encode("a").ids[:1]
+        return first[0] if first != self.encode("a")[:1] else None
+
+    def _is_ordinary(self, piece: str) -> bool:
+        token = self.token_id(piece)
+        if token is None:
+            return False
+        entry = self._compiled.added_tokens.get(token)
+        return entry is None or not entry.special
+
+
+def _is_byte_level(decoder: tokenizers.decoders.Decoder | None) -> bool:
+    if isinstance(decoder, tokenizers.decoders.Sequence):
+        return any(_is_byte_level(decoder[index]) for index in range(len(decoder)))
+    return isinstance(decoder, tokenizers.decoders.ByteLevel)
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    try:
+        return bytes(map(BYTE_OF_LETTER.__getitem__, piece))
+    except KeyError:
+        return piece.encode()
+
+
+def _byte_level(use_regex: bool) -> dict[str, Any]:
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": use_regex}
+
+
+def _split_words(number: str) -> list[dict[str, Any]]:
+    """The splitting of Llama 3 and Qwen, which differ only in how many digits make a word."""
+    pattern = (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{number}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return [split, _byte_level(use_regex=False)]
+
+
+# A GGUF only names its pre-tokenizer, in `tokenizer.ggml.pre`.
+LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
+QWEN_NAMES = ("qwen2", "deepseek-r1-qwen")
+PRE_TOKENIZERS = {
+    "gpt-2": [_byte_level(use_regex=True)],
+    "smollm": [{"type": "Digits", "individual_digits": True}, _byte_level(use_regex=True)],
+    **dict.fromkeys(LLAMA3_NAMES, _split_words(r"\p{N}{1,3}")),
+    **dict.fromkeys(QWEN_NAMES, _split_words(r"\p{N}")),
+}
+
+
+def json_from_gguf(metadata: Mapping[str, Any]) -> str:
+    """The tokenizer.json that a GGUF's byte-level BPE was converted from."""
+    name = metadata["tokenizer.ggml.pre"]
+    if name not in PRE_TOKENIZERS:
+        raise ValueError(f"its pre-tokenizer {name!r} is not one of {', '.join(PRE_TOKENIZERS)}")
+    pieces, kinds = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return json.dumps(
+        {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": token, "content": piece, "special": kind == GGUF_CONTROL, **exact}
+                for token, (piece, kind) in enumerate(zip(pieces, map(int, kinds), strict=True))
+                if kind in (GGUF_CONTROL, GGUF_USER_DEFINED)
+            ],
+            "normalizer": {"type": "NFC"} if name in QWEN_NAMES else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name]},
+            "decoder": _byte_level(use_regex=False),
+            "model": {
+                "type": "BPE",
+                "vocab": {piece: token for token, piece in enumerate(pieces)},
+                "merges": list(metadata["tokenizer.ggml.merges"]),
+                "ignore_merges": name in LLAMA3_NAMES,
+            },
+        }
+    )
