@@ -1,0 +1,221 @@
+"""Small random models in Hugging Face's layout, each with the features that a small real model lacks.
+
+tests/goldens holds what transformers computes from them: after any change here, write those again.
+"""
+
+import json
+from itertools import product
+from pathlib import Path
+from string import ascii_lowercase
+
+import numpy as np
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+LLAMA3_CHAT = (
+    "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
+    "{{ m.content | trim }}<|eot_id|>{% endfor %}<|start_header_id|>assistant<|end_header_id|>\n\n"
+)
+
+CONFIGS = {
+    # Like the real file, this leaves out what equals the class's defaults: pattern, RoPE bases, eps.
+    "gemma-27b-like": {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "eos_token_id": [1, 106],
+        "mm_tokens_per_image": 4,
+        "text_config": {
+            "model_type": "gemma3_text",
+            "vocab_size": 512,
+            "num_hidden_layers": 13,
+            "hidden_size": 96,
+            "intermediate_size": 160,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "query_pre_attn_scalar": 24,
+            "sliding_window": 32,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "max_position_embeddings": 1024,
+        },
+        "vision_config": {
+            "model_type": "siglip_vision_model",
+            "num_hidden_layers": 1,
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_attention_heads": 1,
+            "image_size": 8,
+            "patch_size": 4,
+            "vision_use_head": False,
+        },
+    },
+    "qwen3": {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "vocab_size": 512,
+        "num_hidden_layers": 4,
+        "hidden_size": 128,
+        "intermediate_size": 224,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "rope_scaling": None,
+        "max_position_embeddings": 1024,
+        "tie_word_embeddings": True,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    },
+    # Its RoPE has wavelengths below 16, between 16 and 64, and above: all three of Llama 3's bands.
+    "llama3": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 509,
+        "num_hidden_layers": 3,
+        "hidden_size": 192,
+        "intermediate_size": 256,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+        "max_position_embeddings": 1024,
+        "tie_word_embeddings": False,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    },
+}
+SPECIAL_TOKENS = {
+    "gemma-27b-like": {0: "<pad>", 1: "<eos>", 2: "<bos>", 3: "<unk>", 105: "<start_of_turn>", 106: "<end_of_turn>"},
+    "qwen3": {0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>"},
+    "llama3": {0: "<|begin_of_text|>", 1: "<|eot_id|>", 2: "<|start_header_id|>", 3: "<|end_header_id|>"},
+}  # fmt: skip
+TOKENIZER_CONFIGS = {
+    "gemma-27b-like": {"bos_token": "<bos>", "eos_token": "<eos>"},
+    "qwen3": {"bos_token": None, "eos_token": "<|im_end|>", "chat_template": CHATML},
+    "llama3": {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>", "chat_template": LLAMA3_CHAT},
+}
+TINY_MODELS = tuple(CONFIGS)
+
+
+def write_tiny_model(name, folder):
+    """Write the model into `folder`, which is made if need be, and return that folder."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = CONFIGS[name] | {"torch_dtype": "bfloat16"}
+    decoder = config.get("text_config", config)
+    settings = TOKENIZER_CONFIGS[name]
+    tokenizer = _tokenizer(decoder["vocab_size"], SPECIAL_TOKENS[name], settings["bos_token"])
+    for file, content in {"config": config, "tokenizer": tokenizer, "tokenizer_config": settings}.items():
+        (folder / f"{file}.json").write_text(json.dumps(content, indent=1))
+
+    # RandomState's stream is frozen across NumPy's releases; default_rng's is not.
+    random = np.random.RandomState(TINY_MODELS.index(name))
+    tensors = _decoder_tensors(decoder, random)
+    if "vision_config" in config:
+        tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
+        tensors |= _vision_tensors(config["vision_config"]["hidden_size"], decoder["hidden_size"], random)
+    _write_bf16_safetensors(folder / "model.safetensors", tensors)
+    return folder
+
+
+def _decoder_tensors(config, random):
+    """Activations of about unit size everywhere, so that every part of the model shapes the result."""
+    gemma = config["model_type"] == "gemma3_text"
+    vocab, width, ffn, head = (
+        config[k] for k in ("vocab_size", "hidden_size", "intermediate_size", "head_dim")
+    )
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+
+    def matrix(rows, columns, size=1.0):
+        return random.standard_normal((rows, columns)) * size / np.sqrt(columns)
+
+    def gain(length, signs=1):
+        return signs * random.uniform(0.5, 1.5, length) - (1 if gemma else 0)
+
+    # With a final gain of one sign, a tied head would only ever repeat the last token.
+    final_gain = gain(width, signs=random.choice([-1, 1], width))
+    tensors = {"model.embed_tokens.weight": matrix(vocab, width, 2), "model.norm.weight": final_gain}
+    if not config.get("tie_word_embeddings", True):
+        tensors["lm_head.weight"] = matrix(vocab, width, 2)
+    for layer in range(config["num_hidden_layers"]):
+        parts = {
+            "self_attn.q_proj": matrix(queries, width, 1.5),
+            "self_attn.k_proj": matrix(keys, width),
+            "self_attn.v_proj": matrix(keys, width),
+            "self_attn.o_proj": matrix(width, queries),
+            "mlp.gate_proj": matrix(ffn, width),
+            "mlp.up_proj": matrix(ffn, width),
+            "mlp.down_proj": matrix(width, ffn),
+            "input_layernorm": gain(width),
+            "post_attention_layernorm": gain(width),
+        }
+        if config["model_type"] != "llama":
+            parts |= {"self_attn.q_norm": gain(head), "self_attn.k_norm": gain(head)}
+        if gemma:
+            parts |= {"pre_feedforward_layernorm": gain(width), "post_feedforward_layernorm": gain(width)}
+        tensors |= {f"model.layers.{layer}.{part}.weight": tensor for part, tensor in parts.items()}
+    return tensors
+
+
+def _vision_tensors(width, text_width, random):
+    """A few of them, one named much like a decoder's, for a reader to pass over."""
+    shapes = {
+        "vision_tower.vision_model.embeddings.patch_embedding.weight": (width, 3, 4, 4),
+        "vision_tower.vision_model.encoder.layers.0.self_attn.q_proj.weight": (width, width),
+        "vision_tower.vision_model.encoder.layers.0.self_attn.q_proj.bias": (width,),
+        "multi_modal_projector.mm_input_projection_weight": (width, text_width),
+        "multi_modal_projector.mm_soft_emb_norm.weight": (width,),
+    }
+    return {name: random.standard_normal(shape) for name, shape in shapes.items()}
+
+
+def _write_bf16_safetensors(path, tensors):
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, tensor in tensors.items():
+        upper_halves = (tensor.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
+        offsets = [len(data), len(data) + len(upper_halves)]
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": offsets}
+        data += upper_halves
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def _tokenizer(size, specials, bos):
+    """Text is encoded byte by byte. The ids left over are two-letter words, which only a model writes."""
+    words = (f"\u2581{first}{second}" for first, second in product(ascii_lowercase, repeat=2))
+    pieces = iter([*(f"<0x{byte:02X}>" for byte in range(256)), *words])
+    vocab = {specials.get(token) or next(pieces): token for token in range(size)}
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    spaces = {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": token, "content": piece, "special": True, **exact} for token, piece in specials.items()
+        ],
+        "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True},
+    }
+    if bos:
+        start = {"SpecialToken": {"id": bos, "type_id": 0}}
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        tokenizer["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, start, second],
+            "special_tokens": {bos: {"id": bos, "ids": [vocab[bos]], "tokens": [bos]}},
+        }
+    return tokenizer
