@@ -1,0 +1,39 @@
+# One library for each instruction set, chosen at load: a wheel built on one node runs on another.
+cmake_minimum_required(VERSION 3.19)
+project(gemma_kernels LANGUAGES CXX)
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# No contraction: the source alone decides where a product is rounded, in every copy of an inlined loop.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+
+add_library(common OBJECT ffi.cc pool.cc probe.cc)
+target_include_directories(common SYSTEM PRIVATE ${JAXLIB}/include)
+
+function(add_variant name)
+  add_library(${name} MODULE attention.cc head.cc limits.cc linear.cc product.cc rowwise.cc)
+  target_compile_definitions(${name} PRIVATE GEMMA_ISA_HEADER="isa/${name}.h")
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE common Threads::Threads)
+  # Template instances of the standard library must not be taken from another variant.
+  target_link_options(${name} PRIVATE $<$<PLATFORM_ID:Linux>:-Wl,-Bsymbolic>)
+  set_target_properties(${name} PROPERTIES PREFIX libgemma_ SUFFIX .so)
+  install(TARGETS ${name} DESTINATION gemma_engine/kernels)
+endfunction()
+
+add_variant(portable)
+target_sources(portable PRIVATE cpu.cc)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_variant(avx2 -mavx2 -mfma -mf16c)
+  add_variant(avx512 -mavx2 -mfma -mf16c -mavx512bw -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_variant(neon -march=armv8.2-a+dotprod)
+endif()

@@ -1,0 +1,235 @@
+// The kernels as XLA custom calls. Every shape and index is checked here, so that no kernel has to.
+//
+// Weights and pools arrive whole, with a layer index, because XLA would copy a slice. Arrays of rows are
+// padded to a bucket and arrive with the true count; rows past it are neither read nor written.
+#include <exception>
+#include <stdexcept>
+#include <string>
+
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace gemma {
+namespace {
+
+namespace ffi = xla::ffi;
+using Int = ffi::BufferR0<ffi::S32>;
+using Ints = ffi::BufferR1<ffi::S32>;
+using IntTable = ffi::BufferR2<ffi::S32>;
+using FloatTable = ffi::BufferR2<ffi::F32>;
+using FloatTables = ffi::BufferR3<ffi::F32>;
+using PageTables = ffi::BufferR3<ffi::S32>;
+using Packed = ffi::BufferR4<ffi::U8>;
+using PagePool = ffi::Buffer<ffi::F16, 6>;
+template <class Buffer>
+using Out = ffi::Result<Buffer>;
+
+void require(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
+int64_t index(int64_t value, int64_t size, const char* what) {
+  if (0 <= value && value < size) return value;
+  throw std::invalid_argument(std::string(what) + " " + std::to_string(value) + " is not in [0, " +
+                              std::to_string(size) + ")");
+}
+
+template <class Buffer>
+int size(const Buffer& buffer, int axis) {
+  return buffer.dimensions()[axis];
+}
+
+int value(Int scalar) { return *scalar.typed_data(); }
+
+template <class Table>
+auto rows(Table table, Int count) {
+  using Element = std::remove_pointer_t<decltype(table.typed_data())>;
+  index(value(count), size(table, 0) + 1, "row count");
+  return RowsOf<Element>{table.typed_data(), value(count), size(table, 1)};
+}
+
+Rows rows(FloatTable table, Int count, int width) {
+  require(size(table, 1) == width && width % 16 == 0, "rows have the wrong width");
+  return rows(table, count);
+}
+
+const int32_t* per_row(Ints values, Int count) {
+  index(value(count), size(values, 0) + 1, "row count");
+  return values.typed_data();
+}
+
+Matrix matrix(Packed stack, int layer) {
+  const int bytes = size(stack, 3);
+  require(bytes == kBf16 || bytes == kQ8 || bytes == kQ4, "the weights are not packed as bf16, q8 or q4");
+  Matrix result{stack.typed_data(), size(stack, 1), size(stack, 2), static_cast<Precision>(bytes)};
+  result.data = result.panel(index(layer, size(stack, 0), "layer") * result.panels);
+  return result;
+}
+
+// An empty stack stands for a norm that the model lacks.
+const float* gain(FloatTable stack, Int layer, int width) {
+  if (stack.element_count() == 0) return nullptr;
+  require(size(stack, 1) == width, "the gain has the wrong width");
+  return stack.typed_data() + index(value(layer), size(stack, 0), "layer") * width;
+}
+
+template <class Buffer>
+void require_in_place(Buffer input, Out<Buffer> output) {
+  require(input.typed_data() == output->typed_data(), "an output is not aliased to its input");
+}
+
+Heads split_heads(FloatTable qkv, int kv_heads, int head_size) {
+  require(kv_heads > 0 && head_size > 0 && head_size % 32 == 0, "the head size is not a multiple of 32");
+  const int queries = size(qkv, 1) / head_size - 2 * kv_heads;
+  require(size(qkv, 1) % head_size == 0 && queries > 0 && queries % kv_heads == 0,
+          "qkv does not split into heads");
+  return {queries, kv_heads, head_size};
+}
+
+void embed_op(Packed table, Ints tokens, Int count, float scale, Out<FloatTable> out) {
+  const Matrix embedding = matrix(table, 0);
+  const int32_t* ids = per_row(tokens, count);
+  for (int row = 0; row < value(count); ++row) index(ids[row], embedding.outputs(), "token");
+  embed(embedding, ids, scale, rows(*out, count, embedding.inputs()));
+}
+
+void linear_op(FloatTable x, Packed stack, Int layer, Int count, Out<FloatTable> out) {
+  const Matrix weights = matrix(stack, value(layer));
+  linear(rows(x, count, weights.inputs()), weights, rows(*out, count, weights.outputs()));
+}
+
+void gated_linear_op(FloatTable x, Packed stack, Int layer, Int count, bool gelu, Out<FloatTable> out) {
+  const Matrix weights = matrix(stack, value(layer));
+  gated_linear(rows(x, count, weights.inputs()), weights, gelu ? Activation::kGelu : Activation::kSilu,
+               rows(*out, count, weights.outputs() / 2));
+}
+
+void best_tokens_op(FloatTable x, Packed head, Packed screen, Int count, int32_t vocab_size, int32_t rescored,
+                    Out<IntTable> tokens, Out<FloatTable> logits) {
+  const Matrix exact = matrix(head, 0), rough = matrix(screen, 0);
+  const int kept = size(*logits, 1);
+  require(exact.panels == rough.panels && exact.blocks == rough.blocks, "the screen does not match the head");
+  require(size(*tokens, 1) == kept && 0 < kept && kept <= rescored && kept <= vocab_size,
+          "the number of tokens to keep is out of range");
+  index(exact.outputs() - vocab_size, kPanel, "padding of the vocabulary");
+  best_tokens(rows(x, count, exact.inputs()), exact, rough, vocab_size, rescored, rows(*tokens, count),
+              rows(*logits, count));
+}
+
+void rms_norm_op(FloatTable x, FloatTable gains, Int layer, Int count, float eps, Out<FloatTable> out) {
+  const int width = size(x, 1);
+  rms_norm(rows(x, count, width), gain(gains, layer, width), eps, rows(*out, count, width));
+}
+
+void add_residual_op(FloatTable x, FloatTable update, FloatTable gains, Int layer, Int count, float eps,
+                     Out<FloatTable> out) {
+  const int width = size(x, 1);
+  require_in_place(x, out);
+  add_residual(rows(x, count, width), rows(update, count, width), gain(gains, layer, width), eps);
+}
+
+Rows rotations_of_kind(FloatTables tables, int kind, Int count) {
+  index(value(count), size(tables, 1) + 1, "row count");
+  const int64_t offset = index(kind, size(tables, 0), "layer kind") * size(tables, 1) * size(tables, 2);
+  return {tables.typed_data() + offset, value(count), size(tables, 2)};
+}
+
+void rotations_op(Ints positions, FloatTable frequencies, Int count, Out<FloatTables> out) {
+  require(size(*out, 2) == 2 * size(frequencies, 1), "rotations have the wrong width");
+  for (int kind = 0; kind < size(frequencies, 0); ++kind) {
+    rotations(per_row(positions, count), frequencies.typed_data() + kind * size(frequencies, 1),
+              rotations_of_kind(*out, kind, count));
+  }
+}
+
+void rotate_op(FloatTable qkv, FloatTables tables, FloatTable query_gains, FloatTable key_gains, Int kind,
+               Int layer, Int count, int32_t kv_heads, float eps, Out<FloatTable> out) {
+  const Heads heads = split_heads(qkv, kv_heads, size(tables, 2));
+  require_in_place(qkv, out);
+  rotate(rows(qkv, count), heads, rotations_of_kind(tables, value(kind), count),
+         gain(query_gains, layer, heads.size), gain(key_gains, layer, heads.size), eps);
+}
+
+void check_pages(const PagedCache& cache, int count, int pool_pages) {
+  for (int row = 0; row < count; ++row) {
+    const int sequence = index(cache.sequences[row], cache.page_tables.count, "sequence");
+    const int position = index(cache.positions[row], int64_t{cache.page_tables.width} * kPage, "position");
+    const bool follows =
+        row > 0 && sequence == cache.sequences[row - 1] && position == cache.positions[row - 1] + 1;
+    for (int page = (follows ? position : cache.first_key(position)) / kPage; page <= position / kPage;
+         ++page) {
+      index(cache.page_tables[sequence][page], pool_pages, "page");
+    }
+  }
+}
+
+void attend_op(FloatTable qkv, PagePool global_pool, PagePool local_pool, PageTables tables, Ints sequences,
+               Ints positions, Int count, Int kind, Int slot, Int queries, int32_t window, float scale,
+               Out<FloatTable> out, Out<PagePool> global_out, Out<PagePool> local_out) {
+  require_in_place(global_pool, global_out);
+  require_in_place(local_pool, local_out);
+  const bool local = index(value(kind), 2, "layer kind");
+  const PagePool pool = local ? local_pool : global_pool;
+  require(size(pool, 3) == 2 && size(pool, 4) == kPage, "the pool does not hold pages of keys and values");
+  require(size(tables, 0) == 2 && (window > 0 || !local), "local layers need a page table and a window");
+  index(value(queries), value(count) + 1, "query count");
+
+  const Heads heads = split_heads(qkv, size(pool, 2), size(pool, 5));
+  const int64_t layer = index(value(slot), size(pool, 0), "layer of the pool");
+  const PagedCache cache{
+      pool.typed_data() + layer * (pool.element_count() / size(pool, 0)),
+      {tables.typed_data() + local * tables.element_count() / 2, size(tables, 1), size(tables, 2)},
+      per_row(sequences, count),
+      per_row(positions, count),
+      local ? window : 0};
+  check_pages(cache, value(count), size(pool, 1));
+  attend(rows(qkv, count), heads, cache, scale, rows(*out, queries, heads.queries * heads.size));
+}
+
+// No exception may cross into XLA.
+template <auto kOp>
+struct Guarded;
+template <class... Args, void (*kOp)(Args...)>
+struct Guarded<kOp> {
+  static ffi::Error call(Args... args) try {
+    kOp(args...);
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  }
+};
+
+// A binding that begins with these arguments.
+template <class First, class... Rest, class Binding = decltype(ffi::Ffi::Bind())>
+auto takes(Binding&& binding = ffi::Ffi::Bind()) {
+  if constexpr (sizeof...(Rest) == 0) {
+    return std::move(binding).template Arg<First>();
+  } else {
+    return takes<Rest...>(std::move(binding).template Arg<First>());
+  }
+}
+
+}  // namespace
+
+#define GEMMA_OP(name, binding)                                                    \
+  GEMMA_EXPORT XLA_FFI_Error* gemma_##name(XLA_FFI_CallFrame* frame) {             \
+    static auto* const handler = (binding).To(Guarded<name##_op>::call).release(); \
+    return handler->Call(frame);                                                   \
+  }
+
+// clang-format off
+GEMMA_OP(embed, (takes<Packed, Ints, Int>().Attr<float>("scale").Ret<FloatTable>()))
+GEMMA_OP(linear, (takes<FloatTable, Packed, Int, Int>().Ret<FloatTable>()))
+GEMMA_OP(gated_linear, (takes<FloatTable, Packed, Int, Int>().Attr<bool>("gelu").Ret<FloatTable>()))
+GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, Int>()
+    .Attr<int32_t>("vocab_size").Attr<int32_t>("rescored").Ret<IntTable>().Ret<FloatTable>()))
+GEMMA_OP(rms_norm, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
+GEMMA_OP(add_residual, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
+GEMMA_OP(rotations, (takes<Ints, FloatTable, Int>().Ret<FloatTables>()))
+GEMMA_OP(rotate, (takes<FloatTable, FloatTables, FloatTable, FloatTable, Int, Int, Int>()
+    .Attr<int32_t>("kv_heads").Attr<float>("eps").Ret<FloatTable>()))
+GEMMA_OP(attend, (takes<FloatTable, PagePool, PagePool, PageTables, Ints, Ints, Int, Int, Int, Int>()
+    .Attr<int32_t>("window").Attr<float>("scale").Ret<FloatTable>().Ret<PagePool>().Ret<PagePool>()))
+// clang-format on
+
+}  // namespace gemma

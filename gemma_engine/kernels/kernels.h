@@ -1,0 +1,94 @@
+// The kernels, free of XLA and of any model. ffi.cc checks their arguments and hands them to JAX.
+//
+// Every kernel keeps one rule: a row's result depends on that row alone. No sum is ever split or
+// reordered by the number of rows or threads, so any batch gives the same bits.
+#pragma once
+
+#include <cstdint>
+
+#define GEMMA_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace gemma {
+
+constexpr int kPanel = 16;  // rows of a matrix that are stored, and multiplied, together
+constexpr int kBlock = 32;  // columns that share a quantisation scale
+constexpr int kPage = 16;   // tokens in a page of the cache
+
+// The value is the size in bytes of one block of one panel. With r its row and k its column:
+enum Precision : int {
+  kBf16 = 1024,  // bfloat16 [k / 2][r][k % 2]
+  kQ8 = 544,     // int8 [k / 4][r][k % 4], then float16 scales [r]
+  kQ4 = 288,     // nibbles + 8 in uint8 [k / 8][r][k % 4], the low one first; then float16 scales [r]
+};
+
+// An (outputs, inputs) matrix, stored as [panels][blocks][precision].
+struct Matrix {
+  const uint8_t* data;
+  int panels, blocks;
+  Precision precision;
+
+  int outputs() const { return panels * kPanel; }
+  int inputs() const { return blocks * kBlock; }
+  const uint8_t* panel(int64_t index) const { return data + index * blocks * precision; }
+};
+
+// Row-major floats.
+template <class T>
+struct RowsOf {
+  T* data;
+  int count, width;
+
+  T* operator[](int64_t row) const { return data + row * width; }
+  operator RowsOf<const T>() const { return {data, count, width}; }
+};
+using Rows = RowsOf<float>;
+using ConstRows = RowsOf<const float>;
+
+// linear.cc
+
+enum class Activation { kSilu, kGelu };
+
+void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out);
+void linear(ConstRows x, const Matrix& weights, Rows out);
+// The panels of `weights` alternate between gate and up: out = activation(gate) * up.
+void gated_linear(ConstRows x, const Matrix& weights, Activation activation, Rows out);
+
+// head.cc
+
+// The `logits.width` best tokens of each row, best first and ties by id. `screen` ranks the panels of
+// `head`, and the best `rescored` are computed exactly. With `head` as its own screen nothing is lost.
+void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, int vocab_size, int rescored,
+                 RowsOf<int32_t> tokens, Rows logits);
+
+// rowwise.cc
+
+struct Heads {
+  int queries, kv, size;  // a row of qkv holds the query heads, then the key heads, then the value heads
+};
+
+void rms_norm(ConstRows x, const float* gain, float eps, Rows out);
+// x += update, which is normalised first unless `gain` is null.
+void add_residual(Rows x, ConstRows update, const float* gain, float eps);
+// Each row of `out` becomes the cosines, then the sines, of position * frequencies.
+void rotations(const int32_t* positions, const float* frequencies, Rows out);
+// RoPE on the query and key heads, each normalised first unless the gains are null.
+void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain, const float* key_gain,
+            float eps);
+
+// attention.cc
+
+// One layer's share of the cache, and where each row of the step belongs in it.
+struct PagedCache {
+  uint16_t* pool;                     // float16 [page][kv head][keys, values][kPage * head size]
+  RowsOf<const int32_t> page_tables;  // [sequence][position / kPage]
+  const int32_t* sequences;           // [row]
+  const int32_t* positions;           // [row]
+  int window;                         // 0 for a global layer
+
+  int first_key(int position) const { return window && position >= window ? position - window + 1 : 0; }
+};
+
+// Stores the keys and values of every row of `qkv`, then attends for the first `out.count` of them.
+void attend(ConstRows qkv, Heads heads, const PagedCache& cache, float scale, Rows out);
+
+}  // namespace gemma

@@ -1,0 +1,74 @@
+// Norms, the residual sum and RoPE: cheap, but XLA would choose their order of summation by batch size.
+#include <cmath>
+
+#include "pool.h"
+#include "vec.h"
+
+namespace gemma {
+namespace {
+
+// A vector with RMSNorm applied as it is read, or as it is if there is no gain.
+class Normalised {
+ public:
+  Normalised(const float* x, int size, const float* gain, float eps) : x_(x), gain_(gain) {
+    if (!gain) return;
+    Vec squares = Vec::all(0);
+    for (int i = 0; i < size; i += Vec::kSize) squares = fma(Vec::load(x + i), Vec::load(x + i), squares);
+    inverse_rms_ = 1 / std::sqrt(sum(squares) / size + eps);
+  }
+
+  Vec at(int i) const {
+    return gain_ ? Vec::load(x_ + i) * inverse_rms_ * Vec::load(gain_ + i) : Vec::load(x_ + i);
+  }
+
+ private:
+  const float *x_, *gain_;
+  float inverse_rms_ = 1;
+};
+
+}  // namespace
+
+void rms_norm(ConstRows x, const float* gain, float eps, Rows out) {
+  parallel_for(x.count, [&](int row) {
+    const Normalised normalised(x[row], x.width, gain, eps);
+    for (int i = 0; i < x.width; i += Vec::kSize) normalised.at(i).store(out[row] + i);
+  });
+}
+
+void add_residual(Rows x, ConstRows update, const float* gain, float eps) {
+  parallel_for(x.count, [&](int row) {
+    const Normalised normalised(update[row], x.width, gain, eps);
+    for (int i = 0; i < x.width; i += Vec::kSize)
+      (Vec::load(x[row] + i) + normalised.at(i)).store(x[row] + i);
+  });
+}
+
+void rotations(const int32_t* positions, const float* frequencies, Rows out) {
+  const int half = out.width / 2;
+  parallel_for(out.count, [&](int row) {
+    for (int i = 0; i < half; ++i) {
+      const float angle = positions[row] * frequencies[i];
+      out[row][i] = std::cos(angle);
+      out[row][half + i] = std::sin(angle);
+    }
+  });
+}
+
+void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain, const float* key_gain,
+            float eps) {
+  const int half = heads.size / 2;
+  parallel_for(qkv.count, [&](int row) {
+    for (int head = 0; head < heads.queries + heads.kv; ++head) {
+      float* x = qkv[row] + head * heads.size;
+      const Normalised normalised(x, heads.size, head < heads.queries ? query_gain : key_gain, eps);
+      for (int i = 0; i < half; i += Vec::kSize) {
+        const Vec first = normalised.at(i), second = normalised.at(half + i);
+        const Vec cos = Vec::load(rotations[row] + i), sin = Vec::load(rotations[row] + half + i);
+        (first * cos - second * sin).store(x + i);
+        (second * cos + first * sin).store(x + half + i);
+      }
+    }
+  });
+}
+
+}  // namespace gemma

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <new>
+
+namespace gemma {
+
+// Uninitialised, aligned memory that only grows. Kept in a thread_local, it costs a step no page faults.
+class Scratch {
+ public:
+  template <class T>
+  T* get(size_t count) {
+    if (count * sizeof(T) > bytes_) {
+      bytes_ = count * sizeof(T);
+      data_.reset(operator new(bytes_, kAlignment));
+    }
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(void* data) const { operator delete(data, kAlignment); }
+  };
+
+  std::unique_ptr<void, Free> data_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace gemma

@@ -1,0 +1,146 @@
+"""`Ops` in plain jax.numpy and float32: slow, differentiable, and the yardstick for the kernels."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gemma_engine.cache.layout import PAGE_TOKENS
+from gemma_engine.ops import Batch, Pools, Site
+
+_PANELS_AT_ONCE = 1024  # bounds the float32 copy of a large matrix
+_KEYS_AT_ONCE = 128
+
+
+def unpack(panels: Array) -> Array:
+    """[..., blocks, bytes] packed as in kernels.h gives [..., 16, inputs] in float32."""
+    *outer, blocks, size = panels.shape
+
+    def cast(data: Array, dtype: jnp.dtype) -> Array:
+        return lax.bitcast_convert_type(data.reshape(*outer, blocks, -1, 2), dtype).astype(jnp.float32)
+
+    if size == 1024:
+        values = cast(panels, jnp.bfloat16).reshape(*outer, blocks, 16, 16, 2)
+    else:
+        values = panels[..., :-32].reshape(*outer, blocks, -1, 16, 4)
+        if size == 288:
+            values = jnp.concatenate([values & 15, values >> 4], axis=-1) - 8
+        values = values.astype(jnp.int8) * cast(panels[..., -32:], jnp.float16)[..., None, :, None]
+    return jnp.moveaxis(values, -2, -4).reshape(*outer, 16, blocks * 32)
+
+
+def _normalise(x: Array, gains: Array | None, at: Site, eps: float) -> Array:
+    if gains is None:
+        return x
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gains[at.layer]
+
+
+class ReferenceOps:
+    name = "reference"
+
+    def embed(self, table: Array, tokens: Array, rows: Array | int, *, scale: float) -> Array:
+        return unpack(table[0, tokens // 16])[jnp.arange(len(tokens)), tokens % 16] * scale
+
+    def linear(self, x: Array, weights: Array, at: Site) -> Array:
+        by_panel = lax.map(lambda panel: unpack(panel) @ x.T, weights[at.layer], batch_size=_PANELS_AT_ONCE)
+        return by_panel.reshape(-1, len(x)).T
+
+    def gated_linear(
+        self, x: Array, weights: Array, at: Site, *, activation: Literal["silu", "gelu"]
+    ) -> Array:
+        gate, up = jnp.unstack(self.linear(x, weights, at).reshape(len(x), -1, 2, 16), axis=2)
+        activated = jax.nn.gelu(gate, approximate=True) if activation == "gelu" else jax.nn.silu(gate)
+        return (activated * up).reshape(len(x), -1)
+
+    def rms_norm(self, x: Array, gains: Array, at: Site, *, eps: float) -> Array:
+        return _normalise(x, gains, at, eps)
+
+    def add_residual(self, x: Array, update: Array, gains: Array | None, at: Site, *, eps: float) -> Array:
+        return x + _normalise(update, gains, at, eps)
+
+    def rotations(self, positions: Array, frequencies: Array, rows: Array | int) -> Array:
+        angles = positions[:, None] * frequencies[:, None, :]
+        return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
+
+    def rotate(
+        self,
+        qkv: Array,
+        rotations: Array,
+        query_gains: Array | None,
+        key_gains: Array | None,
+        is_local: Array,
+        at: Site,
+        *,
+        kv_heads: int,
+        eps: float,
+    ) -> Array:
+        cos, sin = jnp.split(rotations[is_local][:, None], 2, axis=-1)
+
+        def turn(heads: Array, gains: Array | None) -> Array:
+            first, second = jnp.split(_normalise(heads, gains, at, eps), 2, axis=-1)
+            return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+        queries, keys, values = _split_heads(qkv, kv_heads, rotations.shape[-1])
+        turned = turn(queries, query_gains), turn(keys, key_gains), values
+        return jnp.concatenate(turned, axis=1).reshape(qkv.shape)
+
+    def attend(
+        self, qkv: Array, pools: Pools, batch: Batch, is_local: Array, at: Site, *, window: int, scale: float
+    ) -> tuple[Array, Pools]:
+        _, _, kv_heads, _, _, head_dim = pools.local.shape
+        queries, keys, values = _split_heads(qkv, kv_heads, head_dim)
+        queries = queries.reshape(len(qkv), kv_heads, -1, head_dim) * scale
+        real = jnp.arange(len(qkv)) < batch.rows
+
+        def pages_at(positions: Array) -> Array:
+            return batch.page_tables[is_local, batch.sequences[:, None], positions // PAGE_TOKENS]
+
+        def store(pool: Array, chosen: Array) -> Array:
+            pages = jnp.where(real & chosen, pages_at(batch.positions[:, None])[:, 0], pool.shape[1])
+            entries = jnp.stack([keys, values], axis=2).astype(pool.dtype)
+            return pool.at[at.layer, pages, :, :, batch.positions % PAGE_TOKENS].set(entries, mode="drop")
+
+        pools = Pools(store(pools.global_, is_local == 0), store(pools.local, is_local == 1))
+
+        # The context may be far too long to gather at once, so the softmax is accumulated over runs of keys.
+        def add_keys(state: tuple[Array, Array, Array], first: Array) -> tuple[Array, Array, Array]:
+            peak, total, weighted = state
+            key_positions = first + jnp.arange(_KEYS_AT_ONCE)[None]
+            distance = batch.positions[:, None] - key_positions
+            visible = real[:, None] & (distance >= 0) & ((distance < window) | (is_local == 0))
+            from_global, from_local = (
+                pool[at.layer, pages_at(key_positions), :, :, key_positions % PAGE_TOKENS] for pool in pools
+            )
+            entries = jnp.where(
+                visible[..., None, None, None], jnp.where(is_local, from_local, from_global), 0
+            )
+            keys, values = jnp.unstack(entries.astype(jnp.float32), axis=3)
+            scores = jnp.where(visible[:, None, None], jnp.einsum("tkgh,tskh->tkgs", queries, keys), -1e30)
+            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+            fade, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+            total = total * fade + weights.sum(axis=-1, keepdims=True)
+            return new_peak, total, weighted * fade + jnp.einsum("tkgs,tskh->tkgh", weights, values)
+
+        last_position = jnp.max(jnp.where(real, batch.positions, 0))
+        column = jnp.zeros((*queries.shape[:-1], 1))
+        (_, total, weighted), _ = lax.scan(
+            lambda state, first: (
+                lax.cond(first <= last_position, add_keys, lambda s, _: s, state, first),
+                None,
+            ),
+            (column - 1e30, column, jnp.zeros_like(queries)),
+            jnp.arange(0, batch.page_tables.shape[-1] * PAGE_TOKENS, _KEYS_AT_ONCE),
+        )
+        return (weighted / total).reshape(len(qkv), -1), pools
+
+    def best_tokens(
+        self, x: Array, head: Array, screen: Array | None, rows: Array | int, *, count: int, vocab_size: int
+    ) -> tuple[Array, Array]:
+        logits, tokens = lax.top_k(self.linear(x, head, Site(0, rows))[:, :vocab_size], count)
+        return tokens, logits
+
+
+def _split_heads(qkv: Array, kv_heads: int, head_dim: int) -> list[Array]:
+    heads = qkv.reshape(len(qkv), -1, head_dim)
+    return jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], axis=1)
