@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
-from gemma_engine.errors import RequestError
+from gemma_engine.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
     from gemma_engine.text import Tokenizer
@@ -116,6 +116,17 @@ class EngineOptions:
     prefix_cache: bool = True
     screened_head: bool = True
     speculation: bool = True
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("precision", ("auto", *get_args(Precision))),
+            ("ops", ("native", "reference")),
+        ):
+            if getattr(self, name) not in choices:
+                raise ModelError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        for name in ("threads", "max_context", "max_batch", "step_tokens", "cache_bytes"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ModelError(f"{name} must be 1 or more, not {value}.")
 
 
 @dataclass(frozen=True)

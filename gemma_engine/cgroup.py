@@ -1,0 +1,44 @@
+"""A container's limits, which the usual counts of cores and memory ignore. Reads cgroup v1 and v2."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """In cores."""
+    quotas = []
+    for folder in _folders("cpu", root):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
+            folder / "cpu.cfs_period_us"
+        )
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def memory_left(root: Path = Path("/")) -> int | None:
+    """In bytes. The page cache is not counted as used, since it gives way."""
+    left = []
+    for folder in _folders("memory", root):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            left.append(int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
+    return min(left, default=None)
+
+
+def _folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's group and all above it: the tightest limit holds."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, group = [*line.split(":", 2), "", ""][:3]
+        if group and (controllers == "" or controller in controllers.split(",")):
+            path = Path(group.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / level for level in (path, *path.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,101 @@
+"""The engine: requests go in, and each `step` moves all of them forward."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from gemma_engine import speculation
+from gemma_engine.cache.manager import CacheManager
+from gemma_engine.errors import RequestError
+from gemma_engine.generation import Generation, generate
+from gemma_engine.loading import LoadedModel, load_model
+from gemma_engine.reply import Reply
+from gemma_engine.scheduler import Scheduler
+from gemma_engine.spec import EngineOptions, EngineStats, Request, TokenEvent
+
+
+class Engine:
+    """Use `Engine.load`, and then one thread at a time."""
+
+    def __init__(self, model: LoadedModel, options: EngineOptions) -> None:
+        self.card = model.card
+        self._model = model
+        self._speculates = options.speculation
+        self._cache = CacheManager(model.layout, options.step_tokens, options.prefix_cache)
+        self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens)
+        self._replies: dict[str, Reply] = {}
+
+    @classmethod
+    def load(cls, model: str, **options: Any) -> Engine:
+        """`model` is anything that `--model` takes, and `options` are the fields of `EngineOptions`."""
+        chosen = EngineOptions(**options)
+        return cls(load_model(str(model), chosen), chosen)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._replies)
+
+    @property
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting),
+            pages=sum(pool.size for pool in self._cache.pools),
+            free_pages=sum(pool.free for pool in self._cache.pools),
+            preemptions=self._scheduler.preemptions,
+        )
+
+    def add(self, request: Request) -> None:
+        if request.id in self._replies:
+            raise RequestError(f"request {request.id!r} is already running")
+        self.card.check_prompt(
+            request.prompt + request.generated, request.max_tokens - len(request.generated)
+        )
+        reply = self._replies[request.id] = Reply(request, self.card.stop_tokens)
+        self._scheduler.add(reply.sequence)
+
+    def abort(self, request_id: str) -> None:
+        if reply := self._replies.pop(request_id, None):
+            self._scheduler.remove(reply.sequence)
+
+    def step(self) -> list[TokenEvent]:
+        """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
+        if self._speculates:
+            self._draft()
+        chunks = self._scheduler.schedule()
+        if not chunks:
+            return []
+        hidden = self._model.runner.run(chunks)
+
+        rows = [(self._replies[c.sequence.id], position) for c in chunks for position in c.read_positions]
+        scored = self._model.head.score(
+            hidden, [reply.needs_all_logits(position) for reply, position in rows]
+        )
+        for (reply, position), scores in zip(rows, scored, strict=True):
+            reply.read(position, scores)
+
+        events = []
+        for chunk in chunks:
+            self._scheduler.complete(chunk)
+            if event := self._replies[chunk.sequence.id].take_event():
+                events.append(event)
+                if event.finish_reason:
+                    self.abort(event.request_id)
+        return events
+
+    def _draft(self) -> None:
+        for sequence in self._scheduler.running:
+            share = speculation.SPARE_ROWS // len(self._replies)
+            limit = min(share, self._replies[sequence.id].remaining) - 1
+            if limit > 0 and sequence.computed == len(sequence.tokens) - 1:
+                sequence.drafts = speculation.draft(sequence.tokens, limit)
+
+    @overload
+    def generate(self, prompts: str, **settings: Any) -> Generation: ...
+    @overload
+    def generate(self, prompts: list[str], **settings: Any) -> list[Generation]: ...
+    def generate(self, prompts: str | list[str], **settings: Any) -> Generation | list[Generation]:
+        """Continue one prompt, or many as a batch. `generation.generate` lists the settings."""
+        if isinstance(prompts, str):
+            return generate(self, [prompts], **settings)[0]
+        return generate(self, prompts, **settings)

@@ -1,0 +1,65 @@
+"""From a model's name to compiled programs. Whatever can be refused is refused before weights are read."""
+
+import hashlib
+import os
+from typing import NamedTuple
+
+import jax
+
+from gemma_engine import __version__, kernels
+from gemma_engine.cache.layout import CacheLayout
+from gemma_engine.checkpoints import fetch, load_weights, open_checkpoint
+from gemma_engine.cores import usable_cores
+from gemma_engine.memory import plan_memory
+from gemma_engine.model.head import Head
+from gemma_engine.model.runner import Runner
+from gemma_engine.ops import Ops
+from gemma_engine.ops.native import NativeOps
+from gemma_engine.ops.reference import ReferenceOps
+from gemma_engine.spec import EngineOptions, ModelCard
+
+
+class LoadedModel(NamedTuple):
+    card: ModelCard
+    layout: CacheLayout
+    runner: Runner
+    head: Head
+
+
+def load_model(model: str, options: EngineOptions) -> LoadedModel:
+    ops = _start_ops(options)
+    checkpoint = open_checkpoint(fetch(model))
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    layout = plan_memory(checkpoint, options).layout
+    packed = load_weights(checkpoint, options.precision)
+    screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
+
+    identity = (__version__, ops.name, screened, packed.digest, tokenizer.digest, config)
+    card = ModelCard(
+        tokenizer=tokenizer,
+        vocab_size=config.vocab_size,
+        context=layout.context,
+        sampling=checkpoint.sampling,
+        stop_tokens=checkpoint.stop_tokens,
+        precision=packed.precision,
+        kernels=ops.name,
+        fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+    )
+    cpu = jax.devices("cpu")[0]
+    with jax.default_device(cpu):
+        weights = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
+        return LoadedModel(
+            card, layout, Runner(config, weights, ops, layout, options), Head(config, weights, ops, screened)
+        )
+
+
+def _start_ops(options: EngineOptions) -> Ops:
+    threads = options.threads or usable_cores()
+    # Both settings are read when JAX first computes. If it already has, a step is only a little slower.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    os.environ.setdefault("PJRT_NPROC", str(threads if options.ops == "reference" else 1))
+    if options.ops == "reference":
+        return ReferenceOps()
+    ops = NativeOps(kernels.select_variant())
+    ops.set_threads(threads)
+    return ops

@@ -1,0 +1,63 @@
+"""One request inside the engine: turns the scores of its positions into tokens, logprobs and an ending."""
+
+from gemma_engine.cache.sequence import Sequence
+from gemma_engine.sampling import Scores, draw, fits_shortlist, uniform
+from gemma_engine.spec import Logprob, Request, TokenEvent
+
+
+class Reply:
+    def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
+        tokens = request.prompt + request.generated
+        self.sequence = Sequence(request.id, tokens, 0 if request.prompt_logprobs else len(tokens) - 1)
+        self._request = request
+        self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
+        self._event = TokenEvent(request.id)
+        self._draft_failed = False
+
+    @property
+    def remaining(self) -> int:
+        return len(self._request.prompt) + self._request.max_tokens - len(self.sequence.tokens)
+
+    def needs_all_logits(self, position: int) -> bool:
+        request = self._request
+        scores_prompt = position + 1 < len(request.prompt)
+        return scores_prompt or request.logprobs is not None or not fits_shortlist(request.sampling)
+
+    def read(self, position: int, scores: Scores) -> None:
+        """Take the scores that follow `position`. A step's positions come in order."""
+        if self._event.finish_reason or self._draft_failed:
+            return
+        if not scores.are_finite():
+            self._event.finish_reason = "error"
+            self._event.error = f"the model's logits at position {position} are not finite"
+        elif position + 1 < len(self._request.prompt):
+            self._event.prompt_logprobs.append(self._logprob(scores, self._request.prompt[position + 1]))
+        elif position + 1 == len(self.sequence.tokens):
+            self._extend(position, scores)
+
+    def take_event(self) -> TokenEvent | None:
+        """What the step produced. Prompt logprobs gather until there is something to send them with."""
+        event, self._draft_failed = self._event, False
+        if not (event.tokens or event.finish_reason):
+            return None
+        event.cached_tokens = min(self.sequence.cached_tokens or 0, len(self._request.prompt))
+        self._event = TokenEvent(event.request_id)
+        return event
+
+    def _extend(self, position: int, scores: Scores) -> None:
+        request, sequence, event = self._request, self.sequence, self._event
+        if self.remaining > 0:
+            token = draw(scores, request.sampling, uniform(request.seed, position))
+            # The next row was computed from the draft, so it counts only if the draft was right.
+            self._draft_failed = sequence.drafts[len(event.tokens) :][:1] != [token]
+            sequence.tokens.append(token)
+            event.tokens.append(token)
+            if request.logprobs is not None:
+                event.logprobs.append(self._logprob(scores, token))
+            if token in self._stop_tokens:
+                event.finish_reason = "stop"
+        if self.remaining <= 0 and not event.finish_reason:
+            event.finish_reason = "length"
+
+    def _logprob(self, scores: Scores, token: int) -> Logprob:
+        return scores.logprob(token, self._request.logprobs or 0)

@@ -1,0 +1,91 @@
+"""Which tokens run next.
+
+There are no phases. Each sequence's computed count chases its known tokens under one budget a step, which
+covers chunked prefill, decoding, prefix hits, recomputing after preemption and checking drafts alike.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from gemma_engine.cache.manager import CacheManager
+from gemma_engine.cache.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """The part of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    tokens: list[int]
+    read_positions: range  # whose output is wanted
+
+
+class Scheduler:
+    def __init__(self, cache: CacheManager, max_batch: int, step_tokens: int) -> None:
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+        self._cache = cache
+        self._max_batch = max_batch
+        self._step_tokens = step_tokens
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._cache.release(sequence)
+
+    def schedule(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        budget, preemptions = self._step_tokens, self.preemptions
+        while budget > 0:
+            if len(chunks) == len(self.running) and (self.preemptions > preemptions or not self._admit_one()):
+                break
+            chunk = _next_chunk(self.running[len(chunks)], budget)
+            if self._cache.reserve(chunk.sequence, chunk.start + len(chunk.tokens)):
+                chunks.append(chunk)
+                budget -= len(chunk.tokens)
+            elif chunk.sequence.drafts:
+                chunk.sequence.drafts = []  # a guess is not worth anyone's pages
+            else:
+                self._preempt_youngest()
+        return chunks
+
+    def complete(self, chunk: Chunk) -> None:
+        """Call after the step, once its new tokens are in the sequence. Rejected drafts are forgotten."""
+        sequence = chunk.sequence
+        self._cache.advance(sequence, min(chunk.start + len(chunk.tokens), len(sequence.tokens) - 1))
+        sequence.read_from = max(sequence.read_from, sequence.computed)
+        sequence.drafts = []
+
+    def _admit_one(self) -> bool:
+        if len(self.running) >= self._max_batch:
+            return False
+        for sequence in self.waiting:
+            cached_pages = self._cache.cached_pages(sequence)
+            # Prompts that arrive together compute their common prefix once. Should the one that computes it
+            # leave, this no longer holds, and the next takes over.
+            if any(self._cache.will_supply(leader, sequence, cached_pages) for leader in self.running):
+                continue
+            if not self._cache.admit(sequence, cached_pages):
+                return False  # nobody overtakes it, or a long prompt might never find room
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            return True
+        return False
+
+    def _preempt_youngest(self) -> None:
+        sequence = self.running.pop()
+        sequence.drafts = []
+        self._cache.release(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+
+def _next_chunk(sequence: Sequence, budget: int) -> Chunk:
+    start = sequence.computed
+    tokens = [*sequence.tokens[start : start + budget], *sequence.drafts][:budget]
+    return Chunk(sequence, start, tokens, range(max(start, sequence.read_from), start + len(tokens)))
