@@ -61,6 +61,8 @@ def _config(path: Path, metadata: dict[str, Any], stored: dict[str, Tensor]) -> 
         raise unsupported(path, f"the architecture {family!r}")
     settings = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
     layers, width = settings["block_count"], settings["embedding_length"]
+    if layers > len(stored):
+        raise ValueError(f"it claims {layers} layers but holds {len(stored)} tensors")
     heads = settings["attention.head_count"]
     head_dim = settings.get("attention.key_length", width // heads)
     scaling = settings.get("rope.scaling.type", "linear")

@@ -48,7 +48,7 @@ def load_cached(key: str, state: str, size: int, fill: Callable[[np.ndarray], No
     file_size = size + 2 * _HASH_BYTES
     try:
         if file_size > limit:
-            raise OSError(f"they need {size / 2**30:.2f} GiB, which is more than {_LIMIT_VARIABLE} allows")
+            raise OSError(f"they need {size / 2**30:.2f} GiB, more than {_LIMIT_VARIABLE} allows")
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):  # one for all entries, so that two writers cannot overrun the limit
             if entry := _read(path, stamp, size):
@@ -60,8 +60,8 @@ def load_cached(key: str, state: str, size: int, fill: Callable[[np.ndarray], No
             return _write(path, stamp, size, fill)
     except OSError as error:
         logger.warning(
-            "Cannot cache the packed weights in %s: %s. Loading them into memory, where replicas cannot share "
-            "them; GEMMA_SERVE_CACHE chooses another folder.",
+            "Cannot cache the packed weights in %s: %s. Loading them into memory, where replicas cannot "
+            "share them; GEMMA_SERVE_CACHE chooses another folder.",
             folder,
             error,
         )
