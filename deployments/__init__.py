@@ -1,0 +1,1 @@
+"""What runs on Ray: the router, the model replicas, and a private cluster to hold them."""

@@ -1,0 +1,144 @@
+"""One engine on a thread of its own, offered to an event loop. Neither ever waits for the other."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from gemma_engine.errors import RequestError
+from gemma_engine.spec import ModelCard, Request, TokenEvent
+
+if TYPE_CHECKING:
+    from gemma_engine import Engine
+
+# A message costs milliseconds of CPU on its way to the client, about as much for one token as for hundreds.
+COALESCE_S = 0.1
+
+
+@dataclass(eq=False)
+class _Outbox:
+    """The events that one stream is owed. Only the engine thread touches it."""
+
+    post: Callable[[list[TokenEvent]], object]
+    held: dict[str, TokenEvent] = field(default_factory=dict)
+    unheard: set[str] = field(default_factory=set)  # requests that have had no event yet
+    due: float = 0.0
+
+    def add(self, event: TokenEvent) -> None:
+        if event.finish_reason or event.request_id in self.unheard:
+            self.unheard.discard(event.request_id)
+            self.due = 0.0
+        held = self.held.setdefault(event.request_id, event)
+        if held is not event:
+            held.tokens += event.tokens
+            held.logprobs += event.logprobs
+            held.finish_reason, held.error = event.finish_reason, event.error
+
+    def flush_if_due(self, now: float, coalesce_s: float) -> None:
+        if self.held and now >= self.due:
+            self.post(list(self.held.values()))
+            self.held, self.due = {}, now + coalesce_s
+
+
+class EngineThread:
+    """A `ReplicaLink` to an engine in this process.
+
+    `on_failure` is called on the engine's thread if a step raises, after which nothing more is served.
+    """
+
+    def __init__(
+        self,
+        load: Callable[[], "Engine"],
+        on_failure: Callable[[Exception], object],
+        coalesce_s: float = COALESCE_S,
+    ) -> None:
+        self._on_failure = on_failure
+        self._coalesce_s = coalesce_s
+        self._card: Future[ModelCard] = Future()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._streams: dict[str, _Outbox] = {}  # the loop's
+        self._owners: dict[str, _Outbox] = {}  # the thread's, by request id
+        threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
+
+    async def describe(self) -> ModelCard:
+        """Wait until the engine has loaded, and raise whatever kept it from loading."""
+        return await asyncio.shield(asyncio.wrap_future(self._card))
+
+    async def stream(
+        self, stream_id: str, batch: Sequence[Request]
+    ) -> AsyncGenerator[list[TokenEvent], None]:
+        messages: asyncio.Queue[list[TokenEvent]] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        outbox = _Outbox(lambda events: loop.call_soon_threadsafe(messages.put_nowait, events))
+        self._streams[stream_id] = outbox
+        try:
+            await self.submit(stream_id, batch)
+            yield []
+            while True:
+                yield await messages.get()
+        finally:
+            del self._streams[stream_id]
+            self._commands.put(partial(self._abandon, outbox))
+
+    async def submit(self, stream_id: str, batch: Sequence[Request]) -> None:
+        if outbox := self._streams.get(stream_id):  # else it was closed while this call was on its way
+            self._commands.put(partial(self._add, outbox, batch))
+
+    async def abort(self, request_ids: Sequence[str]) -> None:
+        self._commands.put(partial(self._abort, request_ids))
+
+    def stop(self) -> None:
+        self._commands.put(None)
+
+    def _run(self, load: Callable[[], "Engine"]) -> None:
+        try:
+            self._engine = load()
+        except Exception as error:
+            self._card.set_exception(error)
+            return
+        self._card.set_result(self._engine.card)
+        try:
+            while True:
+                if self._engine.busy and self._commands.empty():
+                    self._publish(self._engine.step())
+                elif command := self._commands.get():
+                    command()
+                else:
+                    return
+        except Exception as error:
+            self._on_failure(error)
+
+    def _publish(self, events: list[TokenEvent]) -> None:
+        outboxes = set(self._owners.values())
+        for event in events:
+            self._owners[event.request_id].add(event)
+            if event.finish_reason:
+                del self._owners[event.request_id]
+        now = time.monotonic()
+        for outbox in outboxes:
+            outbox.flush_if_due(now, self._coalesce_s)
+
+    def _add(self, outbox: _Outbox, batch: Sequence[Request]) -> None:
+        for request in batch:
+            try:
+                self._engine.add(request)
+            except RequestError as error:
+                outbox.post([TokenEvent(request.id, finish_reason="error", error=str(error))])
+            else:
+                self._owners[request.id] = outbox
+                outbox.unheard.add(request.id)
+
+    def _abort(self, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            if outbox := self._owners.pop(request_id, None):
+                self._engine.abort(request_id)
+                outbox.held.pop(request_id, None)
+                outbox.unheard.discard(request_id)
+
+    def _abandon(self, outbox: _Outbox) -> None:
+        self._abort([request_id for request_id, owner in self._owners.items() if owner is outbox])

@@ -1,0 +1,56 @@
+"""The environment in which Ray contacts nothing outside this machine, and costs as little as it can."""
+
+import os
+import secrets
+import site
+from pathlib import Path
+
+from gemma_engine.paths import cache_dir
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # or `ray start` reports that statistics are off
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what keeps Ray on loopback
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, each worker installs the project again
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or a leftover cluster could silently share the port
+}
+
+# The user's own values for these are kept.
+_TUNING = {
+    "RAY_agent_register_timeout_ms": "120000",  # a busy machine can take longer than Ray allows
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # our deployments never block their loop
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "86400",  # or a request after a pause first waits for a probe
+}
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """This process's environment, changed for a Ray whose HOME is `home`, which is made ready here.
+
+    Ray asks cloud metadata addresses where it is running, unless it finds a bootstrap file in its HOME.
+    """
+    (home / ".ray").mkdir(mode=0o700, parents=True, exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    token = home / ".ray" / "auth_token"
+    token.touch(mode=0o600)
+    if not token.read_text():
+        token.write_text(secrets.token_hex(32))
+    moved = {"HOME": str(home), "GEMMA_SERVE_CACHE": str(cache_dir())}
+    return _TUNING | _under_real_home() | dict(os.environ) | _QUIET | moved
+
+
+def _under_real_home() -> dict[str, str]:
+    """Caches, credentials and packages that must stay where they are when HOME moves."""
+    home = Path.home()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
+    places = {
+        "XDG_CACHE_HOME": cache,
+        "HF_HOME": cache / "huggingface",
+        "KAGGLEHUB_CACHE": home / ".cache" / "kagglehub",
+        "KAGGLE_CONFIG_DIR": home / ".kaggle",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    if (access_token := home / ".kaggle" / "access_token").exists():
+        places["KAGGLE_API_TOKEN"] = access_token  # the variable may name a file
+    return {name: str(path) for name, path in places.items()}

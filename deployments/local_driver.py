@@ -1,0 +1,120 @@
+"""The process that `LocalCluster` starts. It runs Ray and Serve, and reports as JSON lines on stdout."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import ray
+from ray import serve
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray.serve.schema import ApplicationStatus
+
+from deployments.local_cluster import ClusterError, kill_session
+from deployments.settings import Settings
+from deployments.sizing import share_cores
+
+OBJECT_STORE_BYTES = 256 << 20  # holds little but tokenizers; Ray's default is 30% of the machine
+
+
+class _Head(Node):
+    def start_api_server(self, **_: Any) -> None:
+        """Skipped: with the dashboard off, this process would still be started, to gather usage data."""
+
+
+def main(folder: Path, builder: str, settings: Settings) -> None:
+    reports = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what Ray prints belongs in the log
+
+    def report(**fields: str) -> None:
+        print(json.dumps(fields), file=reports)
+
+    lifeline = os.dup(0)
+    threading.Thread(target=_end_with_parent, args=(lifeline, folder), daemon=True).start()
+    try:
+        _run(folder, builder, share_cores(settings), report)
+    except ClusterError as error:
+        report(error=str(error))
+    except Exception as error:
+        traceback.print_exc()
+        report(error=f"Ray failed: {_root_cause(str(error)) or type(error).__name__}")
+    threading.Event().wait()  # the parent ends the whole session
+
+
+def _run(folder: Path, builder: str, settings: Settings, report: Callable[..., None]) -> None:
+    head = _start_ray(folder, cpus=sum(model.replicas * (model.threads or 1) for model in settings.models))
+    report(stage="ray")
+    application = resolve_name(builder)(settings)
+    serve.start(proxy_location="Disabled")
+    serve.run_many([serve.RunTarget(application)], wait_for_applications_running=False)
+    while not _is_running():
+        time.sleep(0.2)
+    report(stage="ready")
+    while not (dead := head.dead_processes()):
+        time.sleep(1)
+    raise ClusterError(f"Ray's {dead[0][0]} process stopped")
+
+
+def _start_ray(folder: Path, cpus: int) -> Node:
+    """What `ray.init` does, less the dashboard, the autoscaler and the log monitor."""
+    params = RayParams(
+        num_cpus=max(cpus, 2),  # also the number of workers that may start at once
+        num_gpus=0,
+        resources={"TPU": 0},
+        object_store_memory=OBJECT_STORE_BYTES,
+        temp_dir=str(folder),
+        include_dashboard=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
+        no_monitor=True,
+        dashboard_agent_listen_port=0,
+    )
+    head = _Head(params, head=True, shutdown_at_exit=False, spawn_reaper=False)
+    ray.init(address=head.gcs_address, log_to_driver=False)
+    return head
+
+
+def _is_running() -> bool:
+    """Raise at the first replica that fails to start, where Serve would try again."""
+    (application,) = serve.status().applications.values()
+    for deployment in application.deployments.values():
+        if "failed to start" in deployment.message.lower():
+            raise ClusterError(_explain(deployment.message))
+    if application.status == ApplicationStatus.DEPLOY_FAILED:
+        raise ClusterError(_explain(application.message))
+    return application.status == ApplicationStatus.RUNNING
+
+
+def _explain(message: str) -> str:
+    print(message, file=sys.stderr, flush=True)
+    cause = _root_cause(message)
+    return cause.removeprefix("gemma_engine.errors.ModelError: ") or (
+        "a replica died while starting. If memory ran out, lower --max-context or --precision"
+    )
+
+
+def _root_cause(text: str) -> str:
+    """The innermost exception of the tracebacks that Ray has nested in `text`."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", text)
+    starts = [match.start() for match in re.finditer(r"^[\w.]*(?:Error|Exception): ", text, re.MULTILINE)]
+    return text[starts[-1] :].strip() if starts else ""
+
+
+def _end_with_parent(lifeline: int, folder: Path) -> None:
+    os.read(lifeline, 1)
+    kill_session(os.getpid())
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    order = json.loads(sys.argv[2])
+    main(Path(sys.argv[1]), order["builder"], Settings.model_validate(order["settings"]))

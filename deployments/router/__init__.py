@@ -1,0 +1,1 @@
+"""The router. Only `deployment`, `serve_link` and `pinning` know of Ray."""

@@ -1,0 +1,23 @@
+"""All that the router asks of a replica."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import Protocol
+
+from gemma_engine.spec import ModelCard, Request, TokenEvent
+
+
+class ReplicaLink(Protocol):
+    """An exception means that the replica could not be reached. A request's own fault is an event."""
+
+    async def describe(self) -> ModelCard: ...
+
+    def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[list[TokenEvent], None]:
+        """Start a batch, and give its events and those of all later batches for this stream.
+
+        The first message is empty, and says that `submit` may now be called. The stream never ends
+        by itself. Closing it aborts its requests, so a router that dies leaves no work behind.
+        """
+
+    async def submit(self, stream_id: str, batch: Sequence[Request]) -> None: ...
+
+    async def abort(self, request_ids: Sequence[str]) -> None: ...

@@ -1,0 +1,40 @@
+"""HTTP served from the router's own process.
+
+Serve's proxy is another process that every chunk of every stream must cross. Serve's direct ingress avoids
+that too, but picks its own port, keeps the proxy running, and cannot bind again soon after a restart.
+"""
+
+import asyncio
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from deployments.settings import Address
+
+KEEP_ALIVE_S = 90  # longer than clients keep idle connections, so that they are the ones to close them
+
+
+def bind(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    return socket.create_server((address.host, address.port), family=family, backlog=4096)
+
+
+class Listener:
+    def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            access_log=False,
+            log_config=None,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+        )
+        self._server = uvicorn.Server(config)
+        self._task = asyncio.create_task(self._server.serve([sock]))
+
+    async def close(self) -> None:
+        """Stop accepting, and wait for the replies that are under way."""
+        self._server.should_exit = True
+        await self._task

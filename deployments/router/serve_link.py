@@ -1,0 +1,109 @@
+"""Links to the replicas of a Serve deployment, kept in step with the replicas that Serve lists."""
+
+import asyncio
+import pickle
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle
+
+from deployments.router.pool import ModelPool
+from gemma_engine.spec import ModelCard, Request, TokenEvent
+
+CALL_TIMEOUT_S = 60.0  # Serve lets a call to an absent replica wait for ever
+UNLISTED_TIMEOUT_S = 0.5  # enough for the answer to a call that had already arrived
+
+_followers: dict[Hashable, Callable[[set[str]], None]] = {}  # by deployment id
+
+
+def report_replicas(deployment_id: Hashable, replica_ids: set[str]) -> None:
+    if follower := _followers.get(deployment_id):
+        follower(replica_ids)
+
+
+def follow_replicas(handle: DeploymentHandle, pool: ModelPool) -> None:
+    """From now on, give `pool` a link to each replica of the deployment behind `handle`."""
+    links: dict[str, ServeLink] = {}
+
+    def update(replica_ids: set[str]) -> None:
+        for replica_id in links.keys() - replica_ids:
+            links.pop(replica_id).unlist()
+            pool.remove_replica(replica_id)
+        for replica_id in replica_ids - links.keys():
+            links[replica_id] = ServeLink(handle, replica_id)
+            pool.add_replica(replica_id, links[replica_id])
+
+    _followers[handle.deployment_id] = update
+    # On our own loop, no message crosses threads, and `update` needs no lock.
+    handle._init(_run_router_in_separate_loop=False)
+
+
+class ServeLink:
+    """A `ReplicaLink` to one `Replica`."""
+
+    def __init__(self, handle: DeploymentHandle, replica_id: str) -> None:
+        self._replica_id = replica_id
+        # gRPC costs far less than an object reference for each message, but a tokenizer is too large for it.
+        self._describe = handle.options(method_name="describe", _by_reference=True)
+        self._stream = handle.options(method_name="stream", stream=True, _by_reference=False)
+        self._submit = handle.options(method_name="submit", _by_reference=False)
+        self._abort = handle.options(method_name="abort", _by_reference=False)
+        self._timeout_s = CALL_TIMEOUT_S
+        self._timeouts: set[asyncio.Timeout] = set()
+
+    def unlist(self) -> None:
+        """The replica is dead or draining. Either way no call will reach it, so stop waiting for that."""
+        self._timeout_s = UNLISTED_TIMEOUT_S
+        for timeout in self._timeouts:
+            if not timeout.expired():
+                timeout.reschedule(asyncio.get_running_loop().time() + UNLISTED_TIMEOUT_S)
+
+    async def describe(self) -> ModelCard:
+        return await self._call(self._describe)
+
+    async def stream(
+        self, stream_id: str, batch: Sequence[Request]
+    ) -> AsyncGenerator[list[TokenEvent], None]:
+        frames: Any = self._stream.remote(self._replica_id, stream_id, batch)
+        try:
+            async with self._deadline():
+                opening = await _read_message(frames)
+            yield opening
+            while True:
+                yield await _read_message(frames)
+        finally:
+            frames.cancel()
+
+    async def submit(self, stream_id: str, batch: Sequence[Request]) -> None:
+        await self._call(self._submit, stream_id, batch)
+
+    async def abort(self, request_ids: Sequence[str]) -> None:
+        await self._call(self._abort, request_ids)
+
+    async def _call(self, method: DeploymentHandle, *args: object) -> Any:
+        response: Any = method.remote(self._replica_id, *args)
+        try:
+            async with self._deadline():
+                return await response
+        except BaseException:
+            response.cancel()
+            raise
+
+    @asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        async with asyncio.timeout(self._timeout_s) as timeout:
+            self._timeouts.add(timeout)
+            try:
+                yield
+            finally:
+                self._timeouts.remove(timeout)
+
+
+async def _read_message(frames: AsyncIterator[tuple[bytes, bool]]) -> list[TokenEvent]:
+    parts = []
+    async for part, last in frames:
+        parts.append(part)
+        if last:
+            return pickle.loads(b"".join(parts))
+    raise ConnectionError("the replica closed its stream")

@@ -1,0 +1,101 @@
+import asyncio
+import time
+from contextlib import aclosing
+
+import pytest
+
+from deployments import replica
+from deployments.engine_thread import EngineThread
+from deployments.router.serve_link import _read_message
+from gemma_engine.errors import ModelError
+from gemma_engine.spec import Request
+from tests.fake_engine import FakeEngine, until
+
+
+@pytest.fixture
+def engine():
+    return FakeEngine()
+
+
+@pytest.fixture
+def thread(engine):
+    thread = EngineThread(lambda: engine, on_failure=print, coalesce_s=3600)
+    yield thread
+    thread.stop()
+
+
+def summary(events):
+    return [(event.request_id, event.tokens, event.finish_reason) for event in events]
+
+
+async def test_first_tokens_and_endings_go_at_once_and_the_rest_is_coalesced(thread):
+    batch = [Request("a", (2, 7), 3, logprobs=0), Request("b", (2, 8), 5)]
+    async with aclosing(thread.stream("s", batch)) as stream:
+        messages = [await anext(stream) for _ in range(4)]
+    assert [summary(message) for message in messages] == [
+        [],
+        [("a", [7], None), ("b", [8], None)],
+        [("a", [7, 7], "length"), ("b", [8, 8], None)],
+        [("b", [8, 8], "length")],
+    ]
+    assert [logprob.value for logprob in messages[2][0].logprobs] == [-3 / 8, -4 / 8]
+
+
+async def test_each_stream_gets_its_own_events_and_closing_one_aborts_only_its_own(engine, thread):
+    engine.steps_left = 0
+    async with aclosing(thread.stream("stays", [Request("a", (2, 7), 1)])) as stays:
+        await anext(stays)
+        async with aclosing(thread.stream("goes", [Request("b", (2, 8), 1)])) as goes:
+            await anext(goes)
+        await thread.submit("goes", [Request("late", (2, 9), 1)])
+        await until(lambda: engine.aborted)
+        engine.steps_left = 1
+        assert summary(await anext(stays)) == [("a", [7], "length")]
+    assert engine.aborted == ["b"]
+    assert [request.id for request in engine.requests] == ["a", "b"]
+
+
+async def test_a_request_that_the_engine_refuses_comes_back_as_data(thread):
+    async with aclosing(
+        thread.stream("s", [Request("bad", (9999,), 1), Request("good", (2, 7), 1)])
+    ) as stream:
+        _, [bad], [good] = [await anext(stream) for _ in range(3)]
+    assert bad.finish_reason == "error" and "outside the vocabulary" in bad.error
+    assert good.tokens == [7]
+
+
+async def test_the_engine_runs_on_while_the_loop_is_blocked(engine, thread):
+    async with aclosing(thread.stream("s", [Request("a", (2, 7), 200)])) as stream:
+        await anext(stream)
+        deadline = time.monotonic() + 20
+        while not (engine.requests and not engine.running):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+
+async def test_an_idle_engine_is_not_stepped(engine, thread):
+    engine.steps_left = 1000
+    await thread.describe()
+    await asyncio.sleep(0.02)
+    assert engine.steps_left == 1000
+
+
+async def test_a_failure_to_load_is_raised_to_the_caller():
+    def load():
+        raise ModelError("no such model")
+
+    with pytest.raises(ModelError, match="no such model"):
+        await EngineThread(load, on_failure=print).describe()
+
+
+async def test_a_large_message_crosses_in_frames(monkeypatch):
+    monkeypatch.setattr(replica, "FRAME_BYTES", 64)
+    shell = replica.Replica.__new__(replica.Replica)
+    await shell.__init__(None, lambda _: FakeEngine())
+    request = Request("a", (2, 7) * 50, 0, logprobs=1, prompt_logprobs=True)
+    async with aclosing(shell.stream("replica", "s", [request])) as frames:
+        assert await _read_message(frames) == []
+        [event] = await _read_message(frames)
+    assert [logprob.value for logprob in event.prompt_logprobs] == [
+        -position / 8 for position in range(1, 100)
+    ]

@@ -1,0 +1,174 @@
+"""An engine whose tokens can be worked out by hand, and the router and API around it, without Ray.
+
+Unless it is given a script, the engine is a parrot: it repeats the prompt after its BOS, over and over.
+The token at position p of a sequence has the logprob -p / 8, and its alternatives are x, y, z, ... with
+1, 2, 3, ... less.
+"""
+
+import asyncio
+import math
+import time
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+
+from deployments.engine_thread import EngineThread
+from deployments.router.batcher import BatchLimits
+from deployments.router.pool import ModelPool
+from gemma_engine.spec import Logprob, ModelCard, Sampling, TokenEvent
+from gemma_engine.text import byte_tokenizer
+
+TOKENIZER = byte_tokenizer()
+BOS, EOS, END_OF_TURN = 2, 1, 106
+CARD = ModelCard(
+    tokenizer=TOKENIZER,
+    vocab_size=512,
+    context=256,
+    sampling=Sampling(temperature=0.7, top_k=64, top_p=0.95),
+    stop_tokens=frozenset({EOS, END_OF_TURN}),
+    precision="q8",
+    kernels="fake",
+    fingerprint="fake-1",
+)
+
+
+class FakeEngine:
+    def __init__(self, step_s=0.0, **card_fields):
+        self.card = replace(CARD, **card_fields)
+        self.step_s = step_s
+        self.script = None  # tokens for every reply; an exception among them fails the request there
+        self.steps_left = math.inf  # lower it to hold the engine still
+        self.tokens_per_step = 1
+        self.cached_tokens = 0
+        self.crash = False  # the next step raises
+        self.requests = []  # all that were ever added
+        self.aborted = []
+        self.running = {}
+
+    def say(self, text, *ending):
+        self.script = [*TOKENIZER.encode(text), *ending]
+
+    @property
+    def busy(self):
+        return bool(self.running)
+
+    def add(self, request):
+        self.card.check_prompt(request.prompt, request.max_tokens)
+        self.requests.append(request)
+        self.running[request.id] = (request, list(request.generated))
+
+    def abort(self, request_id):
+        if self.running.pop(request_id, None):
+            self.aborted.append(request_id)
+
+    def step(self):
+        if self.crash:
+            raise RuntimeError("the step failed")
+        if self.steps_left <= 0:
+            time.sleep(0.001)
+            return []
+        self.steps_left -= 1
+        time.sleep(self.step_s)
+        events = [self._advance(*sequence) for sequence in self.running.values()]
+        for event in events:
+            if event.finish_reason:
+                del self.running[event.request_id]
+        return events
+
+    def _advance(self, request, reply):
+        event = TokenEvent(request.id, cached_tokens=self.cached_tokens)
+        if request.prompt_logprobs and not reply:
+            event.prompt_logprobs = [
+                _logprob(request, token, position) for position, token in enumerate(request.prompt[1:], 1)
+            ]
+        source = self.script or request.prompt[1:] or request.prompt
+        for _ in range(min(self.tokens_per_step, request.max_tokens - len(reply))):
+            token = source[len(reply) % len(source)]
+            if isinstance(token, Exception):
+                return replace(event, finish_reason="error", error=str(token))
+            if request.logprobs is not None:
+                event.logprobs.append(_logprob(request, token, len(request.prompt) + len(reply)))
+            event.tokens.append(token)
+            reply.append(token)
+            if token in self.card.stop_tokens and not request.ignore_eos:
+                return replace(event, finish_reason="stop")
+        return replace(event, finish_reason="length" if len(reply) == request.max_tokens else None)
+
+
+def _logprob(request, token, position):
+    ranked = [token, *(other for other in TOKENIZER.encode("xyzABCDEFGHIJKLMNOPQ") if other != token)]
+    top = tuple((other, -position / 8 - rank) for rank, other in enumerate(ranked[: request.logprobs]))
+    return Logprob(-position / 8, top)
+
+
+class FakeReplica:
+    """A link to a real engine thread in this process. It records the batches, and can die."""
+
+    def __init__(self, engine, coalesce_s=0.0):
+        self.engine = engine
+        self.batches = []
+        self.open_streams = 0
+        self.dead = False
+        loop = asyncio.get_running_loop()
+        self._death = asyncio.Event()
+        self.thread = EngineThread(lambda: engine, lambda _: loop.call_soon_threadsafe(self.die), coalesce_s)
+
+    def die(self):
+        self.dead = True
+        self._death.set()
+
+    def revive(self):
+        self.dead = False
+        self._death.clear()
+
+    async def describe(self):
+        return await self._unless_dead(self.thread.describe())
+
+    async def stream(self, stream_id, batch):
+        self.batches.append(batch)
+        self.open_streams += 1
+        try:
+            async with aclosing(self.thread.stream(stream_id, batch)) as messages:
+                while True:
+                    yield await self._unless_dead(anext(messages))
+        finally:
+            self.open_streams -= 1
+
+    async def submit(self, stream_id, batch):
+        self.batches.append(batch)
+        await self._unless_dead(self.thread.submit(stream_id, batch))
+
+    async def abort(self, request_ids):
+        await self._unless_dead(self.thread.abort(request_ids))
+
+    async def _unless_dead(self, call):
+        tasks = [asyncio.ensure_future(call), asyncio.ensure_future(self._death.wait())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if self.dead:
+            raise ConnectionError("the replica is dead")
+        return tasks[0].result()
+
+
+@asynccontextmanager
+async def fake_pool(*engines, name="fake", batch_size=32, wait_s=0.001, max_batch=64, max_queue=100):
+    """A pool, and a ready replica for each engine, with the ids "0", "1", ..."""
+    pool = ModelPool(name, BatchLimits(batch_size, wait_s), max_batch, max_queue)
+    replicas = [FakeReplica(engine) for engine in engines]
+    for number, replica in enumerate(replicas):
+        pool.add_replica(str(number), replica)
+    await until(lambda: pool.ready_replicas == len(replicas))
+    try:
+        yield pool, replicas
+    finally:
+        for replica in replicas:
+            replica.thread.stop()
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.001)
