@@ -1,0 +1,143 @@
+"""The response that runs a request's sequences and sends their text, whole or as server-sent events."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Response
+from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
+
+from deployments.router.pool import ModelPool
+from serve_app.api.choice import Choice
+from serve_app.api.errors import EXPECTED, as_api_error
+from serve_app.api.schemas import GenerationBody
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """What a route calls its replies."""
+
+    id_prefix: str
+    object: str
+    chunk_object: str
+
+
+class Reply(Response):
+    """No header is sent before the first token, so that until then a failure can have its own status."""
+
+    def __init__(
+        self, pool: ModelPool, choices: Sequence[Choice], body: GenerationBody, envelope: Envelope
+    ) -> None:
+        super().__init__()
+        self._pool = pool
+        self._choices = choices
+        self._body = body
+        self._head = {
+            "id": f"{envelope.id_prefix}-{uuid.uuid4().hex}",
+            "object": envelope.chunk_object if body.stream else envelope.object,
+            "created": int(time.time()),
+            "model": pool.name,
+            "system_fingerprint": pool.card.fingerprint,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._stream(send) if self._body.stream else self._send_whole(send))
+        leaving = asyncio.create_task(_wait_for_disconnect(receive))
+        try:
+            done, _ = await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            leaving.cancel()
+        if answering in done:
+            answering.result()
+
+    async def _progress(self) -> AsyncGenerator[tuple[list[Choice], bool], None]:
+        """Run the sequences. Gives the choices that have moved on, and whether all have now ended."""
+        running = len(self._choices)
+        with self._pool.submit([choice.request for choice in self._choices]) as ticket:
+            while running:
+                moved = {}
+                for index, event in await ticket.receive():
+                    choice = self._choices[index]
+                    if choice.finish_reason:  # tokens that were on their way when a stop string matched
+                        continue
+                    choice.read(event)
+                    moved[index] = choice
+                    if choice.finish_reason:
+                        self._pool.withdraw([ticket.jobs[index]])
+                        running -= 1
+                yield list(moved.values()), not running
+
+    async def _send_whole(self, send: Send) -> None:
+        async with aclosing(self._progress()) as progress:
+            async for _ in progress:
+                pass
+        choices = [choice.render(streamed=False) for choice in self._choices]
+        data = to_json(self._head | {"choices": choices, "usage": self._usage()}, inf_nan_mode="null")
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": data})
+
+    async def _stream(self, send: Send) -> None:
+        started = False
+        try:
+            async with aclosing(self._progress()) as progress:
+                async for moved, ended in progress:
+                    events = [self._chunk(choice) for choice in moved if choice.has_news]
+                    if ended:
+                        events += self._ending()
+                    if not events:
+                        continue
+                    if not started:
+                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                        started = True
+                    await send(
+                        {"type": "http.response.body", "body": b"".join(events), "more_body": not ended}
+                    )
+        except Exception as error:
+            if started:  # clients take a stream that merely closes for a success
+                await send({"type": "http.response.body", "body": _event(as_api_error(error).body)})
+            if not (started and isinstance(error, EXPECTED)):
+                raise
+
+    def _chunk(self, choice: Choice) -> bytes:
+        chunk = self._head | {"choices": [choice.render(streamed=True)]}
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return _event(chunk)
+
+    def _ending(self) -> list[bytes]:
+        if self._body.stream_options.include_usage:
+            return [_event(self._head | {"choices": [], "usage": self._usage()}), b"data: [DONE]\n\n"]
+        return [b"data: [DONE]\n\n"]
+
+    def _usage(self) -> dict[str, Any]:
+        prompt = sum(len(choice.request.prompt) for choice in self._choices)
+        completion = sum(choice.completion_tokens for choice in self._choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in self._choices)},
+        }
+
+
+def _event(payload: dict[str, Any]) -> bytes:
+    # ASCII only: some clients also split lines at U+2028 and U+0085.
+    return b"data: " + to_json(payload, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,30 @@
+"""The `gemma-serve` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from deployments.local_cluster import ClusterError
+from gemma_engine import __version__
+from gemma_engine.errors import ModelError
+from serve_app.cli import execute, serve
+from serve_app.cli.console import UsageError, say, show_engine_progress
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="gemma-serve", description="Serve Gemma 3 on CPUs, with OpenAI's API."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (serve, execute):
+        command.add_parser(commands)
+    args = parser.parse_args(argv)
+    show_engine_progress()
+    try:
+        args.run(args)
+    except (ClusterError, ModelError, UsageError) as error:
+        say(f"gemma-serve: {error}")
+        return 1
+    except KeyboardInterrupt:
+        say("Stopped.")
+    return 0

@@ -1,0 +1,35 @@
+"""`gemma-serve exec`: Ray's own commands, in the environment that `gemma-serve serve` gives its Ray."""
+
+import argparse
+import os
+import sysconfig
+
+from deployments.environment import quiet_environment
+from gemma_engine.paths import cache_dir
+from serve_app.cli.console import UsageError
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "exec",
+        help="run a command, such as `ray start` or `serve deploy`, so that Ray contacts no other machine",
+        description="Run a command so that Ray stays on loopback and contacts no other machine. "
+        "Start Ray and talk to it in this way, so that all the commands share one access token.",
+    )
+    parser.add_argument("program")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    home = cache_dir() / "ray-home"
+    try:
+        environment = quiet_environment(home)
+    except OSError as error:
+        raise UsageError(f"cannot write {home} ({error.strerror}): set GEMMA_SERVE_CACHE elsewhere") from None
+    # Ray's commands are installed beside ours, even if that environment has not been activated.
+    environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    try:
+        os.execvpe(args.program, [args.program, *args.arguments], environment)
+    except OSError as error:
+        raise UsageError(f"cannot run {args.program}: {error.strerror}") from None

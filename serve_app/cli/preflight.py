@@ -1,0 +1,67 @@
+"""All that can be checked before Ray starts, when a failure is quick and its message is ours."""
+
+import errno
+
+from deployments.router.listener import bind
+from deployments.settings import Address, ModelSettings
+from deployments.sizing import plan_replica
+from gemma_engine.checkpoints import fetch, open_checkpoint
+from gemma_engine.errors import ModelError, RequestError
+from gemma_engine.kernels import select_variant
+from gemma_engine.text import Message, Tokenizer
+from serve_app.cli.console import UsageError, say
+
+DEFAULT_MODEL = "270m"
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def check_address(address: Address) -> None:
+    try:
+        bind(address).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UsageError(
+                f"port {address.port} is in use: stop what is listening there, or choose another with --port"
+            ) from None
+        raise UsageError(
+            f"cannot listen on {address.host} port {address.port}: {error.strerror}. Check --host and --port"
+        ) from None
+
+
+def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSettings, bool]:
+    """Fetch and check a model. Gives the settings for its replicas, and whether it can chat.
+
+    The path, context and cache size are fixed here, so that every replica, and any replacement, is alike.
+    """
+    kernels = select_variant() if model.ops == "native" else "reference"
+    say(f"Finding {model.served_name} ...")
+    try:
+        source = fetch(model.model)
+    except ModelError as error:
+        if not may_fall_back:
+            raise
+        say(f"{error}\nServing {FALLBACK_MODEL} instead, under its own name.")
+        model = model.model_copy(update={"model": FALLBACK_MODEL, "name": None})
+        source = fetch(model.model)
+    checkpoint = open_checkpoint(source)
+    can_chat = _can_chat(checkpoint.tokenizer)
+    plan = plan_replica(model, checkpoint)
+    say(
+        f"Each replica: {plan.weight_bytes >> 20} MiB of weights, {plan.cache_bytes >> 20} MiB of cache, "
+        f"a context of {plan.context} tokens, {kernels} kernels."
+    )
+    fixed = {
+        "model": source,
+        "name": model.served_name,
+        "max_context": plan.context,
+        "cache_bytes": plan.cache_bytes,
+    }
+    return ModelSettings.model_validate(model.model_dump() | fixed), can_chat
+
+
+def _can_chat(tokenizer: Tokenizer) -> bool:
+    try:
+        tokenizer.encode_chat([Message("user", "Hi")])
+    except RequestError:
+        return False
+    return True

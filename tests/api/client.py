@@ -1,0 +1,57 @@
+"""The HTTP API on a loopback port in the test's own loop, over fake engines."""
+
+import io
+import json
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+import openai
+
+from deployments.router.listener import Listener, bind
+from deployments.settings import Address
+from serve_app.api import create_app
+
+
+@dataclass
+class Api:
+    url: str
+    http: aiohttp.ClientSession
+    openai: openai.AsyncOpenAI
+
+    async def get(self, path):
+        async with self.http.get(path) as response:
+            return response.status, await response.json()
+
+    async def post(self, path, body):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        async with self.http.post(path, data=io.BytesIO(data)) as response:
+            return response.status, await response.json()
+
+    async def ok(self, path, body):
+        status, reply = await self.post(path, body)
+        assert status == 200, reply
+        return reply
+
+    async def events(self, path, body):
+        """The payloads of a streamed reply: dicts, and the string "[DONE]"."""
+        async with self.http.post(path, json=body | {"stream": True}) as response:
+            assert (response.status, response.content_type) == (200, "text/event-stream")
+            blocks = (await response.text()).removesuffix("\n\n").split("\n\n")
+        payloads = [block.removeprefix("data: ") for block in blocks]
+        return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
+
+
+@asynccontextmanager
+async def serving(*pools):
+    sock = bind(Address.model_construct(host="127.0.0.1", port=0))
+    url = f"http://127.0.0.1:{sock.getsockname()[1]}"
+    listener = Listener(create_app({pool.name: pool for pool in pools}), sock)
+    try:
+        async with (
+            aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(30)) as http,
+            openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=30) as client,
+        ):
+            yield Api(url, http, client)
+    finally:
+        await listener.close()
