@@ -12,11 +12,11 @@ import numpy as np
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n"
+    "{{ '<|im_start|>assistant\n' }}"
 )
 LLAMA3_CHAT = (
     "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
-    "{{ m.content | trim }}<|eot_id|>{% endfor %}<|start_header_id|>assistant<|end_header_id|>\n\n"
+    "{{ m.content | trim }}<|eot_id|>{% endfor %}{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}"
 )
 
 CONFIGS = {
@@ -98,10 +98,17 @@ CONFIGS = {
     },
 }
 SPECIAL_TOKENS = {
-    "gemma-27b-like": {0: "<pad>", 1: "<eos>", 2: "<bos>", 3: "<unk>", 105: "<start_of_turn>", 106: "<end_of_turn>"},
+    "gemma-27b-like": {
+        0: "<pad>",
+        1: "<eos>",
+        2: "<bos>",
+        3: "<unk>",
+        105: "<start_of_turn>",
+        106: "<end_of_turn>",
+    },
     "qwen3": {0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>"},
     "llama3": {0: "<|begin_of_text|>", 1: "<|eot_id|>", 2: "<|start_header_id|>", 3: "<|end_header_id|>"},
-}  # fmt: skip
+}
 TOKENIZER_CONFIGS = {
     "gemma-27b-like": {"bos_token": "<bos>", "eos_token": "<eos>"},
     "qwen3": {"bos_token": None, "eos_token": "<|im_end|>", "chat_template": CHATML},

@@ -51,8 +51,7 @@ class JinjaFormat:
         forms = [messages, _take_turns(messages)]
         if messages[0].role == "system":
             forms.insert(1, [messages[0], *_take_turns(messages[1:])])
-        instructions = [message.content.strip() for message in messages[1:] if message.role == "system"]
-        problem = "it leaves out a system message"
+        instructions = [message.content.strip() for message in messages if message.role == "system"]
         for form in forms:
             try:
                 text = _compile(self.source).render(
