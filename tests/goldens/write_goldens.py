@@ -16,7 +16,7 @@ import gguf
 import numpy as np
 import torch
 from sentencepiece import SentencePieceProcessor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.goldens import FOLDER
 from tests.tiny_models import SPECIAL_TOKENS, TINY_MODELS, TOKENIZER_CONFIGS, write_tiny_model
@@ -61,7 +61,8 @@ def prepare(name):
         tokens = [*bos, size - 1, *np.random.RandomState(0).permutation(size - 1).tolist()]
         return model, tokens[:200], range(50, 180)
     if name == "smollm2":
-        tokens = AutoTokenizer.from_pretrained(SMOLLM2).encode(TEXT)
+        # AutoTokenizer would drop the rule in this model's tokenizer.json that splits off digits.
+        tokens = PreTrainedTokenizerFast.from_pretrained(SMOLLM2).encode(TEXT)
         return load(SMOLLM2), tokens[:1200], range(100, 112)
     models = Path(os.environ["GEMMA_SERVE_TEST_MODELS"])
     folder = models / "gemma-3-270m-hf"
