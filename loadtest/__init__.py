@@ -1,0 +1,1 @@
+"""Load tests and benchmarks. They are run from a checkout, and are not part of the package."""

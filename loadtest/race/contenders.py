@@ -1,0 +1,125 @@
+"""Starting and stopping the contenders.
+
+Only one runs at a time. An idle Ray is not free, and would be charged to whoever was being measured;
+a frozen one may take the pause for the death of its own processes.
+"""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from loadtest.race import RaceError
+from loadtest.race.client import Reply, complete_together
+from loadtest.race.llama import Settings, best_settings
+from loadtest.race.processes import end_tree
+from loadtest.race.rows import Row
+
+LLAMA, OURS, FULL_HEAD, IN_PROCESS = "llama-server", "gemma-serve", "full-head", "in-process"
+CONTENDERS = (LLAMA, OURS, FULL_HEAD, IN_PROCESS)
+HOST = "127.0.0.1"
+START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to run a contender. Rows with equal launches share one start."""
+
+    contender: str
+    command: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Running:
+    pid: int
+    complete: Callable[[list[list[int]], int], list[Reply]]  # prompts and max_tokens
+
+
+@dataclass(frozen=True)
+class Programs:
+    llama_server: tuple[str, ...]
+    gemma_serve: tuple[str, ...]
+    models: Path
+    threads: int
+
+    def launch(self, contender: str, row: Row, settings: Settings | None = None) -> Launch:
+        model = str(self.models / row.model)
+        llama_flags = (settings or best_settings(row)).flags(row, self.threads)
+        commands = {
+            LLAMA: (*self.llama_server, "--model", model, *llama_flags),
+            OURS: (*self.gemma_serve, "serve", "--model", model),
+            FULL_HEAD: (*self.gemma_serve, "serve", "--model", model, "--no-screened-head"),
+            IN_PROCESS: (sys.executable, "-m", "loadtest.race.in_process", model),
+        }
+        return Launch(contender, commands[contender])
+
+
+@contextmanager
+def started(launch: Launch, logs: Path) -> Iterator[Running]:
+    log_path = logs / f"{launch.contender}.log"
+    port, piped = _free_port(), launch.contender == IN_PROCESS
+    with (
+        log_path.open("a") as log,
+        subprocess.Popen(
+            launch.command if piped else [*launch.command, "--port", str(port)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if piped else log,
+            stderr=log,
+        ) as process,
+    ):
+        try:
+            if piped:
+                yield Running(process.pid, partial(_ask_engine, process))
+            else:
+                _wait_until_healthy(process, port)
+                yield Running(process.pid, partial(complete_together, f"http://{HOST}:{port}"))
+        except RaceError as error:
+            raise RaceError(f"{launch.contender}: {error}. Its output is in {log_path}") from error
+        finally:
+            if process.poll() is None:
+                end_tree(process.pid)
+
+
+def _ask_engine(process: "subprocess.Popen[bytes]", prompts: list[list[int]], max_tokens: int) -> list[Reply]:
+    assert process.stdin and process.stdout
+    try:
+        question = json.dumps({"prompts": prompts, "max_tokens": max_tokens}).encode() + b"\n"
+        with open(process.stdin.fileno(), "wb", closefd=False) as pipe:  # keeps nothing back if it breaks
+            pipe.write(question)
+        return [Reply(**reply) for reply in json.loads(process.stdout.readline())]
+    except (BrokenPipeError, ValueError) as error:
+        raise RaceError("the engine did not answer") from error
+
+
+def _wait_until_healthy(process: "subprocess.Popen[bytes]", port: int) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not _is_healthy(port):
+        if process.poll() is not None:
+            raise RaceError(f"it exited with status {process.returncode} before it was ready")
+        if time.monotonic() > deadline:
+            raise RaceError(f"it was not ready after {START_SECONDS} s")
+        time.sleep(0.25)
+
+
+def _is_healthy(port: int) -> bool:
+    connection = http.client.HTTPConnection(HOST, port, timeout=5)
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return probe.getsockname()[1]

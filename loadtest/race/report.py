@@ -1,0 +1,110 @@
+"""From heats to results, and results to Markdown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from gemma_engine.spec import ModelConfig
+from loadtest.race.contenders import CONTENDERS, FULL_HEAD, IN_PROCESS, LLAMA, OURS
+from loadtest.race.heats import Heat
+from loadtest.race.limits import least_work
+from loadtest.race.rows import Row
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    threads: int
+    bytes_per_second: float
+    multiply_adds_per_second: float  # in float32
+
+
+@dataclass(frozen=True)
+class Result:
+    """One contender on one row. Times are medians over the rounds."""
+
+    row: Row
+    contender: str
+    seconds: float
+    fastest_seconds: float
+    slowest_seconds: float
+    tokens_per_second: float  # of prompts and replies together
+    first_token_seconds: float
+    between_tokens_seconds: float | None
+    peak_bytes: int
+    speedup: float | None  # llama-server's time divided by this one
+    share_of_in_process: float | None  # of its throughput
+    share_of_bandwidth: float | None
+    share_of_arithmetic: float | None
+
+
+def summarise(
+    rows: Sequence[Row], heats: Sequence[Heat], machine: Machine, configs: Mapping[str, ModelConfig]
+) -> list[Result]:
+    results = []
+    for row in rows:
+        runs = {name: [h for h in heats if (h.row, h.contender) == (row.name, name)] for name in CONTENDERS}
+        times = {name: median(heat.seconds for heat in run) for name, run in runs.items() if run}
+        for name, seconds in times.items():
+            run, ours = runs[name], name != LLAMA
+            work = least_work(configs[row.model], row, screened_head=name != FULL_HEAD)
+            gaps = [heat.between_tokens_seconds for heat in run if heat.between_tokens_seconds is not None]
+            result = Result(
+                row=row,
+                contender=name,
+                seconds=seconds,
+                fastest_seconds=min(heat.seconds for heat in run),
+                slowest_seconds=max(heat.seconds for heat in run),
+                tokens_per_second=row.clients * (row.prompt + row.output) / seconds,
+                first_token_seconds=median(heat.first_token_seconds for heat in run),
+                between_tokens_seconds=median(gaps) if gaps else None,
+                peak_bytes=max(heat.peak_bytes for heat in run),
+                speedup=times[LLAMA] / seconds if ours and LLAMA in times else None,
+                share_of_in_process=times[IN_PROCESS] / seconds
+                if name == OURS and IN_PROCESS in times
+                else None,
+                share_of_bandwidth=work.bytes / seconds / machine.bytes_per_second if ours else None,
+                share_of_arithmetic=(
+                    work.multiply_adds / seconds / machine.multiply_adds_per_second if ours else None
+                ),
+            )
+            results.append(result)
+    return results
+
+
+def markdown(results: Sequence[Result], machine: Machine, rounds: int) -> str:
+    cells = [_cells(result) for result in results]
+    table = [list(cells[0]), ["---"] * len(cells[0]), *(list(line.values()) for line in cells)]
+    return (
+        f"{machine.processor}, {machine.threads} threads. Measured limits: "
+        f"{machine.bytes_per_second / 1e9:.1f} GB/s, and {machine.multiply_adds_per_second / 1e9:.1f} G "
+        f"float32 multiply-adds/s, which integer kernels can pass. Medians of {rounds} interleaved rounds. "
+        "Work is clients \u00d7 (prompt + output tokens), and tokens/s counts both.\n\n"
+    ) + "".join(f"| {' | '.join(line)} |\n" for line in table)
+
+
+def _cells(result: Result) -> dict[str, str]:
+    row, gap = result.row, result.between_tokens_seconds
+    spread = f"{result.fastest_seconds:.2f}-{result.slowest_seconds:.2f}"
+    verdict = ""
+    if result.contender == OURS and row.target and result.speedup:
+        verdict = f"{row.target}: {'met' if result.speedup >= row.target else '**missed**'}"
+    return {
+        "row": row.name,
+        "work": row.describe(),
+        "contender": result.contender,
+        "seconds (range)": f"{result.seconds:.2f} ({spread})",
+        "tokens/s": f"{result.tokens_per_second:.1f}",
+        "llama-server's time / this": _optional(result.speedup, ".2f"),
+        "target": verdict,
+        "first token, s": f"{result.first_token_seconds:.2f}",
+        "between tokens, ms": _optional(gap and gap * 1000, ".1f"),
+        "peak PSS, MiB": f"{result.peak_bytes / 2**20:,.0f}",
+        "of bandwidth": _optional(result.share_of_bandwidth, ".0%"),
+        "of arithmetic": _optional(result.share_of_arithmetic, ".0%"),
+        "of in-process": _optional(result.share_of_in_process, ".0%"),
+    }
+
+
+def _optional(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
