@@ -56,8 +56,9 @@ def plan_memory(
     cache = options.cache_bytes or size(shortest, 1)
     if fixed + cache > available or (size(shortest, 1) > room and not options.cache_bytes):
         raise ModelError(
-            f"Too little memory: the model needs {(fixed + cache) / GIB:.1f} GiB ({weights / GIB:.1f} for weights "
-            f"and {cache / GIB:.1f} for the cache), and {available / GIB:.1f} GiB are available. "
+            f"Too little memory: the model needs {(fixed + cache) / GIB:.1f} GiB "
+            f"({weights / GIB:.1f} for weights and {cache / GIB:.1f} for the cache), "
+            f"and {available / GIB:.1f} GiB are available. "
             "Choose a lower --precision, a shorter --max-context or a smaller model."
         )
     if size(shortest, 1) > room:

@@ -14,7 +14,7 @@ class CacheManager:
         self._share_prefixes = share_prefixes
 
     def cached_pages(self, sequence: Sequence) -> int:
-        """The longest reusable prefix: it needs all its global pages, but only its last window of local ones."""
+        """The longest reusable prefix: all its global pages, but only its last window of local ones."""
         longest = after_local_gap = 0
         for index in range(sequence.read_from // PAGE_TOKENS):
             key = sequence.page_key(index)

@@ -49,10 +49,10 @@ class Runner:
                 table[slot, : len(pages)] = pages
             for position, token in enumerate(chunk.tokens, chunk.start):
                 (read if position in chunk.read_positions else unread).append((token, position, slot))
-        rows = read + unread
+        rows = np.array(read + unread, np.int32).reshape(-1, 3)
         columns = np.zeros((3, size), np.int32)
-        columns.T[: len(rows)].flat = rows
-        return Batch(*columns, self._page_tables, np.int32(len(rows)), np.int32(len(read)))  # type: ignore[call-arg, arg-type]
+        columns[:, : len(rows)] = rows.T
+        return Batch._make([*columns, self._page_tables, np.int32(len(rows)), np.int32(len(read))])
 
 
 def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:

@@ -17,7 +17,7 @@ class Site(NamedTuple):
 
 
 class Pools(NamedTuple):
-    """The cache: [layers of that kind, pages, KV heads, 2, PAGE_TOKENS, H]. The ops order a page's content."""
+    """[layers of that kind, pages, KV heads, 2, PAGE_TOKENS, H]; within a page, the order is the ops' own."""
 
     global_: Array
     local: Array
@@ -73,7 +73,7 @@ class Ops(Protocol):
     def attend(
         self, qkv: Array, pools: Pools, batch: Batch, is_local: Array, at: Site, *, window: int, scale: float
     ) -> tuple[Array, Pools]:
-        """Cache all the batch's keys and values, then attend for `at.rows`. `at.layer` counts within a pool."""
+        """Cache the batch's keys and values, then attend for `at.rows`. `at.layer` counts within a pool."""
 
     def best_tokens(
         self, x: Array, head: Array, screen: Array | None, rows: Array | int, *, count: int, vocab_size: int

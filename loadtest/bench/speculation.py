@@ -1,0 +1,51 @@
+"""What prompt lookup gains when a reply copies its prompt, and costs when it does not. Needs a chat model."""
+
+import argparse
+import time
+from pathlib import Path
+from statistics import median
+
+from gemma_engine import Engine
+
+TOPICS = ("a lighthouse keeper", "how bread rises", "the first day at a new job")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--precision", default="q8")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+
+    code = Path(__file__).with_name("screening.py").read_text().split("\n\n\n")[2]
+    workloads: dict[str, list[tuple[str, float]]] = {
+        "copy and edit": [
+            (f"```python\n{code}\n```\nRewrite this code with `rows` renamed to `results`.", 0)
+        ],
+        "free writing": [(f"Write a few paragraphs about {topic}.", 1) for topic in TOPICS],
+    }
+    engines = [
+        Engine.load(args.model, precision=args.precision, max_batch=1, prefix_cache=False, speculation=on)
+        for on in (False, True)
+    ]
+    for name, prompts in workloads.items():
+        gains = []
+        for seed in range(args.rounds):
+            for prompt, temperature in prompts:
+                texts, seconds = set(), []
+                for engine in engines:
+                    start = time.perf_counter()
+                    texts.add(
+                        engine.generate(
+                            prompt, chat=True, max_tokens=192, temperature=temperature, seed=seed
+                        ).text
+                    )
+                    seconds.append(time.perf_counter() - start)
+                if len(texts) > 1:
+                    raise SystemExit(f"speculation changed a reply: {texts}")
+                gains.append(seconds[0] / seconds[1])
+        print(f"{name}: {median(gains):.2f}x (from {min(gains):.2f} to {max(gains):.2f}), prefill included")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.tiny_models import write_tiny_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache of packed weights."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEMMA_SERVE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def test_models():
+    folder = os.environ.get("GEMMA_SERVE_TEST_MODELS")
+    if not folder:
+        pytest.skip("GEMMA_SERVE_TEST_MODELS does not name a folder with Gemma 3 270M")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return functools.cache(lambda name: write_tiny_model(name, tmp_path_factory.mktemp(name)))

@@ -1,0 +1,53 @@
+"""The engine against float32 transformers. tests/e2e repeats the real models' bounds over HTTP."""
+
+import numpy as np
+import pytest
+
+from gemma_engine import Engine
+from gemma_engine.kernels import VARIANT_VARIABLE
+from gemma_engine.spec import Request
+from tests.engine.running import GREEDY, run
+from tests.goldens import load_golden
+from tests.tiny_models import TINY_MODELS
+
+
+def prompt_errors(engine, golden):
+    (reply,) = run(engine, Request("a", tuple(golden["tokens"]), 0, logprobs=0, prompt_logprobs=True))
+    assert (reply.tokens, reply.finish_reason) == ([], "length")
+    return np.abs(np.array([logprob.value for logprob in reply.prompt_logprobs]) - golden["logprobs"])
+
+
+def greedy(engine, golden):
+    prompt = tuple(golden["tokens"][: golden["greedy_prompt_length"]])
+    return run(engine, Request("a", prompt, 16, GREEDY, ignore_eos=True))[0].tokens
+
+
+@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize("ops", ["native", "portable", "reference"])
+def test_tiny_models(tiny_model, monkeypatch, name, ops):
+    if ops == "portable":
+        monkeypatch.setenv(VARIANT_VARIABLE, "portable")
+    engine = Engine.load(tiny_model(name), ops=ops.replace("portable", "native"), step_tokens=48, max_batch=2)
+    golden = load_golden(name)
+    errors = prompt_errors(engine, golden)
+    assert errors.mean() < 0.01
+    assert errors.max() < 0.05
+    assert greedy(engine, golden) == golden["greedy"]
+
+
+def test_real_gemma_matches_at_every_position_of_three_windows(test_models):
+    engine, golden = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1), load_golden("gemma-3-270m")
+    errors = prompt_errors(engine, golden)
+    assert len(errors) > 3 * 512
+    assert errors.mean() < 0.01
+    assert errors.max() < 0.05
+    assert greedy(engine, golden) == golden["greedy"]
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("q4_0", "q4"), ("q4_k_m", "q8")])
+def test_quantised_files_lose_only_the_rounding_to_eight_bits(test_models, kind, precision):
+    engine = Engine.load(test_models / f"gemma-3-270m-{kind}.gguf", max_batch=1)
+    assert engine.card.precision == precision
+    golden = load_golden(f"gemma-3-270m-{kind}")
+    golden = {"tokens": golden["tokens"][:601], "logprobs": golden["logprobs"][:600]}
+    assert prompt_errors(engine, golden).mean() < 0.08

@@ -1,0 +1,166 @@
+"""Each kernel against its reference op, for every instruction set that this CPU has."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gemma_engine.checkpoints.packing import pack_matrix
+from gemma_engine.kernels import runnable_variants
+from gemma_engine.ops import Batch, Pools, Site
+from gemma_engine.ops.native import NativeOps
+from gemma_engine.ops.reference import ReferenceOps
+
+reference = ReferenceOps()
+precisions = pytest.mark.parametrize("precision", ["bf16", "q8", "q4"])
+
+
+@pytest.fixture(params=runnable_variants())
+def native(request):
+    ops = NativeOps(request.param)
+    ops.set_threads(2)
+    return ops
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def stack(layers, outputs, inputs, precision):
+    return jnp.stack(
+        [pack_matrix(matrix, precision) for matrix in normal(layers, outputs, inputs) / inputs**0.5]
+    )
+
+
+def on_the_int8_grid(x):
+    """Activations that the kernels' rounding leaves alone, so that they can be compared tightly."""
+    blocks = x.reshape(-1, 32)
+    scales = np.abs(blocks).max(axis=1, keepdims=True) / 127
+    return (np.round(blocks / scales) * scales).reshape(x.shape)
+
+
+@precisions
+def test_linear_gives_the_same_bits_for_any_number_of_rows(native, precision):
+    x, weights = on_the_int8_grid(normal(260, 96)), stack(3, 80, 96, precision)
+    whole = native.linear(x, weights, Site(1, 260))
+    assert_allclose(whole, reference.linear(x, weights, Site(1, 260)), atol=1e-5)
+    for rows in (*range(14), 129):
+        assert_array_equal(
+            np.asarray(native.linear(x, weights, Site(1, rows)))[:rows], np.asarray(whole)[:rows]
+        )
+
+
+@pytest.mark.parametrize(
+    ("size", "byte", "weight"), [(544, 0x80, -128), (544, 0x7F, 127), (288, 0xFF, 7), (288, 0, -8)]
+)
+def test_extreme_values_do_not_saturate(native, size, byte, weight):
+    weights = np.full((1, 1, 2, size), byte, np.uint8)
+    weights[..., -32:] = np.ones(16, np.float16).view(np.uint8)
+    x = np.repeat(np.array([[127], [-127], [127], [-127], [127]], np.float32), 64, axis=1)
+    for rows in (1, 5):
+        assert_array_equal(native.linear(x, weights, Site(0, rows))[:rows], (64 * weight * x[:rows, :16]))
+
+
+@precisions
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_gated_linear(native, precision, activation):
+    x = on_the_int8_grid(normal(7, 64) * np.logspace(-2, 2, 7, dtype=np.float32)[:, None])
+    arguments = x, stack(2, 96, 64, precision), Site(1, 7)
+    got, expected = (ops.gated_linear(*arguments, activation=activation) for ops in (native, reference))
+    assert_allclose(got, expected, rtol=1e-3, atol=1e-5)
+
+
+@precisions
+def test_embed(native, precision):
+    arguments = stack(1, 48, 64, precision), np.array([0, 47, 17, 16], np.int32), 4
+    assert_allclose(native.embed(*arguments, scale=3.0), reference.embed(*arguments, scale=3.0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("gains", [None, jnp.asarray(normal(2, 64))], ids=["plain", "normed"])
+def test_norms_residuals_and_rope(native, gains):
+    positions, frequencies, at = np.array([0, 5, 70000], np.int32), np.abs(normal(2, 32)), Site(1, 3)
+
+    def run(ops):
+        x = ops.add_residual(normal(3, 64), 1e5 * normal(4, 64)[1:], gains, at, eps=1e-6)
+        rotations = ops.rotations(positions, frequencies, 3)
+        key_gains = None if gains is None else 2 * gains
+        rotated = ops.rotate(
+            normal(3, 7 * 64), rotations, gains, key_gains, jnp.int32(1), at, kv_heads=1, eps=1e-6
+        )
+        return ops.rms_norm(x, jnp.asarray(normal(2, 64)), at, eps=1e-6), rotated
+
+    for got, expected in zip(run(native), run(reference), strict=True):
+        assert_allclose(got, expected, atol=2e-5)
+
+
+@precisions
+def test_best_tokens(native, precision):
+    x, head = -np.abs(on_the_int8_grid(normal(3, 32))), np.abs(normal(16000, 32))
+    head[15990:] = 0  # padding, whose logit of 0 would beat every real one
+    head[9000] = head[123] = head[5] / 100
+    packed = jnp.asarray(pack_matrix(head, precision)[None])
+    expected_tokens, expected_logits = reference.best_tokens(x, packed, None, 3, count=20, vocab_size=15990)
+    for screen in (None, pack_matrix(head, "q4")[None]):
+        tokens, logits = native.best_tokens(x, packed, screen, 3, count=20, vocab_size=15990)
+        assert_array_equal(tokens, expected_tokens)
+        assert_array_equal(tokens[:, :2], [[123, 9000]] * 3)
+        assert_allclose(logits, expected_logits, atol=1e-4)
+
+
+def attend(ops, qkv, kv_heads, is_local, steps, page_tables=None):
+    """Two sequences of 300 tokens, interleaved, fed in steps that end at these rows."""
+    rows = np.arange(600, dtype=np.int32)
+    sequences, positions = rows // 20 % 2, rows // 40 * 20 + rows % 20
+    if page_tables is None:
+        page_tables = (
+            np.random.default_rng(0).permutation(38).astype(np.int32).reshape(1, 2, 19).repeat(2, axis=0)
+        )
+    pools = Pools(*(jnp.zeros((2, 38, kv_heads, 2, 16, 32), jnp.float16) for _ in range(2)))
+    outputs = []
+    for start, end in zip([0, *steps], steps, strict=False):
+        part, count = slice(start, end), end - start
+        batch = Batch(rows[part], positions[part], sequences[part], jnp.asarray(page_tables), count, count)
+        out, pools = ops.attend(
+            qkv[part], pools, batch, jnp.int32(is_local), Site(1, count), window=150, scale=0.3
+        )
+        outputs.append(out)
+    return np.concatenate(outputs)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 2), (32, 1)])
+@pytest.mark.parametrize("is_local", [0, 1])
+def test_attention_gives_the_same_bits_in_any_steps(native, heads, kv_heads, is_local):
+    arguments = normal(600, (heads + 2 * kv_heads) * 32), kv_heads, is_local
+    whole = attend(native, *arguments, [600])
+    assert_allclose(whole, attend(reference, *arguments, [600]), atol=2e-5)
+    assert_array_equal(attend(native, *arguments, [1, 2, 299, 300, 597, 598, 599, 600]), whole)
+
+
+def attend_with_pages(ops, page):
+    return attend(ops, normal(600, 96), 1, 0, [2], np.full((2, 2, 19), page, np.int32))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ops: ops.linear(normal(2, 32), stack(2, 16, 32, "q8"), Site(2, 2)), "layer 2"),
+        (lambda ops: ops.linear(normal(2, 32), stack(2, 16, 32, "q8"), Site(0, 3)), "row count 3"),
+        (lambda ops: ops.linear(normal(2, 64), stack(2, 16, 32, "q8"), Site(0, 2)), "wrong width"),
+        (lambda ops: ops.linear(normal(2, 32), np.zeros((1, 1, 1, 99), np.uint8), Site(0, 2)), "not packed"),
+        (lambda ops: ops.embed(stack(1, 16, 32, "q4"), np.array([16], np.int32), 1, scale=1), "token 16"),
+        (lambda ops: ops.rms_norm(normal(2, 32), normal(1, 64), Site(0, 2), eps=0), "wrong width"),
+        (
+            lambda ops: ops.best_tokens(
+                normal(1, 32), stack(1, 16, 32, "q8"), None, 1, count=4, vocab_size=17
+            ),
+            "padding",
+        ),
+        (lambda ops: attend_with_pages(ops, 38), "page 38"),
+        (lambda ops: attend_with_pages(ops, -1), "page -1"),
+        (lambda ops: attend(ops, normal(600, 96), 1, 0, [600], np.zeros((2, 2, 3), np.int32)), "position 48"),
+    ],
+)
+def test_bad_shapes_and_indices_are_errors(native, call, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(native))
