@@ -7,7 +7,6 @@ from pathlib import Path
 
 from gemma_engine.checkpoints.packing import BLOCK_COLUMNS
 from gemma_engine.checkpoints.tensors import Tensor
-from gemma_engine.checkpoints.variants import GEMMA_IMAGE_MARKERS, GEMMA_VOCAB
 from gemma_engine.errors import ModelError
 from gemma_engine.spec import ModelConfig, Sampling
 from gemma_engine.text import Tokenizer
@@ -31,12 +30,6 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return self.load_tokenizer()
-
-    @property
-    def banned_tokens(self) -> frozenset[int]:
-        """Tokens that a reply of plain text must not hold."""
-        has_markers = self.config.family == "gemma3" and self.config.vocab_size >= GEMMA_VOCAB
-        return GEMMA_IMAGE_MARKERS if has_markers else frozenset()
 
 
 def stamps(paths: Iterable[Path]) -> dict[Path, str]:

@@ -4,7 +4,6 @@ from gemma_engine.spec import ModelConfig, Rope, Sampling
 
 GEMMA_VOCAB = 262_144
 GEMMA_STOP_TOKENS = frozenset({1, 106})  # <eos>, <end_of_turn>
-GEMMA_IMAGE_MARKERS = frozenset({255_999, 256_000})
 GEMMA_SAMPLING = Sampling(temperature=1.0, top_k=64, top_p=0.95)
 GEMMA_PATTERN = 6  # every sixth layer is global
 GEMMA_LOCAL_ROPE = Rope(10_000.0)

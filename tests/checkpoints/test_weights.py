@@ -131,7 +131,6 @@ def test_the_spare_rows_of_a_multimodal_embedding_are_cut(tmp_path, monkeypatch)
     checkpoint = open_checkpoint(str(write_hf(tmp_path, weights=weights, settings=settings)))
     embedding = load_weights(checkpoint, "auto").arrays["embedding"][0]
     assert checkpoint.config.vocab_size == 16 * len(embedding) == 262_144
-    assert checkpoint.banned_tokens == {255_999, 256_000}
     np.testing.assert_array_equal(unpack(embedding[-1:]), weights["model.embed_tokens.weight"][-80:-64])
 
 
