@@ -18,7 +18,7 @@ namespace {
 
 static_assert(kPage == Vec::kSize);
 constexpr int kSegmentPages = 8, kSegment = kSegmentPages * kPage;
-constexpr int kTileQueries = 24;  // with heads of 256, they and one page of keys fill a 32 KiB cache
+constexpr int kTileQueries = 48;
 constexpr size_t kMostSplitBytes = 64 << 20;
 constexpr float kLargestHalf = 65504;
 
@@ -35,17 +35,49 @@ struct alignas(64) Partial {
   float* values() { return reinterpret_cast<float*>(this + 1); }
 };
 
-template <int kRows>
-GEMMA_INLINE void multiply_add(Vec (&sums)[kRows], const float* x, int stride, const uint16_t* halves,
-                               int depth) {
-  _Pragma("GCC unroll 4")
-  for (int k = 0; k < depth; ++k) {
-    const Vec column = Vec::load(halves + k * Vec::kSize);
-    GEMMA_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      sums[row] = fma(column, Vec::all(x[row * stride + k]), sums[row]);
+// A [count * depth][16] matrix that lies in `count` runs of memory.
+template <class Element>
+struct Runs {
+  const Element* const* starts;
+  int count, offset, depth;
+};
+
+template <int kRows, class Element>
+__attribute__((noinline)) void multiply_rows(ConstRows x, Runs<Element> matrix, Rows out) {
+  Vec sums[kRows] = {};
+  const float* factors = x.data;
+  for (int run = 0; run < matrix.count; ++run) {
+    const Element* from = matrix.starts[run] + matrix.offset;
+    for (const float* end = factors + matrix.depth; factors < end; ++factors, from += Vec::kSize) {
+      if constexpr (sizeof(Element) == 2) prefetch<32>(from, 1024);
+      const Vec entries = Vec::load(from);
+      GEMMA_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        sums[row] = fma(entries, Vec::all(factors[int64_t{row} * x.width]), sums[row]);
     }
   }
+  GEMMA_UNROLL
+  for (int row = 0; row < kRows; ++row) sums[row].store(out[row]);
+}
+
+// The first 16 floats of each row of `out` become that row of `x` times the matrix.
+void multiply(ConstRows x, Runs<uint16_t> matrix, Rows out) {
+  auto with = [&](auto runs) {
+    for_row_tiles(x.count, [&](auto rows, int first) {
+      multiply_rows<rows>({x[first], rows, x.width}, runs, {out[first], rows, out.width});
+    });
+  };
+  if (x.count <= 2 * isa::kTileRows) return with(matrix);
+
+  // Many queries repay a float32 copy, which is also free of the cache conflicts between aligned pages.
+  thread_local Scratch memory;
+  float* floats = memory.get<float>(matrix.count * matrix.depth * Vec::kSize);
+  for (int run = 0; run < matrix.count; ++run) {
+    const uint16_t* from = matrix.starts[run] + matrix.offset;
+    float* to = floats + run * matrix.depth * Vec::kSize;
+    for (int i = 0; i < matrix.depth * Vec::kSize; i += Vec::kSize) Vec::load(from + i).store(to + i);
+  }
+  with(Runs<float>{&floats, 1, 0, matrix.count * matrix.depth});
 }
 
 class Attention {
@@ -178,12 +210,8 @@ class Attention {
     thread_local Scratch memory;
     float* scores = memory.get<float>(queries(tile) * kSegment);
     for (int page = 0; page < pages; ++page) {
-      for_row_tiles(queries(tile), [&](auto count, int first) {
-        Vec sums[count] = {};
-        multiply_add(sums, scaled + first * size, size, page_keys[page], size);
-        GEMMA_UNROLL
-        for (int i = 0; i < count.value; ++i) sums[i].store(scores + (first + i) * kSegment + page * kPage);
-      });
+      multiply({scaled, queries(tile), size}, {page_keys + page, 1, 0, size},
+               {scores + page * kPage, queries(tile), kSegment});
     }
 
     for (int query = 0; query < queries(tile); ++query) {
@@ -193,15 +221,8 @@ class Attention {
     }
 
     for (int i = 0; i < size; i += Vec::kSize) {
-      for_row_tiles(queries(tile), [&](auto count, int first) {
-        Vec sums[count] = {};
-        for (int page = 0; page < pages; ++page) {
-          const uint16_t* values = page_keys[page] + kPage * size + i * kPage;
-          multiply_add(sums, scores + first * kSegment + page * kPage, kSegment, values, kPage);
-        }
-        GEMMA_UNROLL
-        for (int j = 0; j < count.value; ++j) sums[j].store(nth(partials, first + j)->values() + i);
-      });
+      multiply({scores, queries(tile), kSegment}, {page_keys, pages, (size + i) * kPage, kPage},
+               {partials->values() + i, queries(tile), partial_lines() * Vec::kSize});
     }
   }
 

@@ -11,7 +11,12 @@ constexpr int kLanes = 8;
 constexpr int kTileRows = 6;
 using Floats = float __attribute__((vector_size(32)));
 
-GEMMA_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+// Spelt out, because the compiler picks forms that move the sum to another register, and then spills.
+GEMMA_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
+
 GEMMA_INLINE Floats from_half(const uint16_t* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 GEMMA_INLINE void to_half(uint16_t* to, Floats x) {
   write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -21,34 +26,41 @@ GEMMA_INLINE __m256i splat(const void* word) {
   return _mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(word)));
 }
 
-// Without this the compiler reassociates a chain of integer sums into a tree that spills registers.
-GEMMA_INLINE void settle(__m256i& sum) { asm volatile("" : "+x"(sum)); }
-
-GEMMA_INLINE void add_scaled(float* sums, __m256i dots, Floats weight_scales, float scale) {
-  write(sums, fma(_mm256_cvtepi32_ps(dots), weight_scales * scale, read<Floats>(sums)));
+// Without this the compiler reassociates a chain of integer sums into a tree that spills registers, and
+// reloads weights at every use.
+GEMMA_INLINE __m256i in_register(__m256i value) {
+  asm volatile("" : "+x"(value));
+  return value;
 }
 
-// The byte multiply-add saturates on full-range operands, so q8 is multiplied in 16 bits.
-struct Q8 {
-  // Bytes (0, 2) and (1, 3) of every four, widened.
-  struct Pairs {
-    __m256i even, odd;
-    Pairs() = default;
-    explicit Pairs(__m256i bytes)
-        : even(_mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 8)), odd(_mm256_srai_epi16(bytes, 8)) {}
-  };
+// And without this it tries to keep a whole unpacked block in sixteen registers.
+template <class T>
+GEMMA_INLINE void in_memory(T& value) {
+  asm volatile("" : "+m"(value));
+}
 
+GEMMA_INLINE void add_scaled(float* sums, __m256i dots, Floats weight_scales, float scale) {
+  write(sums, _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), weight_scales * scale, read<Floats>(sums)));
+}
+
+// The byte multiply-add saturates on full-range operands, so q8 is multiplied in 16 bits: bytes 0 and 2 of
+// every four are the "even" pair, and 1 and 3 the "odd". Weights get 128 added, as zeros are cheaper to
+// extend than signs.
+struct Q8 {
   struct Input {
     int32_t even[8], odd[8];
     float scale;
-    int32_t self_product;  // even . odd
+    int32_t direct_start, winograd_start;  // minus what each method would add to every dot
 
-    Input(const QuantisedBlock& block) : scale(block.scale), self_product(0) {
-      const Pairs pairs(read<__m256i>(block.values));
-      write(even, pairs.even);
-      write(odd, pairs.odd);
-      const auto products = bit_cast<__v8si>(_mm256_madd_epi16(pairs.even, pairs.odd));
-      for (int lane = 0; lane < kLanes; ++lane) self_product += products[lane];
+    Input(const QuantisedBlock& block) : scale(block.scale), direct_start(-128 * block.sum) {
+      const __m256i bytes = read<__m256i>(block.values);
+      const __m256i evens = _mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 8),
+                    odds = _mm256_srai_epi16(bytes, 8);
+      write(even, evens);
+      write(odd, odds);
+      const auto products = bit_cast<__v8si>(_mm256_madd_epi16(evens, odds));
+      winograd_start = direct_start;
+      for (int lane = 0; lane < kLanes; ++lane) winograd_start -= products[lane];
     }
   };
 
@@ -56,95 +68,97 @@ struct Q8 {
     if (rows == 1) return direct<1>(block, x, sums);
     if (rows == 2) return direct<2>(block, x, sums);
     if (rows == 3) return direct<3>(block, x, sums);
-    const Widened weights(block);
-    int row = 0;
-    for (; row + 3 <= rows; row += 3) winograd<3>(weights, x + row, sums + row * kPanel);
-    if (rows - row == 2) winograd<2>(weights, x + row, sums + row * kPanel);
-    if (rows - row == 1) winograd<1>(weights, x + row, sums + row * kPanel);
+    if (rows == 4) return direct<4>(block, x, sums);
+    Widened weights;
+    widen(block, weights);
+    for (; rows >= 4; rows -= 4, x += 4, sums += 4 * kPanel) winograd<4>(weights, x, sums);
+    if (rows == 3) winograd<3>(weights, x, sums);
+    if (rows == 2) winograd<2>(weights, x, sums);
+    if (rows == 1) winograd<1>(weights, x, sums);
   }
 
  private:
+  static GEMMA_INLINE void load(const uint8_t* from, __m256i& even, __m256i& odd) {
+    const __m256i bytes = _mm256_xor_si256(read<__m256i>(from), _mm256_set1_epi8(-128));
+    even = _mm256_and_si256(bytes, _mm256_set1_epi16(255));
+    odd = _mm256_srli_epi16(bytes, 8);
+  }
+
   template <int kRows>
   static GEMMA_INLINE void direct(const uint8_t* block, const Input* x, float* sums) {
-    __m256i dots[kRows][2] = {};
-    GEMMA_UNROLL
-    for (int step = 0; step < 8; ++step) {
-      GEMMA_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const Pairs w(read<__m256i>(block + step * 64 + half * 32));
-        GEMMA_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          const __m256i even = _mm256_madd_epi16(w.even, splat(x[row].even + step));
-          const __m256i odd = _mm256_madd_epi16(w.odd, splat(x[row].odd + step));
-          settle(dots[row][half] = _mm256_add_epi32(dots[row][half], _mm256_add_epi32(even, odd)));
-        }
-      }
-    }
     GEMMA_UNROLL
     for (int half = 0; half < 2; ++half) {
+      __m256i dots[kRows];
+      GEMMA_UNROLL
+      for (int row = 0; row < kRows; ++row) dots[row] = splat(&x[row].direct_start);
+      GEMMA_UNROLL
+      for (int step = 0; step < 8; ++step) {
+        __m256i even, odd;
+        load(block + step * 64 + half * 32, even, odd);
+        GEMMA_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const __m256i products = _mm256_add_epi32(_mm256_madd_epi16(even, splat(x[row].even + step)),
+                                                    _mm256_madd_epi16(odd, splat(x[row].odd + step)));
+          dots[row] = in_register(_mm256_add_epi32(dots[row], products));
+        }
+      }
       const Floats scales = from_half(block_scales<kQ8>(block) + half * kLanes);
       GEMMA_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        add_scaled(sums + row * kPanel + half * kLanes, dots[row][half], scales, x[row].scale);
+        add_scaled(sums + row * kPanel + half * kLanes, dots[row], scales, x[row].scale);
       }
     }
   }
 
   struct Widened {
-    Pairs pairs[8][2];
-    __m256i minus_self_product[2];
+    __m256i even[8][2], odd[8][2], start[2];
     Floats scales[2];
-
-    GEMMA_INLINE explicit Widened(const uint8_t* block) {
-      GEMMA_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        __m256i total = _mm256_setzero_si256();
-        GEMMA_UNROLL
-        for (int step = 0; step < 8; ++step) {
-          const Pairs w(read<__m256i>(block + step * 64 + half * 32));
-          pairs[step][half] = w;
-          settle(total = _mm256_sub_epi32(total, _mm256_madd_epi16(w.even, w.odd)));
-        }
-        minus_self_product[half] = total;
-        scales[half] = from_half(block_scales<kQ8>(block) + half * kLanes);
-      }
-    }
   };
+
+  static GEMMA_INLINE void widen(const uint8_t* block, Widened& weights) {
+    GEMMA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      __m256i start = _mm256_setzero_si256();
+      GEMMA_UNROLL
+      for (int step = 0; step < 8; ++step) {
+        __m256i &even = weights.even[step][half], &odd = weights.odd[step][half];
+        load(block + step * 64 + half * 32, even, odd);
+        start = in_register(_mm256_sub_epi32(start, _mm256_madd_epi16(even, odd)));
+      }
+      weights.start[half] = start;
+      weights.scales[half] = from_half(block_scales<kQ8>(block) + half * kLanes);
+    }
+    in_memory(weights);
+  }
 
   // Winograd's inner product: w0 x0 + w1 x1 = (w0 + x1)(w1 + x0) - w0 w1 - x0 x1, where the last two terms
   // are known in advance. It trades half the multiplications for additions, and Zen 1 and 2 have three
   // vector adders but one integer multiplier.
   template <int kRows>
   static GEMMA_INLINE void winograd(const Widened& weights, const Input* x, float* sums) {
-    __m256i dots[kRows][2];
+    __m256i dots[2 * kRows];
     GEMMA_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      GEMMA_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        dots[row][half] = _mm256_sub_epi32(weights.minus_self_product[half], splat(&x[row].self_product));
-      }
+    for (int i = 0; i < 2 * kRows; ++i) {
+      dots[i] = _mm256_add_epi32(weights.start[i % 2], splat(&x[i / 2].winograd_start));
     }
     GEMMA_UNROLL
     for (int step = 0; step < 8; ++step) {
-      const Pairs w[2] = {weights.pairs[step][0], weights.pairs[step][1]};
+      const __m256i even[] = {in_register(weights.even[step][0]), in_register(weights.even[step][1])};
+      const __m256i odd[] = {in_register(weights.odd[step][0]), in_register(weights.odd[step][1])};
       GEMMA_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const __m256i even = splat(x[row].even + step), odd = splat(x[row].odd + step);
+        const __m256i x_even = splat(x[row].even + step), x_odd = splat(x[row].odd + step);
         GEMMA_UNROLL
         for (int half = 0; half < 2; ++half) {
           const __m256i product =
-              _mm256_madd_epi16(_mm256_add_epi16(w[half].even, odd), _mm256_add_epi16(w[half].odd, even));
-          settle(dots[row][half] = _mm256_add_epi32(dots[row][half], product));
+              _mm256_madd_epi16(_mm256_add_epi16(even[half], x_odd), _mm256_add_epi16(odd[half], x_even));
+          dots[2 * row + half] = in_register(_mm256_add_epi32(dots[2 * row + half], product));
         }
       }
     }
     GEMMA_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      GEMMA_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        add_scaled(sums + row * kPanel + half * kLanes, dots[row][half], weights.scales[half], x[row].scale);
-      }
-    }
+    for (int i = 0; i < 2 * kRows; ++i)
+      add_scaled(sums + i * kLanes, dots[i], weights.scales[i % 2], x[i / 2].scale);
   }
 };
 
@@ -161,27 +175,55 @@ struct Q4 {
   };
 
   static GEMMA_INLINE void accumulate(const uint8_t* block, const Input* x, int rows, float* sums) {
-    const __m256i nibble = _mm256_set1_epi8(15), ones = _mm256_set1_epi16(1);
+    Unpacked weights;
+    unpack(block, weights);
+    for (; rows >= 4; rows -= 4, x += 4, sums += 4 * kPanel) tile<4>(weights, x, sums);
+    if (rows == 3) tile<3>(weights, x, sums);
+    if (rows == 2) tile<2>(weights, x, sums);
+    if (rows == 1) tile<1>(weights, x, sums);
+  }
+
+ private:
+  struct Unpacked {
+    __m256i nibbles[8][2];
+    Floats scales[2];
+  };
+
+  static GEMMA_INLINE void unpack(const uint8_t* block, Unpacked& weights) {
     GEMMA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      __m256i weights[8];
       GEMMA_UNROLL
-      for (int step = 0; step < 4; ++step) {
-        const __m256i bytes = read<__m256i>(block + step * 64 + half * 32);
-        weights[2 * step] = _mm256_and_si256(bytes, nibble);
-        weights[2 * step + 1] = _mm256_and_si256(_mm256_srli_epi16(bytes, 4), nibble);
+      for (int step = 0; step < 8; ++step) {
+        const __m256i bytes = read<__m256i>(block + step / 2 * 64 + half * 32);
+        weights.nibbles[step][half] =
+            _mm256_and_si256(step % 2 ? _mm256_srli_epi16(bytes, 4) : bytes, _mm256_set1_epi8(15));
       }
-      const Floats scales = from_half(block_scales<kQ4>(block) + half * kLanes);
-      for (int row = 0; row < rows; ++row) {
-        __m256i pairs = _mm256_maddubs_epi16(weights[0], splat(x[row].values));
-        GEMMA_UNROLL
-        for (int step = 1; step < 8; ++step) {
-          const __m256i products = _mm256_maddubs_epi16(weights[step], splat(x[row].values + 4 * step));
-          settle(pairs = _mm256_add_epi16(pairs, products));
-        }
-        const __m256i dots = _mm256_sub_epi32(_mm256_madd_epi16(pairs, ones), splat(&x[row].offset));
-        add_scaled(sums + row * kPanel + half * kLanes, dots, scales, x[row].scale);
+      weights.scales[half] = from_half(block_scales<kQ4>(block) + half * kLanes);
+    }
+    in_memory(weights);
+  }
+
+  template <int kRows>
+  static GEMMA_INLINE void tile(const Unpacked& weights, const Input* x, float* sums) {
+    __m256i pairs[2 * kRows] = {};
+    GEMMA_UNROLL
+    for (int step = 0; step < 8; ++step) {
+      const __m256i nibbles[] = {in_register(weights.nibbles[step][0]),
+                                 in_register(weights.nibbles[step][1])};
+      GEMMA_UNROLL
+      for (int i = 0; i < 2 * kRows; i += 2) {
+        const __m256i four = splat(x[i / 2].values + 4 * step);
+        const __m256i first = in_register(_mm256_maddubs_epi16(nibbles[0], four));
+        const __m256i second = in_register(_mm256_maddubs_epi16(nibbles[1], four));
+        pairs[i] = in_register(_mm256_add_epi16(pairs[i], first));
+        pairs[i + 1] = in_register(_mm256_add_epi16(pairs[i + 1], second));
       }
+    }
+    GEMMA_UNROLL
+    for (int i = 0; i < 2 * kRows; ++i) {
+      const __m256i dots = _mm256_madd_epi16(pairs[i], _mm256_set1_epi16(1));
+      add_scaled(sums + i * kLanes, _mm256_sub_epi32(dots, splat(&x[i / 2].offset)), weights.scales[i % 2],
+                 x[i / 2].scale);
     }
   }
 };
