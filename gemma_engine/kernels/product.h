@@ -28,8 +28,8 @@ template <class Body>
 void for_panels_and_rows(int panels, int rows, const Body& body) {
   const int runs = (rows + kProductRows - 1) / kProductRows;
   parallel_for(panels * runs, [&](int task) {
-    const int run = task % runs, first = rows * run / runs;
-    body(task / runs, first, rows * (run + 1) / runs - first);
+    const int run = task / panels, first = rows * run / runs;
+    body(task % panels, first, rows * (run + 1) / runs - first);
   });
 }
 

@@ -26,14 +26,21 @@ GEMMA_INLINE __m256i splat(const void* word) {
   return _mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(word)));
 }
 
-// Without this the compiler reassociates a chain of integer sums into a tree that spills registers, and
-// reloads weights at every use.
-GEMMA_INLINE __m256i in_register(__m256i value) {
-  asm volatile("" : "+x"(value));
+// Left to itself the compiler reassociates integer sums into trees, and tries to hold a whole unpacked block
+// in sixteen registers. Either way it spills. These keep sums, loads and blocks where they are written.
+GEMMA_INLINE void add32(__m256i& sum, __m256i term) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(term));
+}
+GEMMA_INLINE void add16(__m256i& sum, __m256i term) {
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(term));
+}
+
+GEMMA_INLINE __m256i fetch(const __m256i& from) {
+  __m256i value;
+  asm volatile("vmovdqa %1, %0" : "=x"(value) : "m"(from));
   return value;
 }
 
-// And without this it tries to keep a whole unpacked block in sixteen registers.
 template <class T>
 GEMMA_INLINE void in_memory(T& value) {
   asm volatile("" : "+m"(value));
@@ -71,8 +78,7 @@ struct Q8 {
     if (rows == 4) return direct<4>(block, x, sums);
     Widened weights;
     widen(block, weights);
-    for (; rows >= 4; rows -= 4, x += 4, sums += 4 * kPanel) winograd<4>(weights, x, sums);
-    if (rows == 3) winograd<3>(weights, x, sums);
+    for (; rows >= 3; rows -= 3, x += 3, sums += 3 * kPanel) winograd<3>(weights, x, sums);
     if (rows == 2) winograd<2>(weights, x, sums);
     if (rows == 1) winograd<1>(weights, x, sums);
   }
@@ -99,7 +105,7 @@ struct Q8 {
         for (int row = 0; row < kRows; ++row) {
           const __m256i products = _mm256_add_epi32(_mm256_madd_epi16(even, splat(x[row].even + step)),
                                                     _mm256_madd_epi16(odd, splat(x[row].odd + step)));
-          dots[row] = in_register(_mm256_add_epi32(dots[row], products));
+          add32(dots[row], products);
         }
       }
       const Floats scales = from_half(block_scales<kQ8>(block) + half * kLanes);
@@ -111,21 +117,21 @@ struct Q8 {
   }
 
   struct Widened {
-    __m256i even[8][2], odd[8][2], start[2];
+    __m256i even[8][2], odd[8][2], self_products[2];
     Floats scales[2];
   };
 
   static GEMMA_INLINE void widen(const uint8_t* block, Widened& weights) {
     GEMMA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      __m256i start = _mm256_setzero_si256();
+      __m256i products = _mm256_setzero_si256();
       GEMMA_UNROLL
       for (int step = 0; step < 8; ++step) {
         __m256i &even = weights.even[step][half], &odd = weights.odd[step][half];
         load(block + step * 64 + half * 32, even, odd);
-        start = in_register(_mm256_sub_epi32(start, _mm256_madd_epi16(even, odd)));
+        add32(products, _mm256_madd_epi16(even, odd));
       }
-      weights.start[half] = start;
+      weights.self_products[half] = products;
       weights.scales[half] = from_half(block_scales<kQ8>(block) + half * kLanes);
     }
     in_memory(weights);
@@ -139,20 +145,19 @@ struct Q8 {
     __m256i dots[2 * kRows];
     GEMMA_UNROLL
     for (int i = 0; i < 2 * kRows; ++i) {
-      dots[i] = _mm256_add_epi32(weights.start[i % 2], splat(&x[i / 2].winograd_start));
+      dots[i] = _mm256_sub_epi32(splat(&x[i / 2].winograd_start), weights.self_products[i % 2]);
     }
     GEMMA_UNROLL
     for (int step = 0; step < 8; ++step) {
-      const __m256i even[] = {in_register(weights.even[step][0]), in_register(weights.even[step][1])};
-      const __m256i odd[] = {in_register(weights.odd[step][0]), in_register(weights.odd[step][1])};
+      const __m256i even[] = {fetch(weights.even[step][0]), fetch(weights.even[step][1])};
+      const __m256i odd[] = {fetch(weights.odd[step][0]), fetch(weights.odd[step][1])};
       GEMMA_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const __m256i x_even = splat(x[row].even + step), x_odd = splat(x[row].odd + step);
         GEMMA_UNROLL
         for (int half = 0; half < 2; ++half) {
-          const __m256i product =
-              _mm256_madd_epi16(_mm256_add_epi16(even[half], x_odd), _mm256_add_epi16(odd[half], x_even));
-          dots[2 * row + half] = in_register(_mm256_add_epi32(dots[2 * row + half], product));
+          const __m256i a = _mm256_add_epi16(even[half], x_odd), b = _mm256_add_epi16(odd[half], x_even);
+          add32(dots[2 * row + half], _mm256_madd_epi16(a, b));
         }
       }
     }
@@ -208,15 +213,12 @@ struct Q4 {
     __m256i pairs[2 * kRows] = {};
     GEMMA_UNROLL
     for (int step = 0; step < 8; ++step) {
-      const __m256i nibbles[] = {in_register(weights.nibbles[step][0]),
-                                 in_register(weights.nibbles[step][1])};
+      const __m256i nibbles[] = {fetch(weights.nibbles[step][0]), fetch(weights.nibbles[step][1])};
       GEMMA_UNROLL
       for (int i = 0; i < 2 * kRows; i += 2) {
         const __m256i four = splat(x[i / 2].values + 4 * step);
-        const __m256i first = in_register(_mm256_maddubs_epi16(nibbles[0], four));
-        const __m256i second = in_register(_mm256_maddubs_epi16(nibbles[1], four));
-        pairs[i] = in_register(_mm256_add_epi16(pairs[i], first));
-        pairs[i + 1] = in_register(_mm256_add_epi16(pairs[i + 1], second));
+        add16(pairs[i], _mm256_maddubs_epi16(nibbles[0], four));
+        add16(pairs[i + 1], _mm256_maddubs_epi16(nibbles[1], four));
       }
     }
     GEMMA_UNROLL
