@@ -45,6 +45,11 @@ class Engine:
             preemptions=self._scheduler.preemptions,
         )
 
+    @property
+    def progress(self) -> int:
+        """Changes all through a step, however long, unless it hangs. Any thread may read this one."""
+        return self._model.ops.progress()
+
     def add(self, request: Request) -> None:
         if request.id in self._replies:
             raise RequestError(f"request {request.id!r} is already running")

@@ -1,6 +1,7 @@
 """From a model's name to compiled programs. Whatever can be refused is refused before weights are read."""
 
 import hashlib
+import logging
 import os
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import jax
 from gemma_engine import __version__, kernels
 from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.checkpoints import fetch, load_weights, open_checkpoint
-from gemma_engine.cores import usable_cores
+from gemma_engine.cores import physical_cores, usable_cores
 from gemma_engine.memory import plan_memory
 from gemma_engine.model.head import Head
 from gemma_engine.model.runner import Runner
@@ -18,10 +19,13 @@ from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.spec import EngineOptions, ModelCard
 
+logger = logging.getLogger(__name__)
+
 
 class LoadedModel(NamedTuple):
     card: ModelCard
     layout: CacheLayout
+    ops: Ops
     runner: Runner
     head: Head
 
@@ -31,7 +35,11 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     checkpoint = open_checkpoint(fetch(model))
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     layout = plan_memory(checkpoint, options).layout
-    packed = load_weights(checkpoint, options.precision)
+    if layout.context < (options.max_context or config.context):
+        logger.warning(
+            "Memory allows a context of %d tokens, not the model's %d.", layout.context, config.context
+        )
+    packed = load_weights(checkpoint, options.precision, physical_cores()[0].numa_node)
     screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
 
     identity = (__version__, ops.name, screened, packed.digest, tokenizer.digest, config)
@@ -49,7 +57,11 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     with jax.default_device(cpu):
         weights = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
         return LoadedModel(
-            card, layout, Runner(config, weights, ops, layout, options), Head(config, weights, ops, screened)
+            card,
+            layout,
+            ops,
+            Runner(config, weights, ops, layout, options),
+            Head(config, weights, ops, screened),
         )
 
 

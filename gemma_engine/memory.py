@@ -1,7 +1,6 @@
 """What a model will take in memory, and how large a cache and context fit beside it. Needs no JAX."""
 
 import bisect
-import logging
 from dataclasses import dataclass
 
 import psutil
@@ -11,8 +10,6 @@ from gemma_engine.cache.layout import PAGE_TOKENS, CacheLayout, pages_for, windo
 from gemma_engine.checkpoints import Checkpoint, packed_bytes
 from gemma_engine.errors import ModelError
 from gemma_engine.spec import EngineOptions, ModelConfig
-
-logger = logging.getLogger(__name__)
 
 GIB = 2**30
 PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and the tokenizer
@@ -68,8 +65,6 @@ def plan_memory(
         )
 
     context = bisect.bisect(range(1, wanted + 1), room, key=lambda tokens: size(tokens, 1))
-    if context < wanted:
-        logger.warning("Memory allows a context of %d tokens, not the model's %d.", context, wanted)
     most = room if options.cache_bytes else options.max_batch
     layout = _layout(
         config, options, context, bisect.bisect(range(1, most + 1), room, key=lambda n: size(context, n))

@@ -8,7 +8,8 @@ from gemma_engine.spec import Logprob, Request, TokenEvent
 class Reply:
     def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
         tokens = request.prompt + request.generated
-        self.sequence = Sequence(request.id, tokens, 0 if request.prompt_logprobs else len(tokens) - 1)
+        read_from = 0 if request.prompt_logprobs else len(tokens) - 1
+        self.sequence = Sequence(request.id, tokens, read_from, request.priority)
         self._request = request
         self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
         self._event = TokenEvent(request.id)

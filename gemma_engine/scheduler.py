@@ -4,11 +4,14 @@ There are no phases. Each sequence's computed count chases its known tokens unde
 covers chunked prefill, decoding, prefix hits, recomputing after preemption and checking drafts alike.
 """
 
-from collections import deque
+import bisect
+from operator import attrgetter
 from typing import NamedTuple
 
 from gemma_engine.cache.manager import CacheManager
 from gemma_engine.cache.sequence import Sequence
+
+_priority = attrgetter("priority")
 
 
 class Chunk(NamedTuple):
@@ -22,15 +25,15 @@ class Chunk(NamedTuple):
 
 class Scheduler:
     def __init__(self, cache: CacheManager, max_batch: int, step_tokens: int) -> None:
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.waiting: list[Sequence] = []  # both by priority, then oldest first
+        self.running: list[Sequence] = []
         self.preemptions = 0
         self._cache = cache
         self._max_batch = max_batch
         self._step_tokens = step_tokens
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        bisect.insort_right(self.waiting, sequence, key=_priority)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
@@ -40,7 +43,9 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, preemptions = self._step_tokens, self.preemptions
         while budget > 0:
-            if len(chunks) == len(self.running) and (self.preemptions > preemptions or not self._admit_one()):
+            if self.preemptions == preemptions:
+                self._admit_at(len(chunks))
+            if len(chunks) == len(self.running):
                 break
             chunk = _next_chunk(self.running[len(chunks)], budget)
             if self._cache.reserve(chunk.sequence, chunk.start + len(chunk.tokens)):
@@ -49,7 +54,7 @@ class Scheduler:
             elif chunk.sequence.drafts:
                 chunk.sequence.drafts = []  # a guess is not worth anyone's pages
             else:
-                self._preempt_youngest()
+                self._preempt_last()
         return chunks
 
     def complete(self, chunk: Chunk) -> None:
@@ -59,29 +64,31 @@ class Scheduler:
         sequence.read_from = max(sequence.read_from, sequence.computed)
         sequence.drafts = []
 
-    def _admit_one(self) -> bool:
+    def _admit_at(self, place: int) -> None:
+        """Start a waiting sequence at that place in the running order, if it belongs there and fits."""
         if len(self.running) >= self._max_batch:
-            return False
+            return
         for sequence in self.waiting:
+            if place < len(self.running) and sequence.priority >= self.running[place].priority:
+                return
             cached_pages = self._cache.cached_pages(sequence)
             # Prompts that arrive together compute their common prefix once. Should the one that computes it
             # leave, this no longer holds, and the next takes over.
             if any(self._cache.will_supply(leader, sequence, cached_pages) for leader in self.running):
                 continue
             if not self._cache.admit(sequence, cached_pages):
-                return False  # nobody overtakes it, or a long prompt might never find room
+                return  # nobody overtakes it, or a long prompt might never find room
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
             self.waiting.remove(sequence)
-            self.running.append(sequence)
-            return True
-        return False
+            self.running.insert(place, sequence)
+            return
 
-    def _preempt_youngest(self) -> None:
+    def _preempt_last(self) -> None:
         sequence = self.running.pop()
         sequence.drafts = []
         self._cache.release(sequence)
-        self.waiting.appendleft(sequence)
+        bisect.insort_left(self.waiting, sequence, key=_priority)
         self.preemptions += 1
 
 

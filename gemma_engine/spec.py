@@ -79,6 +79,7 @@ class Request:
     logprobs: int | None = None  # report each new token's logprob, with this many alternatives
     prompt_logprobs: bool = False  # and the same for prompt[1:]
     generated: tuple[int, ...] = ()  # what an earlier attempt produced; the reply goes on after it
+    priority: int = 0  # lower runs first; it changes when the tokens come, never which
 
 
 @dataclass(frozen=True)

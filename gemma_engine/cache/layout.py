@@ -26,6 +26,12 @@ class CacheLayout:
     global_pages: int
     local_pages: int
 
+    def sequences_of(self, tokens: int) -> int:
+        """How many sequences of this length can decode at once."""
+        fitting = self.global_pages // pages_for(tokens)
+        local = min(pages_for(tokens), window_pages(self.window, 1))
+        return min(fitting, self.local_pages // local) if local else fitting
+
     def pool_shapes(self, config: ModelConfig) -> list[tuple[int, ...]]:
         """Global, then local. An unused pool keeps one page, so that it can still be indexed."""
         local_layers = len(config.local_layers)

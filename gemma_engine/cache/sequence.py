@@ -18,8 +18,9 @@ class PageTables(NamedTuple):
 
 
 class Sequence:
-    def __init__(self, id: str, tokens: Iterable[int], read_from: int) -> None:
+    def __init__(self, id: str, tokens: Iterable[int], read_from: int, priority: int = 0) -> None:
         self.id = id
+        self.priority = priority
         self.tokens = array("i", tokens)
         self.drafts: list[int] = []  # guesses at the next tokens, to be checked by the coming step
         self.read_from = read_from  # the first position whose output is still wanted

@@ -125,6 +125,8 @@ class Pool {
   alignas(64) std::atomic<int> unfinished_{0};
 };
 
+std::atomic<uint32_t> finished_jobs{0};
+
 Pool& pool() {
   static Pool* const never_destroyed = new Pool;  // a step may still be running when the process exits
   return *never_destroyed;
@@ -134,8 +136,13 @@ Pool& pool() {
 
 void set_threads(int count) { pool().resize(std::max(1, count)); }
 int threads() { return pool().size(); }
-void run_ranges(int count, RangeTask task, const void* closure) { pool().run(count, task, closure); }
+
+void run_ranges(int count, RangeTask task, const void* closure) {
+  pool().run(count, task, closure);
+  ++finished_jobs;
+}
 
 }  // namespace gemma
 
 GEMMA_EXPORT void gemma_set_threads(int count) { gemma::set_threads(count); }
+GEMMA_EXPORT uint32_t gemma_progress() { return gemma::finished_jobs; }

@@ -39,6 +39,9 @@ class Ops(Protocol):
     def name(self) -> str:
         """Names the arithmetic: equal names give equal bits."""
 
+    def progress(self) -> int:
+        """A number that keeps changing while any op advances. Safe to call from another thread."""
+
     def embed(self, table: Array, tokens: Array, rows: Array | int, *, scale: float) -> Array: ...
 
     def linear(self, x: Array, weights: Array, at: Site) -> Array: ...

@@ -39,6 +39,9 @@ class NativeOps:
         """For the whole process: all engines share one pool. Results do not depend on it."""
         kernels.load_library(self.name).gemma_set_threads(threads)
 
+    def progress(self) -> int:
+        return kernels.load_library(self.name).gemma_progress()
+
     def _kernel(self, kernel: str, results: Any, in_place: dict[int, int] | None = None) -> Any:
         return jax.ffi.ffi_call(_target(self.name, kernel), results, input_output_aliases=in_place)
 

@@ -1,5 +1,6 @@
 """`Ops` in plain jax.numpy and float32: slow, differentiable, and the yardstick for the kernels."""
 
+import time
 from typing import Literal
 
 import jax
@@ -38,6 +39,9 @@ def _normalise(x: Array, gains: Array | None, at: Site, eps: float) -> Array:
 
 class ReferenceOps:
     name = "reference"
+
+    def progress(self) -> int:
+        return int(time.process_time() / 5)  # XLA gives no sign of life but the CPU time that it uses
 
     def embed(self, table: Array, tokens: Array, rows: Array | int, *, scale: float) -> Array:
         return unpack(table[0, tokens // 16])[jnp.arange(len(tokens)), tokens % 16] * scale

@@ -23,8 +23,8 @@ class Simulation:
         self.scheduler = Scheduler(self.cache, max_batch, step_tokens)
         self.slots, self.ends, self.computed_tokens = ({}, {}), {}, 0
 
-    def add(self, prompt, new_tokens):
-        sequence = Sequence(str(len(self.ends)), prompt, len(prompt) - 1)
+    def add(self, prompt, new_tokens, priority=0):
+        sequence = Sequence(str(len(self.ends)), prompt, len(prompt) - 1, priority)
         self.ends[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
         return sequence
@@ -73,7 +73,7 @@ prompts = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 40)), min_size=1,
     lambda runs: [token for token, count in runs for _ in range(count)]
 )
 actions = st.one_of(
-    st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 30))),
+    st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 30), st.integers(0, 2))),
     st.tuples(st.just("step"), st.lists(st.integers(0, 2), max_size=3)),
     st.tuples(st.just("abort"), st.integers(0, 7)),
 )
@@ -106,6 +106,15 @@ def test_a_long_prompt_is_chunked_beside_a_decoding_sequence():
     assert world.step() == [("0", 4)]
     world.add([2] * 70, 2)
     assert [world.step() for _ in range(4)] == [[("0", 1), ("1", count)] for count in (31, 31, 8, 1)]
+
+
+def test_an_urgent_prompt_overtakes_bulk_prompts_that_run_or_wait():
+    world = Simulation()
+    for token in range(3):
+        world.add([token] * 100, 1, priority=2)
+    world.step()
+    world.add([9] * 10, 2, priority=1)
+    assert [world.step(), world.step()] == [[("3", 10), ("0", 22)], [("3", 1), ("0", 31)]]
 
 
 def test_no_more_than_max_batch_run():
