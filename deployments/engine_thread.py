@@ -6,18 +6,20 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import ModelCard, Request, TokenEvent
+from gemma_engine.spec import EngineStats, ModelCard, Request, TokenEvent
 
 if TYPE_CHECKING:
     from gemma_engine import Engine
 
 # A message costs milliseconds of CPU on its way to the client, about as much for one token as for hundreds.
 COALESCE_S = 0.1
+HEARTBEAT_S = 3.0
 
 
 @dataclass(eq=False)
@@ -46,7 +48,7 @@ class _Outbox:
 
 
 class EngineThread:
-    """A `ReplicaLink` to an engine in this process.
+    """The calls of a `ReplicaLink`, for an engine in this process.
 
     `on_failure` is called on the engine's thread if a step raises, after which nothing more is served.
     """
@@ -63,6 +65,10 @@ class EngineThread:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._streams: dict[str, _Outbox] = {}  # the loop's
         self._owners: dict[str, _Outbox] = {}  # the thread's, by request id
+        self._stats = EngineStats(0, 0, 0, 0, 0)
+        self._turns = 0  # of the thread's loop
+        self._waiting_for_work = False
+        self._last_change: tuple[object, float] = (None, 0.0)
         threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
 
     async def describe(self) -> ModelCard:
@@ -80,7 +86,11 @@ class EngineThread:
             await self.submit(stream_id, batch)
             yield []
             while True:
-                yield await messages.get()
+                events = []
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(HEARTBEAT_S):
+                        events = await messages.get()
+                yield events
         finally:
             del self._streams[stream_id]
             self._commands.put(partial(self._abandon, outbox))
@@ -91,6 +101,16 @@ class EngineThread:
 
     async def abort(self, request_ids: Sequence[str]) -> None:
         self._commands.put(partial(self._abort, request_ids))
+
+    async def stats(self) -> EngineStats:
+        return self._stats
+
+    def stalled_for(self, now: float) -> float:
+        """How long the engine has had work, yet computed nothing. As exact as the calls are frequent."""
+        state = (self._turns, self._engine.progress)
+        if self._waiting_for_work or state != self._last_change[0]:
+            self._last_change = state, now
+        return now - self._last_change[1]
 
     def stop(self) -> None:
         self._commands.put(None)
@@ -104,14 +124,22 @@ class EngineThread:
         self._card.set_result(self._engine.card)
         try:
             while True:
+                self._stats = self._engine.stats
+                self._turns += 1
                 if self._engine.busy and self._commands.empty():
                     self._publish(self._engine.step())
-                elif command := self._commands.get():
+                elif command := self._next_command():
                     command()
                 else:
                     return
         except Exception as error:
             self._on_failure(error)
+
+    def _next_command(self) -> Callable[[], None] | None:
+        self._waiting_for_work = True
+        command = self._commands.get()
+        self._waiting_for_work = False
+        return command
 
     def _publish(self, events: list[TokenEvent]) -> None:
         outboxes = set(self._owners.values())

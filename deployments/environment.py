@@ -10,22 +10,24 @@ from gemma_engine.paths import cache_dir
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # or `ray start` reports that statistics are off
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what keeps Ray on loopback
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, each worker installs the project again
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or a leftover cluster could silently share the port
 }
+
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name
 
 # The user's own values for these are kept.
 _TUNING = {
     "RAY_agent_register_timeout_ms": "120000",  # a busy machine can take longer than Ray allows
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # our deployments never block their loop
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica cannot drain
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "86400",  # or a request after a pause first waits for a probe
 }
 
 
-def quiet_environment(home: Path) -> dict[str, str]:
+def quiet_environment(home: Path, loopback_only: bool = True) -> dict[str, str]:
     """This process's environment, changed for a Ray whose HOME is `home`, which is made ready here.
 
     Ray asks cloud metadata addresses where it is running, unless it finds a bootstrap file in its HOME.
@@ -37,7 +39,14 @@ def quiet_environment(home: Path) -> dict[str, str]:
     if not token.read_text():
         token.write_text(secrets.token_hex(32))
     moved = {"HOME": str(home), "GEMMA_SERVE_CACHE": str(cache_dir())}
-    return _TUNING | _under_real_home() | dict(os.environ) | _QUIET | moved
+    return (
+        _TUNING
+        | _under_real_home()
+        | dict(os.environ)
+        | _QUIET
+        | (_LOOPBACK_ONLY if loopback_only else {})
+        | moved
+    )
 
 
 def _under_real_home() -> dict[str, str]:

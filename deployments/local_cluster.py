@@ -51,7 +51,7 @@ class LocalCluster:
             self._driver = subprocess.Popen(
                 [sys.executable, "-m", "deployments.local_driver", str(self.folder), self._order],
                 env=_LEAN | quiet_environment(self.folder / "home"),
-                stdin=subprocess.PIPE,  # never written: the driver takes its closing for our death
+                stdin=subprocess.PIPE,  # a byte asks the driver to drain; its closing means that we have died
                 stdout=subprocess.PIPE,
                 stderr=log,
                 start_new_session=True,
@@ -59,7 +59,7 @@ class LocalCluster:
         return self
 
     def stages(self) -> Iterator[str]:
-        """Gives "ray", then "ready", as each is reached. Then blocks until there is a failure to raise."""
+        """Gives "ray", then "ready", as each is reached. Then blocks until a failure, or `drain`."""
         assert self._driver.stdout
         reason = "Ray stopped unexpectedly"
         for line in self._driver.stdout:
@@ -70,6 +70,11 @@ class LocalCluster:
             yield report["stage"]
         self._failed = True
         raise ClusterError(f"{reason}\nRay's logs are in {self.folder}")
+
+    def drain(self) -> None:
+        """Have the service refuse new connections and finish its requests. `stages` then gives "drained"."""
+        assert self._driver.stdin
+        os.write(self._driver.stdin.fileno(), b"\n")
 
     def __exit__(self, *_: object) -> None:
         kill_session(self._driver.pid)

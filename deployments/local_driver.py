@@ -1,5 +1,6 @@
 """The process that `LocalCluster` starts. It runs Ray and Serve, and reports as JSON lines on stdout."""
 
+import asyncio
 import json
 import os
 import re
@@ -39,9 +40,10 @@ def main(folder: Path, builder: str, settings: Settings) -> None:
         print(json.dumps(fields), file=reports)
 
     lifeline = os.dup(0)
-    threading.Thread(target=_end_with_parent, args=(lifeline, folder), daemon=True).start()
+    draining = threading.Event()
+    threading.Thread(target=_obey_parent, args=(lifeline, folder, draining), daemon=True).start()
     try:
-        _run(folder, builder, share_cores(settings), report)
+        _run(folder, builder, share_cores(settings), report, draining)
     except ClusterError as error:
         report(error=str(error))
     except Exception as error:
@@ -50,8 +52,10 @@ def main(folder: Path, builder: str, settings: Settings) -> None:
     threading.Event().wait()  # the parent ends the whole session
 
 
-def _run(folder: Path, builder: str, settings: Settings, report: Callable[..., None]) -> None:
-    head = _start_ray(folder, cpus=sum(model.replicas * (model.threads or 1) for model in settings.models))
+def _run(
+    folder: Path, builder: str, settings: Settings, report: Callable[..., None], draining: threading.Event
+) -> None:
+    head = _start_ray(folder, cpus=sum(m.most_replicas * (m.threads or 1) for m in settings.models))
     report(stage="ray")
     application = resolve_name(builder)(settings)
     serve.start(proxy_location="Disabled")
@@ -59,9 +63,15 @@ def _run(folder: Path, builder: str, settings: Settings, report: Callable[..., N
     while not _is_running():
         time.sleep(0.2)
     report(stage="ready")
-    while not (dead := head.dead_processes()):
-        time.sleep(1)
-    raise ClusterError(f"Ray's {dead[0][0]} process stopped")
+    while not draining.wait(1):
+        if dead := head.dead_processes():
+            raise ClusterError(f"Ray's {dead[0][0]} process stopped")
+    asyncio.run(_drain())
+    report(stage="drained")
+
+
+async def _drain() -> None:
+    await serve.get_app_handle("default").drain.remote()  # type: ignore[misc]
 
 
 def _start_ray(folder: Path, cpus: int) -> Node:
@@ -69,6 +79,7 @@ def _start_ray(folder: Path, cpus: int) -> Node:
     params = RayParams(
         num_cpus=max(cpus, 2),  # also the number of workers that may start at once
         num_gpus=0,
+        memory=1 << 44,  # the caller has checked what fits, and a replica checks again
         resources={"TPU": 0},
         object_store_memory=OBJECT_STORE_BYTES,
         temp_dir=str(folder),
@@ -108,8 +119,9 @@ def _root_cause(text: str) -> str:
     return text[starts[-1] :].strip() if starts else ""
 
 
-def _end_with_parent(lifeline: int, folder: Path) -> None:
-    os.read(lifeline, 1)
+def _obey_parent(lifeline: int, folder: Path, draining: threading.Event) -> None:
+    while os.read(lifeline, 1):
+        draining.set()
     kill_session(os.getpid())
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -3,14 +3,17 @@
 import logging
 import os
 import pickle
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from deployments.autoscaling import LOAD, Backlog
+from deployments.core_claims import pin_thread
 from deployments.engine_thread import EngineThread
 from deployments.settings import ModelSettings
-from gemma_engine.spec import ModelCard, Request
+from gemma_engine.spec import EngineStats, ModelCard, Request
 
 if TYPE_CHECKING:
     from gemma_engine import Engine
@@ -19,6 +22,7 @@ logger = logging.getLogger("ray.serve")
 
 # Serve's gRPC transport refuses messages over 4 MiB, and the logprobs of a long prompt can be larger.
 FRAME_BYTES = 1 << 20
+HUNG_S = 20.0  # without one kernel finishing; the longest takes about a second, for 27b on two cores
 
 EngineLoader = Callable[[ModelSettings], "Engine"]
 
@@ -33,8 +37,22 @@ class Replica:
     """The far end of a `ServeLink`. Each call starts with the id of the replica, for `PinnedRouter`."""
 
     async def __init__(self, settings: ModelSettings, load: EngineLoader) -> None:  # type: ignore[misc]
-        self._engine = EngineThread(lambda: load(settings), on_failure=_exit)
+        def load_on_own_cores() -> "Engine":
+            threads, self._cores = pin_thread(settings.threads or 1)
+            return load(settings.model_copy(update={"threads": threads}))
+
+        self._backlog = Backlog()
+        self._engine = EngineThread(load_on_own_cores, on_failure=_exit)
         await self._engine.describe()
+
+    async def check_health(self) -> None:
+        # Raising would have Serve drain this replica, and wait for streams that can never end.
+        if self._engine.stalled_for(time.monotonic()) > HUNG_S:
+            _exit(TimeoutError(f"the engine has computed nothing for {HUNG_S:g} s"))
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        stats = await self._engine.stats()
+        return {LOAD: stats.running + stats.waiting + self._backlog.total()}
 
     async def describe(self, _replica_id: str) -> ModelCard:
         return await self._engine.describe()
@@ -55,9 +73,15 @@ class Replica:
     async def abort(self, _replica_id: str, request_ids: Sequence[str]) -> None:
         await self._engine.abort(request_ids)
 
+    async def stats(self, _replica_id: str) -> EngineStats:
+        return await self._engine.stats()
+
+    async def report_backlog(self, _replica_id: str, router_id: str, sequences: float) -> None:
+        self._backlog.report(router_id, sequences)
+
 
 def _exit(error: Exception) -> None:
-    """A failed step has destroyed the cache. Exiting tells the routers at once, and Serve replaces us."""
+    """A failed or hung step has taken the cache. Exiting tells the routers, and Serve replaces us."""
     logger.critical("The engine failed, so this replica exits.", exc_info=error)
     for handler in logger.handlers:
         handler.flush()

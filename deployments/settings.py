@@ -5,7 +5,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from gemma_engine.spec import EngineOptions, Precision
 
@@ -17,12 +27,20 @@ class _Closed(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+class Autoscaling(_Closed):
+    max_replicas: PositiveInt
+    target_sequences: PositiveFloat | None = None  # running and waiting, per replica; default: max_batch / 2
+    upscale_delay_s: NonNegativeFloat = 15
+    downscale_delay_s: NonNegativeFloat = 600
+
+
 class ModelSettings(_Closed):
-    """One served model. The fields after `replicas` are `EngineOptions`, and apply to each replica."""
+    """One served model. The fields from `precision` on are `EngineOptions`, and apply to each replica."""
 
     model: str = Field(min_length=1)
-    name: str | None = Field(None, min_length=1)
-    replicas: PositiveInt = 1
+    name: str | None = Field(default=None, min_length=1)
+    replicas: PositiveInt = 1  # the fewest, if it scales
+    autoscaling: Autoscaling | None = None
     precision: Precision | Literal["auto"] = _DEFAULTS.precision
     ops: Literal["native", "reference"] = _DEFAULTS.ops
     threads: PositiveInt | None = None
@@ -33,6 +51,16 @@ class ModelSettings(_Closed):
     prefix_cache: bool = _DEFAULTS.prefix_cache
     screened_head: bool = _DEFAULTS.screened_head
     speculation: bool = _DEFAULTS.speculation
+
+    @model_validator(mode="after")
+    def _check_scaling(self) -> Self:
+        if self.most_replicas < self.replicas:
+            raise ValueError(f"max_replicas is {self.most_replicas}, but replicas is {self.replicas}")
+        return self
+
+    @property
+    def most_replicas(self) -> int:
+        return self.autoscaling.max_replicas if self.autoscaling else self.replicas
 
     @property
     def served_name(self) -> str:
@@ -56,16 +84,26 @@ class Address(_Closed):
     port: int = Field(8000, ge=1, le=65535)
 
 
-class Settings(_Closed):
-    models: list[ModelSettings] = Field(min_length=1)
+class Batching(_Closed):
+    """What the router's `user_config` can change without a restart."""
+
     batch_size: PositiveInt = 32  # prompts in one call from the router to a replica
-    batch_wait_ms: float = Field(5, ge=0)  # how long a batch stays open while every replica is busy
-    max_queue: NonNegativeInt = 4096  # HTTP requests that may wait for each model
+    batch_wait_ms: NonNegativeFloat = 5  # how long a batch stays open while every replica is busy
+
+
+class Settings(Batching):
+    models: list[ModelSettings] = Field(min_length=1)
+    routers: PositiveInt = 1
+    max_queue: NonNegativeInt = 4096  # HTTP requests that may wait, for each model, router and tier
+    max_queue_tokens: PositiveInt = 8_000_000  # and their prompts; a router holds 40 bytes for each token
+    request_timeout_s: PositiveFloat = 3600
     listen: Address | None = None  # the router takes HTTP here itself, bypassing Serve's proxy
 
     @model_validator(mode="after")
-    def _check_names(self) -> Self:
+    def _check_consistency(self) -> Self:
         name, count = Counter(model.served_name for model in self.models).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} models are called {name!r}: give each its own `name`")
+        if self.listen and self.routers > 1:
+            raise ValueError("several routers cannot share `listen`: leave it out, to use Serve's proxy")
         return self

@@ -1,18 +1,33 @@
-"""How the replicas on one machine share its cores and memory."""
+"""Memory and cores of a replica: one arithmetic for `plan`, for Ray's resources and for the cache pool."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
 
 from deployments.settings import ModelSettings, Settings
-from gemma_engine.checkpoints import Checkpoint
+from gemma_engine.checkpoints import Checkpoint, fetch, open_checkpoint
+from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.cores import usable_cores
 from gemma_engine.errors import ModelError
-from gemma_engine.memory import MemoryPlan, available_memory, plan_memory
+from gemma_engine.memory import MemoryPlan, plan_memory
 
-RAY_BYTES = 1 << 30  # Ray's own processes and the router
+RAY_BYTES = 1 << 30  # Ray's own processes, a small object store and the router
+RAY_KILLS_ABOVE = 0.95  # of a node's memory
+UNLIMITED = 1 << 60
+WIDTH_PER_THREAD = 160  # the narrowest product then has ten panels for each thread
+MOST_THREADS = 32  # more would span NUMA nodes on most servers
+
+
+class NodePlan(NamedTuple):
+    replicas: int
+    threads: int
+    memory: MemoryPlan  # of each replica
 
 
 def share_cores(settings: Settings) -> Settings:
-    """Give the replicas whose `threads` is unset equal shares of the cores that the others leave."""
-    free = usable_cores() - sum(model.replicas * model.threads for model in settings.models if model.threads)
-    sharers = sum(model.replicas for model in settings.models if not model.threads)
+    """Give the replicas whose `threads` is unset equal shares of the cores that the others leave here."""
+    free = usable_cores() - sum(m.most_replicas * m.threads for m in settings.models if m.threads)
+    sharers = sum(model.most_replicas for model in settings.models if not model.threads)
     models = [
         model if model.threads else model.model_copy(update={"threads": max(1, free // sharers)})
         for model in settings.models
@@ -20,12 +35,54 @@ def share_cores(settings: Settings) -> Settings:
     return settings.model_copy(update={"models": models})
 
 
-def plan_replica(model: ModelSettings, checkpoint: Checkpoint) -> MemoryPlan:
-    """Plan one of `model.replicas` equal replicas that must fit on this machine, with Ray yet to start."""
-    share = max(0, available_memory() - RAY_BYTES) // model.replicas
+def known_shape(model: ModelSettings) -> tuple[ModelSettings, Checkpoint] | None:
+    """A checkpoint shaped like this model, and the settings to plan it with, if that takes no download."""
+    if model.model.lower() in GEMMA_SIZES:
+        precision = "bf16" if model.precision == "auto" else model.precision  # as Google publishes them
+        return model.model_copy(update={"precision": precision}), open_checkpoint(f"random:{model.model}")
+    if model.model.startswith("random:") or Path(model.model).expanduser().exists():
+        return model, open_checkpoint(fetch(model.model))
+    return None
+
+
+def plan_replica(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> MemoryPlan:
+    """One of `model.replicas` equal replicas that must share `ram` with each other and with Ray."""
     try:
-        return plan_memory(checkpoint, model.engine_options, share)
+        return plan_memory(checkpoint, model.engine_options, _left_for_replicas(ram) // model.replicas)
     except ModelError as error:
         if model.replicas == 1:
             raise
         raise ModelError(f"{error} The memory is shared among {model.replicas} --replicas.") from None
+
+
+def plan_node(model: ModelSettings, checkpoint: Checkpoint, ram: int, cores: int) -> NodePlan:
+    """As many replicas as both the cores and the memory allow, with no cache cut short for another."""
+    useful_threads = min(
+        MOST_THREADS, 2 ** round(math.log2(max(1, checkpoint.config.width / WIDTH_PER_THREAD)))
+    )
+    unhindered = plan_memory(checkpoint, model.engine_options, UNLIMITED)
+    replicas = max(1, min(cores // useful_threads, _left_for_replicas(ram) // unhindered.total_bytes))
+    return NodePlan(
+        replicas,
+        cores // replicas,
+        plan_replica(model.model_copy(update={"replicas": replicas}), checkpoint, ram),
+    )
+
+
+def pinned(model: ModelSettings, plan: MemoryPlan) -> ModelSettings:
+    """Settings that give this plan on any node, so that every replica, and any replacement, is alike."""
+    fixed = {"max_context": plan.context, "cache_bytes": plan.cache_bytes}
+    return ModelSettings.model_validate(model.model_dump() | fixed)
+
+
+def with_resources(model: ModelSettings) -> tuple[ModelSettings, dict[str, float]]:
+    """What Ray should reserve for a replica. Shared weights count in full: it may be alone on its node."""
+    resources: dict[str, float] = {"num_cpus": model.threads or 1}
+    if not (shape := known_shape(model)):
+        return model, resources
+    plan = plan_memory(shape[1], shape[0].engine_options, UNLIMITED)
+    return pinned(model, plan), resources | {"memory": plan.total_bytes}
+
+
+def _left_for_replicas(ram: int) -> int:
+    return max(0, int(ram * RAY_KILLS_ABOVE) - RAY_BYTES)

@@ -11,10 +11,11 @@ import time
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
+from deployments.autoscaling import Backlog
 from deployments.engine_thread import EngineThread
-from deployments.router.batcher import BatchLimits
 from deployments.router.pool import ModelPool
-from gemma_engine.spec import Logprob, ModelCard, Sampling, TokenEvent
+from deployments.settings import Settings
+from gemma_engine.spec import EngineStats, Logprob, ModelCard, Sampling, TokenEvent
 from gemma_engine.text import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -40,6 +41,8 @@ class FakeEngine:
         self.tokens_per_step = 1
         self.cached_tokens = 0
         self.crash = False  # the next step raises
+        self.poison = None  # a token: every step raises while a prompt that holds it is running
+        self.progress = 0
         self.requests = []  # all that were ever added
         self.aborted = []
         self.running = {}
@@ -51,6 +54,10 @@ class FakeEngine:
     def busy(self):
         return bool(self.running)
 
+    @property
+    def stats(self):
+        return EngineStats(len(self.running), 0, 1000, 1000 - len(self.running), 0)
+
     def add(self, request):
         self.card.check_prompt(request.prompt, request.max_tokens)
         self.requests.append(request)
@@ -61,7 +68,7 @@ class FakeEngine:
             self.aborted.append(request_id)
 
     def step(self):
-        if self.crash:
+        if self.crash or any(self.poison in request.prompt for request, _ in self.running.values()):
             raise RuntimeError("the step failed")
         if self.steps_left <= 0:
             time.sleep(0.001)
@@ -108,6 +115,7 @@ class FakeReplica:
         self.batches = []
         self.open_streams = 0
         self.dead = False
+        self.backlog = Backlog()
         loop = asyncio.get_running_loop()
         self._death = asyncio.Event()
         self.thread = EngineThread(lambda: engine, lambda _: loop.call_soon_threadsafe(self.die), coalesce_s)
@@ -140,6 +148,12 @@ class FakeReplica:
     async def abort(self, request_ids):
         await self._unless_dead(self.thread.abort(request_ids))
 
+    async def stats(self):
+        return await self._unless_dead(self.thread.stats())
+
+    async def report_backlog(self, router_id, sequences):
+        self.backlog.report(router_id, sequences)
+
     async def _unless_dead(self, call):
         tasks = [asyncio.ensure_future(call), asyncio.ensure_future(self._death.wait())]
         try:
@@ -154,13 +168,15 @@ class FakeReplica:
 
 
 @asynccontextmanager
-async def fake_pool(*engines, name="fake", batch_size=32, wait_s=0.001, max_batch=64, max_queue=100):
+async def fake_pool(*engines, name="fake", wait_s=0.001, max_batch=64, **settings):
     """A pool, and a ready replica for each engine, with the ids "0", "1", ..."""
-    pool = ModelPool(name, BatchLimits(batch_size, wait_s), max_batch, max_queue)
+    model = {"model": name, "max_batch": max_batch, "replicas": max(1, len(engines))}
+    settings = Settings(models=[model], batch_wait_ms=1000 * wait_s, **settings)
+    pool = ModelPool(settings.models[0], settings)
     replicas = [FakeReplica(engine) for engine in engines]
     for number, replica in enumerate(replicas):
-        pool.add_replica(str(number), replica)
-    await until(lambda: pool.ready_replicas == len(replicas))
+        pool.roster.add(str(number), replica)
+    await until(lambda: len(pool.roster.ready) == len(replicas))
     try:
         yield pool, replicas
     finally:

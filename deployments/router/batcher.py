@@ -1,7 +1,8 @@
-"""The queue, and the rule that cuts it into batches. It keeps no clock: the caller says what time it is."""
+"""The queue: whose turn it is, and when a batch closes. It keeps no clock: the caller says the time."""
 
+import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from deployments.router.jobs import Job, Ticket
@@ -13,50 +14,76 @@ class BatchLimits:
     wait_s: float
     tokens: int = 8192  # of prompts; a longer prompt travels alone
 
+    def split(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
+        batch: list[Job] = []
+        tokens = 0
+        for job in jobs:
+            tokens += len(job.request.prompt)
+            if batch and (len(batch) == self.size or tokens > self.tokens):
+                yield batch
+                batch, tokens = [], len(job.request.prompt)
+            batch.append(job)
+        if batch:
+            yield batch
+
 
 class Batcher:
     def __init__(self, limits: BatchLimits) -> None:
         self.limits = limits
-        self._queue: OrderedDict[Job, None] = OrderedDict()
-        self._tickets: Counter[Ticket] = Counter()
+        # What waits in each tier (flex or not), resumed jobs aside.
+        self.tickets: Counter[bool] = Counter()
+        self.tokens: Counter[bool] = Counter()
+        self._resumed: dict[Job, None] = {}
+        self._queues: dict[Ticket, OrderedDict[Job, None]] = {}
+        self._count = 0
 
     def __len__(self) -> int:
-        return len(self._queue)
+        return self._count + len(self._resumed)
 
-    @property
-    def waiting_tickets(self) -> int:
-        return len(self._tickets)
+    def add(self, job: Job) -> None:
+        """A job that has run before goes ahead of its ticket's others."""
+        if job.ticket not in self._queues:
+            self._queues[job.ticket] = OrderedDict()
+            self.tickets[job.ticket.flex] += 1
+        self._queues[job.ticket][job] = None
+        self._queues[job.ticket].move_to_end(job, last=not job.attempts)
+        self._tally(job, +1)
 
-    @property
-    def closes_at(self) -> float:
-        """When the oldest job will have waited long enough. The queue must not be empty."""
-        return next(iter(self._queue)).arrived + self.limits.wait_s
-
-    def add(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            self._queue[job] = None
-            self._tickets[job.ticket] += 1
+    def resume(self, job: Job) -> None:
+        """Ahead of everything, and outside every bound."""
+        self._resumed[job] = None
 
     def discard(self, job: Job) -> None:
-        if job in self._queue:
-            del self._queue[job]
-            self._tickets[job.ticket] -= 1
-            if not self._tickets[job.ticket]:
-                del self._tickets[job.ticket]
+        self._resumed.pop(job, None)
+        if (queue := self._queues.get(job.ticket)) and job in queue:
+            del queue[job]
+            self._tally(job, -1)
+            if not queue:
+                del self._queues[job.ticket]
+                self.tickets[job.ticket.flex] -= 1
 
-    def take(self, now: float, room: int, at_once: bool) -> list[Job]:
-        """The oldest jobs, `room` at most, or none if their batch should stay open for more."""
-        size = min(room, self.limits.size)
-        batch: list[Job] = []
-        tokens = 0
-        for job in self._queue:
-            tokens += len(job.request.prompt)
-            if len(batch) == size or (batch and tokens > self.limits.tokens):
-                break
-            batch.append(job)
-        full = len(batch) == size or tokens >= self.limits.tokens
-        if not batch or not (full or at_once or now >= self.closes_at):
-            return []
-        for job in batch:
-            self.discard(job)
-        return batch
+    def closes_at(self, room: int) -> float:
+        """When the waiting jobs should go to replicas that have this much room, and other work meanwhile."""
+        full = len(self) >= min(room, self.limits.size) or self.tokens.total() >= self.limits.tokens
+        if full or self._resumed or not self._queues:
+            return 0
+        return min(ticket.arrived for ticket in self._queues) + self.limits.wait_s
+
+    def in_turn(self) -> Iterator[Job]:
+        """Resumed jobs; then by tier, one at a time from the ticket that has the fewest running.
+
+        The caller discards each job that it places. A ticket whose job it leaves is passed over.
+        """
+        yield from list(self._resumed)
+        turns = [(t.flex, t.running, t.arrived, order, t) for order, t in enumerate(self._queues)]
+        heapq.heapify(turns)
+        while turns:
+            flex, running, arrived, order, ticket = heapq.heappop(turns)
+            if queue := self._queues.get(ticket):
+                yield (job := next(iter(queue)))
+                if job not in queue:
+                    heapq.heappush(turns, (flex, running + 1, arrived, order, ticket))
+
+    def _tally(self, job: Job, change: int) -> None:
+        self._count += change
+        self.tokens[job.ticket.flex] += change * len(job.request.prompt)

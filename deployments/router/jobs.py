@@ -4,47 +4,82 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from gemma_engine.spec import Request, TokenEvent
 
-
-class QueueFullError(Exception):
-    """Too many requests are waiting already."""
-
-
-class UnavailableError(Exception):
-    """The model cannot serve this request now, through no fault of the request."""
+PREFIX_BLOCK = 64  # tokens: the grain at which the router remembers which replica has read what
+TYPICAL_REPLY = 512  # a chat's `max_tokens` is often the whole context, which says nothing of its length
+CRASHES_BEFORE_ALONE = 2
 
 
 @dataclass(eq=False)
 class Job:
-    """One sequence, from the queue to its last token."""
+    """One sequence, from the queue to its last token. Its request and tokens are all that resuming needs."""
 
     request: Request
     ticket: Ticket
     index: int  # among the ticket's jobs
-    arrived: float
     generated: list[int] = field(default_factory=list)
+    attempts: int = 0
+    crashes: int = 0  # replicas lost while they held it
+    unread: int = 0  # tokens that its present replica must read before it says anything
+    last_event_at: float | None = None
+
+    @property
+    def runs_alone(self) -> bool:
+        """One of a crashed batch may be the cause. Alone, it can be told from the others."""
+        return self.crashes >= CRASHES_BEFORE_ALONE
 
     @property
     def outstanding_tokens(self) -> int:
-        """The most that a replica may still have to compute for this job."""
-        unread = 0 if self.generated else len(self.request.prompt)
-        return unread + self.request.max_tokens - len(self.generated)
+        return self.unread + min(TYPICAL_REPLY, self.request.max_tokens - len(self.generated))
+
+    @cached_property
+    def prefixes(self) -> list[int]:
+        """A hash of the prompt up to the end of each whole block."""
+        prompt, hashes = self.request.prompt, [0]
+        for end in range(PREFIX_BLOCK, len(prompt) + 1, PREFIX_BLOCK):
+            hashes.append(hash((hashes[-1], prompt[end - PREFIX_BLOCK : end])))
+        return hashes[1:]
+
+    def next_attempt(self) -> Request:
+        """Each attempt has its own id: an unreachable replica may not be dead, and may yet be heard from."""
+        request, ticket = self.request, self.ticket
+        self.attempts += 1
+        return replace(
+            request,
+            id=request.id if self.attempts == 1 else f"{request.id}.{self.attempts}",
+            generated=tuple(self.generated),
+            prompt_logprobs=request.prompt_logprobs and not self.generated,
+            # Resumed work, then a request's first sequence, then its others, then the same for flex.
+            priority=0 if self.crashes else 1 + 2 * ticket.flex + (ticket.running > 0),
+        )
 
 
 class Ticket:
     """The sequences of one HTTP request, which are admitted together and answered together."""
 
-    def __init__(self, requests: Sequence[Request], now: float) -> None:
-        self.jobs = [Job(request, self, index, now) for index, request in enumerate(requests)]
+    def __init__(self, requests: Sequence[Request], now: float, name: str = "", flex: bool = False) -> None:
+        self.jobs = [Job(request, self, index) for index, request in enumerate(requests)]
+        self.arrived = now
+        self.name = name  # for logs
+        self.flex = flex  # yields to requests that are not
+        self.running = 0  # jobs that replicas hold
+        self.tokenizer = ""  # the digest of the one that made the prompts
+        self.fingerprint: str | None = None  # of its first replica; any other must have the same
+        self.untaken_tokens = 0
         self._events: list[tuple[int, TokenEvent]] = []
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
 
     def deliver(self, job: Job, event: TokenEvent) -> None:
+        if job.generated:
+            event.cached_tokens = 0  # usage tells of the first attempt
         job.generated += event.tokens
+        job.unread = 0
+        self.untaken_tokens += len(event.tokens) + len(event.prompt_logprobs)
         self._events.append((job.index, event))
         self._changed.set()
 
@@ -59,5 +94,5 @@ class Ticket:
                 raise self._failure
             self._changed.clear()
             await self._changed.wait()
-        events, self._events = self._events, []
+        events, self._events, self.untaken_tokens = self._events, [], 0
         return events

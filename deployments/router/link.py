@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
-from gemma_engine.spec import ModelCard, Request, TokenEvent
+from gemma_engine.spec import EngineStats, ModelCard, Request, TokenEvent
 
 
 class ReplicaLink(Protocol):
@@ -14,10 +14,16 @@ class ReplicaLink(Protocol):
     def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[list[TokenEvent], None]:
         """Start a batch, and give its events and those of all later batches for this stream.
 
-        The first message is empty, and says that `submit` may now be called. The stream never ends
-        by itself. Closing it aborts its requests, so a router that dies leaves no work behind.
+        The first message is empty, and says that `submit` may now be called. Later empty ones are
+        signs of life. The stream never ends by itself. Closing it aborts its requests, so a router that
+        dies leaves no work behind.
         """
 
     async def submit(self, stream_id: str, batch: Sequence[Request]) -> None: ...
 
     async def abort(self, request_ids: Sequence[str]) -> None: ...
+
+    async def stats(self) -> EngineStats: ...
+
+    async def report_backlog(self, router_id: str, sequences: float) -> None:
+        """This replica's share of what waits in one router, which the autoscaler could not otherwise see."""

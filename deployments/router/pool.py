@@ -1,4 +1,4 @@
-"""One served model as the router sees it: a bounded queue in front of its replicas."""
+"""One served model as the router sees it: a bounded queue in front of replicas that may die."""
 
 import asyncio
 import logging
@@ -6,112 +6,153 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from deployments.router.batcher import Batcher, BatchLimits
-from deployments.router.jobs import Job, QueueFullError, Ticket, UnavailableError
-from deployments.router.link import ReplicaLink
-from deployments.router.placement import place
+from deployments.router.errors import (
+    CrashLoopError,
+    DeadlineError,
+    QueueFullError,
+    RouterError,
+    StalledReaderError,
+    UnavailableError,
+)
+from deployments.router.jobs import Job, Ticket
+from deployments.router.metrics import Meter
+from deployments.router.placement import can_run, place
+from deployments.router.roster import Roster
 from deployments.router.worker import Worker
-from gemma_engine.spec import ModelCard, Request
+from deployments.settings import ModelSettings, Settings
+from gemma_engine.spec import ModelCard, Request, TokenEvent
 
 logger = logging.getLogger("ray.serve")
 
-RECONNECT_S = 1.0
+MOST_UNTAKEN_TOKENS = 1 << 18  # above the longest context, so that one prompt's logprobs always fit
 
 
 class ModelPool:
-    def __init__(self, name: str, limits: BatchLimits, max_batch: int, max_queue: int) -> None:
-        self.name = name
-        self._max_batch = max_batch
-        self._max_queue = max_queue
-        self._batcher = Batcher(limits)
-        self._card: ModelCard | None = None
-        self._attendants: dict[str, asyncio.Task[None]] = {}  # by replica id
-        self._ready: dict[Worker, asyncio.Event] = {}  # take batches; the event says that one was lost
-        self._draining: list[Worker] = []  # only finish what they hold
+    def __init__(self, model: ModelSettings, settings: Settings) -> None:
+        self.name = model.served_name
+        self.timeout_s = settings.request_timeout_s
+        self.batcher = Batcher(BatchLimits(settings.batch_size, settings.batch_wait_ms / 1000))
+        self.roster = Roster(lambda link, card: Worker(link, card, model.max_batch, self), self.on_room)
+        self.meter = Meter(self.name)
+        self._model = model
+        self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
 
     @property
-    def ready_replicas(self) -> int:
-        return len(self._ready)
-
-    @property
-    def queued_requests(self) -> int:
-        return self._batcher.waiting_tickets
-
-    @property
     def card(self) -> ModelCard:
-        """Outlives the replica that gave it, so that requests can wait for a replacement."""
-        if self._card is None:
+        if self.roster.card is None:
             raise UnavailableError(f"{self.name} is still loading: try again when GET /health answers 200")
-        return self._card
-
-    def add_replica(self, replica_id: str, link: ReplicaLink) -> None:
-        self._attendants[replica_id] = asyncio.create_task(self._attend(link))
-
-    def remove_replica(self, replica_id: str) -> None:
-        """Send it nothing more. Its running jobs go on for as long as it lives."""
-        self._attendants.pop(replica_id).cancel()
+        return self.roster.card
 
     @contextmanager
-    def submit(self, requests: Sequence[Request]) -> Iterator[Ticket]:
+    def submit(self, requests: Sequence[Request], name: str = "", flex: bool = False) -> Iterator[Ticket]:
         """Queue one HTTP request's sequences. Leaving the block stops those that have not finished."""
-        room = sum(worker.room for worker in self._ready)
-        if self.queued_requests >= self._max_queue + room:
-            raise QueueFullError(
-                f"{self.name} has a full queue of {self._max_queue} requests: try again later"
-            )
-        ticket = Ticket(requests, self._loop.time())
-        self._batcher.add(ticket.jobs)
-        self._dispatch_soon()
+        ticket = Ticket(requests, self._loop.time(), name, flex)
+        ticket.tokenizer = self.card.tokenizer.digest
+        self._admit(ticket)
+        late = DeadlineError(f"the request was not finished within the limit of {self.timeout_s:g} s")
+        deadline = self._loop.call_later(self.timeout_s, self._fail, ticket, late)
         try:
             yield ticket
         finally:
-            self.withdraw(ticket.jobs)
+            deadline.cancel()
+            self._withdraw(ticket.jobs)
 
-    def withdraw(self, jobs: Sequence[Job]) -> None:
-        """Stop jobs wherever they are."""
-        for job in jobs:
-            self._batcher.discard(job)
-        for worker in (*self._ready, *self._draining):
-            worker.withdraw(jobs)
+    def finish(self, job: Job, reason: str) -> None:
+        """The caller says when a job is over, since a stop string may end it before its replica does."""
+        self.meter.count_ending(job, reason, self._loop.time())
+        self._withdraw([job])
 
-    async def _attend(self, link: ReplicaLink) -> None:
-        """Keep one replica in service for as long as it is listed: an unreachable one may not be dead."""
-        while True:
-            try:
-                self._card = await link.describe()
-            except Exception as error:
-                logger.warning("A replica of %s does not answer: %r", self.name, error)
-            else:
-                await self._employ(Worker(link, self._max_batch, self._dispatch_soon, self._lose))
-            await asyncio.sleep(RECONNECT_S)
+    def on_event(self, job: Job, event: TokenEvent) -> None:
+        now = self._loop.time()
+        self.meter.count_event(job, event, now)
+        job.last_event_at = now
+        if job.ticket.untaken_tokens > MOST_UNTAKEN_TOKENS:
+            self._fail(job.ticket, StalledReaderError("the client stopped reading this stream"))
+        else:
+            job.ticket.deliver(job, event)
 
-    async def _employ(self, worker: Worker) -> None:
-        lost = self._ready[worker] = asyncio.Event()
-        self._dispatch_soon()
-        try:
-            await lost.wait()
-        finally:
-            self._ready.pop(worker, None)
-            self._draining = [other for other in (*self._draining, worker) if other.jobs]
-
-    def _lose(self, worker: Worker, jobs: list[Job]) -> None:
-        if lost := self._ready.pop(worker, None):
-            lost.set()
-        for job in jobs:
-            job.ticket.fail(UnavailableError("the replica that ran this request was lost: send it again"))
-
-    def _dispatch_soon(self) -> None:
-        """Not at once, so that all that arrives in one turn of the loop shares a batch."""
+    def on_room(self) -> None:
+        """Dispatch, but not at once: all that arrives in one turn of the loop shares a batch."""
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_soon(self._dispatch)
 
+    def on_lost(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            ticket = job.ticket
+            if job.runs_alone:
+                message = (
+                    "this request crashed three replicas, the last with nothing else to run: do not repeat it"
+                )
+                self._fail(ticket, CrashLoopError(message))
+                continue
+            logger.warning("request %s: resuming after %d tokens", ticket.name, len(job.generated))
+            self.meter.resumes.inc()
+            job.crashes += 1
+            self.batcher.resume(job)
+            if not ticket.running and all(other.last_event_at is None for other in ticket.jobs):
+                ticket.fingerprint = None  # nothing has been said yet, so any replica may say it
+
+    def _admit(self, ticket: Ticket) -> None:
+        """Each tier has its own bounds, so that bulk work cannot fill the queue for people."""
+        most_requests, most_tokens = self._settings.max_queue, self._settings.max_queue_tokens
+        tokens = self.batcher.tokens[ticket.flex]
+        full = ""
+        if self.batcher.tickets[ticket.flex] >= most_requests + sum(w.room for w in self.roster.ready):
+            full = f"{most_requests} requests"
+        elif tokens and tokens + sum(len(job.request.prompt) for job in ticket.jobs) > most_tokens:
+            full = f"{most_tokens} tokens"
+        if full:
+            self.meter.count_refusal(QueueFullError.code)
+            raise QueueFullError(f"{self.name} has a full queue of {full}: try again later")
+        for job in ticket.jobs:
+            self.batcher.add(job)
+        self.on_room()
+
+    def _fail(self, ticket: Ticket, error: RouterError) -> None:
+        logger.warning("request %s: %s", ticket.name, error)
+        self.meter.count_refusal(error.code)
+        self._withdraw(ticket.jobs)
+        ticket.fail(error)
+
+    def _withdraw(self, jobs: Sequence[Job]) -> None:
+        leaving = set(jobs)
+        for job in leaving:
+            self.batcher.discard(job)
+        for worker in self.roster.everyone:
+            worker.withdraw(leaving)
+
     def _dispatch(self) -> None:
-        while self._batcher and (placement := place(self._ready, len(self._batcher))):
-            worker, room = placement
-            batch = self._batcher.take(self._loop.time(), room, at_once=not worker.jobs)
-            if not batch:
-                self._timer = self._loop.call_at(self._batcher.closes_at, self._dispatch)
-                return
-            worker.send(batch)
+        workers = self.roster.ready
+        if not (workers and self.batcher):
+            return
+        closes_at = self.batcher.closes_at(sum(worker.room for worker in workers))
+        if all(worker.jobs for worker in workers) and self._loop.time() < closes_at:
+            self._timer = self._loop.call_at(closes_at, self._dispatch)
+            return
+        for job in self.batcher.in_turn():
+            if not self._place(job, workers) and not job.crashes and not any(w.room for w in workers):
+                break
+        for worker in workers:
+            for batch in self.batcher.limits.split(worker.unsent):
+                self.meter.batch_sizes.observe(len(batch))
+                worker.send(batch)
+
+    def _place(self, job: Job, workers: list[Worker]) -> bool:
+        if placement := place(job, workers):
+            placement.worker.withdraw(placement.evicted)
+            for evicted in placement.evicted:
+                self.batcher.add(evicted)
+            self.batcher.discard(job)
+            if not job.attempts:
+                self.meter.queue_times.observe(self._loop.time() - job.ticket.arrived)
+            placement.worker.assign(job)
+        elif len(workers) >= self._model.replicas and not any(can_run(worker, job) for worker in workers):
+            # No replica is missing, so none that could give the same text is on its way.
+            message = (
+                "the replica that ran this request was lost, and no other has its fingerprint: send it again"
+            )
+            self._fail(job.ticket, UnavailableError(message))
+        return placement is not None

@@ -1,6 +1,7 @@
 """Links to the replicas of a Serve deployment, kept in step with the replicas that Serve lists."""
 
 import asyncio
+import contextvars
 import pickle
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
@@ -9,7 +10,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from deployments.router.pool import ModelPool
-from gemma_engine.spec import ModelCard, Request, TokenEvent
+from gemma_engine.spec import EngineStats, ModelCard, Request, TokenEvent
 
 CALL_TIMEOUT_S = 60.0  # Serve lets a call to an absent replica wait for ever
 UNLISTED_TIMEOUT_S = 0.5  # enough for the answer to a call that had already arrived
@@ -29,14 +30,23 @@ def follow_replicas(handle: DeploymentHandle, pool: ModelPool) -> None:
     def update(replica_ids: set[str]) -> None:
         for replica_id in links.keys() - replica_ids:
             links.pop(replica_id).unlist()
-            pool.remove_replica(replica_id)
+            pool.roster.remove(replica_id)
         for replica_id in replica_ids - links.keys():
             links[replica_id] = ServeLink(handle, replica_id)
-            pool.add_replica(replica_id, links[replica_id])
+            pool.roster.add(replica_id, links[replica_id])
 
     _followers[handle.deployment_id] = update
     # On our own loop, no message crosses threads, and `update` needs no lock.
     handle._init(_run_router_in_separate_loop=False)
+
+
+def call_unattached(remote: Callable[..., Any], *args: object) -> Any:
+    """Make a call that belongs to no HTTP request.
+
+    Serve cancels a call with the request in whose context it was made, and spins for ever on two calls of
+    one request that are pinned to different replicas.
+    """
+    return contextvars.Context().run(remote, *args)
 
 
 class ServeLink:
@@ -47,8 +57,10 @@ class ServeLink:
         # gRPC costs far less than an object reference for each message, but a tokenizer is too large for it.
         self._describe = handle.options(method_name="describe", _by_reference=True)
         self._stream = handle.options(method_name="stream", stream=True, _by_reference=False)
-        self._submit = handle.options(method_name="submit", _by_reference=False)
-        self._abort = handle.options(method_name="abort", _by_reference=False)
+        self._submit, self._abort, self._stats, self._report_backlog = (
+            handle.options(method_name=name, _by_reference=False)
+            for name in ("submit", "abort", "stats", "report_backlog")
+        )
         self._timeout_s = CALL_TIMEOUT_S
         self._timeouts: set[asyncio.Timeout] = set()
 
@@ -65,7 +77,7 @@ class ServeLink:
     async def stream(
         self, stream_id: str, batch: Sequence[Request]
     ) -> AsyncGenerator[list[TokenEvent], None]:
-        frames: Any = self._stream.remote(self._replica_id, stream_id, batch)
+        frames: Any = call_unattached(self._stream.remote, self._replica_id, stream_id, batch)
         try:
             async with self._deadline():
                 opening = await _read_message(frames)
@@ -81,8 +93,14 @@ class ServeLink:
     async def abort(self, request_ids: Sequence[str]) -> None:
         await self._call(self._abort, request_ids)
 
+    async def stats(self) -> EngineStats:
+        return await self._call(self._stats)
+
+    async def report_backlog(self, router_id: str, sequences: float) -> None:
+        await self._call(self._report_backlog, router_id, sequences)
+
     async def _call(self, method: DeploymentHandle, *args: object) -> Any:
-        response: Any = method.remote(self._replica_id, *args)
+        response: Any = call_unattached(method.remote, self._replica_id, *args)
         try:
             async with self._deadline():
                 return await response

@@ -4,98 +4,139 @@ import asyncio
 import contextvars
 import logging
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
+from itertools import takewhile
+from typing import Protocol
 
-from deployments.router.jobs import Job
+from deployments.router.jobs import PREFIX_BLOCK, Job
 from deployments.router.link import ReplicaLink
-from gemma_engine.spec import Request, TokenEvent
+from gemma_engine.spec import ModelCard, Request, TokenEvent
 
 logger = logging.getLogger("ray.serve")
+
+SILENCE_S = 15.0  # a replica speaks every few seconds, however long its step; a frozen one does not
+REMEMBERED_BLOCKS = 8192
 
 _Calls = asyncio.Queue[Callable[[], Awaitable[None]]]
 
 
-class Worker:
-    """`on_room` is called when jobs have ended; `on_lost`, with the jobs it held, when the link breaks."""
+class Employer(Protocol):
+    def on_event(self, job: Job, event: TokenEvent) -> None: ...
 
-    def __init__(
-        self,
-        link: ReplicaLink,
-        capacity: int,
-        on_room: Callable[[], None],
-        on_lost: Callable[["Worker", list[Job]], None],
-    ) -> None:
-        self.jobs: dict[str, Job] = {}
-        self._link = link
+    def on_room(self) -> None: ...
+
+    def on_lost(self, jobs: list[Job]) -> None: ...
+
+
+class Worker:
+    def __init__(self, link: ReplicaLink, card: ModelCard, capacity: int, employer: Employer) -> None:
+        self.link = link
+        self.card = card
+        self.jobs: dict[str, Job] = {}  # by the id of their present attempt
+        self.lost = asyncio.Event()
         self._capacity = capacity
-        self._on_room = on_room
-        self._on_lost = on_lost
+        self._employer = employer
+        self._prefixes: OrderedDict[int, None] = OrderedDict()  # sent here lately, so probably still cached
+        self._unsent: dict[Job, Request] = {}
         self._stream_id = ""
         self._calls: _Calls = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
 
     @property
+    def is_isolating(self) -> bool:
+        return len(self.jobs) == 1 and all(job.runs_alone for job in self.jobs.values())
+
+    @property
     def room(self) -> int:
-        return self._capacity - len(self.jobs)
+        return 0 if self.is_isolating else self._capacity - len(self.jobs)
 
     @property
     def outstanding_tokens(self) -> int:
         return sum(job.outstanding_tokens for job in self.jobs.values())
 
+    @property
+    def unsent(self) -> list[Job]:
+        return list(self._unsent)
+
+    def unseen_tokens(self, job: Job) -> int:
+        seen = len(list(takewhile(self._prefixes.__contains__, job.prefixes)))
+        return len(job.request.prompt) + len(job.generated) - seen * PREFIX_BLOCK
+
+    def assign(self, job: Job) -> None:
+        """Take a job, to be sent with the next batch."""
+        request = self._unsent[job] = job.next_attempt()
+        self.jobs[request.id] = job
+        job.unread = self.unseen_tokens(job)
+        job.ticket.running += 1
+        job.ticket.fingerprint = self.card.fingerprint
+        for prefix in reversed(job.prefixes):
+            self._prefixes[prefix] = None
+            self._prefixes.move_to_end(prefix)
+        while len(self._prefixes) > REMEMBERED_BLOCKS:
+            self._prefixes.popitem(last=False)
+
     def send(self, batch: Sequence[Job]) -> None:
-        self.jobs.update((job.request.id, job) for job in batch)
-        requests = [job.request for job in batch]
+        requests = [self._unsent.pop(job) for job in batch]
         if self._task:
-            self._calls.put_nowait(partial(self._link.submit, self._stream_id, requests))
+            self._calls.put_nowait(partial(self.link.submit, self._stream_id, requests))
             return
         self._stream_id, self._calls = uuid.uuid4().hex, asyncio.Queue()
-        # Serve cancels a call with the HTTP request in whose context it was made. These belong to none.
-        self._task = asyncio.create_task(self._converse(requests), context=contextvars.Context())
+        # In a context of its own, or its log lines would carry the id of whichever request came first.
+        conversation = self._converse(self._stream_id, requests, self._calls)
+        self._task = asyncio.create_task(conversation, context=contextvars.Context())
 
-    def withdraw(self, jobs: Sequence[Job]) -> None:
+    def withdraw(self, jobs: Collection[Job]) -> None:
         """Stop those of `jobs` that run here."""
-        if request_ids := [job.request.id for job in jobs if self.jobs.pop(job.request.id, None)]:
+        if request_ids := [request_id for request_id, job in self.jobs.items() if job in jobs]:
             self._calls.put_nowait(partial(self._abort, request_ids))
-            self._jobs_ended()
+            for request_id in request_ids:
+                self._release(request_id)
 
-    async def _converse(self, first_batch: list[Request]) -> None:
-        calls = self._calls
+    async def _converse(self, stream_id: str, first_batch: list[Request], calls: _Calls) -> None:
         try:
             async with (
-                aclosing(self._link.stream(self._stream_id, first_batch)) as messages,
+                aclosing(self.link.stream(stream_id, first_batch)) as messages,
                 asyncio.TaskGroup() as group,
             ):
-                await anext(messages)
+                await _hear(messages)
                 group.create_task(_call_in_order(calls))
                 while True:
-                    self._deliver(await anext(messages))
+                    self._deliver(await _hear(messages))
         except Exception as error:
             if self._task is asyncio.current_task():  # else the stream had been closed already
                 logger.warning("Lost a replica that held %d sequences: %r", len(self.jobs), error)
-                lost, self.jobs, self._task = list(self.jobs.values()), {}, None
-                self._on_lost(self, lost)
+                self._task = None
+                self.lost.set()
+                self._employer.on_lost([self._release(request_id) for request_id in list(self.jobs)])
 
     async def _abort(self, request_ids: list[str]) -> None:
         with suppress(Exception):  # a draining replica takes no calls, yet still serves its other jobs
-            await self._link.abort(request_ids)
+            await self.link.abort(request_ids)
 
     def _deliver(self, events: list[TokenEvent]) -> None:
-        held = len(self.jobs)
         for event in events:
             if job := self.jobs.get(event.request_id):
-                job.ticket.deliver(job, event)
                 if event.finish_reason:
-                    del self.jobs[event.request_id]
-        if len(self.jobs) < held:
-            self._jobs_ended()
+                    self._release(event.request_id)
+                self._employer.on_event(job, event)
 
-    def _jobs_ended(self) -> None:
+    def _release(self, request_id: str) -> Job:
+        job = self.jobs.pop(request_id)
+        job.ticket.running -= 1
+        self._unsent.pop(job, None)
         if self._task and not self.jobs:  # an open stream would keep the replica from draining
             self._task.cancel()
             self._task = None
-        self._on_room()
+        self._employer.on_room()
+        return job
+
+
+async def _hear(messages: AsyncIterator[list[TokenEvent]]) -> list[TokenEvent]:
+    async with asyncio.timeout(SILENCE_S):
+        return await anext(messages)
 
 
 async def _call_in_order(calls: _Calls) -> None:

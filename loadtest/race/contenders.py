@@ -6,7 +6,6 @@ a frozen one may take the pause for the death of its own processes.
 
 import http.client
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from loadtest.drills.service import free_port
 from loadtest.race import RaceError
 from loadtest.race.client import Reply, complete_together
 from loadtest.race.llama import Settings, best_settings
@@ -64,7 +64,7 @@ class Programs:
 @contextmanager
 def started(launch: Launch, logs: Path) -> Iterator[Running]:
     log_path = logs / f"{launch.contender}.log"
-    port, piped = _free_port(), launch.contender == IN_PROCESS
+    port, piped = free_port(), launch.contender == IN_PROCESS
     with (
         log_path.open("a") as log,
         subprocess.Popen(
@@ -117,9 +117,3 @@ def _is_healthy(port: int) -> bool:
         return False
     finally:
         connection.close()
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return probe.getsockname()[1]

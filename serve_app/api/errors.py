@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.router.jobs import QueueFullError, UnavailableError
+from deployments.router.errors import CrashLoopError, DeadlineError, QueueFullError, RouterError
 from gemma_engine.errors import RequestError
 
 
@@ -36,9 +36,11 @@ def as_api_error(error: Exception) -> ApiError:
         case RequestError():
             return ApiError(400, str(error), error.param, error.code)
         case QueueFullError():
-            return ApiError(429, str(error), code="queue_full", headers={"retry-after": "1"})
-        case UnavailableError():
-            return ApiError(503, str(error), code="model_unavailable")
+            return ApiError(429, str(error), code=error.code, headers={"retry-after": "1"})
+        case CrashLoopError():  # OpenAI's clients retry every 5xx
+            return ApiError(422, str(error), code=error.code)
+        case RouterError():
+            return ApiError(504 if isinstance(error, DeadlineError) else 503, str(error), code=error.code)
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers or {})
         case ClientDisconnect():
@@ -46,7 +48,7 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the server failed; its log has the cause")
 
 
-EXPECTED = (ApiError, RequestError, QueueFullError, UnavailableError, HTTPException, ClientDisconnect)
+EXPECTED = (ApiError, RequestError, RouterError, HTTPException, ClientDisconnect)
 
 
 def install_handlers(app: FastAPI) -> None:

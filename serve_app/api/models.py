@@ -1,11 +1,11 @@
-"""Which models there are, and whether they can answer."""
+"""Which models there are."""
 
 import time
 from typing import Any
 
 from fastapi import APIRouter, Request
 
-from deployments.router.jobs import UnavailableError
+from deployments.router.errors import UnavailableError
 from deployments.router.pool import ModelPool
 from serve_app.api.errors import ApiError
 
@@ -15,7 +15,7 @@ _STARTED = int(time.time())
 
 
 def find_pool(request: Request, name: str | None) -> ModelPool:
-    pools = request.app.state.pools
+    pools = request.app.state.fleet.pools
     if name in pools:
         return pools[name]
     if not name and len(pools) == 1:
@@ -28,20 +28,12 @@ def find_pool(request: Request, name: str | None) -> ModelPool:
 
 @routes.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [_describe(pool) for pool in request.app.state.pools.values()]}
+    return {"object": "list", "data": [_describe(pool) for pool in request.app.state.fleet.pools.values()]}
 
 
 @routes.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> dict[str, Any]:
     return _describe(find_pool(request, name))
-
-
-@routes.get("/health")
-async def health(request: Request) -> dict[str, Any]:
-    replicas = {name: pool.ready_replicas for name, pool in request.app.state.pools.items()}
-    if missing := [name for name, count in replicas.items() if not count]:
-        raise UnavailableError(f"no replica is ready for: {', '.join(missing)}")
-    return {"status": "ok", "replicas": replicas}
 
 
 def _describe(pool: ModelPool) -> dict[str, Any]:

@@ -43,19 +43,23 @@ class Reply(Response):
         self._pool = pool
         self._choices = choices
         self._body = body
-        self._head = {
+        self._name = ""
+        self._head: dict[str, Any] = {
             "id": f"{envelope.id_prefix}-{uuid.uuid4().hex}",
             "object": envelope.chunk_object if body.stream else envelope.object,
             "created": int(time.time()),
             "model": pool.name,
-            "system_fingerprint": pool.card.fingerprint,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._name = scope["state"]["request_id"]
         answering = asyncio.create_task(self._stream(send) if self._body.stream else self._send_whole(send))
         leaving = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            done, _ = await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+            # Past the deadline, only a client that does not even read its error keeps us waiting.
+            done, _ = await asyncio.wait(
+                (answering, leaving), timeout=self._pool.timeout_s + 10, return_when=asyncio.FIRST_COMPLETED
+            )
         finally:
             answering.cancel()
             leaving.cancel()
@@ -65,7 +69,8 @@ class Reply(Response):
     async def _progress(self) -> AsyncGenerator[tuple[list[Choice], bool], None]:
         """Run the sequences. Gives the choices that have moved on, and whether all have now ended."""
         running = len(self._choices)
-        with self._pool.submit([choice.request for choice in self._choices]) as ticket:
+        requests = [choice.request for choice in self._choices]
+        with self._pool.submit(requests, self._name, flex=self._body.service_tier == "flex") as ticket:
             while running:
                 moved = {}
                 for index, event in await ticket.receive():
@@ -75,8 +80,9 @@ class Reply(Response):
                     choice.read(event)
                     moved[index] = choice
                     if choice.finish_reason:
-                        self._pool.withdraw([ticket.jobs[index]])
+                        self._pool.finish(ticket.jobs[index], choice.finish_reason)
                         running -= 1
+                self._head["system_fingerprint"] = ticket.fingerprint
                 yield list(moved.values()), not running
 
     async def _send_whole(self, send: Send) -> None:

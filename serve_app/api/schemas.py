@@ -44,6 +44,7 @@ class GenerationBody(Schema):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOP_STRINGS)
     ignore_eos: bool = False
+    service_tier: str = "auto"  # "flex" yields to other work; the rest are all alike
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

@@ -16,6 +16,9 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         description="Run a command so that Ray stays on loopback and contacts no other machine. "
         "Start Ray and talk to it in this way, so that all the commands share one access token.",
     )
+    parser.add_argument(
+        "--multi-node", action="store_true", help="let Ray listen on the network, for a cluster of machines"
+    )
     parser.add_argument("program")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     parser.set_defaults(run=run)
@@ -24,7 +27,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> None:
     home = cache_dir() / "ray-home"
     try:
-        environment = quiet_environment(home)
+        environment = quiet_environment(home, loopback_only=not args.multi_node)
     except OSError as error:
         raise UsageError(f"cannot write {home} ({error.strerror}): set GEMMA_SERVE_CACHE elsewhere") from None
     # Ray's commands are installed beside ours, even if that environment has not been activated.

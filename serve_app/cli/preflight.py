@@ -4,10 +4,11 @@ import errno
 
 from deployments.router.listener import bind
 from deployments.settings import Address, ModelSettings
-from deployments.sizing import plan_replica
+from deployments.sizing import pinned, plan_replica
 from gemma_engine.checkpoints import fetch, open_checkpoint
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
+from gemma_engine.memory import available_memory
 from gemma_engine.text import Message, Tokenizer
 from serve_app.cli.console import UsageError, say
 
@@ -29,10 +30,7 @@ def check_address(address: Address) -> None:
 
 
 def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSettings, bool]:
-    """Fetch and check a model. Gives the settings for its replicas, and whether it can chat.
-
-    The path, context and cache size are fixed here, so that every replica, and any replacement, is alike.
-    """
+    """Fetch and check a model. Gives the settings for its replicas, and whether it can chat."""
     kernels = select_variant() if model.ops == "native" else "reference"
     say(f"Finding {model.served_name} ...")
     try:
@@ -45,18 +43,12 @@ def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSetti
         source = fetch(model.model)
     checkpoint = open_checkpoint(source)
     can_chat = _can_chat(checkpoint.tokenizer)
-    plan = plan_replica(model, checkpoint)
+    plan = plan_replica(model, checkpoint, available_memory())
     say(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, {plan.cache_bytes >> 20} MiB of cache, "
         f"a context of {plan.context} tokens, {kernels} kernels."
     )
-    fixed = {
-        "model": source,
-        "name": model.served_name,
-        "max_context": plan.context,
-        "cache_bytes": plan.cache_bytes,
-    }
-    return ModelSettings.model_validate(model.model_dump() | fixed), can_chat
+    return pinned(model.model_copy(update={"model": source, "name": model.served_name}), plan), can_chat
 
 
 def _can_chat(tokenizer: Tokenizer) -> bool:

@@ -7,6 +7,7 @@ import shlex
 import signal
 import time
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -50,6 +51,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(ModelSettings, "step-tokens", "tokens in one step; longer prompts are read in chunks")
     flag(ModelSettings, "cache-bytes", "each replica's attention cache, such as 4GiB", metavar="SIZE")
     flag(Settings, "max-queue", "requests that may wait beyond those running")
+    flag(Settings, "request-timeout-s", "the longest that a request may take, waiting included")
     flag(Settings, "batch-size", "prompts that the router sends to a replica at once")
     flag(Settings, "batch-wait-ms", "how long a batch stays open while no replica is idle")
     flag(
@@ -102,7 +104,11 @@ def _serve(args: argparse.Namespace) -> None:
             if stage == "ray":
                 say(f"Loading and compiling the model ... (logs: {cluster.folder})")
                 continue
+            if stage == "drained":
+                say("Stopped.")
+                return
             _wait_until_healthy(address)
+            signal.signal(signal.SIGTERM, partial(_drain, cluster))
             say(
                 f"Serving {model.served_name} after {time.monotonic() - started:.0f} s. Ctrl-C stops it. Try:"
             )
@@ -135,6 +141,12 @@ def _wait_until_healthy(address: Address) -> None:
                 return
         time.sleep(0.05)
     raise ClusterError(f"the model has loaded, but port {address.port} does not answer GET /health with 200")
+
+
+def _drain(cluster: LocalCluster, *_: object) -> None:
+    signal.signal(signal.SIGTERM, _stop)
+    say("Finishing the requests under way. A second signal stops at once.")
+    cluster.drain()
 
 
 def _stop(*_: object) -> None:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import aiohttp
 import openai
 
+from deployments.router.fleet import Fleet
 from deployments.router.listener import Listener, bind
-from deployments.settings import Address
+from deployments.settings import Address, Settings
 from serve_app.api import create_app
 
 
@@ -43,10 +44,12 @@ class Api:
 
 
 @asynccontextmanager
-async def serving(*pools):
+async def serving(*pools, **settings):
     sock = bind(Address.model_construct(host="127.0.0.1", port=0))
     url = f"http://127.0.0.1:{sock.getsockname()[1]}"
-    listener = Listener(create_app({pool.name: pool for pool in pools}), sock)
+    listener = Listener(
+        create_app(Fleet(pools), Settings(models=[{"model": "fake"}], listen={}, **settings)), sock
+    )
     try:
         async with (
             aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(30)) as http,

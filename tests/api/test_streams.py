@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.api.client import serving
-from tests.fake_engine import EOS, fake_pool, until
+from tests.fake_engine import EOS, FakeEngine, FakeReplica, fake_pool, until
 
 PATH = "/v1/completions"
 
@@ -78,32 +78,36 @@ async def test_a_full_queue_is_a_429_and_a_client_that_leaves_it_makes_room(engi
         running = asyncio.create_task(api.ok(PATH, {"prompt": "a", "max_tokens": 1}))
         await until(lambda: engine.running)
         queued = asyncio.create_task(api.post(PATH, {"prompt": "b"}))
-        await until(lambda: pool.queued_requests == 1)
+        await until(lambda: len(pool.batcher) == 1)
         with pytest.raises(openai.RateLimitError) as refusal:
             await api.openai.completions.create(model="fake", prompt="c", stream=True)
         assert (refusal.value.code, refusal.value.response.headers["retry-after"]) == ("queue_full", "1")
         queued.cancel()
-        await until(lambda: pool.queued_requests == 0)
+        await until(lambda: len(pool.batcher) == 0)
         engine.steps_left = 1
         await running
         assert len(engine.requests) == 1
 
 
-async def test_a_replica_that_dies_ends_the_stream_with_an_error(api, engine):
+async def test_a_stream_that_cannot_be_resumed_ends_with_an_error(engine):
     engine.steps_left = 1
-    stream = await api.openai.completions.create(model="fake", prompt="a", stream=True)
-    assert (await anext(stream)).choices[0].text == "a"
-    engine.crash = True
-    with pytest.raises(openai.APIError, match="replica that ran this request was lost"):
-        await anext(stream)
-    assert (await api.get("/health"))[0] == 503
+    async with fake_pool(engine) as (pool, _), serving(pool) as api:
+        stream = await api.openai.completions.create(model="fake", prompt="a", stream=True)
+        assert (await anext(stream)).choices[0].text == "a"
+        engine.crash = True
+        await until(lambda: not pool.roster.ready)
+        assert (await api.get("/health"))[0] == 503
+        pool.roster.add("1", other := FakeReplica(FakeEngine(fingerprint="other")))
+        with pytest.raises(openai.APIError, match="replica that ran this request was lost"):
+            await anext(stream)
+        other.thread.stop()
 
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_failure_before_the_first_token_has_its_own_status(api, engine, stream):
-    engine.crash = True
+    engine.script = [RuntimeError("no good")]
     status, reply = await api.post(PATH, {"prompt": "a", "stream": stream})
-    assert (status, reply["error"]["type"]) == (503, "server_error")
+    assert (status, reply["error"]["type"]) == (500, "server_error")
 
 
 async def test_a_request_that_fails_in_the_engine_fails_alone(api, engine):

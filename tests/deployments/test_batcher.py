@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,58 +9,63 @@ from gemma_engine.spec import Request
 LIMITS = BatchLimits(size=3, wait_s=10, tokens=100)
 
 
-def queue(batcher, *lengths, now=0):
-    jobs = Ticket([Request(str(length), (5,) * length, 1) for length in lengths], now).jobs
-    batcher.add(jobs)
+def queue(batcher, *lengths, now=0, flex=False):
+    jobs = Ticket([Request(str(length), (5,) * length, 1) for length in lengths], now, flex=flex).jobs
+    for job in jobs:
+        batcher.add(job)
     return jobs
+
+
+def take_all(batcher):
+    return [job for job in batcher.in_turn() if not batcher.discard(job)]
 
 
 def test_a_small_batch_stays_open_until_its_oldest_job_has_waited():
     batcher = Batcher(LIMITS)
-    jobs = queue(batcher, 1, now=5) + queue(batcher, 1, now=14)
-    assert batcher.closes_at == 15
-    assert batcher.take(14.9, room=8, at_once=False) == []
-    assert batcher.take(15, room=8, at_once=False) == jobs
+    queue(batcher, 1, now=5)
+    queue(batcher, 1, now=14)
+    assert batcher.closes_at(room=8) == 15
 
 
-def test_a_batch_closes_at_once_for_an_idle_replica():
+@pytest.mark.parametrize(("lengths", "room"), [((1, 1, 1), 8), ((1,), 1), ((60, 40), 8)])
+def test_a_batch_closes_on_size_on_the_replicas_room_or_on_tokens(lengths, room):
     batcher = Batcher(LIMITS)
-    jobs = queue(batcher, 1)
-    assert batcher.take(0, room=8, at_once=True) == jobs
+    queue(batcher, *lengths, now=5)
+    assert batcher.closes_at(room) == 0
 
 
-def test_a_batch_closes_on_size_or_on_the_replicas_room():
+def test_a_longer_prompt_travels_alone():
+    jobs = queue(Batcher(LIMITS), 60, 40, 1, 500, 1, 1, 1, 1)
+    assert list(LIMITS.split(jobs)) == [jobs[:2], jobs[2:3], jobs[3:4], jobs[4:7], jobs[7:]]
+
+
+def test_resumed_work_goes_first_then_requests_take_turns_and_flex_is_last():
     batcher = Batcher(LIMITS)
-    jobs = queue(batcher, 1, 1, 1, 1, 1)
-    assert batcher.take(0, room=8, at_once=False) == jobs[:3]
-    assert batcher.take(0, room=8, at_once=False) == []
-    assert batcher.take(0, room=1, at_once=False) == jobs[3:4]
-
-
-def test_a_batch_closes_on_tokens_and_a_longer_prompt_travels_alone():
-    batcher = Batcher(LIMITS)
-    jobs = queue(batcher, 60, 40, 1, 500)
-    assert [batcher.take(0, room=8, at_once=False) for _ in range(3)] == [jobs[:2], jobs[2:3], jobs[3:]]
+    flex, bulk, chat = queue(batcher, 1, flex=True), queue(batcher, 1, 1, 1, now=1), queue(batcher, 1, now=2)
+    resumed = queue(Batcher(LIMITS), 1, now=3)
+    batcher.resume(*resumed)
+    assert take_all(batcher) == [*resumed, bulk[0], *chat, *bulk[1:], *flex]
 
 
 def test_a_ticket_waits_for_as_long_as_any_of_its_jobs():
     batcher = Batcher(LIMITS)
-    first, second = queue(batcher, 1, 1)
+    first, second = queue(batcher, 3, 4)
     batcher.discard(first)
     batcher.discard(first)
-    assert (len(batcher), batcher.waiting_tickets) == (1, 1)
+    assert (len(batcher), batcher.tickets[False], batcher.tokens[False]) == (1, 1, 4)
     batcher.discard(second)
-    assert (len(batcher), batcher.waiting_tickets) == (0, 0)
+    assert (len(batcher), batcher.tickets[False], batcher.tokens[False]) == (0, 0, 0)
 
 
 @settings(derandomize=True)
-@given(st.lists(st.integers(1, 150), max_size=30), st.integers(1, 5))
-def test_every_job_leaves_once_in_order_and_within_the_limits(lengths, room):
+@given(st.lists(st.lists(st.integers(1, 150), min_size=1, max_size=6), max_size=6))
+def test_every_job_leaves_once_in_its_tickets_order_and_within_the_limits(tickets):
     batcher = Batcher(LIMITS)
-    jobs = queue(batcher, *lengths)
-    taken = []
-    while batch := batcher.take(10, room, at_once=False):
-        assert len(batch) <= min(room, 3)
+    queued = [queue(batcher, *lengths) for lengths in tickets]
+    batches = list(LIMITS.split(take_all(batcher)))
+    for batch in batches:
+        assert len(batch) <= 3
         assert len(batch) == 1 or sum(len(job.request.prompt) for job in batch) <= 100
-        taken += batch
-    assert taken == jobs
+    for jobs in queued:
+        assert [job for batch in batches for job in batch if job in jobs] == jobs
+    assert not batcher

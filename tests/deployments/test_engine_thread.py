@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 from contextlib import aclosing
 
@@ -7,6 +8,7 @@ import pytest
 from deployments import replica
 from deployments.engine_thread import EngineThread
 from deployments.router.serve_link import _read_message
+from deployments.settings import ModelSettings
 from gemma_engine.errors import ModelError
 from gemma_engine.spec import Request
 from tests.fake_engine import FakeEngine, until
@@ -91,7 +93,7 @@ async def test_a_failure_to_load_is_raised_to_the_caller():
 async def test_a_large_message_crosses_in_frames(monkeypatch):
     monkeypatch.setattr(replica, "FRAME_BYTES", 64)
     shell = replica.Replica.__new__(replica.Replica)
-    await shell.__init__(None, lambda _: FakeEngine())
+    await shell.__init__(ModelSettings(model="fake", threads=10**6), lambda _: FakeEngine())
     request = Request("a", (2, 7) * 50, 0, logprobs=1, prompt_logprobs=True)
     async with aclosing(shell.stream("replica", "s", [request])) as frames:
         assert await _read_message(frames) == []
@@ -99,3 +101,23 @@ async def test_a_large_message_crosses_in_frames(monkeypatch):
     assert [logprob.value for logprob in event.prompt_logprobs] == [
         -position / 8 for position in range(1, 100)
     ]
+
+
+async def test_a_long_step_is_a_stall_only_if_nothing_is_computed_and_the_stream_stays_alive(
+    engine, thread, monkeypatch
+):
+    monkeypatch.setattr("deployments.engine_thread.HEARTBEAT_S", 0.01)
+    await thread.describe()
+    await until(lambda: thread.stalled_for(0) == thread.stalled_for(1000) == 0)  # idle
+
+    stepping, released = threading.Event(), threading.Event()
+    engine.step = lambda: (stepping.set(), released.wait(20), [])[-1]
+    async with aclosing(thread.stream("s", [Request("a", (2, 7), 1)])) as stream:
+        await anext(stream)
+        await until(stepping.is_set)
+        for now in (2000, 3000):
+            engine.progress += 1
+            assert thread.stalled_for(now) == 0
+        assert thread.stalled_for(3025) == 25
+        assert await anext(stream) == []
+    released.set()

@@ -3,39 +3,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from deployments.router import pool as pool_module
-from deployments.router.jobs import QueueFullError, UnavailableError
-from gemma_engine.spec import Request
-from tests.fake_engine import FakeEngine, FakeReplica, fake_pool, until
-
-
-def request(name, max_tokens=4):
-    return Request(name, (2, 10, 11), max_tokens)
-
-
-def held_engine():
-    engine = FakeEngine()
-    engine.steps_left = 0
-    return engine
-
-
-def names(replica):
-    return [[request.id for request in batch] for batch in replica.batches]
-
-
-async def tokens_of(ticket):
-    tokens = []
-    async with asyncio.timeout(20):
-        while True:
-            for _, event in await ticket.receive():
-                tokens += event.tokens
-                if event.finish_reason:
-                    return tokens
-
-
-async def run(pool, request):
-    with pool.submit([request]) as ticket:
-        return await tokens_of(ticket)
+from deployments.router.errors import DeadlineError, QueueFullError, StalledReaderError
+from tests.deployments.clients import held_engine, names, request, run, tokens_of
+from tests.fake_engine import FakeEngine, fake_pool, until
 
 
 async def test_concurrent_prompts_reach_an_idle_replica_at_once_in_one_batch():
@@ -81,7 +51,7 @@ async def test_a_batch_goes_to_the_replica_with_the_fewest_outstanding_tokens():
 async def test_a_burst_is_shared_among_idle_replicas():
     async with fake_pool(FakeEngine(), FakeEngine()) as (pool, replicas):
         await asyncio.gather(*(run(pool, request(name)) for name in "abcde"))
-        assert [names(replica) for replica in replicas] == [[["a", "b", "c"]], [["d", "e"]]]
+        assert [names(replica) for replica in replicas] == [[["a", "c", "e"]], [["b", "d"]]]
 
 
 async def test_the_queue_counts_requests_beyond_those_running():
@@ -123,49 +93,98 @@ async def test_the_stream_is_open_only_while_there_is_work():
         await until(lambda: replica.open_streams == 0)
 
 
-async def test_a_failed_step_fails_that_replicas_requests_only():
-    doomed, healthy = held_engine(), held_engine()
-    async with fake_pool(doomed, healthy) as (pool, _):
-        lost, safe = (asyncio.create_task(run(pool, request(name))) for name in "ab")
-        await until(lambda: doomed.running and healthy.running)
-        doomed.crash = True
-        with pytest.raises(UnavailableError, match="lost"):
-            await lost
-        assert pool.ready_replicas == 1
-        healthy.steps_left = 100
-        assert await safe == await run(pool, request("c")) == [10, 11, 10, 11]
-
-
-async def test_requests_wait_for_a_replacement_replica():
-    async with fake_pool(FakeEngine()) as (pool, _):
-        pool.remove_replica("0")
-        await until(lambda: pool.ready_replicas == 0)
-        waiting = asyncio.create_task(run(pool, request("a")))
-        await asyncio.sleep(0.01)
-        assert not waiting.done()
-        replacement = FakeReplica(FakeEngine())
-        pool.add_replica("1", replacement)
-        assert await waiting == [10, 11, 10, 11]
-        replacement.thread.stop()
-
-
-async def test_a_replica_that_was_only_unreachable_is_used_again(monkeypatch):
-    monkeypatch.setattr(pool_module, "RECONNECT_S", 0.01)
-    async with fake_pool(FakeEngine()) as (pool, [replica]):
-        replica.die()
-        with pytest.raises(UnavailableError):
-            await run(pool, request("a"))
-        replica.revive()
-        assert await run(pool, request("b")) == [10, 11, 10, 11]
-
-
 async def test_a_removed_replica_finishes_its_work_and_gets_no_more():
     old, new = held_engine(), FakeEngine()
     async with fake_pool(old, new) as (pool, _):
         running = asyncio.create_task(run(pool, request("a")))
         await until(lambda: old.running)
-        pool.remove_replica("0")
+        pool.roster.remove("0")
         await asyncio.gather(run(pool, request("b", 200)), run(pool, request("c")))
         old.steps_left = 4
         assert await running == [10, 11, 10, 11]
         assert [request.id for request in old.requests] == ["a"]
+
+
+async def test_a_prompt_follows_its_prefix_unless_that_replica_is_much_busier():
+    prefix = tuple(range(200, 400))
+    async with fake_pool(held_engine(), held_engine(), wait_s=0) as (pool, replicas):
+        with ExitStack() as clients:
+            clients.enter_context(pool.submit([request("busy", 50)]))
+            replicas[1].engine.steps_left = 4
+            await run(pool, request("first", prompt=prefix))
+            for name, max_tokens in [
+                ("b", 40),
+                ("c", 40),
+                ("d", 40),
+                ("e", 40),
+                ("f", 40),
+                ("g", 40),
+                ("h", 40),
+            ]:
+                clients.enter_context(pool.submit([request(name, max_tokens, (*prefix, 7))]))
+            await until(lambda: sum(len(replica.engine.running) for replica in replicas) == 8)
+            # Each costs 9 + 40 where the prefix is known; the other replica starts 53 + 192 behind.
+            assert list(replicas[1].engine.running)[:5] == list("bcdef")
+            assert list(replicas[0].engine.running)[:2] == ["busy", "g"]
+
+
+@pytest.mark.parametrize("flex", [False, True])
+async def test_a_chat_takes_a_place_from_bulk_work_which_then_finishes_unchanged(flex):
+    engine = held_engine()
+    async with fake_pool(engine, max_batch=4) as (pool, _):
+        with pool.submit([request(f"bulk {i}", 10) for i in range(500)], flex=flex) as bulk:
+            await until(lambda: len(engine.running) == 4)
+            engine.steps_left = 3
+            await until(lambda: all(len(job.generated) == 3 for job in bulk.jobs[:4]))
+            chat = asyncio.create_task(run(pool, request("chat", 2)))
+            await until(lambda: "chat" in engine.running)
+            assert engine.running["chat"][0].priority < max(r.priority for r, _ in engine.running.values())
+            engine.steps_left = 2
+            assert await chat == [10, 11]
+            engine.steps_left = 10**6
+            await until(lambda: all(len(job.generated) >= 10 for job in bulk.jobs))
+            assert [job.generated for job in bulk.jobs] == [[10, 11] * 5] * 500
+
+
+async def test_flex_requests_yield_to_plain_ones_and_have_a_queue_of_their_own():
+    engine = held_engine()
+    async with fake_pool(engine, max_batch=1, max_queue=1) as (pool, _):
+        flexible = [asyncio.create_task(run(pool, request(name), flex=True)) for name in "ab"]
+        await until(lambda: engine.running)
+        with pytest.raises(QueueFullError):
+            await run(pool, request("c"), flex=True)
+        plain = asyncio.create_task(run(pool, request("plain")))
+        await until(lambda: "plain" in engine.running)
+        engine.steps_left = 12
+        assert await asyncio.gather(plain, *flexible) == [[10, 11, 10, 11]] * 3
+        assert [sent.id for sent in engine.requests] == ["a", "plain", "a.2", "b"]
+
+
+async def test_the_queue_is_bounded_in_tokens_but_admits_any_one_request():
+    async with fake_pool(FakeEngine(), max_queue_tokens=100) as (pool, _):
+        with pool.submit([request("long", prompt=(7,) * 200)]) as ticket:
+            with pytest.raises(QueueFullError, match="100 tokens"):
+                await run(pool, request("next"))
+            assert await tokens_of(ticket) == [7] * 4
+
+
+async def test_the_deadline_stops_running_and_waiting_work():
+    engine = held_engine()
+    async with fake_pool(engine, max_batch=1, request_timeout_s=0.2) as (pool, _):
+        with pool.submit([request("a"), request("b")]) as ticket:
+            await until(lambda: engine.aborted == ["a"])  # although nobody has read the ticket
+            assert not pool.batcher
+            with pytest.raises(DeadlineError, match=r"0\.2 s"):
+                await ticket.receive()
+
+
+async def test_a_reader_that_stalls_loses_its_request(monkeypatch):
+    monkeypatch.setattr("deployments.router.pool.MOST_UNTAKEN_TOKENS", 20)
+    engine = FakeEngine(step_s=0.002)
+    async with fake_pool(engine) as (pool, _):
+        assert len(await run(pool, request("reads", 100))) == 100
+        with pool.submit([request("stalls", 250)]) as ticket:
+            await until(lambda: engine.aborted == ["stalls"])
+            assert len(ticket.jobs[0].generated) == 21
+            with pytest.raises(StalledReaderError):
+                await tokens_of(ticket)

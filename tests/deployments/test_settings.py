@@ -1,28 +1,13 @@
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
-import yaml
 from pydantic import ValidationError
-from ray.serve import Application
 from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
-from ray.serve.schema import ServeDeploySchema
 
 from deployments import sizing
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.spec import EngineOptions
 from serve_app.app import build
-
-CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("gemma-*.yaml"))
-
-
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
-def test_a_config_builds_as_serve_would_build_it(path):
-    config = yaml.safe_load(path.read_text())
-    assert set(config) <= set(ServeDeploySchema.model_fields)  # Serve would ignore a misspelt key
-    [application] = ServeDeploySchema.model_validate(config).applications
-    assert application.import_path == "serve_app.app:build"
-    assert isinstance(call_user_app_builder_with_args_if_necessary(build, application.args), Application)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +15,12 @@ def test_a_config_builds_as_serve_would_build_it(path):
     [
         ({"models": [{"model": "1b"}], "batchsize": 1}, "batchsize"),
         ({"models": [{"model": "1b", "replica": 2}]}, "replica"),
+        ({"models": [{"model": "1b", "autoscaling": {"max_replicas": 2, "delay": 1}}]}, "delay"),
+        (
+            {"models": [{"model": "1b", "replicas": 3, "autoscaling": {"max_replicas": 2}}]},
+            "max_replicas is 2",
+        ),
+        ({"models": [{"model": "1b"}], "routers": 2, "listen": {}}, "several routers"),
         ({"models": []}, "at least 1"),
         ({"models": [{"model": "/a/m.gguf"}, {"model": "/b/m.gguf"}]}, "2 models are called 'm'"),
     ],

@@ -1,15 +1,28 @@
 """The real Serve application around fake engines, for `LocalCluster`. A model's name says how it behaves."""
 
+import threading
+
 from deployments.settings import Settings
 from gemma_engine.errors import ModelError
 from serve_app.app import assemble
-from tests.fake_engine import FakeEngine
+from tests.fake_engine import TOKENIZER, FakeEngine
 
 
 def load_fake(model):
     if model.model == "broken":
         raise ModelError("the weights are damaged: download them again")
-    return FakeEngine(step_s=0.02, context=model.max_context or 4096)
+    engine = FakeEngine(step_s=0.02, context=model.max_context or 4096)
+    step = engine.step
+
+    def step_or_hang():
+        """The prompt "hang" hangs the engine after its third token, on the first attempt only."""
+        for request, reply in engine.running.values():
+            if TOKENIZER.decode(request.prompt[1:]) == "hang" and len(reply) == 3 and not request.generated:
+                threading.Event().wait()
+        return step()
+
+    engine.step = step_or_hang
+    return engine
 
 
 def build(args: Settings):

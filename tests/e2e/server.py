@@ -6,7 +6,6 @@ with Server("--model", path, "--precision", "bf16") as server:
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,8 @@ from pathlib import Path
 
 import openai
 import psutil
+
+from loadtest.drills.service import free_port
 
 ROOT = Path(__file__).parents[2]
 
@@ -90,26 +91,11 @@ def client_for(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=300)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def serve_replicas(parent, deployment):
-    """The processes below `parent` that are replicas of a deployment whose name starts so."""
-    found = []
-    for process in parent.children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            if f"ServeReplica:default:{deployment}" in " ".join(process.cmdline()):
-                found.append(process)
-    return found
 
 
 def wait_until(condition, seconds=120):

@@ -8,7 +8,8 @@ import pytest
 
 from deployments.local_cluster import LocalCluster
 from deployments.settings import Settings
-from tests.e2e.server import client_for, free_port
+from loadtest.drills.service import free_port
+from tests.e2e.server import client_for
 from tests.goldens import load_golden
 
 TINY = ("qwen3", "gemma-27b-like")

@@ -6,13 +6,15 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
-import openai
 import psutil
 import pytest
 
 from deployments.local_cluster import ClusterError, LocalCluster
 from deployments.settings import Settings
-from tests.e2e.server import ROOT, client_for, free_port, serve_replicas, wait_until
+from loadtest.drills.service import free_port, serve_replicas
+from tests.e2e.server import ROOT, client_for, is_alive, wait_until
+
+ALL_READY = {"pair": 2, "single": 1, "hanger": 1}
 
 
 @contextmanager
@@ -35,9 +37,9 @@ def ready_replicas(url):
 @pytest.fixture(scope="module")
 def url():
     pair = {"model": "pair", "replicas": 2, "max_batch": 1}
-    with cluster_of(pair, {"model": "single", "max_context": 32768}) as (cluster, url):
+    with cluster_of(pair, {"model": "single", "max_context": 32768}, {"model": "hanger"}) as (cluster, url):
         assert "ready" in cluster.stages()
-        wait_until(lambda: ready_replicas(url) == {"pair": 2, "single": 1})
+        wait_until(lambda: ready_replicas(url) == ALL_READY)
         yield url
 
 
@@ -61,18 +63,37 @@ def test_logprobs_larger_than_a_grpc_message_arrive_whole(url):
     assert reply["choices"][0]["logprobs"]["token_logprobs"][1:] == [-p / 8 for p in range(2, 30001)]
 
 
-def test_a_killed_replica_ends_its_stream_with_an_error_and_is_replaced(url):
-    client = client_for(url)
+def test_every_scrape_reaches_both_replicas(url):
+    for _ in range(50):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"{url}/metrics", timeout=30
+        ) as response:
+            assert b'gemma:replicas{model_name="pair"} 2.0' in response.read()
+
+
+def rest_of(stream):
+    return "".join(chunk.choices[0].text for chunk in stream)
+
+
+def test_a_stream_outlives_its_only_replica(url):
     [replica] = serve_replicas(psutil.Process(), "model-single")
-    with start_stream(url, "single", "a") as stream:
+    with start_stream(url, "single", "abc", 90) as stream:
         replica.kill()
-        with pytest.raises(openai.APIError, match="was lost"):
-            list(stream)
-    assert ready_replicas(url) is None
-    assert client.completions.create(model="pair", prompt="ab", max_tokens=3).choices[0].text == "aba"
-    # This one waits in the router until Serve has started the replacement.
-    assert client.completions.create(model="single", prompt="cd", max_tokens=3).choices[0].text == "cdc"
-    assert ready_replicas(url) == {"pair": 2, "single": 1}
+        wait_until(lambda: ready_replicas(url) is None)
+        assert (
+            client_for(url).completions.create(model="pair", prompt="ab", max_tokens=3).choices[0].text
+            == "aba"
+        )
+        assert "a" + rest_of(stream) == "abc" * 30
+    assert ready_replicas(url) == ALL_READY
+
+
+def test_a_hung_and_a_frozen_replica_are_replaced_and_their_streams_go_on(url):
+    [frozen], [hung] = (serve_replicas(psutil.Process(), f"model-{name}") for name in ("single", "hanger"))
+    with start_stream(url, "single", "abc", 90) as first, start_stream(url, "hanger", "hang", 8) as second:
+        frozen.suspend()
+        assert ("a" + rest_of(first), "h" + rest_of(second)) == ("abc" * 30, "hanghang")
+    assert not is_alive(hung) and not is_alive(frozen)
 
 
 def test_a_replica_that_cannot_start_gives_its_own_message():

@@ -9,12 +9,12 @@ import sys
 
 import pytest
 
-from deployments import sizing
 from deployments.settings import ModelSettings
 from gemma_engine.errors import ModelError
+from loadtest.drills.service import free_port
 from serve_app import cli
 from serve_app.cli import preflight, serve
-from tests.e2e.server import ROOT, free_port
+from tests.e2e.server import ROOT
 
 
 class RayWouldStart(Exception):
@@ -92,7 +92,7 @@ def test_a_missing_truncated_or_unsupported_model(run, tiny_model, tmp_path):
 
 
 def test_replicas_must_fit_in_memory_together(run, monkeypatch):
-    monkeypatch.setattr(sizing, "available_memory", lambda: 4 << 30)
+    monkeypatch.setattr(preflight, "available_memory", lambda: 4 << 30)
     assert run("--model", "random:270m")[0]
     message = refusal(run, "--model", "random:270m", "--replicas", 4)
     assert "Too little memory" in message and "--replicas" in message

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.server import Server, serve_replicas, wait_until
+from loadtest.drills.service import serve_replicas
+from tests.e2e.server import Server, is_alive, wait_until
 
 LOOPBACK_ONLY = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 STRACE = [
@@ -78,3 +79,12 @@ def test_ctrl_c_during_start_up_leaves_no_process(tiny_model):
         wait_until(lambda: server.process.poll() is not None or serve_replicas(server.process, ""), 300)
         assert server.stop(signal.SIGINT) == []
         assert server.output.endswith("Stopped.\n") and "Traceback" not in server.output
+
+
+def test_sigkill_of_the_command_leaves_no_process(tiny_model):
+    with Server("--model", tiny_model("qwen3"), wait=False) as server:
+        wait_until(lambda: server.process.poll() is not None or serve_replicas(server.process, ""), 300)
+        family = server.process.children(recursive=True)
+        server.process.kill()
+        assert len(family) > 3
+        wait_until(lambda: not any(map(is_alive, family)), 30)

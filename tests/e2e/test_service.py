@@ -8,7 +8,8 @@ import pytest
 
 from gemma_engine.checkpoints import fetch
 from gemma_engine.errors import ModelError
-from tests.e2e.server import Server, serve_replicas
+from loadtest.drills.service import serve_replicas
+from tests.e2e.server import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

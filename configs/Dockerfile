@@ -1,0 +1,26 @@
+# From the repository's root: docker build -f configs/Dockerfile -t gemma-serve .
+FROM python:3.11-bookworm AS build
+COPY . /source
+RUN python -m venv /opt/gemma-serve \
+ && /opt/gemma-serve/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source
+
+FROM python:3.11-slim-bookworm
+# KubeRay's probes call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+COPY --from=build /opt/gemma-serve /opt/gemma-serve
+# KubeRay starts Ray through a login shell, which resets PATH.
+RUN ln -s /opt/gemma-serve/bin/gemma-serve /opt/gemma-serve/bin/ray /opt/gemma-serve/bin/serve /usr/local/bin/ \
+ && useradd --create-home --uid 1000 gemma
+USER 1000
+WORKDIR /home/gemma
+
+# What `gemma-serve exec --multi-node` sets, for a Ray that KubeRay starts: no usage reports, no cloud
+# metadata queries, and no waiting for a frozen replica to drain.
+RUN echo '{}' > ray_bootstrap_config.yaml && mkdir .cache
+ENV PATH=/opt/gemma-serve/bin:$PATH \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=disabled \
+    RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
+
+EXPOSE 8000
+CMD ["gemma-serve", "serve", "--host", "0.0.0.0"]

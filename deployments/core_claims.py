@@ -1,0 +1,78 @@
+"""Disjoint cores for the replicas on one node. Ray counts CPUs, but does not say which.
+
+A claim is a lock on a file, so it ends with its process, however that dies.
+"""
+
+import fcntl
+import logging
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from gemma_engine import cgroup
+from gemma_engine.cores import Core, physical_cores
+
+logger = logging.getLogger("ray.serve")
+
+Claims = dict[Core, IO[str]]
+
+
+def choose(free: Sequence[Core], count: int) -> list[Core]:
+    """Within the NUMA node that fits most tightly, or else over as few nodes as possible."""
+    by_node = defaultdict(list)
+    for core in free:
+        by_node[core.numa_node].append(core)
+    if fitting := [cores for cores in by_node.values() if len(cores) >= count]:
+        return min(fitting, key=len)[:count]
+    return [core for cores in sorted(by_node.values(), key=len, reverse=True) for core in cores][:count]
+
+
+def claim(cores: Sequence[Core], count: int, folder: Path) -> Claims:
+    """`count` of `cores`, held for as long as the files stay open; or none, if too few are free."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    with (folder / "choosing").open("a") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        free = {core: file for core in cores if (file := _try_lock(folder / f"core-{core.id}"))}
+        chosen = choose(list(free), count) if len(free) >= count else []
+        for core in free.keys() - chosen:
+            free.pop(core).close()
+    return free
+
+
+def pin_thread(threads: int, root: Path = Path("/"), folder: Path | None = None) -> tuple[int, Claims]:
+    """Confine this thread, and those it will start, to cores of its own. Gives how many threads to run."""
+    cores, quota = physical_cores(root), cgroup.cpu_quota(root)
+    if quota is not None and quota < len(cores):
+        # A quota is a share of cores that other containers use too. All would pin themselves to the first.
+        if threads > quota:
+            logger.warning("%d threads were asked for, but the cgroup allows %g cores.", threads, quota)
+        return max(1, min(threads, int(quota))), {}
+    if not hasattr(os, "sched_setaffinity"):
+        return threads, {}
+    try:
+        claims = claim(
+            cores, threads, folder or Path(tempfile.gettempdir(), f"gemma-serve-cores-{os.getuid()}")
+        )
+    except OSError as error:
+        logger.warning("Cores cannot be claimed (%s), so this replica shares them.", error)
+        return threads, {}
+    if claims:
+        os.sched_setaffinity(0, {cpu for core in claims for cpu in core.cpus})
+    else:
+        logger.warning(
+            "Fewer than %d of this node's %d cores are free, so this replica shares.", threads, len(cores)
+        )
+    return threads, claims
+
+
+def _try_lock(path: Path) -> IO[str] | None:
+    file = path.open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file

@@ -1,0 +1,79 @@
+"""How many tokens a second one router relays: python -m loadtest.drills.relay
+
+The replica's engine computes nothing, and gives each stream 20 tokens a second, as a busy real one might.
+"""
+
+import asyncio
+import time
+from typing import Any
+
+import psutil
+
+from deployments.local_cluster import LocalCluster
+from deployments.settings import Address, ModelSettings, Settings
+from gemma_engine.spec import EngineStats, ModelCard, Request, Sampling, TokenEvent
+from gemma_engine.text import byte_tokenizer
+from loadtest.drills.service import free_port, serve_replicas
+from loadtest.drills.traffic import Traffic, session
+from serve_app.app import assemble
+
+STEP_S, REPLY_TOKENS = 0.05, 200
+
+
+class IdleEngine:
+    card = ModelCard(byte_tokenizer(), 512, 4096, Sampling(), frozenset(), "q8", "none", "idle")
+    stats, progress = EngineStats(0, 0, 0, 0, 0), 0
+
+    def __init__(self, _: ModelSettings) -> None:
+        self._left: dict[str, int] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._left)
+
+    def add(self, request: Request) -> None:
+        self._left[request.id] = request.max_tokens
+
+    def abort(self, request_id: str) -> None:
+        self._left.pop(request_id, None)
+
+    def step(self) -> list[TokenEvent]:
+        time.sleep(STEP_S)
+        events = [
+            TokenEvent(id, [300], finish_reason=None if left > 1 else "length")
+            for id, left in self._left.items()
+        ]
+        self._left = {id: left - 1 for id, left in self._left.items() if left > 1}
+        return events
+
+
+def build(settings: Settings) -> Any:
+    return assemble(settings, IdleEngine)  # type: ignore[arg-type]
+
+
+async def measure(port: int) -> None:
+    async with session(port) as http:
+        traffic = Traffic(http, "idle", REPLY_TOKENS)
+        await traffic.wait_for("gemma:replicas", 1)
+        [router] = serve_replicas(psutil.Process(), "Router")
+        print("| streams | tokens/s | router's share of a core |\n|---|---|---|")
+        for streams in (100, 400, 1600):
+            router.cpu_percent()
+            start = time.perf_counter()
+            texts = await asyncio.gather(*map(traffic.read, range(streams)))
+            rate, share = streams * REPLY_TOKENS / (time.perf_counter() - start), router.cpu_percent()
+            if set(texts) != {IdleEngine.card.tokenizer.decode([300] * REPLY_TOKENS)}:
+                raise SystemExit("a stream was not relayed whole")
+            print(f"| {streams} | {rate:,.0f} | {share:.0f}% |")
+
+
+def main() -> None:
+    address = Address(port=free_port())
+    settings = Settings(models=[ModelSettings(model="idle", max_batch=4096)], listen=address)
+    with LocalCluster("loadtest.drills.relay:build", settings) as cluster:
+        if "ready" in cluster.stages():
+            asyncio.run(measure(address.port))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""`gemma-serve plan`: what fits on these nodes, and the config that runs it."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ByteSize, TypeAdapter
+
+from deployments.settings import ModelSettings
+from deployments.sizing import NodePlan, known_shape, plan_node
+from gemma_engine.checkpoints import fetch, open_checkpoint
+from gemma_engine.checkpoints.variants import GEMMA_SIZES
+from gemma_engine.errors import ModelError
+from gemma_engine.memory import GIB, TYPICAL_TOKENS
+from serve_app.cli.console import UsageError, say
+
+_PRECISIONS = ("bf16", "q8", "q4")
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser("plan", help="size a model for a cluster, and write its config")
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "--model", required=True, metavar="M", help="as for `serve`; a size needs no download"
+    )
+    parser.add_argument(
+        "--ram", required=True, type=size, metavar="SIZE", help="of each node, such as 256GiB"
+    )
+    parser.add_argument("--cores", required=True, type=count, metavar="N", help="physical, on each node")
+    parser.add_argument("--nodes", type=count, default=1, metavar="N")
+    parser.add_argument("--precision", choices=("auto", *_PRECISIONS), default="auto")
+    parser.add_argument("--max-context", type=count, metavar="N", help="default: the model's, if it fits")
+    parser.add_argument(
+        "--max-batch", type=count, default=ModelSettings.model_fields["max_batch"].default, metavar="N"
+    )
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
+
+
+# argparse names these two in its errors.
+def size(text: str) -> int:
+    if not text[-1:].isalpha():
+        raise argparse.ArgumentTypeError(f"{text!r} needs a unit, as in 256GiB")
+    return TypeAdapter(ByteSize).validate_python(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def run(args: argparse.Namespace) -> None:
+    model = ModelSettings(
+        model=args.model, precision=args.precision, max_context=args.max_context, max_batch=args.max_batch
+    )
+    plan = _plan(model, args)
+    if isinstance(plan, ModelError):
+        choices = "".join(f"\n  {choice}" for choice in _nearest_choices(model, args))
+        raise ModelError(f"{plan}\nThe nearest that fit:{choices}" if choices else str(plan))
+    print(_describe(model, plan, args))
+    if args.output:
+        try:
+            with args.output.open("x") as file:
+                yaml.safe_dump(serve_config(model, plan, args.nodes), file, sort_keys=False)
+        except OSError as error:
+            raise UsageError(f"cannot write {args.output}: {error.strerror}") from None
+        say(f"Wrote {args.output}. Start it with: gemma-serve exec serve deploy {args.output}")
+
+
+def _plan(model: ModelSettings, args: argparse.Namespace) -> NodePlan | ModelError:
+    """A model that cannot be read raises; one that does not fit is returned as the reason."""
+    shape = known_shape(model) or (model, open_checkpoint(fetch(model.model)))
+    try:
+        return plan_node(*shape, args.ram, args.cores)
+    except ModelError as error:
+        return error
+
+
+def _nearest_choices(model: ModelSettings, args: argparse.Namespace) -> Iterator[str]:
+    """The first that fits of each kind of change: a shorter context, a lower precision, a smaller size."""
+    sizes = list(GEMMA_SIZES)
+    smaller = sizes[: sizes.index(model.model.lower())] if model.model.lower() in sizes else []
+    lower = (
+        _PRECISIONS[_PRECISIONS.index(model.precision) + 1 :]
+        if model.precision != "auto"
+        else _PRECISIONS[1:]
+    )
+    kinds: list[list[dict[str, Any]]] = [
+        [{"max_context": None}] if model.max_context else [],
+        [{"precision": precision} for precision in lower]
+        + [{"precision": p, "max_context": None} for p in lower],
+        [{"model": name} for name in reversed(smaller)]
+        + [{"model": n, "max_context": None} for n in reversed(smaller)],
+    ]
+    for changes in kinds:
+        for other in (model.model_copy(update=change) for change in changes):
+            if isinstance(plan := _plan(other, args), NodePlan):
+                context = plan.memory.context
+                yield f"--model {other.model} --precision {other.precision} --max-context {context}"
+                break
+
+
+def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) -> str:
+    memory, replicas = plan.memory, plan.replicas * args.nodes
+    typical = min(TYPICAL_TOKENS, memory.context)
+    short, full = (min(model.max_batch, memory.layout.sequences_of(n)) for n in (typical, memory.context))
+    rows = {
+        "replicas per node": f"{plan.replicas}, with {plan.threads} threads each ({replicas} in all)",
+        "weights": f"{memory.weight_bytes / GIB:.2f} GiB",
+        "cache": f"{memory.cache_bytes / GIB:.2f} GiB",
+        "memory per replica": f"{memory.total_bytes / GIB:.2f} GiB",
+        "context": f"{memory.context:,} tokens",
+        "sequences per replica": f"{short} of {typical:,} tokens, or {full} of the full context",
+    }
+    title = f"{model.served_name} on {args.nodes} x ({args.ram / GIB:.0f} GiB, {args.cores} cores)"
+    return "\n".join([title, *(f"  {name:<24}{value}" for name, value in rows.items())])
+
+
+def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, Any]:
+    path = Path(model.model).expanduser()
+    entry = {
+        "model": str(path.absolute()) if path.exists() else model.model,
+        "precision": model.precision,
+        "replicas": plan.replicas * nodes,
+        "threads": plan.threads,
+        "max_batch": model.max_batch,
+        "max_context": plan.memory.context,
+        "cache_bytes": plan.memory.cache_bytes,
+    }
+    return {
+        "proxy_location": "HeadOnly",
+        "http_options": {"host": "127.0.0.1", "port": 8000},
+        "logging_config": {"enable_access_log": False},
+        "applications": [
+            {"name": "gemma", "import_path": "serve_app.app:build", "args": {"models": [entry]}}
+        ],
+    }

@@ -1,0 +1,35 @@
+"""Clients of a pool, for tests."""
+
+import asyncio
+
+from gemma_engine.spec import Request
+from tests.fake_engine import FakeEngine
+
+
+def request(name, max_tokens=4, prompt=(2, 10, 11)):
+    return Request(name, prompt, max_tokens)
+
+
+def held_engine():
+    engine = FakeEngine()
+    engine.steps_left = 0
+    return engine
+
+
+def names(replica):
+    return [[request.id for request in batch] for batch in replica.batches]
+
+
+async def tokens_of(ticket):
+    tokens = []
+    async with asyncio.timeout(20):
+        while True:
+            for _, event in await ticket.receive():
+                tokens += event.tokens
+                if event.finish_reason:
+                    return tokens
+
+
+async def run(pool, request, **terms):
+    with pool.submit([request], **terms) as ticket:
+        return await tokens_of(ticket)

@@ -1,0 +1,111 @@
+"""The files in configs/, and what `gemma-serve plan` prints and writes."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
+from ray.serve._private.build_app import build_app
+from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+from deployments.router.metrics import Meter, replica_metrics
+from deployments.settings import Batching
+from serve_app.app import build
+from serve_app.cli import main
+
+FOLDER = Path(__file__).parents[2] / "configs"
+GIB = 2**30
+
+
+def deployments_of(text):
+    """Checked against Ray's schema and ours. Ray itself ignores keys that it does not know."""
+    config = yaml.safe_load(text)
+    [application] = ServeDeploySchema.model_validate(config).applications
+    overrides = config["applications"][0].get("deployments", [])
+    for part, schema in [
+        (config, ServeDeploySchema),
+        (config["http_options"], HTTPOptionsSchema),
+        (config["applications"][0], ServeApplicationSchema),
+        *((override, DeploymentSchema) for override in overrides),
+    ]:
+        assert set(part) <= set(schema.model_fields)
+    assert application.import_path == "serve_app.app:build"
+    built = build_app(call_user_app_builder_with_args_if_necessary(build, application.args), name="gemma")
+    deployments = {deployment.name: deployment for deployment in built.deployments}
+    for override in overrides:
+        assert override["name"] in deployments
+        Batching.model_validate(override["user_config"])
+    return deployments
+
+
+@pytest.mark.parametrize("size", ["270m", "1b", "4b", "12b", "27b"])
+def test_each_size_has_a_config(size):
+    deployments = deployments_of((FOLDER / f"gemma-3-{size}.yaml").read_text())
+    assert set(deployments) == {"Router", f"model-gemma-3-{size}-it"}
+
+
+def test_several_variants_behind_one_endpoint():
+    assert len(deployments_of((FOLDER / "gemma-3-several.yaml").read_text())) == 4
+
+
+def test_the_ray_service_holds_a_valid_config_that_fits_its_pods():
+    spec = yaml.safe_load((FOLDER / "rayservice.yaml").read_text())["spec"]
+    wanted = deployments_of(spec["serveConfigV2"])["model-gemma-3-4b-it"].ray_actor_options
+    [worker] = spec["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    limits = worker["resources"]["limits"]
+    assert wanted["num_cpus"] <= limits["cpu"]
+    assert wanted["memory"] + GIB < int(limits["memory"].removesuffix("Gi")) * GIB
+
+
+def test_the_dashboard_asks_only_for_metrics_that_exist():
+    families = [*Meter("m").collect(0), *replica_metrics("m", [])]
+    suffixes = {"counter": ["_total"], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}
+    known = {family.name + suffix for family in families for suffix in suffixes[family.type]}
+    panels = json.loads((FOLDER / "grafana-dashboard.json").read_text())["panels"]
+    asked = {
+        name
+        for panel in panels
+        for target in panel["targets"]
+        for name in re.findall(r"\w+:\w+", target["expr"])
+    }
+    assert len(asked) > 10
+    assert asked <= known
+
+
+def test_plan_27b(tmp_path, capsys):
+    output = tmp_path / "27b.yaml"
+    assert main(shlex.split(f"plan --model 27b --ram 256GiB --cores 64 --nodes 3 -o {output}")) == 0
+    printed = capsys.readouterr().out
+    assert "2, with 32 threads each (6 in all)" in printed
+    assert re.search(r"weights +50\.31 GiB", printed)  # 27,009,002,240 parameters of two bytes
+    assert "64 of 1,024 tokens, or 1 of the full context" in printed
+
+    replica = deployments_of(output.read_text())["model-gemma-3-27b-it"]
+    assert (replica.num_replicas, replica.ray_actor_options["num_cpus"]) == (6, 32)
+    assert (
+        f"{replica.ray_actor_options['memory'] / GIB:.2f} GiB" == re.search(r"per replica +(.*)", printed)[1]
+    )
+
+    assert main(["plan", *["--model", "1b", "--ram", "8GiB", "--cores", "4", "-o"], str(output)]) == 1
+    assert "File exists" in capsys.readouterr().err
+
+
+def test_what_does_not_fit_is_refused_with_choices_that_do(capsys):
+    node = ["--ram", "32GiB", "--cores", "16"]
+    assert main(["plan", "--model", "27b", "--max-context", "131072", *node]) == 1
+    message, choices = capsys.readouterr().err.split("The nearest that fit:\n")
+    assert "Too little memory" in message
+    choices = [shlex.split(line) for line in choices.splitlines()]
+    assert [choice[1:4:2] for choice in choices] == [["27b", "q4"], ["4b", "auto"]]
+    for choice in choices:
+        assert main(["plan", *choice, *node]) == 0
+
+
+@pytest.mark.parametrize("ram", ["256", "lots", "-1GiB"])
+def test_a_size_needs_a_number_and_a_unit(capsys, ram):
+    with pytest.raises(SystemExit):
+        main(["plan", "--model", "1b", f"--ram={ram}", "--cores", "4"])
+    assert "--ram" in capsys.readouterr().err

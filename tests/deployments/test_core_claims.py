@@ -1,0 +1,73 @@
+"""On a made-up machine: two NUMA nodes of four cores, whose second threads are CPUs 8 to 15."""
+
+import logging
+
+import pytest
+
+from deployments.core_claims import pin_thread
+from tests.engine.test_memory import V2, write_tree
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    for cpu in range(16):
+        folder = f"sys/devices/system/cpu/cpu{cpu}"
+        siblings = f"{cpu % 8},{cpu % 8 + 8}\n"
+        write_tree(
+            tmp_path,
+            {f"{folder}/topology/thread_siblings_list": siblings, f"{folder}/node{cpu % 8 // 4}": ""},
+        )
+    monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
+    replicas = []
+
+    def start(threads, allowed=range(16)):
+        """The threads and the CPUs of a new replica; None if it is not pinned."""
+        masks = [None]
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: allowed)
+        monkeypatch.setattr("os.sched_setaffinity", lambda _, cpus: masks.append(sorted(cpus)))
+        threads, claims = pin_thread(threads, tmp_path, tmp_path / "claims")
+        replicas.append(claims)
+        return threads, masks[-1]
+
+    def kill(number):
+        for file in replicas[number].values():
+            file.close()
+
+    start.kill = kill
+    yield start
+    for number in range(len(replicas)):
+        kill(number)
+
+
+def test_replicas_take_disjoint_cores_within_one_node(start):
+    assert start(3) == (3, [0, 1, 2, 8, 9, 10])
+    assert start(2) == (2, [4, 5, 12, 13])
+    assert start(1) == (1, [3, 11])  # the tighter fit
+
+
+def test_a_replica_spans_nodes_only_if_it_must(start):
+    start(1)
+    assert start(5) == (5, [1, 4, 5, 6, 7, 9, 12, 13, 14, 15])
+
+
+def test_without_free_cores_a_replica_shares_and_says_so(start, caplog):
+    start(7)
+    assert start(2) == (2, None)
+    assert "this replica shares" in caplog.text
+
+
+def test_a_replacement_gets_the_cores_of_the_dead(start):
+    first, _ = start(4), start(4)
+    start.kill(0)
+    assert start(4) == first
+
+
+def test_siblings_in_different_affinity_masks_are_one_core(start):
+    assert start(1, allowed=[0, 1]) == (1, [0])
+    assert start(1, allowed=[8, 9]) == (1, [9])
+
+
+def test_a_cpu_quota_caps_the_threads_and_pins_nothing(start, tmp_path, caplog):
+    write_tree(tmp_path, V2)
+    assert start(8) == (2, None)
+    assert "allows 2.5 cores" in caplog.text
