@@ -1,0 +1,1 @@
+"""Bulk jobs: a file of prompts in, a file of replies out, by way of the HTTP API."""

@@ -1,0 +1,96 @@
+"""From a row to the request that answers it."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from serve_app.batch.errors import RowError
+from serve_app.batch.rows import ID_COLUMNS, Row, column_name
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+# {name} or {{name}}. Other braces, such as those of an example in JSON, are text.
+_PLACEHOLDER = re.compile(r"\{(\{ *)?(\w[\w .-]*)(?(1)\})\}")
+
+
+def custom_id(row: Row, number: int) -> str:
+    given = (row.cells.get(name) for name in ID_COLUMNS)
+    return next((_as_text(value) for value in given if value not in (None, "")), f"row-{number}")
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    template: str = "{prompt}"
+    system: str | None = None
+    schema: dict[str, Any] | None = None
+    max_tokens: int | None = None
+    raises_limits: bool = False  # `max_tokens` also replaces a request's own, if that is lower
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return frozenset(column_name(match[2]) for match in _PLACEHOLDER.finditer(self.template))
+
+    def request(self, row: Row, name: str, can_chat: bool) -> tuple[str, dict[str, Any]]:
+        """The route and the body, but for the model. `name` is the row's custom id."""
+        if row.fault:
+            raise RowError(row.fault)
+        if isinstance(row.cells.get("body"), dict) and "body" not in self.columns:
+            route, body = _own_request(row)
+        elif can_chat:
+            route, body = CHAT, {"messages": [{"role": "user", "content": self._prompt(row)}]}
+        else:
+            route, body = COMPLETIONS, {"prompt": self._prompt(row)}
+        body.setdefault("seed", int(digest(name)[:12], 16))
+        return route, self.complete(body)
+
+    def complete(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Add the job's settings where the body has none of its own."""
+        body = body | {"service_tier": "flex"}
+        messages = body.get("messages")
+        if self.system and isinstance(messages, list):
+            if not any(isinstance(m, dict) and m.get("role") in ("system", "developer") for m in messages):
+                body["messages"] = [{"role": "system", "content": self.system}, *messages]
+        elif self.system and isinstance(body.get("prompt"), str):
+            body["prompt"] = f"{self.system}\n\n{body['prompt']}"
+        if self.schema is not None:
+            described = {"name": "reply", "schema": self.schema, "strict": True}
+            body.setdefault("response_format", {"type": "json_schema", "json_schema": described})
+        if self.max_tokens:
+            key = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
+            own = body.setdefault(key, self.max_tokens)
+            if self.raises_limits and isinstance(own, int):
+                body[key] = max(own, self.max_tokens)
+        return body
+
+    def _prompt(self, row: Row) -> str:
+        if missing := sorted(self.columns - row.cells.keys()):
+            raise RowError(f"the row has no {missing[0]!r}: add it, or name other columns in --template")
+        texts = {name: _as_text(row.cells[name]) for name in self.columns}
+        if not any(text.strip() for text in texts.values()):
+            raise RowError(f"the row has nothing under {', '.join(sorted(texts))}")
+        return _PLACEHOLDER.sub(lambda match: texts[column_name(match[2])], self.template)
+
+
+def _own_request(row: Row) -> tuple[str, dict[str, Any]]:
+    """A row of OpenAI's batch format."""
+    body = {
+        key: value
+        for key, value in row.cells["body"].items()
+        if value is not None and key not in ("stream", "stream_options")
+    }
+    route = row.cells.get("url") or (CHAT if "messages" in body else COMPLETIONS)
+    if route not in (CHAT, COMPLETIONS):
+        raise RowError(f"url must be {CHAT} or {COMPLETIONS}")
+    return route, body
+
+
+def _as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

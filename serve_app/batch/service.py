@@ -1,0 +1,144 @@
+"""Calls to the HTTP API, and whose fault each failure is."""
+
+import asyncio
+import json
+import random
+from dataclasses import dataclass
+from typing import Any, Self
+
+import aiohttp
+
+from serve_app.batch.errors import JobError, RowError
+from serve_app.batch.recipe import CHAT, COMPLETIONS, Recipe
+
+PAUSES_S = (0.25, 0.5, 1, 2, 4, 8, 16)  # between tries, while the service fails
+
+_TRANSIENT = (502, 503, 504)
+_BROKEN = (aiohttp.ClientError, TimeoutError)
+_MAX_BACKOFF_S = 60
+
+
+@dataclass(frozen=True)
+class Response:
+    status: int
+    body: dict[str, Any]
+    request_id: str | None = None
+    retry_after: str = ""
+
+    @property
+    def error(self) -> dict[str, str]:
+        given = self.body.get("error")
+        given = given if isinstance(given, dict) else {}
+        return {
+            "code": str(given.get("code") or f"http_{self.status}"),
+            "message": str(given.get("message") or f"HTTP {self.status}"),
+        }
+
+
+class Service:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    async def __aenter__(self) -> Self:
+        self._http = aiohttp.ClientSession(
+            headers=self._headers,
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=10),  # a request's deadline is the service's to set
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.close()
+
+    async def choose_model(self, wanted: str | None) -> str:
+        try:
+            async with asyncio.timeout(30):
+                response = await self._call("/v1/models")
+        except _BROKEN as error:
+            raise JobError(f"cannot reach {self.url} ({str(error) or 'no answer'}): check --url") from None
+        self._check(response)
+        try:
+            names = [model["id"] for model in response.body["data"]]
+        except (KeyError, TypeError):
+            raise JobError(f"{self.url}/v1/models gives no list of models: check --url") from None
+        if wanted in names or (wanted is None and len(names) == 1):
+            return wanted or names[0]
+        raise JobError(f"{self.url} serves {', '.join(names)}: choose with --model")
+
+    async def can_chat(self, model: str, recipe: Recipe) -> bool:
+        """Ask for one token, which also finds settings that would fail every row."""
+        common = {"model": model, "max_tokens": 1}
+        recipe = Recipe(system=recipe.system, schema=recipe.schema)
+        greeting = {"messages": [{"role": "user", "content": "Hi"}]}
+        response = await self.post(CHAT, recipe.complete(common | greeting))
+        chats = not (response.status == 400 and "no chat template" in response.error["message"])
+        if not chats:
+            response = await self.post(COMPLETIONS, recipe.complete(common | {"prompt": "Hi"}))
+        if response.status == 400:
+            raise JobError(f"the service refuses --schema or --system: {response.error['message']}")
+        return chats
+
+    async def post(self, route: str, body: dict[str, Any]) -> Response:
+        """The service's last word on this request. Raises JobError if no request would fare better."""
+        pauses = iter(PAUSES_S)
+        while True:
+            try:
+                response = await self._call(route, body)
+            except _BROKEN:
+                response = None
+            if response and response.status == 429:
+                await _pause(_seconds(response.retry_after))
+            elif response and response.status not in _TRANSIENT:
+                self._check(response)
+                return response
+            elif (pause := next(pauses, None)) is not None:
+                await _pause(pause)
+            elif not await self._is_healthy():
+                raise JobError(f"{self.url} is down: run the same command again when it is back")
+            elif response:
+                return response
+            else:
+                raise RowError("the connection broke on every try", "connection_failed")
+
+    async def _call(self, route: str, body: dict[str, Any] | None = None) -> Response:
+        method = "GET" if body is None else "POST"
+        async with self._http.request(method, self.url + route, json=body, allow_redirects=False) as reply:
+            try:
+                content = json.loads(await reply.read())
+            except ValueError:
+                content = None
+            return Response(
+                reply.status,
+                content if isinstance(content, dict) else {},
+                reply.headers.get("x-request-id"),
+                reply.headers.get("retry-after", ""),
+            )
+
+    def _check(self, response: Response) -> None:
+        if response.status in (401, 403):
+            raise JobError(f"{self.url} wants a valid key: give --api-key, or set GEMMA_SERVE_API_KEY")
+        if response.status == 404:
+            raise JobError(f"{self.url} says: {response.error['message']}. Check --url and --model")
+        if response.status < 400 and (response.status != 200 or not response.body):
+            raise JobError(
+                f"{self.url} does not answer as the API does (HTTP {response.status}): check --url"
+            )
+
+    async def _is_healthy(self) -> bool:
+        try:
+            async with asyncio.timeout(10):
+                return (await self._call("/health")).status == 200
+        except _BROKEN:
+            return False
+
+
+def _seconds(retry_after: str) -> float:
+    try:
+        return min(_MAX_BACKOFF_S, max(0.05, float(retry_after)))
+    except ValueError:
+        return 1
+
+
+async def _pause(seconds: float) -> None:
+    await asyncio.sleep(seconds * random.uniform(1, 1.5))  # rows refused together must not return together

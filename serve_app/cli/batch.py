@@ -1,0 +1,166 @@
+"""`gemma-serve batch`: answer every row of a file."""
+
+import argparse
+import asyncio
+import json
+import os
+import signal
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from deployments.local_cluster import LocalCluster
+from deployments.settings import Address, Settings
+from serve_app.batch.errors import JobError
+from serve_app.batch.job import Source, identify, run_job
+from serve_app.batch.output import Outcome, claim
+from serve_app.batch.recipe import Recipe
+from serve_app.batch.service import Service
+from serve_app.cli.console import UsageError, say
+from serve_app.cli.preflight import DEFAULT_MODEL, prepare_model
+from serve_app.cli.serve import _STOP_SIGNALS, _wait_until_healthy, read_settings
+
+_SOME_ROWS_FAILED = 3
+_INTERRUPTED = 130
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser("batch", help="answer every row of a file")
+    parser.set_defaults(run=run)
+    flag = parser.add_argument
+    flag("input", type=Path, metavar="INPUT", help="JSONL, CSV, or text with one prompt a line")
+    flag("-o", "--output", type=Path, required=True, help="JSONL; the same command again continues it")
+    flag("--url", help="of a running service (default: start one for this job)")
+    flag("--model", metavar="M", help=f"to start (default: {DEFAULT_MODEL}), or to use of those at --url")
+    flag("--api-key", metavar="KEY", help="of the service (default: $GEMMA_SERVE_API_KEY)")
+    flag("--max-tokens", type=_positive, metavar="N", help="the longest reply")
+    flag("--system", metavar="TEXT", help="a system message for every row")
+    flag("--template", default="{prompt}", metavar="TEXT", help="the prompt, with {column} for a row's cell")
+    flag("--schema", type=Path, metavar="FILE", help="a JSON schema that every reply must follow")
+    flag("--retry", action="store_true", help="redo only the failed and cut-off rows of a finished job")
+    flag("--concurrency", type=_positive, default=128, metavar="N", help="requests at once (default: 128)")
+    flag("--encoding", metavar="NAME", help="of INPUT, if it is neither UTF-8 nor UTF-16")
+
+
+def run(args: argparse.Namespace) -> None:
+    try:
+        with _signals_interrupt():
+            tally = _run(args)
+    except JobError as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"cannot use {error.filename or args.output}: {error.strerror}") from None
+    except KeyboardInterrupt:
+        say("Stopped. The same command goes on from here.")
+        raise SystemExit(_INTERRUPTED) from None
+    say(
+        f"{args.output} has {tally.total()} rows: {tally['answered']} answered, "
+        f"{tally['cut off']} cut off, {tally['failed']} failed."
+    )
+    if tally["cut off"] or tally["failed"]:
+        say("To redo only those, add --retry" + (" and a larger --max-tokens." if tally["cut off"] else "."))
+    if tally["failed"]:
+        raise SystemExit(_SOME_ROWS_FAILED)
+
+
+def _run(args: argparse.Namespace) -> Counter[Outcome]:
+    recipe = Recipe(args.template, args.system, _read_schema(args.schema), args.max_tokens)
+    if not recipe.columns:
+        raise UsageError("--template names no column: put one in braces, as in 'Translate: {text}'")
+    key = (args.api_key or os.environ.get("GEMMA_SERVE_API_KEY", "")).strip()
+    if not key.isprintable():
+        raise UsageError("the API key has a line break or a control character in it: give one key")
+    source = Source(args.input, recipe, args.encoding)
+    if args.url:
+        if not args.url.startswith(("http://", "https://")):
+            raise UsageError("--url must start with http:// or https://, as in http://127.0.0.1:8000")
+        settings, model = None, asyncio.run(_served_model(Service(args.url, key), args.model))
+    else:
+        settings = _own_settings(args.model)
+        model = settings.models[0].served_name
+    with claim(args.output, identify(source, recipe, model), ("max_tokens",) if args.retry else ()) as output:
+        tally = output.tally()
+        done, total = tally.total(), source.count
+        if args.retry:
+            if done < total:
+                raise UsageError(f"{args.output} has {done} of {total} rows: finish it without --retry first")
+            done, total = 0, total - tally["answered"]
+            limit = args.max_tokens or output.job["max_tokens"]
+            recipe = replace(recipe, max_tokens=limit, raises_limits=bool(args.max_tokens))
+        if done == total:
+            return tally
+        with (
+            _own_service(settings) if settings else nullcontext(args.url) as url,
+            # Rows finish in bursts, so the time left comes from the whole run's average.
+            tqdm(total=total, initial=done, unit="row", smoothing=0, disable=None) as bar,
+        ):
+            service = Service(url, key)
+            asyncio.run(run_job(source, recipe, output, service, args.concurrency, args.retry, bar.update))
+        return output.tally()
+
+
+async def _served_model(service: Service, wanted: str | None) -> str:
+    async with service:
+        return await service.choose_model(wanted)
+
+
+def _own_settings(name: str | None) -> Settings:
+    settings = read_settings(argparse.Namespace(**({"model": name} if name else {})))
+    model, _ = prepare_model(settings.models[0], may_fall_back=not name)
+    return settings.model_copy(update={"models": [model]})
+
+
+@contextmanager
+def _own_service(settings: Settings) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = Address(host="127.0.0.1", port=probe.getsockname()[1])
+    say("Starting Ray, then loading and compiling the model ...")
+    with LocalCluster("serve_app.app:build", settings.model_copy(update={"listen": address})) as cluster:
+        next(stage for stage in cluster.stages() if stage == "ready")
+        _wait_until_healthy(address)
+        yield f"http://{address.host}:{address.port}"
+
+
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        for number in before:
+            signal.signal(number, signal.SIG_IGN)  # a second signal must not interrupt the cleaning up
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise KeyboardInterrupt from None
+        loop.call_soon_threadsafe(signal.default_int_handler, signal.SIGINT, None)  # between tasks' steps
+
+    before = {n: signal.getsignal(n) for n in _STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+    for number in before:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _read_schema(path: Path | None) -> dict[str, Any] | None:
+    if path is None:
+        return None
+    try:
+        schema = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"--schema {path} is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise UsageError(f'--schema {path} must hold an object, such as {{"type": "object"}}')
+    return schema
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
