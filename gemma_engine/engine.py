@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, overload
 
 from gemma_engine import speculation
@@ -10,6 +11,7 @@ from gemma_engine.errors import RequestError
 from gemma_engine.generation import Generation, generate
 from gemma_engine.loading import LoadedModel, load_model
 from gemma_engine.reply import Reply
+from gemma_engine.sampling.constraint import Constraint
 from gemma_engine.scheduler import Scheduler
 from gemma_engine.spec import EngineOptions, EngineStats, Request, TokenEvent
 
@@ -24,6 +26,8 @@ class Engine:
         self._cache = CacheManager(model.layout, options.step_tokens, options.prefix_cache)
         self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens)
         self._replies: dict[str, Reply] = {}
+        self._compiler = ThreadPoolExecutor(2, "grammar")  # so that no step waits for a grammar
+        self._compiling: dict[str, Future[Constraint]] = {}
 
     @classmethod
     def load(cls, model: str, **options: Any) -> Engine:
@@ -39,7 +43,7 @@ class Engine:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._scheduler.running),
-            waiting=len(self._scheduler.waiting),
+            waiting=len(self._replies) - len(self._scheduler.running),
             pages=sum(pool.size for pool in self._cache.pools),
             free_pages=sum(pool.free for pool in self._cache.pools),
             preemptions=self._scheduler.preemptions,
@@ -53,18 +57,25 @@ class Engine:
     def add(self, request: Request) -> None:
         if request.id in self._replies:
             raise RequestError(f"request {request.id!r} is already running")
-        self.card.check_prompt(
-            request.prompt + request.generated, request.max_tokens - len(request.generated)
-        )
+        self.card.check(request)
         reply = self._replies[request.id] = Reply(request, self.card.stop_tokens)
-        self._scheduler.add(reply.sequence)
+        if request.grammar:
+            arguments = self._model.grammar_vocabulary, request.grammar, request.generated
+            self._compiling[request.id] = self._compiler.submit(Constraint, *arguments)
+        else:
+            self._scheduler.add(reply.sequence)
 
     def abort(self, request_id: str) -> None:
-        if reply := self._replies.pop(request_id, None):
+        reply = self._replies.pop(request_id, None)
+        if compilation := self._compiling.pop(request_id, None):
+            compilation.cancel()
+        elif reply:
             self._scheduler.remove(reply.sequence)
 
     def step(self) -> list[TokenEvent]:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
+        if self._compiling:
+            self._schedule_compiled()
         if self._speculates:
             self._draft()
         chunks = self._scheduler.schedule()
@@ -73,9 +84,7 @@ class Engine:
         hidden = self._model.runner.run(chunks)
 
         rows = [(self._replies[c.sequence.id], position) for c in chunks for position in c.read_positions]
-        scored = self._model.head.score(
-            hidden, [reply.needs_all_logits(position) for reply, position in rows]
-        )
+        scored = self._model.head.score(hidden, [reply.want(position) for reply, position in rows])
         for (reply, position), scores in zip(rows, scored, strict=True):
             reply.read(position, scores)
 
@@ -88,11 +97,18 @@ class Engine:
                     self.abort(event.request_id)
         return events
 
+    def _schedule_compiled(self) -> None:
+        if len(self._compiling) == len(self._replies):  # nothing else to do
+            wait(self._compiling.values(), timeout=0.01, return_when=FIRST_COMPLETED)
+        for request_id in [id for id, compilation in self._compiling.items() if compilation.done()]:
+            reply = self._replies[request_id]
+            reply.constraint = self._compiling.pop(request_id).result()
+            self._scheduler.add(reply.sequence)
+
     def _draft(self) -> None:
         for sequence in self._scheduler.running:
             share = speculation.SPARE_ROWS // len(self._replies)
-            limit = min(share, self._replies[sequence.id].remaining) - 1
-            if limit > 0 and sequence.computed == len(sequence.tokens) - 1:
+            if (limit := min(share - 1, self._replies[sequence.id].most_drafts)) > 0:
                 sequence.drafts = speculation.draft(sequence.tokens, limit)
 
     @overload

@@ -6,6 +6,8 @@ import os
 from typing import NamedTuple
 
 import jax
+import llguidance
+import numpy as np
 
 from gemma_engine import __version__, kernels
 from gemma_engine.cache.layout import CacheLayout
@@ -17,6 +19,7 @@ from gemma_engine.model.runner import Runner
 from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
+from gemma_engine.sampling.constraint import grammar_vocabulary
 from gemma_engine.spec import EngineOptions, ModelCard
 
 logger = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ class LoadedModel(NamedTuple):
     ops: Ops
     runner: Runner
     head: Head
+    grammar_vocabulary: llguidance.LLTokenizer
 
 
 def load_model(model: str, options: EngineOptions) -> LoadedModel:
@@ -42,7 +46,18 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     packed = load_weights(checkpoint, options.precision, physical_cores()[0].numa_node)
     screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
 
-    identity = (__version__, ops.name, screened, packed.digest, tokenizer.digest, config)
+    # All that could give the same request another answer.
+    identity = (
+        (__version__, np.__version__, llguidance.__version__, ops.name, screened),
+        (
+            packed.digest,
+            tokenizer.digest,
+            config,
+            layout.context,
+            checkpoint.sampling,
+            sorted(checkpoint.stop_tokens),
+        ),
+    )
     card = ModelCard(
         tokenizer=tokenizer,
         vocab_size=config.vocab_size,
@@ -56,13 +71,10 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
         weights = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
-        return LoadedModel(
-            card,
-            layout,
-            ops,
-            Runner(config, weights, ops, layout, options),
-            Head(config, weights, ops, screened),
-        )
+        runner, head = Runner(config, weights, ops, layout, options), Head(config, weights, ops, screened)
+    # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
+    vocabulary = grammar_vocabulary(tokenizer, config.vocab_size, checkpoint.stop_tokens or {0})
+    return LoadedModel(card, layout, ops, runner, head, vocabulary)
 
 
 def _start_ops(options: EngineOptions) -> Ops:

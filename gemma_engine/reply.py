@@ -1,7 +1,11 @@
 """One request inside the engine: turns the scores of its positions into tokens, logprobs and an ending."""
 
+import numpy as np
+
 from gemma_engine.cache.sequence import Sequence
-from gemma_engine.sampling import Scores, draw, fits_shortlist, uniform
+from gemma_engine.model.head import Want
+from gemma_engine.sampling import Scores, adjustments, draw, fits_shortlist, uniform
+from gemma_engine.sampling.constraint import Constraint
 from gemma_engine.spec import Logprob, Request, TokenEvent
 
 
@@ -9,9 +13,11 @@ class Reply:
     def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
         tokens = request.prompt + request.generated
         read_from = 0 if request.prompt_logprobs else len(tokens) - 1
-        self.sequence = Sequence(request.id, tokens, read_from, request.priority)
+        self.sequence = Sequence(request.id, tokens, read_from, request.priority, request.cache_scope)
+        self.constraint: Constraint | None = None
         self._request = request
         self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
+        self._adjustments = adjustments(request, sorted(self._stop_tokens))
         self._event = TokenEvent(request.id)
         self._draft_failed = False
 
@@ -19,18 +25,26 @@ class Reply:
     def remaining(self) -> int:
         return len(self._request.prompt) + self._request.max_tokens - len(self.sequence.tokens)
 
-    def needs_all_logits(self, position: int) -> bool:
+    @property
+    def most_drafts(self) -> int:
+        """A grammar's mask is known for the next position only."""
+        decoding = self.sequence.computed == len(self.sequence.tokens) - 1
+        return self.remaining - 1 if decoding and not self.constraint else 0
+
+    def want(self, position: int) -> Want:
         request = self._request
-        scores_prompt = position + 1 < len(request.prompt)
-        return scores_prompt or request.logprobs is not None or not fits_shortlist(request.sampling)
+        reports = position + 1 < len(request.prompt) or request.logprobs is not None
+        all_logits = reports or bool(self._adjustments) or not fits_shortlist(request.sampling)
+        return Want(all_logits, self.constraint.allowed if self.constraint else None)
 
     def read(self, position: int, scores: Scores) -> None:
         """Take the scores that follow `position`. A step's positions come in order."""
         if self._event.finish_reason or self._draft_failed:
             return
-        if not scores.are_finite():
-            self._event.finish_reason = "error"
-            self._event.error = f"the model's logits at position {position} are not finite"
+        if self.constraint and self.constraint.error:
+            self._fail(f"the grammar could not be applied: {self.constraint.error}")
+        elif not scores.are_finite():
+            self._fail(f"the model's logits at position {position} are not finite")
         elif position + 1 < len(self._request.prompt):
             self._event.prompt_logprobs.append(self._logprob(scores, self._request.prompt[position + 1]))
         elif position + 1 == len(self.sequence.tokens):
@@ -48,7 +62,7 @@ class Reply:
     def _extend(self, position: int, scores: Scores) -> None:
         request, sequence, event = self._request, self.sequence, self._event
         if self.remaining > 0:
-            token = draw(scores, request.sampling, uniform(request.seed, position))
+            token = draw(self._adjusted(scores), request.sampling, uniform(request.seed, position))
             # The next row was computed from the draft, so it counts only if the draft was right.
             self._draft_failed = sequence.drafts[len(event.tokens) :][:1] != [token]
             sequence.tokens.append(token)
@@ -57,8 +71,24 @@ class Reply:
                 event.logprobs.append(self._logprob(scores, token))
             if token in self._stop_tokens:
                 event.finish_reason = "stop"
+            elif self.constraint:
+                self.constraint.advance([token])
         if self.remaining <= 0 and not event.finish_reason:
             event.finish_reason = "length"
+
+    def _adjusted(self, scores: Scores) -> Scores:
+        if scores.tokens is not None or not (self._adjustments or self.constraint):
+            return scores  # a shortlist is masked already
+        logits = scores.logits.copy()
+        for adjust in self._adjustments:
+            adjust(logits, np.array(self.sequence.tokens))
+        if self.constraint:
+            bits = np.unpackbits(self.constraint.allowed.view(np.uint8), count=len(logits), bitorder="little")
+            logits[bits == 0] = -np.inf
+        return Scores(logits)
+
+    def _fail(self, reason: str) -> None:
+        self._event.finish_reason, self._event.error = "error", reason
 
     def _logprob(self, scores: Scores, token: int) -> Logprob:
         return scores.logprob(token, self._request.logprobs or 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -56,14 +57,25 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
+    min_p: float = 0.0  # relative to the likeliest token
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.temperature) and self.temperature >= 0):
             raise RequestError(f"temperature must be 0 or more, not {self.temperature}", "temperature")
         if self.top_k < 0:
             raise RequestError(f"top_k must be 0 (off) or more, not {self.top_k}", "top_k")
-        if not 0 <= self.top_p <= 1:
-            raise RequestError(f"top_p must be between 0 and 1, not {self.top_p}", "top_p")
+        for name, value in (("top_p", self.top_p), ("min_p", self.min_p)):
+            if not 0 <= value <= 1:
+                raise RequestError(f"{name} must be between 0 and 1, not {value}", name)
+
+
+@dataclass(frozen=True)
+class Penalties:
+    presence: float = 0.0  # taken from the logit of each token that the reply has used
+    frequency: float = 0.0  # and this, for each time
+    repetition: float = (
+        1.0  # divides the logit of each token in the prompt or reply; multiplies it if negative
+    )
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,11 @@ class Request:
     sampling: Sampling = Sampling()
     seed: int = 0
     ignore_eos: bool = False
+    min_tokens: int = 0  # no stop token is drawn before this many others
+    penalties: Penalties = Penalties()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str | None = None  # in llguidance's format; a stop token can come only where it is satisfied
+    cache_scope: bytes = b""  # prefixes are shared only within one scope
     logprobs: int | None = None  # report each new token's logprob, with this many alternatives
     prompt_logprobs: bool = False  # and the same for prompt[1:]
     generated: tuple[int, ...] = ()  # what an earlier attempt produced; the reply goes on after it
@@ -167,8 +184,21 @@ class ModelCard:
                 "prompt",
                 "context_length_exceeded",
             )
-        for token in (min(prompt), max(prompt)):
+        self.check_tokens(prompt, "prompt")
+
+    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocab_size:
                 raise RequestError(
-                    f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})", "prompt"
+                    f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})", param
                 )
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` unless this model can run the request."""
+        self.check_prompt(request.prompt + request.generated, request.max_tokens - len(request.generated))
+        self.check_tokens([token for token, _ in request.logit_bias], "logit_bias")
+        if request.grammar and not self.stop_tokens:
+            raise RequestError("this model has no stop token, so it cannot end a structured reply")
+        for name in ("ignore_eos", "min_tokens"):
+            if request.grammar and getattr(request, name):
+                raise RequestError(f"{name} cannot be combined with structured output or tools", name)

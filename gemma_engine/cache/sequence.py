@@ -18,7 +18,9 @@ class PageTables(NamedTuple):
 
 
 class Sequence:
-    def __init__(self, id: str, tokens: Iterable[int], read_from: int, priority: int = 0) -> None:
+    def __init__(
+        self, id: str, tokens: Iterable[int], read_from: int, priority: int = 0, scope: bytes = b""
+    ) -> None:
         self.id = id
         self.priority = priority
         self.tokens = array("i", tokens)
@@ -27,6 +29,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.cached_tokens: int | None = None  # what the prefix cache supplied at its first admission
         self.pages = PageTables(array("i"), array("i"))
+        self._scope = scope
         self._keys: list[bytes] = []
 
     def page_key(self, index: int) -> bytes:
@@ -34,6 +37,6 @@ class Sequence:
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_TOKENS
             content = self.tokens[start : start + PAGE_TOKENS].tobytes()
-            before = self._keys[-1] if self._keys else b""
+            before = self._keys[-1] if self._keys else hashlib.blake2b(self._scope).digest()
             self._keys.append(hashlib.blake2b(before + content, digest_size=16).digest())
         return self._keys[index]

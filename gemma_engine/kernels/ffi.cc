@@ -16,6 +16,7 @@ namespace ffi = xla::ffi;
 using Int = ffi::BufferR0<ffi::S32>;
 using Ints = ffi::BufferR1<ffi::S32>;
 using IntTable = ffi::BufferR2<ffi::S32>;
+using BitTable = ffi::BufferR2<ffi::U16>;
 using FloatTable = ffi::BufferR2<ffi::F32>;
 using FloatTables = ffi::BufferR3<ffi::F32>;
 using PageTables = ffi::BufferR3<ffi::S32>;
@@ -104,16 +105,16 @@ void gated_linear_op(FloatTable x, Packed stack, Int layer, Int count, bool gelu
                rows(*out, count, weights.outputs() / 2));
 }
 
-void best_tokens_op(FloatTable x, Packed head, Packed screen, Int count, int32_t vocab_size, int32_t rescored,
+void best_tokens_op(FloatTable x, Packed head, Packed screen, BitTable allowed, Int count, int32_t rescored,
                     Out<IntTable> tokens, Out<FloatTable> logits) {
   const Matrix exact = matrix(head, 0), rough = matrix(screen, 0);
   const int kept = size(*logits, 1);
   require(exact.panels == rough.panels && exact.blocks == rough.blocks, "the screen does not match the head");
-  require(size(*tokens, 1) == kept && 0 < kept && kept <= rescored && kept <= vocab_size,
+  require(size(allowed, 1) == exact.panels, "the mask does not match the head");
+  require(size(*tokens, 1) == kept && 0 < kept && kept <= rescored && kept <= exact.outputs(),
           "the number of tokens to keep is out of range");
-  index(exact.outputs() - vocab_size, kPanel, "padding of the vocabulary");
-  best_tokens(rows(x, count, exact.inputs()), exact, rough, vocab_size, rescored, rows(*tokens, count),
-              rows(*logits, count));
+  best_tokens(rows(x, count, exact.inputs()), exact, rough, rows(allowed, count), rescored,
+              rows(*tokens, count), rows(*logits, count));
 }
 
 void rms_norm_op(FloatTable x, FloatTable gains, Int layer, Int count, float eps, Out<FloatTable> out) {
@@ -221,8 +222,8 @@ auto takes(Binding&& binding = ffi::Ffi::Bind()) {
 GEMMA_OP(embed, (takes<Packed, Ints, Int>().Attr<float>("scale").Ret<FloatTable>()))
 GEMMA_OP(linear, (takes<FloatTable, Packed, Int, Int>().Ret<FloatTable>()))
 GEMMA_OP(gated_linear, (takes<FloatTable, Packed, Int, Int>().Attr<bool>("gelu").Ret<FloatTable>()))
-GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, Int>()
-    .Attr<int32_t>("vocab_size").Attr<int32_t>("rescored").Ret<IntTable>().Ret<FloatTable>()))
+GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, BitTable, Int>()
+    .Attr<int32_t>("rescored").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(rms_norm, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(add_residual, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(rotations, (takes<Ints, FloatTable, Int>().Ret<FloatTables>()))

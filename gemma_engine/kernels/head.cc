@@ -45,14 +45,15 @@ void keep_best(Ranked* all, int count, int kept) {
   std::nth_element(all, all + kept - 1, all + held, std::greater<>());
 }
 
-void mask_padding(float* logits, int panel, int vocab_size) {
-  for (int lane = std::max(0, vocab_size - panel * kPanel); lane < kPanel; ++lane) logits[lane] = -kInfinity;
+void mask(float* logits, uint16_t allowed) {
+  if (allowed == 0xffff) return;
+  for (int lane = 0; lane < kPanel; ++lane) logits[lane] = allowed >> lane & 1 ? logits[lane] : -kInfinity;
 }
 
 }  // namespace
 
-void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, int vocab_size, int rescored,
-                 RowsOf<int32_t> tokens, Rows logits) {
+void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, RowsOf<const uint16_t> allowed,
+                 int rescored, RowsOf<int32_t> tokens, Rows logits) {
   thread_local Scratch quantised_input, peak_memory, candidate_memory;
   rescored = std::min(rescored, head.panels);
 
@@ -62,9 +63,11 @@ void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, int voca
   const Product rough(x, screen, quantised_input);
   for_panels_and_rows(screen.panels, x.count, [&](int panel, int first, int count) {
     alignas(64) float sums[kProductRows * kPanel];
-    rough.multiply(panel, first, count, sums);
+    int wanted = 0;
+    for (int row = 0; row < count && !wanted; ++row) wanted = allowed[first + row][panel];
+    if (wanted) rough.multiply(panel, first, count, sums);
     for (int row = 0; row < count; ++row) {
-      mask_padding(sums + row * kPanel, panel, vocab_size);
+      mask(sums + row * kPanel, allowed[first + row][panel]);
       peaks[first + row][panel] = Ranked(largest(Vec::load(sums + row * kPanel)), panel);
     }
   });
@@ -76,8 +79,8 @@ void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, int voca
   parallel_for(x.count * rescored, [&](int task) {
     const int row = task / rescored, slot = task % rescored, panel = peaks[row][slot].index();
     alignas(64) float sums[kPanel];
-    exact.multiply(panel, row, 1, sums);
-    mask_padding(sums, panel, vocab_size);
+    if (allowed[row][panel]) exact.multiply(panel, row, 1, sums);
+    mask(sums, allowed[row][panel]);
     for (int lane = 0; lane < kPanel; ++lane) {
       candidates[row][slot * kPanel + lane] = Ranked(sums[lane], panel * kPanel + lane);
     }

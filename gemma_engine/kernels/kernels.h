@@ -55,10 +55,11 @@ void gated_linear(ConstRows x, const Matrix& weights, Activation activation, Row
 
 // head.cc
 
-// The `logits.width` best tokens of each row, best first and ties by id. `screen` ranks the panels of
-// `head`, and the best `rescored` are computed exactly. With `head` as its own screen nothing is lost.
-void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, int vocab_size, int rescored,
-                 RowsOf<int32_t> tokens, Rows logits);
+// The `logits.width` best allowed tokens of each row, best first and ties by id; past the last, -infinity.
+// `allowed` has a word for each panel and a bit for each token. `screen` ranks the panels of `head`, and the
+// best `rescored` are computed exactly. With `head` as its own screen nothing is lost.
+void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, RowsOf<const uint16_t> allowed,
+                 int rescored, RowsOf<int32_t> tokens, Rows logits);
 
 // rowwise.cc
 

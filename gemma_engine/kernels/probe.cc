@@ -60,8 +60,11 @@ class Probe {
       keep(out);
     }
     std::vector<int32_t> tokens(rows * best);
+    std::vector<uint16_t> allowed(rows * panels, 0xffff);
+    allowed[0] = 0;
+    allowed[1] = 0x0f0f;
     out = random_table(rows, best);
-    best_tokens(x.rows(), weights, weights, weights.outputs() - 5, best, {tokens.data(), rows, best},
+    best_tokens(x.rows(), weights, weights, {allowed.data(), rows, panels}, best, {tokens.data(), rows, best},
                 out.rows());
     keep(out);
     for (int32_t& token : tokens) token = random_() % weights.outputs();

@@ -1,12 +1,13 @@
 """The output head: a row's few best tokens where they are enough, and all its logits where they are not."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
+from gemma_engine.model.buffers import aligned_zeros
 from gemma_engine.ops import Ops, Site
 from gemma_engine.sampling import SHORTLIST, Scores
 from gemma_engine.spec import ModelConfig
@@ -14,39 +15,54 @@ from gemma_engine.spec import ModelConfig
 ROWS_AT_ONCE = 32  # all the logits of one Gemma row are 1 MiB, and a prompt may want thousands
 
 
+class Want(NamedTuple):
+    """What one row needs of the head."""
+
+    all_logits: bool
+    allowed: np.ndarray | None = None  # for a shortlist: a bit for each token that may be on it
+
+
 class Head:
     def __init__(self, config: ModelConfig, weights: dict[str, Array], ops: Ops, screened: bool) -> None:
         self._vocab_size = config.vocab_size
-        self._weights = (
-            weights["embedding" if config.tied_head else "head"],
-            weights.get("screen") if screened else None,
+        self._head = weights["embedding" if config.tied_head else "head"]
+        self._screen = weights["screen"] if screened else None
+        panels = self._head.shape[1]
+        self._real_tokens = np.packbits(np.arange(16 * panels) < config.vocab_size, bitorder="little").view(
+            np.uint16
         )
-        self._input = np.zeros((ROWS_AT_ONCE, config.width), np.float32)
+        self._input = aligned_zeros((ROWS_AT_ONCE, config.width), np.float32)
+        self._allowed = aligned_zeros((ROWS_AT_ONCE, panels), np.uint16)
 
-        def shortlist(x: Array, rows: Array, head: Array, screen: Array | None) -> tuple[Array, Array]:
-            count = min(SHORTLIST, config.vocab_size)
-            return ops.best_tokens(x, head, screen, rows, count=count, vocab_size=config.vocab_size)
+        count, rows = min(SHORTLIST, config.vocab_size), np.int32(0)
+        shortlist = jax.jit(lambda *arguments: ops.best_tokens(*arguments, count=count))
+        self._shortlist = shortlist.lower(
+            self._input, self._head, self._screen, self._allowed, rows
+        ).compile()
+        project = jax.jit(lambda x, head, rows: ops.linear(x, head, Site(0, rows)))
+        self._project = project.lower(self._input, self._head, rows).compile()
 
-        def all_logits(x: Array, rows: Array, head: Array, _: Array | None) -> Array:
-            return ops.linear(x, head, Site(0, rows))
-
-        self._shortlist, self._all_logits = (
-            jax.jit(function).lower(self._input, np.int32(0), *self._weights).compile()
-            for function in (shortlist, all_logits)
-        )
-
-    def score(self, hidden: np.ndarray, needs_all_logits: list[bool]) -> Iterator[Scores]:
+    def score(self, hidden: np.ndarray, wants: Sequence[Want]) -> Iterator[Scores]:
         """One `Scores` for each row, computed as they are taken."""
-        whole = np.array(needs_all_logits, bool)
-        full = (
-            Scores(logits[: self._vocab_size]) for (logits,) in self._map(self._all_logits, hidden[whole])
-        )
-        short = (Scores(logits, tokens) for tokens, logits in self._map(self._shortlist, hidden[~whole]))
-        return (next(full if needs_all else short) for needs_all in needs_all_logits)
+        whole = np.array([want.all_logits for want in wants], bool)
+        full = self._all_logits(hidden[whole])
+        short = self._shortlists(hidden[~whole], [want.allowed for want in wants if not want.all_logits])
+        return (next(full if want.all_logits else short) for want in wants)
 
-    def _map(self, program: Callable[..., Any], hidden: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    def _all_logits(self, hidden: np.ndarray) -> Iterator[Scores]:
+        for _, rows in self._load(hidden):
+            logits = np.asarray(self._project(self._input, self._head, rows))
+            yield from map(Scores, logits[:rows, : self._vocab_size])
+
+    def _shortlists(self, hidden: np.ndarray, allowed: list[np.ndarray | None]) -> Iterator[Scores]:
+        for first, rows in self._load(hidden):
+            for bits, mask in zip(self._allowed, allowed[first : first + rows], strict=False):
+                bits[:] = self._real_tokens if mask is None else mask[: len(bits)]
+            tokens, logits = self._shortlist(self._input, self._head, self._screen, self._allowed, rows)
+            yield from map(Scores, np.asarray(logits)[:rows], np.asarray(tokens))
+
+    def _load(self, hidden: np.ndarray) -> Iterator[tuple[int, np.int32]]:
         for first in range(0, len(hidden), ROWS_AT_ONCE):
             rows = min(ROWS_AT_ONCE, len(hidden) - first)
             self._input[:rows] = hidden[first : first + rows]
-            results = jax.tree.leaves(program(self._input, np.int32(rows), *self._weights))
-            yield from zip(*[np.asarray(result)[:rows] for result in results], strict=True)
+            yield first, np.int32(rows)

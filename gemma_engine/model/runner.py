@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from gemma_engine.cache.layout import CacheLayout, pages_for
+from gemma_engine.model.buffers import aligned_zeros
 from gemma_engine.model.decoder import Decoder, decoder_variables
 from gemma_engine.ops import Batch, Ops, Pools
 from gemma_engine.scheduler import Chunk
@@ -26,7 +27,7 @@ class Runner:
     ) -> None:
         self._variables = decoder_variables(weights)
         self._pools = Pools(*(jnp.zeros(shape, jnp.float16) for shape in layout.pool_shapes(config)))
-        self._page_tables = _aligned_zeros((2, options.max_batch, pages_for(layout.context)))
+        self._page_tables = aligned_zeros((2, options.max_batch, pages_for(layout.context)), np.int32)
         step = jax.jit(Decoder(config, ops).apply, donate_argnums=2)
         self.programs = {
             size: step.lower(self._variables, self._batch([], size), self._pools).compile()
@@ -53,11 +54,3 @@ class Runner:
         columns = np.zeros((3, size), np.int32)
         columns[:, : len(rows)] = rows.T
         return Batch._make([*columns, self._page_tables, np.int32(len(rows)), np.int32(len(read))])
-
-
-def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """JAX copies an argument unless it starts on a 64-byte boundary."""
-    size = int(np.prod(shape))
-    spare = np.zeros(size + 16, np.int32)
-    start = -spare.ctypes.data % 64 // 4
-    return spare[start : start + size].reshape(shape)

@@ -79,6 +79,9 @@ class Ops(Protocol):
         """Cache the batch's keys and values, then attend for `at.rows`. `at.layer` counts within a pool."""
 
     def best_tokens(
-        self, x: Array, head: Array, screen: Array | None, rows: Array | int, *, count: int, vocab_size: int
+        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int
     ) -> tuple[Array, Array]:
-        """Ids and exact logits, best first. A screen finds them sooner, but may miss one near the end."""
+        """Ids and exact logits, best first, of the tokens whose bit is set in `allowed`, uint16 [T, V / 16].
+
+        A screen finds them sooner, but may miss one near the end.
+        """

@@ -102,10 +102,10 @@ class NativeOps:
         return attended, Pools(*written)
 
     def best_tokens(
-        self, x: Array, head: Array, screen: Array | None, rows: Array | int, *, count: int, vocab_size: int
+        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int
     ) -> tuple[Array, Array]:
         screen, rescored = (head, count) if screen is None else (screen, RESCORED_PANELS)
         kernel = self._kernel(
             "best_tokens", (ShapeDtypeStruct((len(x), count), jnp.int32), _floats(len(x), count))
         )
-        return kernel(x, head, screen, rows, vocab_size=np.int32(vocab_size), rescored=np.int32(rescored))
+        return kernel(x, head, screen, allowed, rows, rescored=np.int32(rescored))

@@ -139,9 +139,10 @@ class ReferenceOps:
         return (weighted / total).reshape(len(qkv), -1), pools
 
     def best_tokens(
-        self, x: Array, head: Array, screen: Array | None, rows: Array | int, *, count: int, vocab_size: int
+        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int
     ) -> tuple[Array, Array]:
-        logits, tokens = lax.top_k(self.linear(x, head, Site(0, rows))[:, :vocab_size], count)
+        bits = (allowed[..., None] >> jnp.arange(16) & 1).reshape(len(x), -1)
+        logits, tokens = lax.top_k(jnp.where(bits, self.linear(x, head, Site(0, rows)), -jnp.inf), count)
         return tokens, logits
 
 

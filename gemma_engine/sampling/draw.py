@@ -1,4 +1,4 @@
-"""Temperature, then top-k, then top-p, as in transformers."""
+"""Temperature, then top-k, then top-p, then min-p, as in transformers."""
 
 import hashlib
 
@@ -29,14 +29,13 @@ def draw(scores: Scores, sampling: Sampling, chance: float) -> int:
     else:
         weights = _weights(scores.logits, sampling.temperature)
         if sampling.top_p == 1:
-            return _pick(weights.cumsum(), chance)
+            return _pick(weights, sampling.min_p, chance)
         # Sort only what can be in the nucleus: together, the lighter tokens weigh less than 1 - top_p.
         total = weights.sum()
         tokens, _ = scores.best(int(np.count_nonzero(weights >= (1 - sampling.top_p) * total / len(weights))))
         weights = weights[tokens]
-    cumulative = weights.cumsum()
-    nucleus = cumulative[: cumulative.searchsorted(sampling.top_p * total) + 1]
-    return int(tokens[_pick(nucleus, chance)])
+    nucleus = weights[: weights.cumsum().searchsorted(sampling.top_p * total) + 1]
+    return int(tokens[_pick(nucleus, sampling.min_p, chance)])
 
 
 def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
@@ -44,5 +43,7 @@ def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
     return np.exp((logits - logits.max()).astype(np.float64) / max(temperature, 1e-30))
 
 
-def _pick(cumulative: np.ndarray, chance: float) -> int:
+def _pick(weights: np.ndarray, lightest: float, chance: float) -> int:
+    """The best token weighs 1."""
+    cumulative = (np.where(weights >= lightest, weights, 0) if lightest else weights).cumsum()
     return int(cumulative[:-1].searchsorted(chance * cumulative[-1], side="right"))

@@ -14,7 +14,8 @@ class Scores(NamedTuple):
     tokens: np.ndarray | None = None  # a shortlist's ids, best first; None when `logits` is the vocabulary
 
     def are_finite(self) -> bool:
-        return bool(np.isfinite(self.logits).all())
+        """NaN spreads through `max`. Minus infinity is a masked token, and fine unless they all are."""
+        return bool(np.isfinite(self.logits.max()))
 
     def best(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and logits, best first. Ties go to the lower id, as they do in a shortlist."""

@@ -27,6 +27,7 @@ class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, bos_token: int | None, chat_format: ChatFormat | None) -> None:
         self.bos_token = bos_token  # the id that a prompt must start with, if the model has one
         self.max_token_bytes = vocabulary.max_token_bytes
+        self.special_tokens = frozenset(vocabulary.specials.values())
         self.digest = hashlib.sha256(repr((vocabulary.digest, bos_token, chat_format)).encode()).hexdigest()
         self._vocabulary = vocabulary
         self._chat_format = chat_format
@@ -45,16 +46,18 @@ class Tokenizer:
             return Prompt((self.bos_token, *tokens), supplied=1)
         return Prompt(tokens, supplied=0)
 
-    def encode_chat(self, messages: Sequence[Message]) -> tuple[int, ...]:
-        """Encode a conversation up to the assistant's opening. A message cannot forge a special token."""
+    def encode_chat(self, messages: Sequence[Message], reply_so_far: str = "") -> tuple[int, ...]:
+        """Encode a conversation up to where the assistant goes on. No message can forge a special token."""
         if self._chat_format is None:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or an instruction-tuned model",
                 "messages",
+                "no_chat_template",
             )
         if not messages:
             raise RequestError("messages must hold at least one message", "messages")
         text = self._chat_format.render([self._mask(message) for message in messages])
+        text += self._mask(Message("assistant", reply_so_far)).content
         if MASK not in text:
             return tuple(self._vocabulary.encode(text))
         spans = self._vocabulary.special_pattern.split(text)

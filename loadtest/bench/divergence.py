@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from gemma_engine.loading import load_model
+from gemma_engine.model.head import Want
 from loadtest.bench.forward import OPTIONS, hidden_states
 
 FLOOR = -16  # llama-perplexity saves nothing below this log-probability, and leaves it out of its sum
@@ -30,7 +31,9 @@ def our_divergence(source: Path, saved: Path) -> float:
         if model.card.tokenizer.bos_token is not None:
             tokens[0] = model.card.tokenizer.bos_token
         hidden = hidden_states(model, tokens)[context // 2 : -1]
-        for scores, base in zip(model.head.score(hidden, [True] * len(hidden)), rows, strict=True):
+        for scores, base in zip(
+            model.head.score(hidden, [Want(all_logits=True)] * len(hidden)), rows, strict=True
+        ):
             log_p = base["scale"] * base["steps"][:vocab_size].astype(np.float32) + base["lowest"]
             log_q = scores.logits - scores.logits[0] + scores.logprob(0, 0).value
             divergences.append(np.sum(np.exp(log_p) * (log_p - log_q), where=log_p > FLOOR, dtype=np.float64))

@@ -43,7 +43,8 @@ def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
 
     @jax.jit
     def best(x: jax.Array, head: jax.Array, screen: jax.Array | None) -> Any:
-        return ops.best_tokens(x, head, screen, len(x), count=64, vocab_size=config.vocab_size)
+        allowed = jnp.full((len(x), head.shape[1]), 0xFFFF, jnp.uint16)
+        return ops.best_tokens(x, head, screen, allowed, len(x), count=64)
 
     for rows in (1, 4, 16, 256):
         x = _normal(rows, config.width)

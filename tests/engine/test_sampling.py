@@ -21,6 +21,8 @@ SCORES = Scores(np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32)) + 7)
         (Sampling(top_k=2), [0, 4, 0, 3]),
         (Sampling(top_k=100), [1, 4, 2, 3]),
         (Sampling(top_p=0.75), [0, 4, 2, 3]),
+        (Sampling(min_p=0.6), [0, 4, 0, 3]),
+        (Sampling(temperature=0.5, top_k=3, min_p=0.2), [0, 16, 4, 9]),
         (Sampling(top_p=0), [0, 1, 0, 0]),
         (Sampling(top_k=3, top_p=0.75), [0, 4, 0, 3]),  # 7/9 of what top_k left
         (Sampling(temperature=0.5, top_p=0.8), [0, 16, 0, 9]),

@@ -100,9 +100,13 @@ def test_best_tokens(native, precision):
     head[15990:] = 0  # padding, whose logit of 0 would beat every real one
     head[9000] = head[123] = head[5] / 100
     packed = jnp.asarray(pack_matrix(head, precision)[None])
-    expected_tokens, expected_logits = reference.best_tokens(x, packed, None, 3, count=20, vocab_size=15990)
+    bits = np.arange(16000)[None].repeat(3, axis=0) < 15990
+    bits[1, 1000:8000] = bits[2, 200:8990] = bits[2, 9001::2] = False
+    allowed = np.packbits(bits, axis=1, bitorder="little").view(np.uint16)
+    expected_tokens, expected_logits = reference.best_tokens(x, packed, None, allowed, 3, count=20)
     for screen in (None, pack_matrix(head, "q4")[None]):
-        tokens, logits = native.best_tokens(x, packed, screen, 3, count=20, vocab_size=15990)
+        tokens, logits = native.best_tokens(x, packed, screen, allowed, 3, count=20)
+        assert np.take_along_axis(bits, np.asarray(tokens), axis=1).all()
         assert_array_equal(tokens, expected_tokens)
         assert_array_equal(tokens[:, :2], [[123, 9000]] * 3)
         assert_allclose(logits, expected_logits, atol=1e-4)
@@ -152,9 +156,9 @@ def attend_with_pages(ops, page):
         (lambda ops: ops.rms_norm(normal(2, 32), normal(1, 64), Site(0, 2), eps=0), "wrong width"),
         (
             lambda ops: ops.best_tokens(
-                normal(1, 32), stack(1, 16, 32, "q8"), None, 1, count=4, vocab_size=17
+                normal(1, 32), stack(1, 16, 32, "q8"), None, np.ones((1, 2), np.uint16), 1, count=4
             ),
-            "padding",
+            "mask",
         ),
         (lambda ops: attend_with_pages(ops, 38), "page 38"),
         (lambda ops: attend_with_pages(ops, -1), "page -1"),

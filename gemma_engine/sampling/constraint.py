@@ -1,0 +1,59 @@
+"""Which tokens a grammar allows next, through llguidance."""
+
+from collections.abc import Collection, Sequence
+from types import SimpleNamespace
+
+import llguidance
+import numpy as np
+
+from gemma_engine.text import Tokenizer
+
+# Its default budgets hold one mask to about 15 ms. Verbose errors would quote the user's grammar and text.
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Constraint:
+    """One reply's place in its grammar. Building it can take a second, during which the GIL is released."""
+
+    def __init__(self, vocabulary: llguidance.LLTokenizer, grammar: str, generated: Sequence[int]) -> None:
+        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
+        self.advance(generated)
+
+    @property
+    def error(self) -> str:
+        return self._matcher.get_error()
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._matcher.consume_tokens(list(tokens))
+        self.allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint16)  # bit i % 16 of word i // 16
+
+
+def grammar_vocabulary(
+    tokenizer: Tokenizer, size: int, stop_tokens: Collection[int]
+) -> llguidance.LLTokenizer:
+    spellings = [tokenizer.token_bytes(token) for token in range(size)]
+    unspelt = {token for token, spelling in enumerate(spellings) if not spelling}
+    special = {token for token in (*tokenizer.special_tokens, *stop_tokens, *unspelt) if token < size}
+    by_byte = {
+        spelling[0]: token
+        for token, spelling in enumerate(spellings)
+        if len(spelling) == 1 and token not in special
+    }
+
+    class Source(SimpleNamespace):
+        def __call__(self, text: str) -> list[int]:
+            """Forced text is split as the model would split it, where that spells it exactly."""
+            data, tokens = text.encode(), tokenizer.encode(text)
+            if special.isdisjoint(tokens) and b"".join(map(tokenizer.token_bytes, tokens)) == data:
+                return tokens
+            return [by_byte[byte] for byte in data if byte in by_byte]
+
+    source = Source(
+        tokens=[
+            b"<[%d]>" % token if token in special else spelling for token, spelling in enumerate(spellings)
+        ],
+        special_token_ids=sorted(special),
+        eos_token_id=min(stop_tokens),
+        bos_token_id=None,
+    )
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=sorted(stop_tokens))
