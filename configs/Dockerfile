@@ -15,11 +15,12 @@ USER 1000
 WORKDIR /home/gemma
 
 # What `gemma-serve exec --multi-node` sets, for a Ray that KubeRay starts: no usage reports, no cloud
-# metadata queries, and no waiting for a frozen replica to drain.
+# metadata queries, no requests spilt to disk, and no waiting for a frozen replica to drain.
 RUN echo '{}' > ray_bootstrap_config.yaml && mkdir .cache
 ENV PATH=/opt/gemma-serve/bin:$PATH \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled \
+    RAY_automatic_object_spilling_enabled=0 \
     RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
 
 EXPOSE 8000

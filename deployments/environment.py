@@ -11,6 +11,7 @@ _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # or `ray start` reports that statistics are off
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, each worker installs the project again
+    "RAY_automatic_object_spilling_enabled": "0",  # or large requests could be written to disk
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or a leftover cluster could silently share the port
 }
 

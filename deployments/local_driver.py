@@ -71,7 +71,7 @@ def _run(
 
 
 async def _drain() -> None:
-    await serve.get_app_handle("default").drain.remote()  # type: ignore[misc]
+    await serve.get_app_handle("default").drain.remote()
 
 
 def _start_ray(folder: Path, cpus: int) -> Node:

@@ -97,6 +97,10 @@ class Settings(Batching):
     max_queue: NonNegativeInt = 4096  # HTTP requests that may wait, for each model, router and tier
     max_queue_tokens: PositiveInt = 8_000_000  # and their prompts; a router holds 40 bytes for each token
     request_timeout_s: PositiveFloat = 3600
+    # Where the routers find API keys. Never the keys themselves: `serve config` prints all of this.
+    api_key_file: Path | None = None
+    api_key_env: str | None = None
+    cors_origins: list[str] = []
     listen: Address | None = None  # the router takes HTTP here itself, bypassing Serve's proxy
 
     @model_validator(mode="after")

@@ -20,6 +20,11 @@ def bind(address: Address) -> socket.socket:
     return socket.create_server((address.host, address.port), family=family, backlog=4096)
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Listener:
     def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
         config = uvicorn.Config(

@@ -22,7 +22,8 @@ import psutil
 import yaml
 from ray.cluster_utils import Cluster
 
-from loadtest.drills.service import free_port, serve_replicas
+from deployments.router.listener import free_port
+from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session
 
 ROOT = Path(__file__).parents[2]
@@ -50,7 +51,8 @@ def add_node(cluster: Cluster, **options: Any) -> Any:
         "runtime_env_agent_port",
     )
     sizes: dict[str, Any] = {"object_store_memory": 1 << 27, "memory": 8 << 30, "resources": {"TPU": 0}}
-    return cluster.add_node(**sizes | {name: free_port() for name in ports} | options)
+    sizes |= {name: free_port() for name in ports}
+    return cluster.add_node(**sizes, **options)
 
 
 async def drill(cluster: Cluster, model: str, folder: Path) -> bool:

@@ -10,10 +10,11 @@ from typing import Any
 import psutil
 
 from deployments.local_cluster import LocalCluster
+from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.spec import EngineStats, ModelCard, Request, Sampling, TokenEvent
 from gemma_engine.text import byte_tokenizer
-from loadtest.drills.service import free_port, serve_replicas
+from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session
 from serve_app.app import assemble
 

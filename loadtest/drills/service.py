@@ -1,6 +1,5 @@
 """`gemma-serve serve`, started for one drill."""
 
-import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator
@@ -8,12 +7,8 @@ from contextlib import asynccontextmanager, suppress
 
 import psutil
 
+from deployments.router.listener import free_port
 from loadtest.drills.traffic import Traffic, session
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def serve_replicas(parent: psutil.Process, deployment: str) -> list[psutil.Process]:

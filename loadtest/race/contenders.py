@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from loadtest.drills.service import free_port
+from deployments.router.listener import free_port
 from loadtest.race import RaceError
 from loadtest.race.client import Reply, complete_together
 from loadtest.race.llama import Settings, best_settings

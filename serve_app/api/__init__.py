@@ -1,22 +1,38 @@
 """The OpenAI-compatible HTTP API, over the router's pools. It knows nothing of Ray."""
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+from pydantic.json_schema import models_json_schema
 
 from deployments.router.fleet import Fleet
 from deployments.settings import Settings
-from serve_app.api import chat, completions, errors, models, monitoring
+from gemma_engine import __version__
+from serve_app.api import chat, completions, errors, models, monitoring, tokens
+from serve_app.api.auth import RequireKey, read_keys
+from serve_app.api.body import DOCUMENTED
 from serve_app.api.request_log import RequestLog
 
 
 def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     app = FastAPI(
         title="gemma-serve",
-        openapi_url=None,  # the routes parse their own bodies, so the generated document would lack them
+        version=__version__,
+        docs_url=None,  # these two pages load scripts from outside
+        redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.fleet = fleet
-    app.add_middleware(RequestLog, adds_header=settings.listen is not None)
     errors.install_handlers(app)
-    for family in (chat, completions, models, monitoring):
+    for family in (chat, completions, models, monitoring, tokens):
         app.include_router(family.routes)
+    _, bodies = models_json_schema(
+        [(body, "validation") for body in DOCUMENTED], ref_template="#/components/schemas/{model}"
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
+
+    # The last added is the first to see a request.
+    app.add_middleware(RequireKey, keys=read_keys(settings))
+    app.add_middleware(RequestLog, adds_header=settings.listen is not None)
+    if settings.cors_origins:
+        app.add_middleware(CORSMiddleware, settings.cors_origins, allow_methods=["*"], allow_headers=["*"])
     return app

@@ -1,14 +1,22 @@
 """POST /v1/chat/completions."""
 
+import hashlib
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from gemma_engine.text import Message
-from serve_app.api.body import read_body
+from gemma_engine import spec
+from gemma_engine.errors import RequestError
+from gemma_engine.spec import TokenEvent
+from gemma_engine.text import Tokenizer
+from serve_app.api import tools
+from serve_app.api.body import documented, off_loop, read_body
 from serve_app.api.choice import Choice
+from serve_app.api.conversation import chat_prompt
+from serve_app.api.grammars import is_structured, reply_grammar
+from serve_app.api.logprobs import chat_logprob
 from serve_app.api.models import find_pool
-from serve_app.api.prompts import check_length, make_request, tokenise
+from serve_app.api.prompts import INLINE_CHARACTERS, make_requests
 from serve_app.api.reply import Envelope, Reply
 from serve_app.api.schemas import ChatBody
 
@@ -17,31 +25,94 @@ routes = APIRouter()
 _ENVELOPE = Envelope("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-@routes.post("/v1/chat/completions")
+@routes.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def chat(request: Request) -> Response:
     body = await read_body(request, ChatBody)
     pool = find_pool(request, body.model)
     card = pool.card
-    messages = [
-        Message("system" if message.role == "developer" else message.role, message.content)
-        for message in body.messages
-    ]
-    characters = sum(len(message.content) + 1 for message in messages)
-    check_length(card, characters, "messages")
-    prompt = await tokenise(lambda: card.tokenizer.encode_chat(messages), characters)
-    sequence = make_request(card, body, prompt, body.max_completion_tokens or body.max_tokens, card.context)
-    return Reply(pool, [ChatChoice(0, sequence, card.tokenizer, body.stop)], body, _ENVELOPE)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+
+    def prepare() -> list[Choice]:
+        functions = tools.offered(body)
+        sequences = make_requests(
+            card,
+            body,
+            request.state.client,
+            chat_prompt(card, body),
+            body.max_completion_tokens or body.max_tokens,
+            card.context,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            grammar=tools.call_grammar(body, functions) if functions else reply_grammar(body),
+        )
+        kind = ToolChoice if functions else ChatChoice
+        return [kind(index, sequence, card.tokenizer, body) for index, sequence in enumerate(sequences)]
+
+    is_plain = not (is_structured(body) or body.tools or any(message.tool_calls for message in body.messages))
+    is_short = is_plain and sum(len(message.content) + 16 for message in body.messages) <= INLINE_CHARACTERS
+    return Reply(pool, await off_loop(prepare, not is_short), body, _ENVELOPE)
 
 
 class ChatChoice(Choice):
-    _role_sent = False
+    def __init__(self, index: int, request: spec.Request, tokenizer: Tokenizer, body: ChatBody) -> None:
+        super().__init__(index, request, tokenizer, body.stop)
+        self._tokenizer = tokenizer
+        self._role = {"role": "assistant"}  # sent once
+        self._logprobs: list[dict[str, Any]] = []
+
+    def read(self, event: TokenEvent) -> None:
+        before = self.completion_tokens
+        super().read(event)
+        # The token that ends the turn is not part of the content.
+        shown = event.tokens[:-1] if event.finish_reason == "stop" else event.tokens
+        for token, logprob in zip(shown[: self.completion_tokens - before], event.logprobs, strict=False):
+            self._logprobs.append(chat_logprob(self._tokenizer, token, logprob))
 
     def render(self, streamed: bool) -> dict[str, Any]:
-        message = {} if self._role_sent else {"role": "assistant"}
-        self._role_sent = True
+        role, logprobs, self._role, self._logprobs = self._role, self._logprobs, {}, []
         return {
             "index": self.index,
-            "delta" if streamed else "message": message | {"content": self._take_text()},
-            "logprobs": None,
-            "finish_reason": self.finish_reason,
+            "delta" if streamed else "message": role | self._take_message(streamed),
+            "logprobs": None if self.request.logprobs is None else {"content": logprobs},
+            "finish_reason": self._ending(),
         }
+
+    def _take_message(self, streamed: bool) -> dict[str, Any]:
+        return {"content": self._take_text()}
+
+    def _ending(self) -> str | None:
+        return self.finish_reason
+
+
+class ToolChoice(ChatChoice):
+    def __init__(self, index: int, request: spec.Request, tokenizer: Tokenizer, body: ChatBody) -> None:
+        super().__init__(index, request, tokenizer, body)
+        self._reader = tools.CallReader(calls_only_at_start=is_structured(body))
+
+    def _take_message(self, streamed: bool) -> dict[str, Any]:
+        content = ""
+        calls: dict[int, dict[str, Any]] = {}
+        for name, text in self._reader.read(self._take_text(), is_last=self.finish_reason is not None):
+            if name is None:
+                content += text
+                continue
+            number = self._reader.calls - 1
+            call = calls.setdefault(number, {"index": number} if streamed else {})
+            call.setdefault("function", {"arguments": ""})["arguments"] += text
+            if name:
+                call |= {"id": self._call_id(number), "type": "function"}
+                call["function"]["name"] = name
+        message: dict[str, Any] = {"content": content or (None if self._reader.calls else "")}
+        return message | ({"tool_calls": list(calls.values())} if calls else {})
+
+    def _ending(self) -> str | None:
+        if self.finish_reason != "stop":
+            return self.finish_reason
+        if self._reader.is_inside_call:  # a stop string cut it short
+            return "length"
+        return "tool_calls" if self._reader.calls else "stop"
+
+    def _call_id(self, number: int) -> str:
+        """Like the rest of the reply, a function of the request."""
+        identity = repr((self.request.seed, self.request.prompt, number))
+        return "call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]

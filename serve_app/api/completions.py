@@ -4,14 +4,18 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from gemma_engine.spec import ModelCard, TokenEvent
-from serve_app.api.body import read_body
+from gemma_engine import spec
+from gemma_engine.errors import RequestError
+from gemma_engine.spec import TokenEvent
+from gemma_engine.text import Tokenizer
+from serve_app.api.body import documented, off_loop, read_body
 from serve_app.api.choice import Choice
+from serve_app.api.grammars import is_structured, reply_grammar
 from serve_app.api.logprobs import LogprobTable
 from serve_app.api.models import find_pool
-from serve_app.api.prompts import check_length, make_request, tokenise
+from serve_app.api.prompts import INLINE_CHARACTERS, check_length, make_requests
 from serve_app.api.reply import Envelope, Reply
-from serve_app.api.schemas import CompletionBody
+from serve_app.api.schemas import MAX_PROMPTS, CompletionBody
 
 routes = APIRouter()
 
@@ -19,38 +23,49 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's
 _ENVELOPE = Envelope("cmpl", "text_completion", "text_completion")
 
 
-@routes.post("/v1/completions")
+@routes.post("/v1/completions", openapi_extra=documented(CompletionBody))
 async def complete(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
     pool = find_pool(request, body.model)
     card = pool.card
-    lengths = [len(prompt) for prompt in body.prompt if isinstance(prompt, str)]
-    check_length(card, max(lengths, default=0), "prompt")
-    choices = await tokenise(
-        lambda: [CompletionChoice(index, card, body) for index in range(len(body.prompt))], sum(lengths)
-    )
-    return Reply(pool, choices, body, _ENVELOPE)
+    if len(body.prompt) * body.n > MAX_PROMPTS:
+        raise RequestError(f"prompts times n is over the limit of {MAX_PROMPTS}", "n")
+    check_length(card, max((len(sent) for sent in body.prompt if isinstance(sent, str)), default=0), "prompt")
+
+    def prepare() -> list[Choice]:
+        choices: list[Choice] = []
+        fields = {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
+        grammar = reply_grammar(body)
+        for sent in body.prompt:
+            tokens, supplied = card.tokenizer.encode_prompt(sent, body.add_special_tokens)
+            for sequence in make_requests(
+                card,
+                body,
+                request.state.client,
+                tokens,
+                body.max_tokens,
+                DEFAULT_MAX_TOKENS,
+                grammar=grammar,
+                **fields,
+            ):
+                choices.append(CompletionChoice(len(choices), sequence, card.tokenizer, body, supplied))
+        return choices
+
+    is_long = is_structured(body) or sum(map(len, body.prompt)) * body.n > INLINE_CHARACTERS
+    return Reply(pool, await off_loop(prepare, is_long), body, _ENVELOPE)
 
 
 class CompletionChoice(Choice):
-    def __init__(self, index: int, card: ModelCard, body: CompletionBody) -> None:
-        sent = body.prompt[index]
-        tokens, self._supplied = card.tokenizer.encode_prompt(sent, body.add_special_tokens)
-        request = make_request(
-            card,
-            body,
-            tokens,
-            body.max_tokens,
-            DEFAULT_MAX_TOKENS,
-            logprobs=body.logprobs,
-            prompt_logprobs=body.echo and body.logprobs is not None,
-        )
-        super().__init__(index, request, card.tokenizer, body.stop)
-        self._table = None if body.logprobs is None else LogprobTable(card.tokenizer)
+    def __init__(
+        self, index: int, request: spec.Request, tokenizer: Tokenizer, body: CompletionBody, supplied: int
+    ) -> None:
+        super().__init__(index, request, tokenizer, body.stop)
+        sent, self._supplied = body.prompt[index // body.n], supplied
+        self._table = None if body.logprobs is None else LogprobTable(tokenizer)
         self._scores_prompt = request.prompt_logprobs
         self._echo = ""
         if body.echo:
-            self._echo = sent if isinstance(sent, str) else card.tokenizer.decode(sent)
+            self._echo = sent if isinstance(sent, str) else tokenizer.decode(sent)
             self._unsent.append(self._echo)
 
     @property

@@ -52,10 +52,14 @@ EXPECTED = (ApiError, RequestError, RouterError, HTTPException, ClientDisconnect
 
 
 def install_handlers(app: FastAPI) -> None:
-    for kind in (*EXPECTED, Exception):  # Starlette logs those that only `Exception` matches
+    for kind in EXPECTED:
         app.add_exception_handler(kind, _respond)
 
 
 async def _respond(_request: Request, error: Exception) -> JSONResponse:
+    return error_response(error)
+
+
+def error_response(error: Exception) -> JSONResponse:
     failure = as_api_error(error)
     return JSONResponse(failure.body, failure.status, failure.headers)

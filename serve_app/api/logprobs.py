@@ -1,4 +1,4 @@
-"""The `logprobs` object of a completion."""
+"""The `logprobs` objects of completions and chats."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,7 +23,7 @@ class LogprobTable:
     def extend(self, entries: Iterable[tuple[int, Logprob | None]]) -> None:
         for token, logprob in entries:
             value, top = (logprob.value, self._top(token, logprob)) if logprob else (None, None)
-            self._rows.append((self._spell(token), value, top, self._offset))
+            self._rows.append((_spell(self._tokenizer, token), value, top, self._offset))
             self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
 
     def continue_at(self, offset: int) -> None:
@@ -38,16 +38,28 @@ class LogprobTable:
 
     def _top(self, chosen: int, logprob: Logprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two that are spelt alike, one goes by its id."""
-        owners = {self._spell(chosen): chosen}
+        owners = {_spell(self._tokenizer, chosen): chosen}
         top = {}
         for token, value in (dict(logprob.top) | {chosen: logprob.value}).items():
-            spelling = self._spell(token)
+            spelling = _spell(self._tokenizer, token)
             top[spelling if owners.setdefault(spelling, token) == token else f"token_id:{token}"] = value
         return top
 
-    def _spell(self, token: int) -> str:
-        data = self._tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+def chat_logprob(tokenizer: Tokenizer, token: int, logprob: Logprob) -> dict[str, Any]:
+    def entry(token: int, value: float) -> dict[str, Any]:
+        return {
+            "token": _spell(tokenizer, token),
+            "logprob": value,
+            "bytes": list(tokenizer.token_bytes(token)),
+        }
+
+    return entry(token, logprob.value) | {"top_logprobs": [entry(*other) for other in logprob.top]}
+
+
+def _spell(tokenizer: Tokenizer, token: int) -> str:
+    data = tokenizer.token_bytes(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

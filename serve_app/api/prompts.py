@@ -1,18 +1,16 @@
 """From a validated body to requests for the engine."""
 
-import asyncio
+import hashlib
 import secrets
 import uuid
-from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import ModelCard, Request, Sampling
+from gemma_engine.spec import ModelCard, Penalties, Request, Sampling
 from serve_app.api.schemas import GenerationBody
 
 INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
-
-T = TypeVar("T")
 
 
 def check_length(card: ModelCard, characters: int, param: str) -> None:
@@ -27,23 +25,23 @@ def check_length(card: ModelCard, characters: int, param: str) -> None:
         )
 
 
-async def tokenise(work: Callable[[], T], characters: int) -> T:
-    """Do long work on a thread, so that other clients' streams keep flowing."""
-    return work() if characters <= INLINE_CHARACTERS else await asyncio.to_thread(work)
-
-
-def make_request(
+def make_requests(
     card: ModelCard,
     body: GenerationBody,
+    client: bytes,
     prompt: tuple[int, ...],
     max_tokens: int | None,
     default_max_tokens: int,
-    **readouts: Any,
-) -> Request:
+    **fields: Any,
+) -> list[Request]:
+    """The `n` sequences of one prompt. `client` stands for the API key."""
     if max_tokens is None:
-        max_tokens = max(1, min(default_max_tokens, card.context - len(prompt)))
-    card.check_prompt(prompt, max_tokens)
-    return Request(
+        max_tokens = max(1, min(max(default_max_tokens, body.min_tokens), card.context - len(prompt)))
+    if body.min_tokens > max_tokens:
+        raise RequestError(
+            f"min_tokens is {body.min_tokens}, but the reply may have only {max_tokens}", "min_tokens"
+        )
+    request = Request(
         id=uuid.uuid4().hex,
         prompt=prompt,
         max_tokens=max_tokens,
@@ -51,8 +49,17 @@ def make_request(
         # Chosen here rather than by a replica, so that any replica would give the same reply.
         seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
         ignore_eos=body.ignore_eos,
-        **readouts,
+        min_tokens=body.min_tokens,
+        penalties=Penalties(body.presence_penalty, body.frequency_penalty, body.repetition_penalty),
+        logit_bias=tuple({int(token): bias for token, bias in body.logit_bias.items()}.items()),
+        cache_scope=hashlib.sha256(client + b" " + body.cache_salt.encode()).digest(),
+        **fields,
     )
+    card.check(request)
+    return [
+        replace(request, id=f"{request.id}-{choice}", seed=request.seed + (choice << 64))
+        for choice in range(body.n)
+    ]
 
 
 def _sampling(card: ModelCard, body: GenerationBody) -> Sampling:
@@ -61,4 +68,5 @@ def _sampling(card: ModelCard, body: GenerationBody) -> Sampling:
         temperature=card.sampling.temperature if body.temperature is None else body.temperature,
         top_k=top_k if 0 < top_k < card.vocab_size else 0,
         top_p=card.sampling.top_p if body.top_p is None else body.top_p,
+        min_p=body.min_p,
     )

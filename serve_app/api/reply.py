@@ -129,13 +129,14 @@ class Reply(Response):
         return [b"data: [DONE]\n\n"]
 
     def _usage(self) -> dict[str, Any]:
-        prompt = sum(len(choice.request.prompt) for choice in self._choices)
+        firsts = self._choices[:: self._body.n]  # a prompt counts once, however many choices it has
+        prompt = sum(len(choice.request.prompt) for choice in firsts)
         completion = sum(choice.completion_tokens for choice in self._choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in self._choices)},
+            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
         }
 
 

@@ -3,10 +3,13 @@
 import logging
 import re
 import time
+import traceback
 import uuid
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serve_app.api.errors import error_response
 
 logger = logging.getLogger("ray.serve")
 
@@ -38,6 +41,12 @@ class RequestLog:
 
         try:
             await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            # Where it happened, but not its message, which may quote a prompt.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("request %s: %s\n%s", request_id, type(error).__name__, frames)
+            if status == "unanswered":
+                await error_response(error)(scope, receive, send_with_id)
         finally:
             if scope["method"] == "POST":
                 route = getattr(scope.get("route"), "path", "(no route)")

@@ -3,14 +3,21 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from gemma_engine.errors import RequestError
 
-MAX_PROMPTS = 2048
+MAX_PROMPTS = 2048  # times n
+MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BIASES = 1024
+MAX_MESSAGES = 16384
+MAX_TOOLS = 128
+MAX_CHOICES = 4096
+
+JsonSchema = dict[str, Any]
 
 
 class Schema(BaseModel):
@@ -21,12 +28,56 @@ class Schema(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        for name, neutral in cls.unsupported.items() if isinstance(data, dict) else ():
+    def _read_fields(cls, data: Any) -> Any:
+        """A null field is an absent one. Inside a JSON schema, which is not a `Schema`, null is a value."""
+        if not isinstance(data, dict):
+            return data
+        data = {name: value for name, value in data.items() if value is not None}
+        for name, neutral in cls.unsupported.items():
             if name in data and data[name] not in neutral:
                 remedy = f"leave it out, or send {json.dumps(neutral[0])}" if neutral else "leave it out"
                 raise RequestError(f"{name} is not supported: {remedy}", name, "unsupported_parameter")
         return data
+
+
+def _as_prompts(prompt: Any) -> Any:
+    def is_prompt(value: Any) -> bool:
+        return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) == {int})
+
+    if is_prompt(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and prompt and all(map(is_prompt, prompt)):
+        return prompt
+    raise ValueError("must be a string, a list of one or more token ids, or a list of either")
+
+
+def _as_text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        raise ValueError('only parts of type "text" are supported, not images, audio or files')
+    if not all(isinstance(part.get("text"), str) for part in content):
+        raise ValueError('each part needs a string in "text"')
+    return "\n".join(part["text"] for part in content)
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+Prompts = Annotated[
+    list[str | list[int]],
+    Field(max_length=MAX_PROMPTS),
+    BeforeValidator(_as_prompts, str | list[int] | list[str] | list[list[int]]),
+]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str]),
+]
+Content = Annotated[str, BeforeValidator(_as_text, str | list[TextPart])]
+TokenId = Annotated[str, Field(pattern=r"^-?[0-9]{1,12}$")]
 
 
 class StreamOptions(Schema):
@@ -34,41 +85,58 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Schema):
+class NamedSchema(Schema):
+    description: str = ""
+    definition: JsonSchema = Field(alias="schema")
+    strict: bool = False
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Schema):
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1, max_length=MAX_CHOICES, fail_fast=True)
+
+    unsupported: ClassVar = dict.fromkeys(("json", "json_object", "grammar", "structural_tag"), ())
+
+
+class ModelBody(Schema):
+    model: str | None = None
+
+
+class GenerationBody(ModelBody):
     """What completions and chats have in common."""
 
-    model: str | None = None
+    n: int = Field(1, ge=1, le=MAX_N)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)  # vLLM's clients switch it off with -1
+    min_p: float = Field(0, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOP_STRINGS)
+    stop: Stops = []
+    min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    cache_salt: str = Field("", max_length=1024)
     service_tier: str = "auto"  # "flex" yields to other work; the rest are all alike
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    unsupported: ClassVar = {
-        "n": (1,),
-        "best_of": (1,),
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "repetition_penalty": (1,),
-        "logit_bias": ({},),
-        "min_p": (0,),
-        "min_tokens": (0,),
-        "response_format": ({"type": "text"},),
-        "stop_token_ids": ([],),
-    }
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_stop_is_a_list(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+    unsupported: ClassVar = {"best_of": (1,), "stop_token_ids": ([],)} | dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"), ()
+    )
 
 
 class CompletionBody(GenerationBody):
-    prompt: list[str | list[int]] = Field(max_length=MAX_PROMPTS)
+    prompt: Prompts
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
@@ -76,52 +144,69 @@ class CompletionBody(GenerationBody):
 
     unsupported: ClassVar = GenerationBody.unsupported | {"suffix": ("",)}
 
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _one_prompt_is_a_list(cls, prompt: Any) -> Any:
-        if _is_prompt(prompt):
-            return [prompt]
-        if isinstance(prompt, list) and prompt and all(map(_is_prompt, prompt)):
-            return prompt
-        raise ValueError("must be a string, a list of one or more token ids, or a list of either")
+
+class FunctionName(Schema):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+
+
+class Function(FunctionName):
+    description: str = ""
+    parameters: JsonSchema = {}
+    strict: bool = False
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Schema):
+    function: FunctionName
+
+
+class CalledFunction(FunctionName):
+    arguments: str = "{}"
+
+
+class ToolCall(Schema):
+    function: CalledFunction
 
 
 class ChatMessage(Schema):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str = ""
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = ""
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
 
-    unsupported: ClassVar = {"tool_calls": ([],), "function_call": ()}
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise ValueError('only parts of type "text" are supported, not images, audio or files')
-        if not all(isinstance(part.get("text"), str) for part in content):
-            raise ValueError('each part needs a string in "text"')
-        return "\n".join(part["text"] for part in content)
+    unsupported: ClassVar = {"function_call": ()}
 
 
 class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    show_schema: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     unsupported: ClassVar = GenerationBody.unsupported | {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
         "functions": ([],),
         "function_call": ("none", "auto"),
-        "logprobs": (False,),
-        "top_logprobs": (0,),
         "modalities": (["text"],),
         "audio": (),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
+        "chat_template": (),
+        "chat_template_kwargs": ({},),
     }
 
 
-def _is_prompt(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) == {int})
+class TokenizeBody(ModelBody):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[int] = Field(fail_fast=True)

@@ -72,7 +72,7 @@ class Service:
         recipe = Recipe(system=recipe.system, schema=recipe.schema)
         greeting = {"messages": [{"role": "user", "content": "Hi"}]}
         response = await self.post(CHAT, recipe.complete(common | greeting))
-        chats = not (response.status == 400 and "no chat template" in response.error["message"])
+        chats = response.error["code"] != "no_chat_template"
         if not chats:
             response = await self.post(COMPLETIONS, recipe.complete(common | {"prompt": "Hi"}))
         if response.status == 400:

@@ -4,8 +4,8 @@ import argparse
 import asyncio
 import json
 import os
+import secrets
 import signal
-import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,15 +16,17 @@ from typing import Any
 from tqdm import tqdm
 
 from deployments.local_cluster import LocalCluster
-from deployments.settings import Address, Settings
+from deployments.router.listener import free_port
+from deployments.settings import Address, ModelSettings, Settings
+from serve_app.api.auth import KEY_VARIABLE
 from serve_app.batch.errors import JobError
 from serve_app.batch.job import Source, identify, run_job
 from serve_app.batch.output import Outcome, claim
 from serve_app.batch.recipe import Recipe
 from serve_app.batch.service import Service
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.preflight import DEFAULT_MODEL, prepare_model
-from serve_app.cli.serve import _STOP_SIGNALS, _wait_until_healthy, read_settings
+from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, stop_signals, wait_until_healthy
+from serve_app.cli.preflight import prepare_model
 
 _SOME_ROWS_FAILED = 3
 _INTERRUPTED = 130
@@ -37,7 +39,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag("input", type=Path, metavar="INPUT", help="JSONL, CSV, or text with one prompt a line")
     flag("-o", "--output", type=Path, required=True, help="JSONL; the same command again continues it")
     flag("--url", help="of a running service (default: start one for this job)")
-    flag("--model", metavar="M", help=f"to start (default: {DEFAULT_MODEL}), or to use of those at --url")
+    flag("--model", metavar="M", help="to start (default: 270m), or to use of those at --url")
     flag("--api-key", metavar="KEY", help="of the service (default: $GEMMA_SERVE_API_KEY)")
     flag("--max-tokens", type=_positive, metavar="N", help="the longest reply")
     flag("--system", metavar="TEXT", help="a system message for every row")
@@ -73,7 +75,7 @@ def _run(args: argparse.Namespace) -> Counter[Outcome]:
     recipe = Recipe(args.template, args.system, _read_schema(args.schema), args.max_tokens)
     if not recipe.columns:
         raise UsageError("--template names no column: put one in braces, as in 'Translate: {text}'")
-    key = (args.api_key or os.environ.get("GEMMA_SERVE_API_KEY", "")).strip()
+    key = (args.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
     if not key.isprintable():
         raise UsageError("the API key has a line break or a control character in it: give one key")
     source = Source(args.input, recipe, args.encoding)
@@ -84,6 +86,7 @@ def _run(args: argparse.Namespace) -> Counter[Outcome]:
     else:
         settings = _own_settings(args.model)
         model = settings.models[0].served_name
+        key = os.environ[KEY_VARIABLE] = secrets.token_hex()  # the service is this job's alone
     with claim(args.output, identify(source, recipe, model), ("max_tokens",) if args.retry else ()) as output:
         tally = output.tally()
         done, total = tally.total(), source.count
@@ -111,19 +114,17 @@ async def _served_model(service: Service, wanted: str | None) -> str:
 
 
 def _own_settings(name: str | None) -> Settings:
-    settings = read_settings(argparse.Namespace(**({"model": name} if name else {})))
-    model, _ = prepare_model(settings.models[0], may_fall_back=not name)
-    return settings.model_copy(update={"models": [model]})
+    model = ModelSettings.model_validate({"model": name} if name else DEFAULT_MODEL)
+    return Settings(models=[prepare_model(model, may_fall_back=not name)[0]])
 
 
 @contextmanager
 def _own_service(settings: Settings) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = Address(host="127.0.0.1", port=probe.getsockname()[1])
+    address = Address(port=free_port())
     say("Starting Ray, then loading and compiling the model ...")
-    with LocalCluster("serve_app.app:build", settings.model_copy(update={"listen": address})) as cluster:
+    with LocalCluster(BUILDER, settings.model_copy(update={"listen": address})) as cluster:
         next(stage for stage in cluster.stages() if stage == "ready")
-        _wait_until_healthy(address)
+        wait_until_healthy(address)
         yield f"http://{address.host}:{address.port}"
 
 
@@ -138,7 +139,7 @@ def _signals_interrupt() -> Iterator[None]:
             raise KeyboardInterrupt from None
         loop.call_soon_threadsafe(signal.default_int_handler, signal.SIGINT, None)  # between tasks' steps
 
-    before = {n: signal.getsignal(n) for n in _STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+    before = {number: signal.getsignal(number) for number in stop_signals()}
     for number in before:
         signal.signal(number, stop)
     try:

@@ -15,6 +15,7 @@ from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.errors import ModelError
 from gemma_engine.memory import GIB, TYPICAL_TOKENS
 from serve_app.cli.console import UsageError, say
+from serve_app.cli.launch import BUILDER
 
 _PRECISIONS = ("bf16", "q8", "q4")
 
@@ -133,7 +134,5 @@ def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
         "proxy_location": "HeadOnly",
         "http_options": {"host": "127.0.0.1", "port": 8000},
         "logging_config": {"enable_access_log": False},
-        "applications": [
-            {"name": "gemma", "import_path": "serve_app.app:build", "args": {"models": [entry]}}
-        ],
+        "applications": [{"name": "gemma", "import_path": BUILDER, "args": {"models": [entry]}}],
     }

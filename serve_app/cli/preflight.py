@@ -3,16 +3,16 @@
 import errno
 
 from deployments.router.listener import bind
-from deployments.settings import Address, ModelSettings
+from deployments.settings import Address, ModelSettings, Settings
 from deployments.sizing import pinned, plan_replica
 from gemma_engine.checkpoints import fetch, open_checkpoint
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.memory import available_memory
 from gemma_engine.text import Message, Tokenizer
+from serve_app.api.auth import is_loopback, read_keys
 from serve_app.cli.console import UsageError, say
 
-DEFAULT_MODEL = "270m"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -27,6 +27,17 @@ def check_address(address: Address) -> None:
         raise UsageError(
             f"cannot listen on {address.host} port {address.port}: {error.strerror}. Check --host and --port"
         ) from None
+
+
+def check_keys(settings: Settings) -> bool:
+    """Whether clients will need a key."""
+    try:
+        keys = read_keys(settings)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if not keys and settings.listen and not is_loopback(settings.listen.host):
+        say(f"Warning: anyone who can reach {settings.listen.host} can use this service. Set --api-key-file.")
+    return bool(keys)
 
 
 def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSettings, bool]:

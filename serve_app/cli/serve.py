@@ -1,24 +1,24 @@
 """`gemma-serve serve`: one model on a private Ray, until Ctrl-C."""
 
 import argparse
-import http.client
 import json
+import os
 import shlex
 import signal
 import time
-from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from deployments.local_cluster import ClusterError, LocalCluster
+from deployments.local_cluster import LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
+from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.preflight import DEFAULT_MODEL, check_address, prepare_model
+from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, reachable_host, stop_signals, wait_until_healthy
+from serve_app.cli.preflight import check_address, check_keys, prepare_model
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_HEALTH_TIMEOUT_S = 120
+_KEY_HEADER = f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -37,13 +37,30 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         ModelSettings,
         "model",
         "a size (270m, 1b, 4b, 12b, 27b), a Hugging Face id, a Kaggle handle, a folder, a GGUF file, "
-        f"or random:SIZE (default: {DEFAULT_MODEL} at q8)",
+        "or random:SIZE (default: 270m at q8)",
         metavar="M",
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
     flag(ModelSettings, "precision", "of the weights in memory", choices=("auto", "bf16", "q8", "q4"))
     flag(Address, "host", "the address to listen on", metavar="HOST")
     flag(Address, "port", "the port to listen on")
+    parser.add_argument(
+        "--api-key", metavar="K", help=f"require this key; {KEY_VARIABLE} keeps it out of `ps`"
+    )
+    flag(
+        Settings,
+        "api-key-file",
+        "require one of the keys in this file, one to a line",
+        metavar="FILE",
+        type=os.path.abspath,
+    )
+    flag(
+        Settings,
+        "cors-origins",
+        "web pages that may call the API from a browser",
+        metavar="ORIGIN",
+        nargs="+",
+    )
     flag(ModelSettings, "replicas", "copies of the model")
     flag(ModelSettings, "threads", "for each replica (default: an equal share of the cores)")
     flag(ModelSettings, "max-context", "tokens of prompt and reply (default: the model's, if memory allows)")
@@ -71,7 +88,7 @@ def read_settings(args: argparse.Namespace) -> Settings:
 
     model = given(ModelSettings)
     if "model" not in model:
-        model = {"model": DEFAULT_MODEL, "precision": "q8"} | model
+        model = DEFAULT_MODEL | model
     try:
         return Settings.model_validate(given(Settings) | {"models": [model], "listen": given(Address)})
     except ValidationError as error:
@@ -81,13 +98,13 @@ def read_settings(args: argparse.Namespace) -> Settings:
 
 
 def run(args: argparse.Namespace) -> None:
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-            signal.signal(number, _stop)
+    numbers = stop_signals()
+    for number in numbers:
+        signal.signal(number, _stop)
     try:
         _serve(args)
     finally:
-        for number in _STOP_SIGNALS:
+        for number in numbers:
             signal.signal(number, signal.SIG_DFL)
 
 
@@ -97,9 +114,12 @@ def _serve(args: argparse.Namespace) -> None:
     assert settings.listen
     address = settings.listen
     check_address(address)
+    if "api_key" in args:
+        os.environ[KEY_VARIABLE] = args.api_key  # which Ray's processes inherit, and Ray never writes down
+    has_keys = check_keys(settings)
     model, can_chat = prepare_model(settings.models[0], may_fall_back="model" not in args)
     say("Starting Ray ...")
-    with LocalCluster("serve_app.app:build", settings.model_copy(update={"models": [model]})) as cluster:
+    with LocalCluster(BUILDER, settings.model_copy(update={"models": [model]})) as cluster:
         for stage in cluster.stages():
             if stage == "ray":
                 say(f"Loading and compiling the model ... (logs: {cluster.folder})")
@@ -107,12 +127,15 @@ def _serve(args: argparse.Namespace) -> None:
             if stage == "drained":
                 say("Stopped.")
                 return
-            _wait_until_healthy(address)
+            wait_until_healthy(address)
             signal.signal(signal.SIGTERM, partial(_drain, cluster))
             say(
                 f"Serving {model.served_name} after {time.monotonic() - started:.0f} s. Ctrl-C stops it. Try:"
             )
-            print(curl_line(address, model.served_name, can_chat), flush=True)
+            print(
+                curl_line(address, model.served_name, can_chat) + (_KEY_HEADER if has_keys else ""),
+                flush=True,
+            )
 
 
 def curl_line(address: Address, name: str, can_chat: bool) -> str:
@@ -121,26 +144,9 @@ def curl_line(address: Address, name: str, can_chat: bool) -> str:
         route, body["messages"] = "chat/completions", [{"role": "user", "content": "Why is the sky blue?"}]
     else:
         route, body["prompt"] = "completions", "The sky is blue because"
-    host = _reachable_host(address)
+    host = reachable_host(address)
     url = f"http://{f'[{host}]' if ':' in host else host}:{address.port}/v1/{route}"
     return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
-
-
-def _reachable_host(address: Address) -> str:
-    return {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
-
-
-def _wait_until_healthy(address: Address) -> None:
-    """Serve reports success a moment before the router has heard from its replicas."""
-    deadline = time.monotonic() + _HEALTH_TIMEOUT_S
-    while time.monotonic() < deadline:
-        connection = http.client.HTTPConnection(_reachable_host(address), address.port, timeout=10)
-        with closing(connection), suppress(OSError):
-            connection.request("GET", "/health")
-            if connection.getresponse().status == 200:
-                return
-        time.sleep(0.05)
-    raise ClusterError(f"the model has loaded, but port {address.port} does not answer GET /health with 200")
 
 
 def _drain(cluster: LocalCluster, *_: object) -> None:
@@ -150,6 +156,6 @@ def _drain(cluster: LocalCluster, *_: object) -> None:
 
 
 def _stop(*_: object) -> None:
-    for number in _STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not interrupt the cleaning up
     raise KeyboardInterrupt

@@ -42,6 +42,12 @@ async def test_bad_values_are_refused_by_name(api, engine):
         "seed": [2**64],
         "stop": [5, ["a"] * 65],
         "stream": ["yes"],
+        "n": [0, 129],
+        "min_p": [2],
+        "min_tokens": [-1, 300],
+        "presence_penalty": [3],
+        "repetition_penalty": [0],
+        "logit_bias": [{"512": 1}, {"-1": 1}, dict.fromkeys(map(str, range(1025)), 1)],
         "model": [["fake"]],
     }.items():
         for value in values:
@@ -51,16 +57,11 @@ async def test_bad_values_are_refused_by_name(api, engine):
 
 async def test_known_fields_that_cannot_be_honoured(api, engine):
     for name, value in {
-        "n": 2,
-        "tools": [{"type": "function", "function": {"name": "f"}}],
-        "tool_choice": "required",
-        "response_format": {"type": "json_object"},
-        "frequency_penalty": 0.5,
-        "presence_penalty": -1,
-        "repetition_penalty": 1.1,
-        "logit_bias": {"5": 1},
-        "min_p": 0.1,
-        "logprobs": True,
+        "best_of": 2,
+        "functions": [{"name": "f"}],
+        "modalities": ["audio"],
+        "guided_json": {},
+        "stop_token_ids": [5],
     }.items():
         error = await refusal(api, engine, CHAT, {"messages": HI, name: value})
         assert (error["param"], error["code"]) == (name, "unsupported_parameter")
@@ -73,7 +74,11 @@ async def test_bad_messages(api, engine):
         ([{"role": "king", "content": "a"}], "messages[0].role", "'assistant'"),
         ([*HI, {"role": "user", "content": [image]}], "messages[1].content", "not images"),
         ([{"role": "user", "content": [{"type": "text"}]}], "messages[0].content", "needs a string"),
-        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "tool_calls", "not supported"),
+        (
+            [{"role": "assistant", "tool_calls": [{"id": "1"}]}],
+            "messages[0].tool_calls[0].function",
+            "required",
+        ),
     ]:
         error = await refusal(api, engine, CHAT, {"messages": messages})
         assert error["param"] == param and words in error["message"]
@@ -97,6 +102,12 @@ async def test_a_huge_prompt_is_refused_without_being_tokenised(api, engine, mon
     ]:
         assert (await refusal(api, engine, path, body))["code"] == "context_length_exceeded"
     assert "32 MiB" in (await refusal(api, engine, COMPLETE, {"prompt": text * 2}, 413))["message"]
+
+
+async def test_limits_on_the_amount_of_work(api, engine):
+    assert "2048" in (await refusal(api, engine, COMPLETE, {"prompt": ["a"] * 17, "n": 128}))["message"]
+    many = b'{"prompt": "a", "unknown": [' + b"[]," * 4_000_000 + b"[]]}"
+    assert "4,000,000" in (await refusal(api, engine, COMPLETE, many, 413))["message"]
 
 
 async def test_unknown_routes_and_methods_have_the_same_shape(api, engine):

@@ -79,3 +79,31 @@ async def test_nulls_unknown_fields_and_neutral_values_are_as_if_absent(api, eng
     extras |= {"response_format": {"type": "text"}, "stream_options": {"include_usage": None, "new": [{}]}}
     plain = await api.ok(PATH, {"messages": HI})
     assert (await api.ok(PATH, {"messages": HI, "user": "me"} | extras))["choices"] == plain["choices"]
+
+
+async def test_n_gives_choices_with_seeds_of_their_own_and_counts_the_prompt_once(api, engine):
+    engine.say("ab", END_OF_TURN)
+    single = await api.ok(PATH, {"messages": HI, "seed": 7})
+    reply = await api.ok(PATH, {"messages": HI, "seed": 7, "n": 3})
+    assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (
+        single["usage"]["prompt_tokens"],
+        9,
+    )
+    seeds = [request.seed for request in engine.requests]
+    assert seeds[0] == seeds[1]
+    assert len(set(seeds)) == 3
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_logprobs_have_an_entry_for_each_token_of_the_content(api, engine, streamed):
+    engine.say("a\xe9", END_OF_TURN)
+    engine.step_s = 0.002
+    body = {"messages": HI, "logprobs": True, "top_logprobs": 2}
+    replies = (await api.events(PATH, body))[:-1] if streamed else [await api.ok(PATH, body)]
+    entries = [entry for reply in replies for entry in reply["choices"][0]["logprobs"]["content"]]
+    start = len(engine.requests[0].prompt)
+    assert [(entry["bytes"], entry["logprob"]) for entry in entries] == [
+        ([byte], -position / 8) for position, byte in enumerate("a\xe9".encode(), start)
+    ]
+    assert [other["token"] for other in entries[0]["top_logprobs"]] == ["a", "x"]

@@ -42,7 +42,7 @@ class Mock:
             return web.json_response({"data": [{"id": "mock"}]})
         body = await request.json()
         if "messages" in body and not self.chats:
-            return refusal(400, "this model has no chat template")
+            return refusal(400, code="no_chat_template")
         self.bodies.append(body)
         prompt = body.get("prompt") or body["messages"][-1]["content"]
         await until(lambda: prompt not in self.held)
@@ -56,8 +56,10 @@ class Mock:
         return web.json_response({"choices": [choice]})
 
 
-def refusal(status, message="refused"):
-    return web.json_response({"error": {"message": message}}, status=status, headers={"Retry-After": "0"})
+def refusal(status, message="refused", code=None):
+    return web.json_response(
+        {"error": {"message": message, "code": code}}, status=status, headers={"Retry-After": "0"}
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +67,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GEMMA_SERVE_API_KEY", raising=False)
     monkeypatch.setattr(service, "PAUSES_S", (0, 0))
-    monkeypatch.setattr("serve_app.cli.batch._STOP_SIGNALS", ())  # `batch` below is not on the main thread
+    monkeypatch.setattr("serve_app.cli.batch.stop_signals", list)  # `batch` below is not on the main thread
     monkeypatch.setattr("serve_app.cli.show_engine_progress", lambda: None)
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import openai
 import psutil
 
-from loadtest.drills.service import free_port
+from deployments.router.listener import free_port
 
 ROOT = Path(__file__).parents[2]
 

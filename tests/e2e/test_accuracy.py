@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from deployments.local_cluster import LocalCluster
+from deployments.router.listener import free_port
 from deployments.settings import Settings
-from loadtest.drills.service import free_port
 from tests.e2e.server import client_for
 from tests.goldens import load_golden
 

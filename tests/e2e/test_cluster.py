@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from deployments.local_cluster import ClusterError, LocalCluster
+from deployments.router.listener import free_port
 from deployments.settings import Settings
-from loadtest.drills.service import free_port, serve_replicas
+from loadtest.drills.service import serve_replicas
 from tests.e2e.server import ROOT, client_for, is_alive, wait_until
 
 ALL_READY = {"pair": 2, "single": 1, "hanger": 1}

@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
+from deployments.router.listener import free_port
 from deployments.settings import ModelSettings
 from gemma_engine.errors import ModelError
-from loadtest.drills.service import free_port
 from serve_app import cli
 from serve_app.cli import preflight, serve
 from tests.e2e.server import ROOT
@@ -29,7 +29,7 @@ def run(monkeypatch, capsys):
         raise RayWouldStart(settings)
 
     monkeypatch.setattr(serve, "LocalCluster", start)
-    monkeypatch.setattr(serve, "_STOP_SIGNALS", ())
+    monkeypatch.setattr(serve, "stop_signals", list)
     monkeypatch.setattr(cli, "show_engine_progress", lambda: None)
 
     def run(*flags):

@@ -1,0 +1,85 @@
+"""API keys."""
+
+import codecs
+import hashlib
+import hmac
+import ipaddress
+import logging
+import os
+import re
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.settings import Settings
+from serve_app.api.errors import ApiError, error_response
+
+logger = logging.getLogger("ray.serve")
+
+KEY_VARIABLE = "GEMMA_SERVE_API_KEY"
+OPEN_PATHS = ("/health",)
+
+
+def read_keys(settings: Settings) -> list[str]:
+    """A source that was named but holds no key is an error: the service must not come up open by mistake."""
+    sources = {}
+    if path := settings.api_key_file:
+        try:
+            data = path.expanduser().read_bytes()
+            is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            sources[str(path)] = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+        except OSError as error:
+            raise ValueError(f"cannot read API keys from {path}: {error.strerror}") from None
+    variable = settings.api_key_env or KEY_VARIABLE
+    if settings.api_key_env or variable in os.environ:
+        sources[variable] = os.environ.get(variable, "")
+
+    keys = []
+    for source, text in sources.items():
+        lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+        if not lines:
+            raise ValueError(f"{source} holds no API key")
+        if not all(re.fullmatch(r"[!-~]+", line) for line in lines):
+            raise ValueError(f"{source} must hold one API key to a line, in ASCII and with no spaces")
+        keys += lines
+    return keys
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class RequireKey:
+    """Also names the client, in `request.state.client`, so that it shares cached prefixes with no other."""
+
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self._app = app
+        self._digests = [_digest(key) for key in keys]  # of equal length, so that comparing tells nothing
+        self._has_warned = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        client = b""
+        if self._digests:
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            client = _digest(key.strip())
+            matches = sum(hmac.compare_digest(client, digest) for digest in self._digests)
+            if not matches or scheme.lower() != "bearer":
+                message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+                refusal = ApiError(
+                    401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"}
+                )
+                return await error_response(refusal)(scope, receive, send)
+        elif not self._has_warned and scope.get("server") and not is_loopback(scope["server"][0]):
+            self._has_warned = True  # behind Serve's proxy, this is the first that we hear of the address
+            logger.warning("This service is reached from the network, and asks for no API key.")
+        scope["state"]["client"] = client
+        await self._app(scope, receive, send)
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
