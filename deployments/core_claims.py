@@ -33,6 +33,8 @@ def choose(free: Sequence[Core], count: int) -> list[Core]:
 def claim(cores: Sequence[Core], count: int, folder: Path) -> Claims:
     """`count` of `cores`, held for as long as the files stay open; or none, if too few are free."""
     folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user")
     with (folder / "choosing").open("a") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         free = {core: file for core in cores if (file := _try_lock(folder / f"core-{core.id}"))}

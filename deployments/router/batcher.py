@@ -74,7 +74,7 @@ class Batcher:
 
         The caller discards each job that it places. A ticket whose job it leaves is passed over.
         """
-        yield from list(self._resumed)
+        yield from (job for job in list(self._resumed) if job in self._resumed)
         turns = [(t.flex, t.running, t.arrived, order, t) for order, t in enumerate(self._queues)]
         heapq.heapify(turns)
         while turns:

@@ -44,10 +44,13 @@ class Roster:
         """Keep one replica in service for as long as it is listed: an unreachable one may not be dead."""
         while True:
             try:
-                self.card = await link.describe()
+                card = await link.describe()
             except Exception as error:
                 logger.warning("Replica %s does not answer: %r", replica_id, error)
             else:
+                if self.card is None or self.card.fingerprint != card.fingerprint:
+                    self.card = card
+                del card  # equal replicas share one: a tokenizer takes tens of megabytes
                 await self._employ(self._hire(link, self.card))
             await asyncio.sleep(RECONNECT_S)
 

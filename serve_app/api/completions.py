@@ -20,6 +20,7 @@ from serve_app.api.schemas import MAX_PROMPTS, CompletionBody
 routes = APIRouter()
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
+MAX_PROMPT_LOGPROBS = 4_000_000  # alternatives included: each takes about 200 bytes until it is sent
 _ENVELOPE = Envelope("cmpl", "text_completion", "text_completion")
 
 
@@ -49,6 +50,11 @@ async def complete(request: Request) -> Response:
                 **fields,
             ):
                 choices.append(CompletionChoice(len(choices), sequence, card.tokenizer, body, supplied))
+        scored = sum(len(choice.request.prompt) for choice in choices if choice.request.prompt_logprobs)
+        if scored * (1 + (body.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                f"this asks for more than the limit of {MAX_PROMPT_LOGPROBS:,} prompt logprobs", "logprobs"
+            )
         return choices
 
     is_long = is_structured(body) or sum(map(len, body.prompt)) * body.n > INLINE_CHARACTERS

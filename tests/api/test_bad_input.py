@@ -106,6 +106,8 @@ async def test_a_huge_prompt_is_refused_without_being_tokenised(api, engine, mon
 
 async def test_limits_on_the_amount_of_work(api, engine):
     assert "2048" in (await refusal(api, engine, COMPLETE, {"prompt": ["a"] * 17, "n": 128}))["message"]
+    scoring = {"prompt": ["a" * 200] * 1000, "echo": True, "logprobs": 20}
+    assert "prompt logprobs" in (await refusal(api, engine, COMPLETE, scoring))["message"]
     many = b'{"prompt": "a", "unknown": [' + b"[]," * 4_000_000 + b"[]]}"
     assert "4,000,000" in (await refusal(api, engine, COMPLETE, many, 413))["message"]
 
