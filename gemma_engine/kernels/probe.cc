@@ -15,7 +15,7 @@ class Probe {
  public:
   std::vector<float> run() {
     for (Precision precision : {kBf16, kQ8, kQ4}) {
-      for (int rows : {1, 2, 3, 4, 5, 6, 7, 15, 131}) products(precision, rows);
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 15, 259}) products(precision, rows);
     }
     for (int window : {0, 40}) {
       attention({6, 2, 32}, window);

@@ -7,7 +7,7 @@
 
 namespace gemma {
 
-constexpr int kProductRows = 128;  // their sums, 8 KiB a panel, stay in the first-level cache
+constexpr int kProductRows = 256;  // their sums, 16 KiB a panel, stay in the first-level cache
 
 class Product {
  public:
