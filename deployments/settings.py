@@ -51,6 +51,7 @@ class ModelSettings(_Closed):
     prefix_cache: bool = _DEFAULTS.prefix_cache
     screened_head: bool = _DEFAULTS.screened_head
     speculation: bool = _DEFAULTS.speculation
+    decision_head: str | None = None
 
     @model_validator(mode="after")
     def _check_scaling(self) -> Self:

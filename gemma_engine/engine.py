@@ -10,6 +10,8 @@ from gemma_engine.cache.manager import CacheManager
 from gemma_engine.errors import RequestError
 from gemma_engine.generation import Generation, generate
 from gemma_engine.loading import LoadedModel, load_model
+from gemma_engine.readouts.decision import DecisionReply
+from gemma_engine.readouts.guidance import GuidedReply
 from gemma_engine.reply import Reply
 from gemma_engine.sampling.constraint import Constraint
 from gemma_engine.scheduler import Scheduler
@@ -43,7 +45,7 @@ class Engine:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._scheduler.running),
-            waiting=len(self._replies) - len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting) + len(self._compiling),
             pages=sum(pool.size for pool in self._cache.pools),
             free_pages=sum(pool.free for pool in self._cache.pools),
             preemptions=self._scheduler.preemptions,
@@ -58,19 +60,20 @@ class Engine:
         if request.id in self._replies:
             raise RequestError(f"request {request.id!r} is already running")
         self.card.check(request)
-        reply = self._replies[request.id] = Reply(request, self.card.stop_tokens)
+        reply = self._replies[request.id] = self._reply_to(request)
         if request.grammar:
             arguments = self._model.grammar_vocabulary, request.grammar, request.generated
             self._compiling[request.id] = self._compiler.submit(Constraint, *arguments)
         else:
-            self._scheduler.add(reply.sequence)
+            self._schedule(reply)
 
     def abort(self, request_id: str) -> None:
         reply = self._replies.pop(request_id, None)
         if compilation := self._compiling.pop(request_id, None):
             compilation.cancel()
         elif reply:
-            self._scheduler.remove(reply.sequence)
+            for sequence in reply.sequences:
+                self._scheduler.remove(sequence)
 
     def step(self) -> list[TokenEvent]:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
@@ -83,19 +86,33 @@ class Engine:
             return []
         hidden = self._model.runner.run(chunks)
 
-        rows = [(self._replies[c.sequence.id], position) for c in chunks for position in c.read_positions]
-        scored = self._model.head.score(hidden, [reply.want(position) for reply, position in rows])
-        for (reply, position), scores in zip(rows, scored, strict=True):
-            reply.read(position, scores)
-
-        events = []
+        replies = {chunk.sequence: self._replies[chunk.sequence.id] for chunk in chunks}
+        rows = [(chunk.sequence, position) for chunk in chunks for position in chunk.read_positions]
+        scored = self._model.head.score(
+            hidden, [replies[sequence].want(position) for sequence, position in rows]
+        )
+        for (sequence, position), scores in zip(rows, scored, strict=True):
+            replies[sequence].read(sequence, position, scores)
         for chunk in chunks:
             self._scheduler.complete(chunk)
-            if event := self._replies[chunk.sequence.id].take_event():
+
+        events = []
+        for reply in dict.fromkeys(replies.values()):
+            reply.regroup(self._scheduler, replies)
+            if event := reply.take_event():
                 events.append(event)
                 if event.finish_reason:
                     self.abort(event.request_id)
         return events
+
+    def _reply_to(self, request: Request) -> Reply:
+        if request.question:
+            return DecisionReply(request, self._model.code_head)
+        return (GuidedReply if request.guidance else Reply)(request, self.card.stop_tokens)
+
+    def _schedule(self, reply: Reply) -> None:
+        for sequence in reply.sequences:
+            self._scheduler.add(sequence)
 
     def _schedule_compiled(self) -> None:
         if len(self._compiling) == len(self._replies):  # nothing else to do
@@ -103,11 +120,11 @@ class Engine:
         for request_id in [id for id, compilation in self._compiling.items() if compilation.done()]:
             reply = self._replies[request_id]
             reply.constraint = self._compiling.pop(request_id).result()
-            self._scheduler.add(reply.sequence)
+            self._schedule(reply)
 
     def _draft(self) -> None:
         for sequence in self._scheduler.running:
-            share = speculation.SPARE_ROWS // len(self._replies)
+            share = speculation.SPARE_ROWS // max(len(self._replies), len(self._scheduler.running))
             if (limit := min(share - 1, self._replies[sequence.id].most_drafts)) > 0:
                 sequence.drafts = speculation.draft(sequence.tokens, limit)
 

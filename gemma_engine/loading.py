@@ -11,7 +11,7 @@ import numpy as np
 
 from gemma_engine import __version__, kernels
 from gemma_engine.cache.layout import CacheLayout
-from gemma_engine.checkpoints import fetch, load_weights, open_checkpoint
+from gemma_engine.checkpoints import Weights, fetch, load_weights, open_checkpoint
 from gemma_engine.cores import physical_cores, usable_cores
 from gemma_engine.memory import plan_memory
 from gemma_engine.model.head import Head
@@ -19,6 +19,7 @@ from gemma_engine.model.runner import Runner
 from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
+from gemma_engine.readouts.codes import CodeHead, find_codes, read_trained_head
 from gemma_engine.sampling.constraint import grammar_vocabulary
 from gemma_engine.spec import EngineOptions, ModelCard
 
@@ -28,9 +29,11 @@ logger = logging.getLogger(__name__)
 class LoadedModel(NamedTuple):
     card: ModelCard
     layout: CacheLayout
+    weights: Weights
     ops: Ops
     runner: Runner
     head: Head
+    code_head: CodeHead
     grammar_vocabulary: llguidance.LLTokenizer
 
 
@@ -43,12 +46,15 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         logger.warning(
             "Memory allows a context of %d tokens, not the model's %d.", layout.context, config.context
         )
+    codes = find_codes(tokenizer)
+    trained = read_trained_head(options.decision_head, config, codes) if options.decision_head else None
     packed = load_weights(checkpoint, options.precision, physical_cores()[0].numa_node)
     screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
 
     # All that could give the same request another answer.
     identity = (
         (__version__, np.__version__, llguidance.__version__, ops.name, screened),
+        trained and (trained.weights.tobytes(), trained.temperature),
         (
             packed.digest,
             tokenizer.digest,
@@ -67,14 +73,17 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         precision=packed.precision,
         kernels=ops.name,
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+        codes=tuple(codes),
+        question_context=trained.max_length if trained else None,
     )
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
         weights = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
         runner, head = Runner(config, weights, ops, layout, options), Head(config, weights, ops, screened)
+        code_head = trained or CodeHead(list(codes.values()), head.rows(list(codes.values())))
     # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
     vocabulary = grammar_vocabulary(tokenizer, config.vocab_size, checkpoint.stop_tokens or {0})
-    return LoadedModel(card, layout, ops, runner, head, vocabulary)
+    return LoadedModel(card, layout, packed, ops, runner, head, code_head, vocabulary)
 
 
 def _start_ops(options: EngineOptions) -> Ops:

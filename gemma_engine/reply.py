@@ -1,19 +1,25 @@
 """One request inside the engine: turns the scores of its positions into tokens, logprobs and an ending."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from gemma_engine.cache.sequence import Sequence
 from gemma_engine.model.head import Want
 from gemma_engine.sampling import Scores, adjustments, draw, fits_shortlist, uniform
 from gemma_engine.sampling.constraint import Constraint
+from gemma_engine.scheduler import Scheduler
 from gemma_engine.spec import Logprob, Request, TokenEvent
 
 
 class Reply:
+    """`readouts` has the other kinds."""
+
     def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
         tokens = request.prompt + request.generated
         read_from = 0 if request.prompt_logprobs else len(tokens) - 1
         self.sequence = Sequence(request.id, tokens, read_from, request.priority, request.cache_scope)
+        self.sequences = [self.sequence]  # those that the scheduler should hold
         self.constraint: Constraint | None = None
         self._request = request
         self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
@@ -35,20 +41,23 @@ class Reply:
         request = self._request
         reports = position + 1 < len(request.prompt) or request.logprobs is not None
         all_logits = reports or bool(self._adjustments) or not fits_shortlist(request.sampling)
-        return Want(all_logits, self.constraint.allowed if self.constraint else None)
+        return Want("all" if all_logits else "best", self.constraint.allowed if self.constraint else None)
 
-    def read(self, position: int, scores: Scores) -> None:
+    def read(self, sequence: Sequence, position: int, scores: Scores) -> None:
         """Take the scores that follow `position`. A step's positions come in order."""
         if self._event.finish_reason or self._draft_failed:
             return
         if self.constraint and self.constraint.error:
             self._fail(f"the grammar could not be applied: {self.constraint.error}")
-        elif not scores.are_finite():
+        elif not self._are_finite(scores):
             self._fail(f"the model's logits at position {position} are not finite")
         elif position + 1 < len(self._request.prompt):
             self._event.prompt_logprobs.append(self._logprob(scores, self._request.prompt[position + 1]))
-        elif position + 1 == len(self.sequence.tokens):
+        elif position + 1 == len(sequence.tokens):
             self._extend(position, scores)
+
+    def regroup(self, scheduler: Scheduler, stepped: Collection[Sequence]) -> None:
+        """After a step, a reply with several sequences may change which of them the scheduler holds."""
 
     def take_event(self) -> TokenEvent | None:
         """What the step produced. Prompt logprobs gather until there is something to send them with."""
@@ -75,6 +84,9 @@ class Reply:
                 self.constraint.advance([token])
         if self.remaining <= 0 and not event.finish_reason:
             event.finish_reason = "length"
+
+    def _are_finite(self, scores: Scores) -> bool:
+        return scores.are_finite()
 
     def _adjusted(self, scores: Scores) -> Scores:
         if scores.tokens is not None or not (self._adjustments or self.constraint):

@@ -79,6 +79,28 @@ class Penalties:
 
 
 @dataclass(frozen=True)
+class Guidance:
+    """With c and u the logprobs after the prompt and the negative prompt, draw from `u + scale * (c - u)`."""
+
+    scale: float
+    negative_prompt: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Question:
+    """Asks for a `Decision` among the first few of `ModelCard.codes`, in place of a reply."""
+
+    options: int
+    reports_code_mass: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    probabilities: tuple[float, ...]
+    code_mass: float | None  # the share of the model's next token that is one of those codes
+
+
+@dataclass(frozen=True)
 class Request:
     """One sequence to continue. Equal requests give equal tokens on equal fingerprints."""
 
@@ -92,6 +114,8 @@ class Request:
     penalties: Penalties = Penalties()
     logit_bias: tuple[tuple[int, float], ...] = ()
     grammar: str | None = None  # in llguidance's format; a stop token can come only where it is satisfied
+    guidance: Guidance | None = None
+    question: Question | None = None
     cache_scope: bytes = b""  # prefixes are shared only within one scope
     logprobs: int | None = None  # report each new token's logprob, with this many alternatives
     prompt_logprobs: bool = False  # and the same for prompt[1:]
@@ -115,6 +139,7 @@ class TokenEvent:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)  # one for each of `tokens`, if asked for
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # all at once, in the first event
+    decision: Decision | None = None
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     finish_reason: FinishReason | None = None
     error: str | None = None  # set when `finish_reason` is "error"
@@ -134,6 +159,7 @@ class EngineOptions:
     prefix_cache: bool = True
     screened_head: bool = True
     speculation: bool = True
+    decision_head: str | None = None  # a folder with a trained readout; default: the output head's own rows
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -170,21 +196,23 @@ class ModelCard:
     precision: Precision
     kernels: str  # the instruction set in use, or "reference"
     fingerprint: str
+    codes: tuple[str, ...] = ()  # what a question's options are called, in order
+    question_context: int | None = None  # where a trained decision head reads less than `context`
 
-    def check_prompt(self, prompt: tuple[int, ...], max_tokens: int) -> None:
+    def check_prompt(self, prompt: tuple[int, ...], max_tokens: int, param: str = "prompt") -> None:
         """Raise `RequestError` unless this prompt, and a reply of that length, can be run."""
         if not prompt:
-            raise RequestError("the prompt has no tokens", "prompt")
+            raise RequestError(f"the {param} has no tokens", param)
         if max_tokens < 0:
             raise RequestError(f"max_tokens must be 0 or more, not {max_tokens}", "max_tokens")
         if len(prompt) + max_tokens > self.context:
             raise RequestError(
                 f"the context holds {self.context} tokens, but the request needs "
                 f"{len(prompt) + max_tokens}: {len(prompt)} for the prompt and {max_tokens} for the reply",
-                "prompt",
+                param,
                 "context_length_exceeded",
             )
-        self.check_tokens(prompt, "prompt")
+        self.check_tokens(prompt, param)
 
     def check_tokens(self, tokens: Sequence[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -197,8 +225,19 @@ class ModelCard:
         """Raise `RequestError` unless this model can run the request."""
         self.check_prompt(request.prompt + request.generated, request.max_tokens - len(request.generated))
         self.check_tokens([token for token, _ in request.logit_bias], "logit_bias")
+        if request.guidance:
+            self.check_prompt(request.guidance.negative_prompt, request.max_tokens, "negative_prompt")
+        if request.question:
+            self._check_question(request.question.options, len(request.prompt))
         if request.grammar and not self.stop_tokens:
             raise RequestError("this model has no stop token, so it cannot end a structured reply")
         for name in ("ignore_eos", "min_tokens"):
             if request.grammar and getattr(request, name):
                 raise RequestError(f"{name} cannot be combined with structured output or tools", name)
+
+    def _check_question(self, options: int, tokens: int) -> None:
+        if not 2 <= options <= len(self.codes):
+            raise RequestError(f"a question takes 2 to {len(self.codes)} options here, not {options}")
+        if self.question_context and tokens > self.question_context:
+            message = f"the decision head reads {self.question_context} tokens, but the prompt has {tokens}"
+            raise RequestError(message, code="context_length_exceeded")

@@ -1,9 +1,11 @@
 """The output head: a row's few best tokens where they are enough, and all its logits where they are not."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import repeat
+from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,13 +20,14 @@ ROWS_AT_ONCE = 32  # all the logits of one Gemma row are 1 MiB, and a prompt may
 class Want(NamedTuple):
     """What one row needs of the head."""
 
-    all_logits: bool
+    logits: Literal["all", "best", "hidden"]  # the last is none: only the head's input
     allowed: np.ndarray | None = None  # for a shortlist: a bit for each token that may be on it
 
 
 class Head:
     def __init__(self, config: ModelConfig, weights: dict[str, Array], ops: Ops, screened: bool) -> None:
         self._vocab_size = config.vocab_size
+        self._ops = ops
         self._head = weights["embedding" if config.tied_head else "head"]
         self._screen = weights["screen"] if screened else None
         panels = self._head.shape[1]
@@ -44,10 +47,21 @@ class Head:
 
     def score(self, hidden: np.ndarray, wants: Sequence[Want]) -> Iterator[Scores]:
         """One `Scores` for each row, computed as they are taken."""
-        whole = np.array([want.all_logits for want in wants], bool)
-        full = self._all_logits(hidden[whole])
-        short = self._shortlists(hidden[~whole], [want.allowed for want in wants if not want.all_logits])
-        return (next(full if want.all_logits else short) for want in wants)
+        kinds = np.array([want.logits for want in wants], str)
+        sources = {
+            "all": self._all_logits(hidden[kinds == "all"]),
+            "best": self._shortlists(
+                hidden[kinds == "best"], [w.allowed for w in wants if w.logits == "best"]
+            ),
+            "hidden": repeat(Scores(np.empty(0))),
+        }
+        return (
+            next(sources[want.logits])._replace(hidden=row) for want, row in zip(wants, hidden, strict=True)
+        )
+
+    def rows(self, tokens: list[int]) -> np.ndarray:
+        """These tokens' rows of the head, in float32."""
+        return np.asarray(self._ops.embed(self._head, jnp.asarray(tokens, jnp.int32), len(tokens), scale=1))
 
     def _all_logits(self, hidden: np.ndarray) -> Iterator[Scores]:
         for _, rows in self._load(hidden):

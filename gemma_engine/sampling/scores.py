@@ -12,6 +12,7 @@ SHORTLIST = 64  # Gemma's own top_k, and the largest that common clients send by
 class Scores(NamedTuple):
     logits: np.ndarray
     tokens: np.ndarray | None = None  # a shortlist's ids, best first; None when `logits` is the vocabulary
+    hidden: np.ndarray | None = None  # the head's input
 
     def are_finite(self) -> bool:
         """NaN spreads through `max`. Minus infinity is a masked token, and fine unless they all are."""
@@ -27,12 +28,18 @@ class Scores(NamedTuple):
         tokens = tokens[np.argsort(-self.logits[tokens], kind="stable")[:count]]
         return tokens, self.logits[tokens]
 
+    def log_softmax(self) -> np.ndarray:
+        return self.logits - np.float32(self._log_total())
+
     def logprob(self, token: int, alternatives: int) -> Logprob:
-        assert self.tokens is None, "a shortlist cannot be normalised"
-        peak = self.logits.max()
-        log_total = float(peak) + float(np.log(np.exp(self.logits - peak).sum(dtype=np.float64)))
+        log_total = self._log_total()
         top = zip(*self.best(alternatives), strict=True) if alternatives else ()
         return Logprob(
             float(self.logits[token]) - log_total,
             tuple((int(other), float(logit) - log_total) for other, logit in top),
         )
+
+    def _log_total(self) -> float:
+        assert self.tokens is None, "a shortlist cannot be normalised"
+        peak = self.logits.max()
+        return float(peak) + float(np.log(np.exp(self.logits - peak).sum(dtype=np.float64)))

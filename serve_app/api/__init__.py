@@ -7,7 +7,7 @@ from pydantic.json_schema import models_json_schema
 from deployments.router.fleet import Fleet
 from deployments.settings import Settings
 from gemma_engine import __version__
-from serve_app.api import chat, completions, errors, models, monitoring, tokens
+from serve_app.api import chat, completions, decisions, errors, models, monitoring, tokens
 from serve_app.api.auth import RequireKey, read_keys
 from serve_app.api.body import DOCUMENTED
 from serve_app.api.request_log import RequestLog
@@ -23,7 +23,7 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     )
     app.state.fleet = fleet
     errors.install_handlers(app)
-    for family in (chat, completions, models, monitoring, tokens):
+    for family in (chat, completions, decisions, models, monitoring, tokens):
         app.include_router(family.routes)
     _, bodies = models_json_schema(
         [(body, "validation") for body in DOCUMENTED], ref_template="#/components/schemas/{model}"

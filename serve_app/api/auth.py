@@ -1,6 +1,5 @@
 """API keys."""
 
-import codecs
 import hashlib
 import hmac
 import ipaddress
@@ -13,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.settings import Settings
 from serve_app.api.errors import ApiError, error_response
+from serve_app.text_files import read_text
 
 logger = logging.getLogger("ray.serve")
 
@@ -25,11 +25,11 @@ def read_keys(settings: Settings) -> list[str]:
     sources = {}
     if path := settings.api_key_file:
         try:
-            data = path.expanduser().read_bytes()
-            is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            sources[str(path)] = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-        except OSError as error:
-            raise ValueError(f"cannot read API keys from {path}: {error.strerror}") from None
+            sources[str(path)] = read_text(path)
+        except (OSError, UnicodeError) as error:
+            raise ValueError(
+                f"cannot read API keys from {path}: {getattr(error, 'strerror', 'not text')}"
+            ) from None
     variable = settings.api_key_env or KEY_VARIABLE
     if settings.api_key_env or variable in os.environ:
         sources[variable] = os.environ.get(variable, "")

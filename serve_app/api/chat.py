@@ -12,7 +12,7 @@ from gemma_engine.text import Tokenizer
 from serve_app.api import tools
 from serve_app.api.body import documented, off_loop, read_body
 from serve_app.api.choice import Choice
-from serve_app.api.conversation import chat_prompt
+from serve_app.api.conversation import chat_prompt, negative_chat_prompt
 from serve_app.api.grammars import is_structured, reply_grammar
 from serve_app.api.logprobs import chat_logprob
 from serve_app.api.models import find_pool
@@ -42,13 +42,19 @@ async def chat(request: Request) -> Response:
             chat_prompt(card, body),
             body.max_completion_tokens or body.max_tokens,
             card.context,
+            negative_chat_prompt(card, body),
             logprobs=body.top_logprobs if body.logprobs else None,
             grammar=tools.call_grammar(body, functions) if functions else reply_grammar(body),
         )
         kind = ToolChoice if functions else ChatChoice
         return [kind(index, sequence, card.tokenizer, body) for index, sequence in enumerate(sequences)]
 
-    is_plain = not (is_structured(body) or body.tools or any(message.tool_calls for message in body.messages))
+    is_plain = not (
+        is_structured(body)
+        or body.tools
+        or body.negative_messages
+        or any(message.tool_calls for message in body.messages)
+    )
     is_short = is_plain and sum(len(message.content) + 16 for message in body.messages) <= INLINE_CHARACTERS
     return Reply(pool, await off_loop(prepare, not is_short), body, _ENVELOPE)
 

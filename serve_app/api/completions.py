@@ -37,6 +37,10 @@ async def complete(request: Request) -> Response:
         choices: list[Choice] = []
         fields = {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
         grammar = reply_grammar(body)
+        negative = None
+        if body.guidance_scale != 1:
+            check_length(card, len(body.negative_prompt), "negative_prompt")
+            negative = card.tokenizer.encode_prompt(body.negative_prompt, body.add_special_tokens).tokens
         for sent in body.prompt:
             tokens, supplied = card.tokenizer.encode_prompt(sent, body.add_special_tokens)
             for sequence in make_requests(
@@ -46,6 +50,7 @@ async def complete(request: Request) -> Response:
                 tokens,
                 body.max_tokens,
                 DEFAULT_MAX_TOKENS,
+                negative,
                 grammar=grammar,
                 **fields,
             ):
@@ -57,7 +62,10 @@ async def complete(request: Request) -> Response:
             )
         return choices
 
-    is_long = is_structured(body) or sum(map(len, body.prompt)) * body.n > INLINE_CHARACTERS
+    is_long = (
+        is_structured(body)
+        or sum(map(len, [*body.prompt, body.negative_prompt])) * body.n > INLINE_CHARACTERS
+    )
     return Reply(pool, await off_loop(prepare, is_long), body, _ENVELOPE)
 
 

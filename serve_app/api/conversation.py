@@ -29,6 +29,16 @@ def chat_prompt(card: ModelCard, body: ChatBody) -> tuple[int, ...]:
     return card.tokenizer.encode_chat(messages, reply_so_far)
 
 
+def negative_chat_prompt(card: ModelCard, body: ChatBody) -> tuple[int, ...] | None:
+    """For guidance. By default it is the same chat without its system messages."""
+    if body.guidance_scale == 1:
+        return None
+    messages = body.negative_messages or [m for m in body.messages if m.role not in ("system", "developer")]
+    if not messages:
+        raise RequestError("with only system messages, guidance needs negative_messages", "negative_messages")
+    return chat_prompt(card, body.model_copy(update={"messages": messages}))
+
+
 def _plain(message: ChatMessage) -> Message:
     if message.role != "assistant":
         return Message("user" if message.role == "user" else "system", message.content)

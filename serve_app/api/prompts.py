@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import ModelCard, Penalties, Request, Sampling
+from gemma_engine.spec import Guidance, ModelCard, Penalties, Request, Sampling
 from serve_app.api.schemas import GenerationBody
 
 INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
@@ -25,6 +25,10 @@ def check_length(card: ModelCard, characters: int, param: str) -> None:
         )
 
 
+def cache_scope(client: bytes, salt: str) -> bytes:
+    return hashlib.sha256(client + b" " + salt.encode()).digest()
+
+
 def make_requests(
     card: ModelCard,
     body: GenerationBody,
@@ -32,11 +36,13 @@ def make_requests(
     prompt: tuple[int, ...],
     max_tokens: int | None,
     default_max_tokens: int,
+    negative_prompt: tuple[int, ...] | None,
     **fields: Any,
 ) -> list[Request]:
     """The `n` sequences of one prompt. `client` stands for the API key."""
     if max_tokens is None:
-        max_tokens = max(1, min(max(default_max_tokens, body.min_tokens), card.context - len(prompt)))
+        room = card.context - max(len(prompt), len(negative_prompt or ()))
+        max_tokens = max(1, min(max(default_max_tokens, body.min_tokens), room))
     if body.min_tokens > max_tokens:
         raise RequestError(
             f"min_tokens is {body.min_tokens}, but the reply may have only {max_tokens}", "min_tokens"
@@ -52,7 +58,8 @@ def make_requests(
         min_tokens=body.min_tokens,
         penalties=Penalties(body.presence_penalty, body.frequency_penalty, body.repetition_penalty),
         logit_bias=tuple({int(token): bias for token, bias in body.logit_bias.items()}.items()),
-        cache_scope=hashlib.sha256(client + b" " + body.cache_salt.encode()).digest(),
+        guidance=None if negative_prompt is None else Guidance(body.guidance_scale, negative_prompt),
+        cache_scope=cache_scope(client, body.cache_salt),
         **fields,
     )
     card.check(request)

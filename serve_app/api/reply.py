@@ -1,6 +1,5 @@
 """The response that runs a request's sequences and sends their text, whole or as server-sent events."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
@@ -8,13 +7,13 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from fastapi import Response
 from pydantic_core import to_json
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from deployments.router.pool import ModelPool
 from serve_app.api.choice import Choice
 from serve_app.api.errors import EXPECTED, as_api_error
+from serve_app.api.running import RunningResponse, send_json
 from serve_app.api.schemas import GenerationBody
 
 _STREAM_HEADERS = [
@@ -33,17 +32,13 @@ class Envelope:
     chunk_object: str
 
 
-class Reply(Response):
-    """No header is sent before the first token, so that until then a failure can have its own status."""
-
+class Reply(RunningResponse):
     def __init__(
         self, pool: ModelPool, choices: Sequence[Choice], body: GenerationBody, envelope: Envelope
     ) -> None:
-        super().__init__()
-        self._pool = pool
+        super().__init__(pool, body.service_tier)
         self._choices = choices
         self._body = body
-        self._name = ""
         self._head: dict[str, Any] = {
             "id": f"{envelope.id_prefix}-{uuid.uuid4().hex}",
             "object": envelope.chunk_object if body.stream else envelope.object,
@@ -51,26 +46,13 @@ class Reply(Response):
             "model": pool.name,
         }
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._name = scope["state"]["request_id"]
-        answering = asyncio.create_task(self._stream(send) if self._body.stream else self._send_whole(send))
-        leaving = asyncio.create_task(_wait_for_disconnect(receive))
-        try:
-            # Past the deadline, only a client that does not even read its error keeps us waiting.
-            done, _ = await asyncio.wait(
-                (answering, leaving), timeout=self._pool.timeout_s + 10, return_when=asyncio.FIRST_COMPLETED
-            )
-        finally:
-            answering.cancel()
-            leaving.cancel()
-        if answering in done:
-            answering.result()
+    async def _answer(self, send: Send) -> None:
+        await (self._stream(send) if self._body.stream else self._send_whole(send))
 
     async def _progress(self) -> AsyncGenerator[tuple[list[Choice], bool], None]:
         """Run the sequences. Gives the choices that have moved on, and whether all have now ended."""
         running = len(self._choices)
-        requests = [choice.request for choice in self._choices]
-        with self._pool.submit(requests, self._name, flex=self._body.service_tier == "flex") as ticket:
+        with self._submit([choice.request for choice in self._choices]) as ticket:
             while running:
                 moved = {}
                 for index, event in await ticket.receive():
@@ -90,10 +72,7 @@ class Reply(Response):
             async for _ in progress:
                 pass
         choices = [choice.render(streamed=False) for choice in self._choices]
-        data = to_json(self._head | {"choices": choices, "usage": self._usage()}, inf_nan_mode="null")
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": data})
+        await send_json(send, self._head | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self, send: Send) -> None:
         started = False
@@ -143,8 +122,3 @@ class Reply(Response):
 def _event(payload: dict[str, Any]) -> bytes:
     # ASCII only: some clients also split lines at U+2028 and U+0085.
     return b"data: " + to_json(payload, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -125,6 +125,7 @@ class GenerationBody(ModelBody):
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    guidance_scale: float = Field(1, ge=-100, le=100)
     cache_salt: str = Field("", max_length=1024)
     service_tier: str = "auto"  # "flex" yields to other work; the rest are all alike
     stream: bool = False
@@ -137,6 +138,7 @@ class GenerationBody(ModelBody):
 
 class CompletionBody(GenerationBody):
     prompt: Prompts
+    negative_prompt: str | list[int] = ""
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
@@ -182,6 +184,9 @@ class ChatMessage(Schema):
 
 class ChatBody(GenerationBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    negative_messages: list[ChatMessage] | None = Field(
+        None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True
+    )
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False

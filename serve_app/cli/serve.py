@@ -67,6 +67,13 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(ModelSettings, "max-batch", "sequences running at once in each replica")
     flag(ModelSettings, "step-tokens", "tokens in one step; longer prompts are read in chunks")
     flag(ModelSettings, "cache-bytes", "each replica's attention cache, such as 4GiB", metavar="SIZE")
+    flag(
+        ModelSettings,
+        "decision-head",
+        "a trained readout for decisions",
+        metavar="FOLDER",
+        type=os.path.abspath,
+    )
     flag(Settings, "max-queue", "requests that may wait beyond those running")
     flag(Settings, "request-timeout-s", "the longest that a request may take, waiting included")
     flag(Settings, "batch-size", "prompts that the router sends to a replica at once")

@@ -1,0 +1,73 @@
+"""A model's matrices as float32, a few rows at a time: from its file, or from what was packed of it."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from gemma_engine.checkpoints import Checkpoint, Weights
+from gemma_engine.checkpoints.checkpoint import tensor_shapes
+from gemma_engine.checkpoints.layout import LAYER_STACKS
+from gemma_engine.checkpoints.packing import BLOCK_BYTES, PANEL_ROWS, Blocks
+from gemma_engine.ops.reference import unpack
+from gemma_engine.spec import Precision
+
+ROWS_AT_ONCE = 2048
+
+_unpack = jax.jit(unpack)
+_PRECISIONS = {size: precision for precision, size in BLOCK_BYTES.items()}
+
+
+class Matrix(NamedTuple):
+    read: Callable[[slice], np.ndarray]
+    rows: int
+    precision: Precision | None  # None in a file
+
+    def parts(self) -> Iterator[np.ndarray]:
+        for first in range(0, self.rows, ROWS_AT_ONCE):
+            yield self.read(slice(first, min(first + ROWS_AT_ONCE, self.rows)))
+
+
+Matrices = Callable[[str, int], Matrix]  # by role, as in `tensor_shapes`, and layer
+
+
+def packed_matrices(checkpoint: Checkpoint, weights: Weights) -> Matrices:
+    sizes = {role: shape[0] for role, (_, shape) in tensor_shapes(checkpoint.config).items()}
+
+    def find(role: str, layer: int) -> Matrix:
+        stack, roles = next(
+            ((s, roles) for s, roles in LAYER_STACKS.items() if role in roles), (role, (role,))
+        )
+        panels, place = weights.arrays[stack][layer], roles.index(role)
+        panels = (
+            panels[place::2]
+            if stack == "gate_up"
+            else panels[sum(map(sizes.__getitem__, roles[:place])) // PANEL_ROWS :]
+        )
+
+        def read(rows: slice) -> np.ndarray:
+            values = np.asarray(_unpack(panels[rows.start // PANEL_ROWS : -(-rows.stop // PANEL_ROWS)]))
+            return values.reshape(-1, values.shape[-1])[: rows.stop - rows.start]
+
+        return Matrix(read, sizes[role], _PRECISIONS[panels.shape[-1]])
+
+    return find
+
+
+def stored_matrices(checkpoint: Checkpoint, packed: Matrices) -> Matrices:
+    """A random model has no file, and so is its own original."""
+
+    def find(role: str, layer: int) -> Matrix:
+        if not checkpoint.tensors:
+            return packed(role, layer)._replace(precision=None)
+        tensor = checkpoint.tensors[role][layer]
+        read_stored = tensor.open()
+
+        def read(rows: slice) -> np.ndarray:
+            values = tensor.decode(read_stored(rows))
+            return (values.dequantise() if isinstance(values, Blocks) else values).astype(np.float32)
+
+        return Matrix(read, packed(role, layer).rows, None)
+
+    return find

@@ -1,0 +1,190 @@
+"""The same tokens through the served path and the oracle, so that the first stage to differ names the fault.
+
+Each block gets the oracle's input, which tells a broken layer from drift.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+import numpy as np
+
+from gemma_engine.checkpoints import fetch, open_checkpoint
+from gemma_engine.checkpoints.layout import LAYER_STACKS, TABLES
+from gemma_engine.diagnosis.matrices import Matrices, packed_matrices, stored_matrices
+from gemma_engine.diagnosis.oracle import Oracle
+from gemma_engine.diagnosis.served import OPTIONS, Session, block_runner
+from gemma_engine.errors import ModelError
+from gemma_engine.loading import LoadedModel, load_model
+from gemma_engine.model.head import Want
+from gemma_engine.sampling import Scores
+from gemma_engine.spec import EngineOptions
+
+STAGES = (
+    "weights",
+    "prefill",
+    "chunked prefill",
+    "cached decode",
+    "in a batch",
+    "prefix hit",
+    "past the window",
+    "logits",
+)
+SHORT, PAST_WINDOW, MOST_LOGITS = 128, 64, 256  # tokens
+
+# As a share of its block's largest weight. Q4_0 has no +8, so it can miss by a whole step.
+WORST_WEIGHT = {"bf16": 0.005, "q8": 0.006, "q4": 0.14}
+# Of a row's update. With int8 activations, one value rounded the other way is passed on and grows.
+WORST_UPDATE = {"bf16": 0.005, "q8": 0.05, "q4": 0.05}
+WORST_DIVERGENCE = {"bf16": 0.001, "q8": 0.03, "q4": 0.03}
+
+
+@dataclass(frozen=True)
+class Finding:
+    stage: str
+    layer: int | None  # None for the embedding and the head
+    error: float  # the worst weight or update, or the mean KL divergence
+    is_off: bool
+    mean_cosine: float | None = None
+    worst_cosine: float | None = None
+    relative_l2: float | None = None
+    update_cosine: float | None = None  # the worst; a few huge residual dimensions flatter the plain cosine
+
+
+@dataclass(frozen=True)
+class Report:
+    precision: str
+    kernels: str
+    findings: list[Finding]  # by stage, then layer
+    # What the precision costs, against float32 arithmetic on the file's own weights:
+    tokens: int
+    kl_divergence: float
+    same_best_token: float
+
+    @property
+    def first_off(self) -> Finding | None:
+        return next((finding for finding in self.findings if finding.is_off), None)
+
+
+def diagnose(
+    source: str, options: EngineOptions, text: str, on_layer: Callable[[int], object] = int
+) -> Report:
+    """`on_layer` is given the number of layers after each of them."""
+    checkpoint = open_checkpoint(fetch(source))
+    config = checkpoint.config
+    length = min(config.context, max(MOST_LOGITS, config.window + PAST_WINDOW))
+    model = load_model(source, replace(OPTIONS, precision=options.precision, max_context=length))
+    prompt, supplied = checkpoint.tokenizer.encode_prompt(text)
+    if len(prompt) - supplied < 2:
+        raise ModelError("The text has fewer than two tokens. Give a few paragraphs.")
+    tokens = [*prompt[:supplied], *islice(cycle(prompt[supplied:]), length - supplied)]
+    scored = min(len(prompt), length, MOST_LOGITS)
+
+    packed = packed_matrices(checkpoint, model.weights)
+    exact, rounded = (
+        Oracle(config, m, model.weights.arrays) for m in (stored_matrices(checkpoint, packed), packed)
+    )
+    findings = [
+        _check_weights(exact.matrices, packed, None, [t for t in TABLES if t in model.weights.arrays])
+    ]
+    x, drifted = exact.embed(tokens), rounded.embed(tokens[:scored])
+    for layer in range(config.layers):
+        findings.append(
+            _check_weights(exact.matrices, packed, layer, [r for s in LAYER_STACKS.values() for r in s])
+        )
+        findings += _check_block(model, rounded, layer, x)
+        x, drifted = exact.block(x, layer), rounded.block(drifted, layer)
+        on_layer(config.layers)
+
+    hidden = Session(model.runner, model.layout).outputs(tokens[:scored])
+    divergence, _ = _compare_logits(model, hidden, rounded.logits(drifted))
+    findings.append(
+        Finding("logits", None, divergence, not divergence <= WORST_DIVERGENCE[model.card.precision])
+    )
+    findings.sort(key=lambda finding: STAGES.index(finding.stage))
+    cost = _compare_logits(model, hidden, exact.logits(x[:scored]))
+    return Report(model.card.precision, model.card.kernels, findings, scored, *cost)
+
+
+def _check_weights(stored: Matrices, packed: Matrices, layer: int | None, roles: list[str]) -> Finding:
+    errors, is_off = [], False
+    for role in roles:
+        matrix = packed(role, layer or 0)
+        for original, kept in zip(stored(role, layer or 0).parts(), matrix.parts(), strict=True):
+            peaks, misses = (np.abs(part).reshape(-1, 32).max(axis=1) for part in (original, kept - original))
+            errors.append(float(np.max(misses / peaks.clip(0.01))))  # smaller blocks have subnormal scales
+            is_off |= not errors[-1] <= WORST_WEIGHT[matrix.precision or "bf16"]
+    return Finding("weights", layer, max(errors), is_off)
+
+
+def _check_block(model: LoadedModel, oracle: Oracle, layer: int, x: np.ndarray) -> Iterator[Finding]:
+    config = oracle.config
+    runner, layout = block_runner(config, model.weights.arrays, model.card.kernels, layer, x)
+    expected, short = (
+        oracle.block(x, layer),
+        range(min(SHORT, len(x), config.window - 2 if config.window else SHORT)),
+    )
+    limit = WORST_UPDATE[model.card.precision]
+
+    def compare(stage: str, outputs: np.ndarray, end: int, twin: np.ndarray | None = None) -> Finding:
+        rows = slice(end - len(outputs), end)
+        got, wanted, given = (part.astype(np.float64) for part in (outputs, expected[rows], x[rows]))
+        cosines, misses = _cosines(got, wanted), np.linalg.norm(got - wanted, axis=1)
+        error = float(np.max(misses / np.linalg.norm(wanted - given, axis=1)))
+        # However a token is batched or cached, its bits are promised to be those of a plain prefill.
+        is_off = not error <= limit or (twin is not None and not np.array_equal(outputs, twin[rows]))
+        relative = np.linalg.norm(misses) / np.linalg.norm(wanted)
+        figures = cosines.mean(), cosines.min(), relative, _cosines(got - given, wanted - given).min()
+        return Finding(stage, layer, error, is_off, *map(float, figures))
+
+    plain, half = Session(runner, layout).outputs(short), len(short) * 3 // 4
+    yield compare("prefill", plain, len(short))
+    warm = Session(runner, layout)
+    others = [short[::-1][: len(short) // share] for share in (2, 3, 5)]
+    for stage, outputs in (
+        ("chunked prefill", Session(runner, layout, step_tokens=len(short) // 2 - 2).outputs(short)),
+        ("cached decode", Session(runner, layout).outputs(short, half, one_by_one=True)),
+        ("in a batch", warm.outputs(short, beside=others)),
+        ("prefix hit", warm.outputs(short, half)),
+    ):
+        yield compare(stage, outputs, len(short), plain)
+    if 0 < config.window <= len(x) - PAST_WINDOW:
+
+        def from_edge(tokens: Iterable[int]) -> np.ndarray:
+            return Session(runner, layout).outputs(tokens, config.window - 1)
+
+        outputs = from_edge(range(len(x)))
+        finding = compare("past the window", outputs, len(x))
+        if layer in config.local_layers and not _window_is_exact(from_edge, outputs, len(x)):
+            finding = replace(finding, is_off=True)
+        yield finding
+
+
+def _window_is_exact(from_edge: Callable[[list[int]], np.ndarray], outputs: np.ndarray, length: int) -> bool:
+    """One key too many or too few hides in the rounding. So see how far a changed token is felt.
+
+    Row i of `outputs` is the last that can see token i. Its weight may be too small to tell: try two.
+    """
+    felt = []
+    for last in (0, 7):
+        changed = from_edge([*range(1, last + 2), *range(last + 1, length)])
+        if not np.array_equal(changed[last + 1 :], outputs[last + 1 :]):
+            return False
+        felt.append(not np.array_equal(changed[last], outputs[last]))
+    return any(felt)
+
+
+def _compare_logits(model: LoadedModel, hidden: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+    """The served logits' mean KL divergence from those expected, and how often their best tokens agree."""
+    rows = []
+    for served, logits in zip(model.head.score(hidden, [Want("all")] * len(hidden)), expected, strict=True):
+        log_p, log_q = Scores(logits).log_softmax(), served.log_softmax()
+        rows.append(
+            (np.sum(np.exp(log_p) * (log_p - log_q), dtype=np.float64), log_p.argmax() == log_q.argmax())
+        )
+    divergence, agreement = np.mean(rows, axis=0)
+    return max(0.0, float(divergence)) if np.isfinite(divergence) else np.inf, float(agreement)
+
+
+def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.sum(a * b, axis=1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1))

@@ -1,0 +1,27 @@
+import pytest
+
+from gemma_engine import Engine
+from tests.api.client import serving
+from tests.fake_engine import fake_pool
+
+
+@pytest.fixture(scope="package")
+def tiny(tiny_model):
+    return Engine.load(tiny_model("gemma-27b-like"), precision="q8")
+
+
+@pytest.fixture(scope="package")
+def gemma(test_models):
+    return Engine.load(test_models / "gemma-3-270m-hf", max_batch=4, max_context=2048)
+
+
+@pytest.fixture
+async def api(tiny):
+    async with fake_pool(tiny) as (pool, _), serving(pool) as api:
+        yield api
+
+
+@pytest.fixture
+async def gemma_api(gemma):
+    async with fake_pool(gemma) as (pool, _), serving(pool) as api:
+        yield api
