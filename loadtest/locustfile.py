@@ -76,7 +76,7 @@ class Client(HttpUser):
                 response.success()
                 response.request_meta.update(request_type="429", name="refusal")
                 time.sleep(float(response.headers["retry-after"]))
-            if not response.ok:
+            if response.status_code != 200:
                 return
             lines = [line.removeprefix(b"data: ") for line in response.iter_lines(chunk_size=None) if line]
             total_ms = response.request_meta["response_time"] = _ms_since(started)
