@@ -37,9 +37,7 @@ class _Outbox:
             self.due = 0.0
         held = self.held.setdefault(event.request_id, event)
         if held is not event:
-            held.tokens += event.tokens
-            held.logprobs += event.logprobs
-            held.finish_reason, held.error = event.finish_reason, event.error
+            held.extend(event)
 
     def flush_if_due(self, now: float, coalesce_s: float) -> None:
         if self.held and now >= self.due:

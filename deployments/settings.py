@@ -52,9 +52,11 @@ class ModelSettings(_Closed):
     screened_head: bool = _DEFAULTS.screened_head
     speculation: bool = _DEFAULTS.speculation
     decision_head: str | None = None
+    introspection: bool = _DEFAULTS.introspection
+    lens: str | None = None
 
     @model_validator(mode="after")
-    def _check_scaling(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.most_replicas < self.replicas:
             raise ValueError(f"max_replicas is {self.most_replicas}, but replicas is {self.replicas}")
         return self

@@ -5,13 +5,17 @@ from __future__ import annotations
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, overload
 
+import numpy as np
+
 from gemma_engine import speculation
 from gemma_engine.cache.manager import CacheManager
+from gemma_engine.cache.sequence import Sequence
 from gemma_engine.errors import RequestError
 from gemma_engine.generation import Generation, generate
 from gemma_engine.loading import LoadedModel, load_model
 from gemma_engine.readouts.decision import DecisionReply
 from gemma_engine.readouts.guidance import GuidedReply
+from gemma_engine.readouts.lens.reader import Sighting
 from gemma_engine.reply import Reply
 from gemma_engine.sampling.constraint import Constraint
 from gemma_engine.scheduler import Scheduler
@@ -28,8 +32,8 @@ class Engine:
         self._cache = CacheManager(model.layout, options.step_tokens, options.prefix_cache)
         self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens)
         self._replies: dict[str, Reply] = {}
-        self._compiler = ThreadPoolExecutor(2, "grammar")  # so that no step waits for a grammar
-        self._compiling: dict[str, Future[Constraint]] = {}
+        self._preparer = ThreadPoolExecutor(2, "prepare")
+        self._preparing: dict[str, Future[None]] = {}
 
     @classmethod
     def load(cls, model: str, **options: Any) -> Engine:
@@ -45,7 +49,7 @@ class Engine:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._scheduler.running),
-            waiting=len(self._scheduler.waiting) + len(self._compiling),
+            waiting=len(self._scheduler.waiting) + len(self._preparing),
             pages=sum(pool.size for pool in self._cache.pools),
             free_pages=sum(pool.free for pool in self._cache.pools),
             preemptions=self._scheduler.preemptions,
@@ -61,33 +65,33 @@ class Engine:
             raise RequestError(f"request {request.id!r} is already running")
         self.card.check(request)
         reply = self._replies[request.id] = self._reply_to(request)
-        if request.grammar:
-            arguments = self._model.grammar_vocabulary, request.grammar, request.generated
-            self._compiling[request.id] = self._compiler.submit(Constraint, *arguments)
+        if request.grammar or request.interventions:
+            self._preparing[request.id] = self._preparer.submit(self._prepare, reply)
         else:
             self._schedule(reply)
 
     def abort(self, request_id: str) -> None:
         reply = self._replies.pop(request_id, None)
-        if compilation := self._compiling.pop(request_id, None):
-            compilation.cancel()
+        if preparation := self._preparing.pop(request_id, None):
+            preparation.cancel()
         elif reply:
             for sequence in reply.sequences:
                 self._scheduler.remove(sequence)
 
     def step(self) -> list[TokenEvent]:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
-        if self._compiling:
-            self._schedule_compiled()
+        if self._preparing:
+            self._schedule_prepared()
         if self._speculates:
             self._draft()
         chunks = self._scheduler.schedule()
         if not chunks:
             return []
-        hidden = self._model.runner.run(chunks)
+        hidden, states = self._model.runner.run(chunks)
 
         replies = {chunk.sequence: self._replies[chunk.sequence.id] for chunk in chunks}
         rows = [(chunk.sequence, position) for chunk in chunks for position in chunk.read_positions]
+        self._read_lens(rows, states)
         scored = self._model.head.score(
             hidden, [replies[sequence].want(position) for sequence, position in rows]
         )
@@ -110,17 +114,36 @@ class Engine:
             return DecisionReply(request, self._model.code_head)
         return (GuidedReply if request.guidance else Reply)(request, self.card.stop_tokens)
 
+    def _prepare(self, reply: Reply) -> None:
+        """What may take seconds, on another thread, so that no step waits for it."""
+        request, model = reply.request, self._model
+        if request.grammar:
+            reply.constraint = Constraint(model.grammar_vocabulary, request.grammar, request.generated)
+        edits = model.editor.edits(request.interventions)
+        for sequence in reply.sequences:
+            sequence.edits = edits
+
     def _schedule(self, reply: Reply) -> None:
         for sequence in reply.sequences:
             self._scheduler.add(sequence)
 
-    def _schedule_compiled(self) -> None:
-        if len(self._compiling) == len(self._replies):  # nothing else to do
-            wait(self._compiling.values(), timeout=0.01, return_when=FIRST_COMPLETED)
-        for request_id in [id for id, compilation in self._compiling.items() if compilation.done()]:
-            reply = self._replies[request_id]
-            reply.constraint = self._compiling.pop(request_id).result()
-            self._schedule(reply)
+    def _schedule_prepared(self) -> None:
+        if len(self._preparing) == len(self._replies):  # nothing else to do
+            wait(self._preparing.values(), timeout=0.01, return_when=FIRST_COMPLETED)
+        for request_id in [id for id, preparation in self._preparing.items() if preparation.done()]:
+            self._preparing.pop(request_id).result()
+            self._schedule(self._replies[request_id])
+
+    def _read_lens(self, rows: list[tuple[Sequence, int]], states: list[np.ndarray]) -> None:
+        watchers, sightings = [], []
+        for (sequence, position), outputs in zip(rows, states, strict=True):
+            reply = self._replies[sequence.id]
+            if (watch := reply.request.watch) and reply.lacks_column(sequence, position):
+                watchers.append(reply)
+                sightings.append(Sighting(watch, position, sequence.tokens[position], outputs))
+        if sightings:
+            for reply, column in zip(watchers, self._model.lens.read(sightings), strict=True):
+                reply.add_column(column)
 
     def _draft(self) -> None:
         for sequence in self._scheduler.running:

@@ -20,8 +20,13 @@ from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.readouts.codes import CodeHead, find_codes, read_trained_head
+from gemma_engine.readouts.lens.editor import Editor
+from gemma_engine.readouts.lens.file import LensFile, open_lens
+from gemma_engine.readouts.lens.layers import band
+from gemma_engine.readouts.lens.reader import LensReader
+from gemma_engine.readouts.lens.transport import Transport
 from gemma_engine.sampling.constraint import grammar_vocabulary
-from gemma_engine.spec import EngineOptions, ModelCard
+from gemma_engine.spec import EngineOptions, LensCard, ModelCard, ModelConfig
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +39,8 @@ class LoadedModel(NamedTuple):
     runner: Runner
     head: Head
     code_head: CodeHead
+    lens: LensReader
+    editor: Editor
     grammar_vocabulary: llguidance.LLTokenizer
 
 
@@ -48,6 +55,8 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         )
     codes = find_codes(tokenizer)
     trained = read_trained_head(options.decision_head, config, codes) if options.decision_head else None
+    lens_file = open_lens(options.lens, checkpoint) if options.lens else None
+    transport = Transport(lens_file, config.width) if lens_file else None
     packed = load_weights(checkpoint, options.precision, physical_cores()[0].numa_node)
     screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
 
@@ -55,6 +64,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     identity = (
         (__version__, np.__version__, llguidance.__version__, ops.name, screened),
         trained and (trained.weights.tobytes(), trained.temperature),
+        (options.introspection, transport and transport.digest),
         (
             packed.digest,
             tokenizer.digest,
@@ -75,15 +85,24 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
         codes=tuple(codes),
         question_context=trained.max_length if trained else None,
+        lens=_describe_lens(config, lens_file) if options.introspection else None,
     )
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
         weights = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
         runner, head = Runner(config, weights, ops, layout, options), Head(config, weights, ops, screened)
         code_head = trained or CodeHead(list(codes.values()), head.rows(list(codes.values())))
+        lens = LensReader(config, weights["final_norm"], ops, head, tokenizer, transport)
+    editor = Editor(packed.arrays["final_norm"][0], head, transport)
     # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
     vocabulary = grammar_vocabulary(tokenizer, config.vocab_size, checkpoint.stop_tokens or {0})
-    return LoadedModel(card, layout, packed, ops, runner, head, code_head, vocabulary)
+    return LoadedModel(card, layout, packed, ops, runner, head, code_head, lens, editor, vocabulary)
+
+
+def _describe_lens(config: ModelConfig, file: LensFile | None) -> LensCard:
+    if not file:
+        return LensCard(config.layers, band(config))
+    return LensCard(config.layers, band(config), (*file.layers, config.layers - 1), file.model, file.texts)
 
 
 def _start_ops(options: EngineOptions) -> Ops:

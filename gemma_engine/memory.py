@@ -82,6 +82,7 @@ def _layout(config: ModelConfig, options: EngineOptions, context: int, sequences
 
 
 def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
-    """The process itself and a step's activations."""
+    """The process itself, a step's activations, and at most a matrix for each layer of a lens."""
     row = 4 * config.width + 2 * config.ffn_width + 2 * (config.heads + config.kv_heads) * config.head_dim
-    return PROCESS_BYTES + 4 * row * options.step_tokens
+    lens = 2 * config.layers * config.width**2 if options.lens else 0
+    return PROCESS_BYTES + 4 * row * options.step_tokens + lens

@@ -9,19 +9,26 @@ from gemma_engine.model.head import Want
 from gemma_engine.sampling import Scores, adjustments, draw, fits_shortlist, uniform
 from gemma_engine.sampling.constraint import Constraint
 from gemma_engine.scheduler import Scheduler
-from gemma_engine.spec import Logprob, Request, TokenEvent
+from gemma_engine.spec import Column, Logprob, Request, TokenEvent
 
 
 class Reply:
     """`readouts` has the other kinds."""
 
     def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
-        tokens = request.prompt + request.generated
-        read_from = 0 if request.prompt_logprobs else len(tokens) - 1
-        self.sequence = Sequence(request.id, tokens, read_from, request.priority, request.cache_scope)
+        self.request = request
+        self.sequence = self._sequence_after(request.prompt)
         self.sequences = [self.sequence]  # those that the scheduler should hold
+        self._next_column = 0
+        if request.watch:
+            # An earlier attempt has sent the columns up to that of its last token.
+            resumed_at = len(self.sequence.tokens) - 1 if request.generated else 0
+            self._next_column = max(request.watch.first_position, resumed_at)
+            self.sequence.read_from = min(self.sequence.read_from, self._next_column)
+            self.sequence.read_layers = request.watch.layers
+        if request.prompt_logprobs:
+            self.sequence.read_from = 0
         self.constraint: Constraint | None = None
-        self._request = request
         self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
         self._adjustments = adjustments(request, sorted(self._stop_tokens))
         self._event = TokenEvent(request.id)
@@ -29,30 +36,40 @@ class Reply:
 
     @property
     def remaining(self) -> int:
-        return len(self._request.prompt) + self._request.max_tokens - len(self.sequence.tokens)
+        return len(self.request.prompt) + self.request.max_tokens - len(self.sequence.tokens)
 
     @property
     def most_drafts(self) -> int:
-        """A grammar's mask is known for the next position only."""
+        """A grammar's mask is known for the next position only, and a wrong guess's column is dear."""
         decoding = self.sequence.computed == len(self.sequence.tokens) - 1
-        return self.remaining - 1 if decoding and not self.constraint else 0
+        return self.remaining - 1 if decoding and not (self.constraint or self.request.watch) else 0
 
     def want(self, position: int) -> Want:
-        request = self._request
-        reports = position + 1 < len(request.prompt) or request.logprobs is not None
-        all_logits = reports or bool(self._adjustments) or not fits_shortlist(request.sampling)
-        return Want("all" if all_logits else "best", self.constraint.allowed if self.constraint else None)
+        request = self.request
+        if position + 1 < len(request.prompt):
+            return Want("all" if request.prompt_logprobs else "hidden")
+        is_plain = request.logprobs is None and not self._adjustments and fits_shortlist(request.sampling)
+        return Want("best" if is_plain else "all", self.constraint.allowed if self.constraint else None)
+
+    def lacks_column(self, sequence: Sequence, position: int) -> bool:
+        return bool(sequence.read_layers) and position >= self._next_column
+
+    def add_column(self, column: Column) -> None:
+        self._event.columns.append(column)
+        self._next_column = column.position + 1
 
     def read(self, sequence: Sequence, position: int, scores: Scores) -> None:
         """Take the scores that follow `position`. A step's positions come in order."""
         if self._event.finish_reason or self._draft_failed:
             return
+        if position + 1 < len(self.request.prompt) and not self.request.prompt_logprobs:
+            return  # only the lens reads it
         if self.constraint and self.constraint.error:
             self._fail(f"the grammar could not be applied: {self.constraint.error}")
         elif not self._are_finite(scores):
             self._fail(f"the model's logits at position {position} are not finite")
-        elif position + 1 < len(self._request.prompt):
-            self._event.prompt_logprobs.append(self._logprob(scores, self._request.prompt[position + 1]))
+        elif position + 1 < len(self.request.prompt):
+            self._event.prompt_logprobs.append(self._logprob(scores, self.request.prompt[position + 1]))
         elif position + 1 == len(sequence.tokens):
             self._extend(position, scores)
 
@@ -60,16 +77,20 @@ class Reply:
         """After a step, a reply with several sequences may change which of them the scheduler holds."""
 
     def take_event(self) -> TokenEvent | None:
-        """What the step produced. Prompt logprobs gather until there is something to send them with."""
+        """What the step produced. Prompt logprobs and columns gather until a token can go with them."""
         event, self._draft_failed = self._event, False
         if not (event.tokens or event.finish_reason):
             return None
-        event.cached_tokens = min(self.sequence.cached_tokens or 0, len(self._request.prompt))
+        event.cached_tokens = min(self.sequence.cached_tokens or 0, len(self.request.prompt))
         self._event = TokenEvent(event.request_id)
         return event
 
+    def _sequence_after(self, prompt: tuple[int, ...]) -> Sequence:
+        request, tokens = self.request, prompt + self.request.generated
+        return Sequence(request.id, tokens, len(tokens) - 1, request.priority, request.cache_scope)
+
     def _extend(self, position: int, scores: Scores) -> None:
-        request, sequence, event = self._request, self.sequence, self._event
+        request, sequence, event = self.request, self.sequence, self._event
         if self.remaining > 0:
             token = draw(self._adjusted(scores), request.sampling, uniform(request.seed, position))
             # The next row was computed from the draft, so it counts only if the draft was right.
@@ -103,4 +124,4 @@ class Reply:
         self._event.finish_reason, self._event.error = "error", reason
 
     def _logprob(self, scores: Scores, token: int) -> Logprob:
-        return scores.logprob(token, self._request.logprobs or 0)
+        return scores.logprob(token, self.request.logprobs or 0)

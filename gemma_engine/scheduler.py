@@ -5,6 +5,7 @@ covers chunked prefill, decoding, prefix hits, recomputing after preemption and 
 """
 
 import bisect
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from gemma_engine.cache.manager import CacheManager
 from gemma_engine.cache.sequence import Sequence
 
 _priority = attrgetter("priority")
+
+LONG_STEPS = 4  # work of more steps than this is long
 
 
 class Chunk(NamedTuple):
@@ -47,10 +50,10 @@ class Scheduler:
                 self._admit_at(len(chunks))
             if len(chunks) == len(self.running):
                 break
-            chunk = _next_chunk(self.running[len(chunks)], budget)
+            chunk = _next_chunk(self.running[len(chunks)], self._share(len(chunks), budget))
             if self._cache.reserve(chunk.sequence, chunk.start + len(chunk.tokens)):
                 chunks.append(chunk)
-                budget -= len(chunk.tokens)
+                budget -= _cost(chunk.sequence, chunk.start + len(chunk.tokens))
             elif chunk.sequence.drafts:
                 chunk.sequence.drafts = []  # a guess is not worth anyone's pages
             else:
@@ -84,6 +87,18 @@ class Scheduler:
             self.running.insert(place, sequence)
             return
 
+    def _share(self, place: int, budget: int) -> int:
+        """Long work leaves half of the budget to short work of its own priority that came after it."""
+
+        def is_long(sequence: Sequence) -> bool:
+            return _cost(sequence, len(sequence.tokens)) > LONG_STEPS * self._step_tokens
+
+        ours, behind = self.running[place], chain(self.running[place + 1 :], self.waiting)
+        yields = is_long(ours) and any(
+            other.priority == ours.priority and not is_long(other) for other in behind
+        )
+        return budget - budget // 2 if yields else budget
+
     def _preempt_last(self) -> None:
         sequence = self.running.pop()
         sequence.drafts = []
@@ -92,7 +107,16 @@ class Scheduler:
         self.preemptions += 1
 
 
+def _cost(sequence: Sequence, end: int) -> int:
+    """Of computing it that far. Each layer that is read at a position counts as one more token."""
+    read = max(0, end - max(sequence.computed, sequence.read_from))
+    return end - sequence.computed + read * len(sequence.read_layers)
+
+
 def _next_chunk(sequence: Sequence, budget: int) -> Chunk:
+    """As much as the budget pays for; but a step may overspend by one position, so that any can run."""
     start = sequence.computed
-    tokens = [*sequence.tokens[start : start + budget], *sequence.drafts][:budget]
+    unread = max(0, sequence.read_from - start)
+    count = min(budget, unread + max(1, (budget - unread) // (1 + len(sequence.read_layers))))
+    tokens = [*sequence.tokens[start : start + count], *sequence.drafts][:count]
     return Chunk(sequence, start, tokens, range(max(start, sequence.read_from), start + len(tokens)))

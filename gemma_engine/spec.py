@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Precision = Literal["bf16", "q8", "q4"]
 FinishReason = Literal["stop", "length", "error"]
 
+MAX_INTERVENTIONS = 4  # in one request; a step's table of edits is sized by it
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -73,9 +75,7 @@ class Sampling:
 class Penalties:
     presence: float = 0.0  # taken from the logit of each token that the reply has used
     frequency: float = 0.0  # and this, for each time
-    repetition: float = (
-        1.0  # divides the logit of each token in the prompt or reply; multiplies it if negative
-    )
+    repetition: float = 1.0  # shrinks the logit of each token in the prompt or reply, as in transformers
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,44 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Watch:
+    """Asks for a `Column` at each position from `first_position` on, up to the last that is an input."""
+
+    layers: tuple[int, ...]
+    first_position: int
+    jacobian: bool = False  # else the logit lens
+    top_k: int = 5
+    pinned: tuple[tuple[int, ...], ...] = ()  # each word's single-token forms
+    words_only: bool = False  # filters `Cell.top`; probabilities and ranks are over the whole vocabulary
+
+
+@dataclass(frozen=True)
+class Cell:
+    """What one layer was about to say."""
+
+    top: tuple[tuple[int, float], ...]  # (token, probability), best first
+    ranks: tuple[int, ...]  # for each pinned word, how many tokens beat its best form
+
+
+@dataclass(frozen=True)
+class Column:
+    position: int
+    token: int  # the input there
+    cells: tuple[Cell, ...]  # one for each of `Watch.layers`
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """A change to these layers' outputs, along the directions of tokens."""
+
+    kind: Literal["steer", "ablate", "swap"]
+    tokens: tuple[int, ...]  # one; for a swap, the source and then the target
+    layers: tuple[int, ...]
+    alpha: float
+    jacobian: bool = False  # whether the directions are the Jacobian lens's, or the logit lens's
+
+
+@dataclass(frozen=True)
 class Request:
     """One sequence to continue. Equal requests give equal tokens on equal fingerprints."""
 
@@ -116,6 +154,8 @@ class Request:
     grammar: str | None = None  # in llguidance's format; a stop token can come only where it is satisfied
     guidance: Guidance | None = None
     question: Question | None = None
+    watch: Watch | None = None
+    interventions: tuple[Intervention, ...] = ()  # applied in order
     cache_scope: bytes = b""  # prefixes are shared only within one scope
     logprobs: int | None = None  # report each new token's logprob, with this many alternatives
     prompt_logprobs: bool = False  # and the same for prompt[1:]
@@ -139,10 +179,18 @@ class TokenEvent:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)  # one for each of `tokens`, if asked for
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # all at once, in the first event
+    columns: list[Column] = field(default_factory=list)  # each comes with the token that follows it
     decision: Decision | None = None
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     finish_reason: FinishReason | None = None
     error: str | None = None  # set when `finish_reason` is "error"
+
+    def extend(self, later: TokenEvent) -> None:
+        """Make this one event out of itself and the request's next."""
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.columns += later.columns
+        self.finish_reason, self.error = later.finish_reason, later.error
 
 
 @dataclass(frozen=True)
@@ -160,6 +208,8 @@ class EngineOptions:
     screened_head: bool = True
     speculation: bool = True
     decision_head: str | None = None  # a folder with a trained readout; default: the output head's own rows
+    introspection: bool = True  # whether requests may watch layers and intervene
+    lens: str | None = None  # a file with a Jacobian lens
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -171,6 +221,8 @@ class EngineOptions:
         for name in ("threads", "max_context", "max_batch", "step_tokens", "cache_bytes"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ModelError(f"{name} must be 1 or more, not {value}.")
+        if self.lens and not self.introspection:
+            raise ModelError("A lens is of no use with introspection switched off. Leave out one of the two.")
 
 
 @dataclass(frozen=True)
@@ -182,6 +234,34 @@ class EngineStats:
     pages: int
     free_pages: int  # counts pages that only the prefix cache still remembers
     preemptions: int
+
+
+@dataclass(frozen=True)
+class LensCard:
+    """What can be watched and edited in a loaded model."""
+
+    layers: int
+    band: tuple[int, int]  # the first and last layer where edits act best
+    jacobian_layers: tuple[int, ...] = ()  # empty unless a Jacobian lens is loaded
+    jacobian_model: str = ""
+    jacobian_texts: int = 0
+
+    def check_layers(self, layers: Sequence[int], jacobian: bool, param: str) -> None:
+        if jacobian and not self.jacobian_layers:
+            raise RequestError(
+                'no Jacobian lens is loaded: ask for the "logit" lens, or make one with '
+                "`gemma-serve lens fit` or `gemma-serve lens import` and start the service with --lens FILE",
+                param,
+            )
+        if not layers or len(set(layers)) < len(layers):
+            raise RequestError(f"{param} needs one or more layers, each named once", param)
+        for layer in layers:
+            if not 0 <= layer < self.layers:
+                raise RequestError(f"there is no layer {layer}: choose from 0 to {self.layers - 1}", param)
+            if jacobian and layer not in self.jacobian_layers:
+                fitted = ", ".join(map(str, self.jacobian_layers))
+                message = f'the Jacobian lens lacks layer {layer}: choose from {fitted}, or the "logit" lens'
+                raise RequestError(message, param)
 
 
 @dataclass(frozen=True)
@@ -198,6 +278,7 @@ class ModelCard:
     fingerprint: str
     codes: tuple[str, ...] = ()  # what a question's options are called, in order
     question_context: int | None = None  # where a trained decision head reads less than `context`
+    lens: LensCard | None = None  # None where introspection is switched off
 
     def check_prompt(self, prompt: tuple[int, ...], max_tokens: int, param: str = "prompt") -> None:
         """Raise `RequestError` unless this prompt, and a reply of that length, can be run."""
@@ -229,6 +310,10 @@ class ModelCard:
             self.check_prompt(request.guidance.negative_prompt, request.max_tokens, "negative_prompt")
         if request.question:
             self._check_question(request.question.options, len(request.prompt))
+        if request.watch:
+            self._check_watch(request.watch)
+        if request.interventions:
+            self._check_interventions(request.interventions)
         if request.grammar and not self.stop_tokens:
             raise RequestError("this model has no stop token, so it cannot end a structured reply")
         for name in ("ignore_eos", "min_tokens"):
@@ -241,3 +326,26 @@ class ModelCard:
         if self.question_context and tokens > self.question_context:
             message = f"the decision head reads {self.question_context} tokens, but the prompt has {tokens}"
             raise RequestError(message, code="context_length_exceeded")
+
+    def require_lens(self, param: str) -> LensCard:
+        if not self.lens:
+            message = f"the operator has switched introspection off for this model: leave out {param}"
+            raise RequestError(message, param, "introspection_disabled")
+        return self.lens
+
+    def _check_watch(self, watch: Watch) -> None:
+        self.require_lens("lens").check_layers(watch.layers, watch.jacobian, "lens")
+        self.check_tokens([token for forms in watch.pinned for token in forms], "lens")
+        if watch.first_position < 0 or watch.top_k < 0 or not all(watch.pinned):
+            raise RequestError("the lens has a negative count, or a pinned word with no token", "lens")
+
+    def _check_interventions(self, interventions: Sequence[Intervention]) -> None:
+        param = "interventions"
+        if len(interventions) > MAX_INTERVENTIONS:
+            raise RequestError(f"a request may have at most {MAX_INTERVENTIONS} interventions", param)
+        for each in interventions:
+            self.require_lens(param).check_layers(each.layers, each.jacobian, param)
+            self.check_tokens(each.tokens, param)
+            if len(each.tokens) != (2 if each.kind == "swap" else 1):
+                needs = "a source and a target" if each.kind == "swap" else "one word: a source or a target"
+                raise RequestError(f"{each.kind} needs {needs}", param)

@@ -79,7 +79,7 @@ class Ticket:
             event.cached_tokens = 0  # usage tells of the first attempt
         job.generated += event.tokens
         job.unread = 0
-        self.untaken_tokens += len(event.tokens) + len(event.prompt_logprobs)
+        self.untaken_tokens += len(event.tokens) + len(event.prompt_logprobs) + len(event.columns)
         self._events.append((job.index, event))
         self._changed.set()
 

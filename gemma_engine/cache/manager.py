@@ -16,7 +16,7 @@ class CacheManager:
     def cached_pages(self, sequence: Sequence) -> int:
         """The longest reusable prefix: all its global pages, but only its last window of local ones."""
         longest = after_local_gap = 0
-        for index in range(sequence.read_from // PAGE_TOKENS):
+        for index in range(sequence.read_from // PAGE_TOKENS if self._shares(sequence) else 0):
             key = sequence.page_key(index)
             if self._global.find(key) is None:
                 break
@@ -30,7 +30,8 @@ class CacheManager:
         """Whether `leader` has yet to compute that page, and `follower` could then reuse it."""
         end = (index + 1) * PAGE_TOKENS
         return (
-            self._share_prefixes
+            self._shares(leader)
+            and self._shares(follower)
             and leader.computed < end <= min(len(leader.tokens), follower.read_from)
             and leader.page_key(index) == follower.page_key(index)
         )
@@ -69,7 +70,7 @@ class CacheManager:
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """After a step has succeeded: offer the pages it filled, and give back those behind the window."""
-        if self._share_prefixes:
+        if self._shares(sequence):
             for index in range(sequence.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
                 for pool, table in zip(self.pools, sequence.pages, strict=True):
                     if table:
@@ -85,6 +86,9 @@ class CacheManager:
                 if (page := table.pop()) != NO_PAGE:
                     pool.release(page)
         sequence.computed = 0
+
+    def _shares(self, sequence: Sequence) -> bool:
+        return self._share_prefixes and sequence.shares_pages
 
     def _first_local_page(self, position: int) -> int:
         return max(0, position - self._window + 1) // PAGE_TOKENS if self._window else 0

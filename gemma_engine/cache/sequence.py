@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from gemma_engine.cache.layout import PAGE_TOKENS
 
 NO_PAGE = -1
@@ -17,6 +19,14 @@ class PageTables(NamedTuple):
     local: "array[int]"
 
 
+class Edit(NamedTuple):
+    """Adds `(h . u) * w` to each of a sequence's outputs h of that layer; with no u, `|h| * w`."""
+
+    layer: int
+    u: np.ndarray | None
+    w: np.ndarray
+
+
 class Sequence:
     def __init__(
         self, id: str, tokens: Iterable[int], read_from: int, priority: int = 0, scope: bytes = b""
@@ -26,11 +36,18 @@ class Sequence:
         self.tokens = array("i", tokens)
         self.drafts: list[int] = []  # guesses at the next tokens, to be checked by the coming step
         self.read_from = read_from  # the first position whose output is still wanted
+        self.read_layers: tuple[int, ...] = ()  # whose outputs are wanted there too
+        self.edits: list[Edit] = []
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.cached_tokens: int | None = None  # what the prefix cache supplied at its first admission
         self.pages = PageTables(array("i"), array("i"))
         self._scope = scope
         self._keys: list[bytes] = []
+
+    @property
+    def shares_pages(self) -> bool:
+        """An edited sequence's keys and values are not those that its tokens name."""
+        return not self.edits
 
     def page_key(self, index: int) -> bytes:
         """Names a full page by all the tokens up to its end, on which its keys and values depend."""

@@ -15,6 +15,8 @@ from gemma_engine.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
+SCHEME = "hf://"
+
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")
 _SMALL_FILES = (
     *_TOKENIZERS,
@@ -46,6 +48,15 @@ def download(repo: str, choice: str | None = None) -> Path:
         if not choice and snapshot and (path := _usable(snapshot, _choose_gguf(_files(snapshot), None))):
             logger.warning("Cannot ask Hugging Face about %s; using %s from the cache", repo, path.name)
             return path
+        raise ModelError(_explain(repo, error)) from error
+
+
+def download_file(repo: str, name: str) -> Path:
+    try:
+        return Path(huggingface_hub.hf_hub_download(repo, name))
+    except errors.RemoteEntryNotFoundError:
+        raise ModelError(f"{repo} has no file {name}. Check the spelling.") from None
+    except Exception as error:
         raise ModelError(_explain(repo, error)) from error
 
 

@@ -64,6 +64,12 @@ def pack_matrix(matrix: np.ndarray, precision: Precision) -> np.ndarray:
     return packed
 
 
+def unpack_bf16(panels: np.ndarray) -> np.ndarray:
+    """The float32 matrix [out, in] that bf16 panels hold."""
+    words = panels.view(np.uint32).reshape(len(panels), -1, PANEL_ROWS).swapaxes(1, 2)
+    return np.ascontiguousarray(words).view(bfloat16).reshape(len(panels) * PANEL_ROWS, -1).astype(np.float32)
+
+
 def pack_rows(rows: np.ndarray | Blocks, precision: Precision, panels: np.ndarray) -> None:
     """Write rows into `panels`. Quantised values that fit the precision are copied as they are."""
     if isinstance(rows, Blocks) and precision not in (rows.precision, "q8"):

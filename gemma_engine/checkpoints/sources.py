@@ -14,7 +14,6 @@ logger = logging.getLogger(__name__)
 _NAME = r"\w[\w.-]*"
 _HF_ID = re.compile(rf"(?P<repo>{_NAME}/{_NAME})(?<!\.gguf)(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?")
 _KAGGLE_HANDLE = re.compile(rf"{_NAME}/{_NAME}/(?i:flax|jax|transformers|gguf)/{_NAME}(/\d+)?")
-_HF_SCHEME = "hf://"
 
 
 def fetch(model: str) -> str:
@@ -33,9 +32,9 @@ def fetch(model: str) -> str:
             f"Cannot look for {model!r}: {error}. Check the path and its permissions."
         ) from error
 
-    hf_id = _HF_ID.fullmatch(model.removeprefix(_HF_SCHEME))
+    hf_id = _HF_ID.fullmatch(model.removeprefix(hf_hub.SCHEME))
     if in_local_folder:  # a mistyped path, whose name is not for a hub to see
-        hint = f" For the Hugging Face model of that name, write {_HF_SCHEME}{model}" if hf_id else ""
+        hint = f" For the Hugging Face model of that name, write {hf_hub.SCHEME}{model}" if hf_id else ""
         raise ModelError(f"{path.absolute()} does not exist. Check the path.{hint}")
     if hf_id:
         return str(hf_hub.download(hf_id["repo"], hf_id["file"] or hf_id["quant"]))

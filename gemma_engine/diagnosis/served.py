@@ -42,9 +42,8 @@ class Session:
         while first + len(rows) < len(tokens):
             chunks = self._scheduler.schedule()
             owners = [chunk.sequence for chunk in chunks for _ in chunk.read_positions]
-            rows += [
-                row for row, owner in zip(self._runner.run(chunks), owners, strict=True) if owner is sequence
-            ]
+            hidden = self._runner.run(chunks).hidden
+            rows += [row for row, owner in zip(hidden, owners, strict=True) if owner is sequence]
             if first + len(rows) == len(sequence.tokens) < len(tokens):
                 sequence.tokens.append(tokens[len(sequence.tokens)])
             for chunk in chunks:

@@ -2,6 +2,7 @@
 //
 // Weights and pools arrive whole, with a layer index, because XLA would copy a slice. Arrays of rows are
 // padded to a bucket and arrive with the true count; rows past it are neither read nor written.
+#include <algorithm>
 #include <exception>
 #include <stdexcept>
 #include <string>
@@ -187,6 +188,37 @@ void attend_op(FloatTable qkv, PagePool global_pool, PagePool local_pool, PageTa
   attend(rows(qkv, count), heads, cache, scale, rows(*out, queries, heads.queries * heads.size));
 }
 
+void edit_op(FloatTable x, Ints sequences, Ints positions, IntTable places, FloatTables vectors, Int edits,
+             Int layer, Int count, Out<FloatTable> out) {
+  require_in_place(x, out);
+  require(size(places, 1) == 3 && size(vectors, 0) == size(places, 0) && size(vectors, 1) == 2,
+          "the edits have the wrong shape");
+  const Rows h = rows(x, count, size(vectors, 2));
+  const int32_t *sequence_of = per_row(sequences, count), *position_of = per_row(positions, count);
+  const auto table = rows(places, edits);
+  for (int64_t at = 0; at < table.count; ++at) {
+    if (table[at][0] != value(layer)) continue;
+    const int sequence = table[at][1], steers = table[at][2];
+    const float *u = vectors.typed_data() + 2 * at * h.width, *w = u + h.width;
+    for (int row = 0; row < h.count; ++row) {
+      if (sequence_of[row] != sequence || (steers && position_of[row] == 0)) continue;
+      edit(h[row], h.width, steers ? nullptr : u, w);
+    }
+  }
+}
+
+void record_op(FloatTable states, FloatTable x, IntTable places, Int cells, Int layer, Int count,
+               Out<FloatTable> out) {
+  require_in_place(states, out);
+  require(size(places, 1) == 2, "the cells have the wrong shape");
+  const Rows kept = rows(states, cells, size(x, 1)), h = rows(x, count);
+  const auto table = rows(places, cells);
+  for (int cell = 0; cell < table.count; ++cell) {
+    if (table[cell][0] != value(layer)) continue;
+    std::copy_n(h[index(table[cell][1], h.count, "row")], h.width, kept[cell]);
+  }
+}
+
 // No exception may cross into XLA.
 template <auto kOp>
 struct Guarded;
@@ -231,6 +263,8 @@ GEMMA_OP(rotate, (takes<FloatTable, FloatTables, FloatTable, FloatTable, Int, In
     .Attr<int32_t>("kv_heads").Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(attend, (takes<FloatTable, PagePool, PagePool, PageTables, Ints, Ints, Int, Int, Int, Int>()
     .Attr<int32_t>("window").Attr<float>("scale").Ret<FloatTable>().Ret<PagePool>().Ret<PagePool>()))
+GEMMA_OP(edit, (takes<FloatTable, Ints, Ints, IntTable, FloatTables, Int, Int, Int>().Ret<FloatTable>()))
+GEMMA_OP(record, (takes<FloatTable, FloatTable, IntTable, Int, Int, Int>().Ret<FloatTable>()))
 // clang-format on
 
 }  // namespace gemma

@@ -75,6 +75,8 @@ void rotations(const int32_t* positions, const float* frequencies, Rows out);
 // RoPE on the query and key heads, each normalised first unless the gains are null.
 void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain, const float* key_gain,
             float eps);
+// h += (h . u) * w, or |h| * w where `u` is null.
+void edit(float* h, int width, const float* u, const float* w);
 
 // attention.cc
 

@@ -98,6 +98,8 @@ class Probe {
     add_residual(x.rows(), update.rows(), gain.values.data(), 1e-6f);
     rotations(positions, gain.values.data(), turns.rows());
     rotate(x.rows(), {2, 1, 32}, turns.rows(), gain.values.data(), nullptr, 1e-6f);
+    edit(x.rows()[0], x.width, update.rows()[0], gain.values.data());
+    edit(x.rows()[1], x.width, nullptr, gain.values.data());
     keep(x);
   }
 

@@ -1,4 +1,5 @@
-// Norms, the residual sum and RoPE: cheap, but XLA would choose their order of summation by batch size.
+// Norms, the residual sum, RoPE and edits: cheap, but XLA would choose their order of summation by batch
+// size.
 #include <cmath>
 
 #include "pool.h"
@@ -7,14 +8,17 @@
 namespace gemma {
 namespace {
 
+float dot(const float* a, const float* b, int size) {
+  Vec total = Vec::all(0);
+  for (int i = 0; i < size; i += Vec::kSize) total = fma(Vec::load(a + i), Vec::load(b + i), total);
+  return sum(total);
+}
+
 // A vector with RMSNorm applied as it is read, or as it is if there is no gain.
 class Normalised {
  public:
   Normalised(const float* x, int size, const float* gain, float eps) : x_(x), gain_(gain) {
-    if (!gain) return;
-    Vec squares = Vec::all(0);
-    for (int i = 0; i < size; i += Vec::kSize) squares = fma(Vec::load(x + i), Vec::load(x + i), squares);
-    inverse_rms_ = 1 / std::sqrt(sum(squares) / size + eps);
+    if (gain) inverse_rms_ = 1 / std::sqrt(dot(x, x, size) / size + eps);
   }
 
   Vec at(int i) const {
@@ -69,6 +73,11 @@ void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain,
       }
     }
   });
+}
+
+void edit(float* h, int width, const float* u, const float* w) {
+  const Vec amount = Vec::all(u ? dot(h, u, width) : std::sqrt(dot(h, h, width)));
+  for (int i = 0; i < width; i += Vec::kSize) fma(amount, Vec::load(w + i), Vec::load(h + i)).store(h + i);
 }
 
 }  // namespace gemma

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from gemma_engine.ops import Batch, Ops, Pools, Site
-from gemma_engine.spec import ModelConfig, Rope
+from gemma_engine.spec import ModelConfig
 
 
 class Layer(NamedTuple):
@@ -19,16 +19,20 @@ class Layer(NamedTuple):
     is_local: Array
 
 
+class Carry(NamedTuple):
+    x: Array  # [T, D], the residual stream
+    pools: Pools
+    states: Array | None  # [C, D], the block outputs that `Batch.cells` asks for
+
+
 class Block(nn.Module):
     config: ModelConfig
     ops: Ops
 
-    def __call__(
-        self, carry: tuple[Array, Pools], layer: Layer, batch: Batch, rotations: Array
-    ) -> tuple[tuple[Array, Pools], None]:
+    def __call__(self, carry: Carry, layer: Layer, batch: Batch, rotations: Array) -> tuple[Carry, None]:
         config, ops, eps = self.config, self.ops, self.config.norm_eps
         weights = self.variables["params"]  # the optional norms are absent where a family has none
-        x, pools = carry
+        x, pools, states = carry
 
         at = Site(layer.index_in_stack, batch.rows)
         qkv = ops.linear(ops.rms_norm(x, weights["attention_norm"], at, eps=eps), weights["qkv"], at)
@@ -48,23 +52,25 @@ class Block(nn.Module):
         gated = ops.gated_linear(normed, weights["gate_up"], at, activation=config.activation)
         update = ops.linear(gated, weights["down"], at)
         x = ops.add_residual(x, update, weights.get("post_ffn_norm"), at, eps=eps)
-        return (x, pools), None
+
+        if batch.edits and batch.cells and states is not None:
+            x = ops.edit(x, batch, batch.edits, at)
+            states = ops.record(states, x, batch.cells, at)
+        return Carry(x, pools, states), None
 
 
 class Decoder(nn.Module):
-    """Tokens to the [T, D] input of the output head, valid for the first `batch.read_rows`."""
+    """Tokens to the input of the output head, as `x`, valid for the first `batch.read_rows`."""
 
     config: ModelConfig
     ops: Ops
 
     @nn.compact
-    def __call__(self, batch: Batch, pools: Pools) -> tuple[Array, Pools]:
+    def __call__(self, batch: Batch, pools: Pools) -> Carry:
         config, ops, weights = self.config, self.ops, self.variables["params"]
         x = ops.embed(weights["embedding"], batch.tokens, batch.rows, scale=config.embedding_scale)
-
-        ropes = config.rope, config.local_rope or config.rope
-        frequencies = jnp.asarray(np.stack([_frequencies(rope, config.head_dim) for rope in ropes]))
-        rotations = ops.rotations(batch.positions, frequencies, batch.rows)
+        rotations = ops.rotations(batch.positions, rope_frequencies(config), batch.rows)
+        states = jnp.zeros((len(batch.cells.places), config.width)) if batch.cells else None
 
         blocks = nn.scan(
             Block,
@@ -72,9 +78,10 @@ class Decoder(nn.Module):
             in_axes=(0, nn.broadcast, nn.broadcast),
             check_constancy_invariants=False,
         )(config, ops, name="blocks")
-        (x, pools), _ = blocks((x, pools), _layers(config), batch, rotations)
+        carry, _ = blocks(Carry(x, pools, states), layer_table(config), batch, rotations)
 
-        return ops.rms_norm(x, weights["final_norm"], Site(0, batch.read_rows), eps=config.norm_eps), pools
+        read = Site(0, batch.read_rows)
+        return carry._replace(x=ops.rms_norm(carry.x, weights["final_norm"], read, eps=config.norm_eps))
 
 
 def decoder_variables(weights: dict[str, Array]) -> dict[str, dict]:
@@ -84,11 +91,14 @@ def decoder_variables(weights: dict[str, Array]) -> dict[str, dict]:
     return {"params": {**own, "blocks": blocks}}
 
 
-def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:
-    return (rope.base ** -(np.arange(0, head_dim, 2) / head_dim) / np.array(rope.divisors)).astype(np.float32)
+def rope_frequencies(config: ModelConfig) -> Array:
+    """[global or local, H / 2]"""
+    exponents = np.arange(0, config.head_dim, 2) / config.head_dim
+    ropes = config.rope, config.local_rope or config.rope
+    return jnp.asarray(np.array([rope.base**-exponents / rope.divisors for rope in ropes], np.float32))
 
 
-def _layers(config: ModelConfig) -> Layer:
+def layer_table(config: ModelConfig) -> Layer:
     index = np.arange(config.layers)
     is_local = np.isin(index, config.local_layers)
     index_in_pool = np.where(is_local, np.cumsum(is_local), np.cumsum(~is_local)) - 1

@@ -1,20 +1,20 @@
 """The output head: a row's few best tokens where they are enough, and all its logits where they are not."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Literal, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gemma_engine.model.buffers import aligned_zeros
+from gemma_engine.model.programs import aligned_zeros, compile_for
 from gemma_engine.ops import Ops, Site
 from gemma_engine.sampling import SHORTLIST, Scores
 from gemma_engine.spec import ModelConfig
 
 ROWS_AT_ONCE = 32  # all the logits of one Gemma row are 1 MiB, and a prompt may want thousands
+_TOKENS_AT_ONCE = 256
 
 
 class Want(NamedTuple):
@@ -27,7 +27,7 @@ class Want(NamedTuple):
 class Head:
     def __init__(self, config: ModelConfig, weights: dict[str, Array], ops: Ops, screened: bool) -> None:
         self._vocab_size = config.vocab_size
-        self._ops = ops
+        self._width = config.width
         self._head = weights["embedding" if config.tied_head else "head"]
         self._screen = weights["screen"] if screened else None
         panels = self._head.shape[1]
@@ -37,13 +37,14 @@ class Head:
         self._input = aligned_zeros((ROWS_AT_ONCE, config.width), np.float32)
         self._allowed = aligned_zeros((ROWS_AT_ONCE, panels), np.uint16)
 
-        count, rows = min(SHORTLIST, config.vocab_size), np.int32(0)
-        shortlist = jax.jit(lambda *arguments: ops.best_tokens(*arguments, count=count))
-        self._shortlist = shortlist.lower(
-            self._input, self._head, self._screen, self._allowed, rows
-        ).compile()
-        project = jax.jit(lambda x, head, rows: ops.linear(x, head, Site(0, rows)))
-        self._project = project.lower(self._input, self._head, rows).compile()
+        count, rows = min(SHORTLIST, config.vocab_size), 0
+        self._shortlist = compile_for(
+            partial(ops.best_tokens, count=count), self._input, self._head, self._screen, self._allowed, rows
+        )
+        self._project = compile_for(ops.linear, self._input, self._head, Site(0, rows))
+        self._look_up = compile_for(
+            partial(ops.embed, scale=1), self._head, np.zeros(_TOKENS_AT_ONCE, np.int32), rows
+        )
 
     def score(self, hidden: np.ndarray, wants: Sequence[Want]) -> Iterator[Scores]:
         """One `Scores` for each row, computed as they are taken."""
@@ -59,13 +60,23 @@ class Head:
             next(sources[want.logits])._replace(hidden=row) for want, row in zip(wants, hidden, strict=True)
         )
 
-    def rows(self, tokens: list[int]) -> np.ndarray:
-        """These tokens' rows of the head, in float32."""
-        return np.asarray(self._ops.embed(self._head, jnp.asarray(tokens, jnp.int32), len(tokens), scale=1))
+    def rows(self, tokens: Sequence[int]) -> np.ndarray:
+        """These tokens' rows of the head, in float32. Any thread may call this."""
+        return np.concatenate([np.empty((0, self._width), np.float32), *self._rows_in_parts(tokens)])
+
+    def mean_row(self) -> np.ndarray:
+        sums = [part.sum(axis=0) for part in self._rows_in_parts(range(self._vocab_size))]
+        return np.sum(sums, axis=0) / np.float32(self._vocab_size)
+
+    def _rows_in_parts(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        for first in range(0, len(tokens), _TOKENS_AT_ONCE):
+            some = np.array(tokens[first : first + _TOKENS_AT_ONCE], np.int32)
+            rows = self._look_up(self._head, np.resize(some, _TOKENS_AT_ONCE), len(some))
+            yield np.asarray(rows)[: len(some)]
 
     def _all_logits(self, hidden: np.ndarray) -> Iterator[Scores]:
         for _, rows in self._load(hidden):
-            logits = np.asarray(self._project(self._input, self._head, rows))
+            logits = np.asarray(self._project(self._input, self._head, Site(0, rows)))
             yield from map(Scores, logits[:rows, : self._vocab_size])
 
     def _shortlists(self, hidden: np.ndarray, allowed: list[np.ndarray | None]) -> Iterator[Scores]:
@@ -75,8 +86,8 @@ class Head:
             tokens, logits = self._shortlist(self._input, self._head, self._screen, self._allowed, rows)
             yield from map(Scores, np.asarray(logits)[:rows], np.asarray(tokens))
 
-    def _load(self, hidden: np.ndarray) -> Iterator[tuple[int, np.int32]]:
+    def _load(self, hidden: np.ndarray) -> Iterator[tuple[int, int]]:
         for first in range(0, len(hidden), ROWS_AT_ONCE):
             rows = min(ROWS_AT_ONCE, len(hidden) - first)
             self._input[:rows] = hidden[first : first + rows]
-            yield first, np.int32(rows)
+            yield first, rows

@@ -1,19 +1,28 @@
 """Runs the decoder on what the scheduler chose. Owns the page pools, and compiles only when it is built."""
 
-import jax
+from itertools import accumulate
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gemma_engine.cache.layout import CacheLayout, pages_for
-from gemma_engine.model.buffers import aligned_zeros
 from gemma_engine.model.decoder import Decoder, decoder_variables
-from gemma_engine.ops import Batch, Ops, Pools
+from gemma_engine.model.programs import aligned_zeros, compile_for
+from gemma_engine.ops import Batch, Cells, Edits, Ops, Pools
 from gemma_engine.scheduler import Chunk
-from gemma_engine.spec import EngineOptions, ModelConfig
+from gemma_engine.spec import MAX_INTERVENTIONS, EngineOptions, ModelConfig
 
 # The kernels skip padding, so two sizes of step are enough: the small one keeps decoding's buffers compact.
 SMALL_STEP = 16
+
+
+class Output(NamedTuple):
+    """For each chunk's `read_positions`, in order."""
+
+    hidden: np.ndarray  # the head's input
+    states: list[np.ndarray]  # the outputs of its sequence's `read_layers`
 
 
 class Runner:
@@ -28,19 +37,28 @@ class Runner:
         self._variables = decoder_variables(weights)
         self._pools = Pools(*(jnp.zeros(shape, jnp.float16) for shape in layout.pool_shapes(config)))
         self._page_tables = aligned_zeros((2, options.max_batch, pages_for(layout.context)), np.int32)
-        step = jax.jit(Decoder(config, ops).apply, donate_argnums=2)
+        self._introspects = options.introspection
+        if self._introspects:  # memory that is never written takes none
+            edits = options.max_batch * MAX_INTERVENTIONS * config.layers
+            self._edit_places = aligned_zeros((edits, 3), np.int32)
+            self._edit_vectors = aligned_zeros((edits, 2, config.width), np.float32)
+            self._cell_places = aligned_zeros((options.step_tokens + config.layers, 2), np.int32)
+        step = Decoder(config, ops).apply
         self.programs = {
-            size: step.lower(self._variables, self._batch([], size), self._pools).compile()
+            size: compile_for(step, self._variables, self._batch([], size), self._pools, donate=2)
             for size in (min(SMALL_STEP, options.step_tokens), options.step_tokens)
         }
 
-    def run(self, chunks: list[Chunk]) -> np.ndarray:
-        """The head's input for each chunk's `read_positions`, in order. A failure loses the cache."""
+    def run(self, chunks: list[Chunk]) -> Output:
+        """A failure loses the cache."""
         rows = sum(len(chunk.tokens) for chunk in chunks)
         size = min(size for size in self.programs if size >= rows)
         batch = self._batch(chunks, size)
-        hidden, self._pools = self.programs[size](self._variables, batch, self._pools)
-        return np.asarray(hidden)[: batch.read_rows]
+        hidden, self._pools, recorded = self.programs[size](self._variables, batch, self._pools)
+        states = np.asarray(recorded) if self._introspects else np.empty(0)
+        counts = [len(layers) for layers in _read_layers(chunks)]
+        by_row = [states[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
+        return Output(np.asarray(hidden)[: batch.read_rows], by_row)
 
     def _batch(self, chunks: list[Chunk], size: int) -> Batch:
         read: list[tuple[int, int, int]] = []
@@ -53,4 +71,21 @@ class Runner:
         rows = np.array(read + unread, np.int32).reshape(-1, 3)
         columns = np.zeros((3, size), np.int32)
         columns[:, : len(rows)] = rows.T
-        return Batch._make([*columns, self._page_tables, np.int32(len(rows)), np.int32(len(read))])
+        probes = (self._edits(chunks), self._cells(chunks)) if self._introspects else (None, None)
+        return Batch._make([*columns, self._page_tables, np.int32(len(rows)), np.int32(len(read)), *probes])
+
+    def _edits(self, chunks: list[Chunk]) -> Edits:
+        edits = [(slot, edit) for slot, chunk in enumerate(chunks) for edit in chunk.sequence.edits]
+        for index, (slot, (layer, u, w)) in enumerate(edits):
+            self._edit_places[index] = layer, slot, u is None
+            self._edit_vectors[index] = w if u is None else u, w
+        return Edits._make([self._edit_places, self._edit_vectors, np.int32(len(edits))])
+
+    def _cells(self, chunks: list[Chunk]) -> Cells:
+        cells = [(layer, row) for row, layers in enumerate(_read_layers(chunks)) for layer in layers]
+        self._cell_places[: len(cells)] = np.reshape(cells, (-1, 2))
+        return Cells._make([self._cell_places, np.int32(len(cells))])
+
+
+def _read_layers(chunks: list[Chunk]) -> list[tuple[int, ...]]:
+    return [chunk.sequence.read_layers for chunk in chunks for _ in chunk.read_positions]

@@ -23,6 +23,24 @@ class Pools(NamedTuple):
     local: Array
 
 
+class Edits(NamedTuple):
+    """Changes to blocks' outputs h, made in order. Each is `h += (h . u) * w` on one sequence's rows.
+
+    One that steers is `h += |h| * w` instead, and spares position 0, which attention uses as a sink.
+    """
+
+    places: Array  # [E, 3]: the layer, the sequence, and whether it steers
+    vectors: Array  # [E, 2, D]: u and w
+    real: Array  # how many of the E are not padding
+
+
+class Cells(NamedTuple):
+    """Which blocks' outputs to keep."""
+
+    places: Array  # [C, 2]: the layer and the row
+    real: Array
+
+
 class Batch(NamedTuple):
     """One step's tokens, from any mix of sequences. The rows whose output is wanted come first."""
 
@@ -32,6 +50,8 @@ class Batch(NamedTuple):
     page_tables: Array  # [global or local, sequences, pages]
     rows: Array
     read_rows: Array
+    edits: Edits | None = None  # both or neither
+    cells: Cells | None = None
 
 
 class Ops(Protocol):
@@ -77,6 +97,12 @@ class Ops(Protocol):
         self, qkv: Array, pools: Pools, batch: Batch, is_local: Array, at: Site, *, window: int, scale: float
     ) -> tuple[Array, Pools]:
         """Cache the batch's keys and values, then attend for `at.rows`. `at.layer` counts within a pool."""
+
+    def edit(self, x: Array, batch: Batch, edits: Edits, at: Site) -> Array:
+        """x after the edits of this layer."""
+
+    def record(self, states: Array, x: Array, cells: Cells, at: Site) -> Array:
+        """`states`, [C, D], with the cells of this layer taken from x."""
 
     def best_tokens(
         self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int

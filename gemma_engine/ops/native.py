@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from gemma_engine import kernels
-from gemma_engine.ops import Batch, Pools, Site
+from gemma_engine.ops import Batch, Cells, Edits, Pools, Site
 
 PANEL_ROWS = 16
 RESCORED_PANELS = 256  # docs/performance.md gives what this loses
@@ -100,6 +100,13 @@ class NativeOps:
             qkv, *pools, *places, is_local, *at, window=np.int32(window), scale=np.float32(scale)
         )
         return attended, Pools(*written)
+
+    def edit(self, x: Array, batch: Batch, edits: Edits, at: Site) -> Array:
+        kernel = self._kernel("edit", _floats(*x.shape), in_place={0: 0})
+        return kernel(x, batch.sequences, batch.positions, *edits, *at)
+
+    def record(self, states: Array, x: Array, cells: Cells, at: Site) -> Array:
+        return self._kernel("record", _floats(*states.shape), in_place={0: 0})(states, x, *cells, *at)
 
     def best_tokens(
         self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gemma_engine.cache.layout import PAGE_TOKENS
-from gemma_engine.ops import Batch, Pools, Site
+from gemma_engine.ops import Batch, Cells, Edits, Pools, Site
 
 _PANELS_AT_ONCE = 1024  # bounds the float32 copy of a large matrix
 _KEYS_AT_ONCE = 128
@@ -85,7 +85,7 @@ class ReferenceOps:
             first, second = jnp.split(_normalise(heads, gains, at, eps), 2, axis=-1)
             return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
-        queries, keys, values = _split_heads(qkv, kv_heads, rotations.shape[-1])
+        queries, keys, values = split_heads(qkv, kv_heads, rotations.shape[-1])
         turned = turn(queries, query_gains), turn(keys, key_gains), values
         return jnp.concatenate(turned, axis=1).reshape(qkv.shape)
 
@@ -93,7 +93,7 @@ class ReferenceOps:
         self, qkv: Array, pools: Pools, batch: Batch, is_local: Array, at: Site, *, window: int, scale: float
     ) -> tuple[Array, Pools]:
         _, _, kv_heads, _, _, head_dim = pools.local.shape
-        queries, keys, values = _split_heads(qkv, kv_heads, head_dim)
+        queries, keys, values = split_heads(qkv, kv_heads, head_dim)
         queries = queries.reshape(len(qkv), kv_heads, -1, head_dim) * scale
         real = jnp.arange(len(qkv)) < batch.rows
 
@@ -138,6 +138,19 @@ class ReferenceOps:
         )
         return (weighted / total).reshape(len(qkv), -1), pools
 
+    def edit(self, x: Array, batch: Batch, edits: Edits, at: Site) -> Array:
+        def apply(index: Array, x: Array) -> Array:
+            (layer, sequence, steers), (u, w) = edits.places[index], edits.vectors[index]
+            amounts = jnp.where(steers, jnp.linalg.norm(x, axis=1) * (batch.positions > 0), x @ u)
+            chosen = (layer == at.layer) & (batch.sequences == sequence)
+            return jnp.where(chosen[:, None], x + amounts[:, None] * w, x)
+
+        return lax.fori_loop(0, edits.real, apply, x)
+
+    def record(self, states: Array, x: Array, cells: Cells, at: Site) -> Array:
+        layers, rows = cells.places.T
+        return jnp.where((layers == at.layer)[:, None], x[rows], states)
+
     def best_tokens(
         self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int
     ) -> tuple[Array, Array]:
@@ -146,6 +159,6 @@ class ReferenceOps:
         return tokens, logits
 
 
-def _split_heads(qkv: Array, kv_heads: int, head_dim: int) -> list[Array]:
+def split_heads(qkv: Array, kv_heads: int, head_dim: int) -> list[Array]:
     heads = qkv.reshape(len(qkv), -1, head_dim)
     return jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], axis=1)

@@ -18,8 +18,7 @@ class GuidedReply(Reply):
     def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
         super().__init__(request, stop_tokens)
         assert request.guidance
-        tokens = request.guidance.negative_prompt + request.generated
-        self._negative = Sequence(request.id, tokens, len(tokens) - 1, request.priority, request.cache_scope)
+        self._negative = self._sequence_after(request.guidance.negative_prompt)
         self._scale = request.guidance.scale
         self._scored: dict[Sequence, Scores] = {}  # for the coming token
         self.sequences.append(self._negative)
@@ -34,7 +33,7 @@ class GuidedReply(Reply):
     def read(self, sequence: Sequence, position: int, scores: Scores) -> None:
         if position + 1 < len(sequence.tokens):
             # The prompt is being scored; or this half, scored in an earlier step, has just been extended.
-            if sequence is self.sequence and position + 1 < len(self._request.prompt):
+            if sequence is self.sequence and position + 1 < len(self.request.prompt):
                 super().read(sequence, position, scores)
             return
         self._scored[sequence] = Scores(scores.logits.copy())

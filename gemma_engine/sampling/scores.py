@@ -22,24 +22,25 @@ class Scores(NamedTuple):
         """Tokens and logits, best first. Ties go to the lower id, as they do in a shortlist."""
         if self.tokens is not None:
             return self.tokens[:count], self.logits[:count]
-        count = min(count, len(self.logits))
-        bar = self.logits.max() if count <= 1 else np.partition(self.logits, -count)[-count]
+        if not (count := min(count, len(self.logits))):
+            return np.empty(0, int), self.logits[:0]
+        bar = self.logits.max() if count == 1 else np.partition(self.logits, -count)[-count]
         tokens = np.flatnonzero(self.logits >= bar)
         tokens = tokens[np.argsort(-self.logits[tokens], kind="stable")[:count]]
         return tokens, self.logits[tokens]
 
     def log_softmax(self) -> np.ndarray:
-        return self.logits - np.float32(self._log_total())
+        return self.logits - np.float32(self.log_total())
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
-        log_total = self._log_total()
-        top = zip(*self.best(alternatives), strict=True) if alternatives else ()
+        log_total = self.log_total()
+        top = zip(*self.best(alternatives), strict=True)
         return Logprob(
             float(self.logits[token]) - log_total,
             tuple((int(other), float(logit) - log_total) for other, logit in top),
         )
 
-    def _log_total(self) -> float:
+    def log_total(self) -> float:
         assert self.tokens is None, "a shortlist cannot be normalised"
         peak = self.logits.max()
         return float(peak) + float(np.log(np.exp(self.logits - peak).sum(dtype=np.float64)))

@@ -63,7 +63,8 @@ def attention(ops: NativeOps, sequences: int, new_tokens: int, context: int) -> 
     rows = sequences * new_tokens
     owners, offsets = np.divmod(np.arange(rows, dtype=np.int32), new_tokens)
     tables = np.arange(sequences * pages, dtype=np.int32).reshape(1, sequences, pages).repeat(2, axis=0)
-    batch = Batch(*map(jnp.asarray, (owners, offsets + context - new_tokens, owners, tables, rows, rows)))
+    parts = owners, offsets + context - new_tokens, owners, tables, rows, rows
+    batch = Batch._make([*map(jnp.asarray, parts), None, None])
     qkv = _normal(rows, (config.heads + 2) * config.head_dim)
     page = (1, 2, PAGE_TOKENS, config.head_dim)
     pools = Pools(*(jnp.full((layers, count, *page), 0.01, jnp.float16) for count in (sequences * pages, 1)))

@@ -6,19 +6,12 @@ The labels in decisions.json are model-labelled: a language model wrote each tex
 import argparse
 import json
 import random
-import time
-import urllib.request
 from pathlib import Path
 from statistics import median
-from typing import Any
+
+from loadtest.bench.client import call
 
 ROUNDS = 5
-
-
-def call(url: str, body: dict[str, Any]) -> tuple[dict[str, Any], float]:
-    start = time.perf_counter()
-    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
-        return json.load(response), time.perf_counter() - start
 
 
 def accuracy(url: str) -> None:

@@ -7,7 +7,8 @@ from pydantic.json_schema import models_json_schema
 from deployments.router.fleet import Fleet
 from deployments.settings import Settings
 from gemma_engine import __version__
-from serve_app.api import chat, completions, decisions, errors, models, monitoring, tokens
+from serve_app import playground
+from serve_app.api import chat, completions, decisions, errors, lens, models, monitoring, tokens
 from serve_app.api.auth import RequireKey, read_keys
 from serve_app.api.body import DOCUMENTED
 from serve_app.api.request_log import RequestLog
@@ -23,7 +24,7 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     )
     app.state.fleet = fleet
     errors.install_handlers(app)
-    for family in (chat, completions, decisions, models, monitoring, tokens):
+    for family in (chat, completions, decisions, lens, models, monitoring, playground, tokens):
         app.include_router(family.routes)
     _, bodies = models_json_schema(
         [(body, "validation") for body in DOCUMENTED], ref_template="#/components/schemas/{model}"
@@ -31,7 +32,7 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
 
     # The last added is the first to see a request.
-    app.add_middleware(RequireKey, keys=read_keys(settings))
+    app.add_middleware(RequireKey, keys=read_keys(settings), open_paths={"/health", *playground.PATHS})
     app.add_middleware(RequestLog, adds_header=settings.listen is not None)
     if settings.cors_origins:
         app.add_middleware(CORSMiddleware, settings.cors_origins, allow_methods=["*"], allow_headers=["*"])

@@ -17,7 +17,6 @@ from serve_app.text_files import read_text
 logger = logging.getLogger("ray.serve")
 
 KEY_VARIABLE = "GEMMA_SERVE_API_KEY"
-OPEN_PATHS = ("/health",)
 
 
 def read_keys(settings: Settings) -> list[str]:
@@ -55,13 +54,14 @@ def is_loopback(host: str) -> bool:
 class RequireKey:
     """Also names the client, in `request.state.client`, so that it shares cached prefixes with no other."""
 
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: list[str], open_paths: set[str]) -> None:
         self._app = app
+        self._open_paths = open_paths
         self._digests = [_digest(key) for key in keys]  # of equal length, so that comparing tells nothing
         self._has_warned = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS:
+        if scope["type"] != "http" or _route(scope) in self._open_paths:
             return await self._app(scope, receive, send)
         client = b""
         if self._digests:
@@ -79,6 +79,10 @@ class RequireKey:
             logger.warning("This service is reached from the network, and asks for no API key.")
         scope["state"]["client"] = client
         await self._app(scope, receive, send)
+
+
+def _route(scope: Scope) -> str:
+    return scope["path"].removeprefix(scope.get("root_path", "")) or "/"
 
 
 def _digest(key: str) -> bytes:

@@ -61,8 +61,7 @@ async def chat(request: Request) -> Response:
 
 class ChatChoice(Choice):
     def __init__(self, index: int, request: spec.Request, tokenizer: Tokenizer, body: ChatBody) -> None:
-        super().__init__(index, request, tokenizer, body.stop)
-        self._tokenizer = tokenizer
+        super().__init__(index, request, tokenizer, body)
         self._role = {"role": "assistant"}  # sent once
         self._logprobs: list[dict[str, Any]] = []
 
@@ -74,10 +73,9 @@ class ChatChoice(Choice):
         for token, logprob in zip(shown[: self.completion_tokens - before], event.logprobs, strict=False):
             self._logprobs.append(chat_logprob(self._tokenizer, token, logprob))
 
-    def render(self, streamed: bool) -> dict[str, Any]:
+    def _take_content(self, streamed: bool) -> dict[str, Any]:
         role, logprobs, self._role, self._logprobs = self._role, self._logprobs, {}, []
         return {
-            "index": self.index,
             "delta" if streamed else "message": role | self._take_message(streamed),
             "logprobs": None if self.request.logprobs is None else {"content": logprobs},
             "finish_reason": self._ending(),

@@ -73,7 +73,7 @@ class CompletionChoice(Choice):
     def __init__(
         self, index: int, request: spec.Request, tokenizer: Tokenizer, body: CompletionBody, supplied: int
     ) -> None:
-        super().__init__(index, request, tokenizer, body.stop)
+        super().__init__(index, request, tokenizer, body)
         sent, self._supplied = body.prompt[index // body.n], supplied
         self._table = None if body.logprobs is None else LogprobTable(tokenizer)
         self._scores_prompt = request.prompt_logprobs
@@ -99,9 +99,8 @@ class CompletionChoice(Choice):
             self._scores_prompt = False
         self._table.extend(zip(event.tokens[: self.completion_tokens - before], event.logprobs, strict=False))
 
-    def render(self, streamed: bool) -> dict[str, Any]:
+    def _take_content(self, streamed: bool) -> dict[str, Any]:
         return {
-            "index": self.index,
             "text": self._take_text(),
             "logprobs": None if self._table is None else self._table.take(),
             "finish_reason": self.finish_reason,

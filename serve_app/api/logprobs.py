@@ -23,7 +23,7 @@ class LogprobTable:
     def extend(self, entries: Iterable[tuple[int, Logprob | None]]) -> None:
         for token, logprob in entries:
             value, top = (logprob.value, self._top(token, logprob)) if logprob else (None, None)
-            self._rows.append((_spell(self._tokenizer, token), value, top, self._offset))
+            self._rows.append((spell(self._tokenizer, token), value, top, self._offset))
             self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
 
     def continue_at(self, offset: int) -> None:
@@ -38,10 +38,10 @@ class LogprobTable:
 
     def _top(self, chosen: int, logprob: Logprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two that are spelt alike, one goes by its id."""
-        owners = {_spell(self._tokenizer, chosen): chosen}
+        owners = {spell(self._tokenizer, chosen): chosen}
         top = {}
         for token, value in (dict(logprob.top) | {chosen: logprob.value}).items():
-            spelling = _spell(self._tokenizer, token)
+            spelling = spell(self._tokenizer, token)
             top[spelling if owners.setdefault(spelling, token) == token else f"token_id:{token}"] = value
         return top
 
@@ -49,7 +49,7 @@ class LogprobTable:
 def chat_logprob(tokenizer: Tokenizer, token: int, logprob: Logprob) -> dict[str, Any]:
     def entry(token: int, value: float) -> dict[str, Any]:
         return {
-            "token": _spell(tokenizer, token),
+            "token": spell(tokenizer, token),
             "logprob": value,
             "bytes": list(tokenizer.token_bytes(token)),
         }
@@ -57,7 +57,7 @@ def chat_logprob(tokenizer: Tokenizer, token: int, logprob: Logprob) -> dict[str
     return entry(token, logprob.value) | {"top_logprobs": [entry(*other) for other in logprob.top]}
 
 
-def _spell(tokenizer: Tokenizer, token: int) -> str:
+def spell(tokenizer: Tokenizer, token: int) -> str:
     data = tokenizer.token_bytes(token)
     try:
         return data.decode()

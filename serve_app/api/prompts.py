@@ -8,6 +8,7 @@ from typing import Any
 
 from gemma_engine.errors import RequestError
 from gemma_engine.spec import Guidance, ModelCard, Penalties, Request, Sampling
+from serve_app.api import lens
 from serve_app.api.schemas import GenerationBody
 
 INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
@@ -40,8 +41,11 @@ def make_requests(
     **fields: Any,
 ) -> list[Request]:
     """The `n` sequences of one prompt. `client` stands for the API key."""
+    watch = lens.watch_for(card, body.lens, len(prompt)) if body.lens else None
     if max_tokens is None:
         room = card.context - max(len(prompt), len(negative_prompt or ()))
+        if watch:
+            room = min(room, lens.longest_reply(watch, len(prompt), body.n))
         max_tokens = max(1, min(max(default_max_tokens, body.min_tokens), room))
     if body.min_tokens > max_tokens:
         raise RequestError(
@@ -59,6 +63,8 @@ def make_requests(
         penalties=Penalties(body.presence_penalty, body.frequency_penalty, body.repetition_penalty),
         logit_bias=tuple({int(token): bias for token, bias in body.logit_bias.items()}.items()),
         guidance=None if negative_prompt is None else Guidance(body.guidance_scale, negative_prompt),
+        watch=watch,
+        interventions=lens.interventions_for(card, body.interventions),
         cache_scope=cache_scope(client, body.cache_salt),
         **fields,
     )

@@ -13,6 +13,7 @@ from starlette.types import Send
 from deployments.router.pool import ModelPool
 from serve_app.api.choice import Choice
 from serve_app.api.errors import EXPECTED, as_api_error
+from serve_app.api.lens import check_cells
 from serve_app.api.running import RunningResponse, send_json
 from serve_app.api.schemas import GenerationBody
 
@@ -37,6 +38,7 @@ class Reply(RunningResponse):
         self, pool: ModelPool, choices: Sequence[Choice], body: GenerationBody, envelope: Envelope
     ) -> None:
         super().__init__(pool, body.service_tier)
+        check_cells([choice.request for choice in choices])
         self._choices = choices
         self._body = body
         self._head: dict[str, Any] = {

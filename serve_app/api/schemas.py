@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from gemma_engine.errors import RequestError
+from gemma_engine.spec import MAX_INTERVENTIONS
 
 MAX_PROMPTS = 2048  # times n
 MAX_N = 128
@@ -16,6 +17,7 @@ MAX_BIASES = 1024
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_CHOICES = 4096
+MAX_PINNED = 16
 
 JsonSchema = dict[str, Any]
 
@@ -103,6 +105,39 @@ class StructuredOutputs(Schema):
     unsupported: ClassVar = dict.fromkeys(("json", "json_object", "grammar", "structural_tag"), ())
 
 
+Word = Annotated[str, Field(min_length=1, max_length=256)]
+Layers = Annotated[list[int], Field(min_length=1, max_length=1024, fail_fast=True)]
+LensType = Literal["logit", "jacobian"]
+
+
+def _as_count(positions: Any) -> Any:
+    if positions == "all" or (type(positions) is int and positions > 0):
+        return positions
+    if positions == "last":
+        return 1
+    raise ValueError('must be "last", "all", or how many of the last positions to read')
+
+
+class Lens(Schema):
+    type: LensType | None = None  # default: the Jacobian lens, if one is loaded
+    layers: Layers | None = None
+    top_k: int = Field(5, ge=0, le=MAX_LOGPROBS)
+    pinned: list[Word] = Field([], max_length=MAX_PINNED, fail_fast=True)
+    words_only: bool = False
+    prompt_positions: Annotated[
+        int | Literal["all"], BeforeValidator(_as_count, int | Literal["last", "all"])
+    ] = 1
+
+
+class Intervention(Schema):
+    kind: Literal["steer", "ablate", "swap"]
+    source: Word | None = None
+    target: Word | None = None
+    alpha: float | None = Field(None, ge=-100, le=100)
+    layers: Layers | None = None
+    lens: LensType | None = None
+
+
 class ModelBody(Schema):
     model: str | None = None
 
@@ -126,6 +161,8 @@ class GenerationBody(ModelBody):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guidance_scale: float = Field(1, ge=-100, le=100)
+    lens: Lens | None = None
+    interventions: list[Intervention] = Field([], max_length=MAX_INTERVENTIONS, fail_fast=True)
     cache_salt: str = Field("", max_length=1024)
     service_tier: str = "auto"  # "flex" yields to other work; the rest are all alike
     stream: bool = False

@@ -2,6 +2,9 @@
 
 import logging
 import sys
+from pathlib import Path
+
+from serve_app.text_files import read_text
 
 
 class UsageError(Exception):
@@ -10,6 +13,15 @@ class UsageError(Exception):
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def read_user_text(path: Path) -> str:
+    try:
+        return read_text(path)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"cannot read {path}: save it as UTF-8 or UTF-16 text") from None
 
 
 def show_engine_progress() -> None:

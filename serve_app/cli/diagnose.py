@@ -12,8 +12,7 @@ from pydantic_core import to_json
 from tqdm import tqdm
 
 from gemma_engine.spec import EngineOptions
-from serve_app.cli.console import UsageError
-from serve_app.text_files import read_text
+from serve_app.cli.console import read_user_text
 
 if TYPE_CHECKING:
     from gemma_engine.diagnosis import Finding, Report
@@ -52,10 +51,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> None:
     from gemma_engine.diagnosis import diagnose  # imports JAX, which the other commands do without
 
-    try:
-        text = read_text(args.text) if args.text else SAMPLE
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot read {args.text} as UTF-8 or UTF-16 text: {error}") from None
+    text = read_user_text(args.text) if args.text else SAMPLE
     with tqdm(unit="layer", disable=None, leave=False) as bar:
 
         def advance(layers: int) -> None:

@@ -10,6 +10,7 @@ from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.memory import available_memory
 from gemma_engine.readouts.codes import find_codes, read_trained_head
+from gemma_engine.readouts.lens.file import open_lens
 from gemma_engine.text import Message, Tokenizer
 from serve_app.api.auth import is_loopback, read_keys
 from serve_app.cli.console import UsageError, say
@@ -57,6 +58,8 @@ def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSetti
     can_chat = _can_chat(checkpoint.tokenizer)
     if model.decision_head:
         read_trained_head(model.decision_head, checkpoint.config, find_codes(checkpoint.tokenizer))
+    if model.lens:
+        open_lens(model.lens, checkpoint)
     plan = plan_replica(model, checkpoint, available_memory())
     say(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, {plan.cache_bytes >> 20} MiB of cache, "

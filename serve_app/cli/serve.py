@@ -74,6 +74,13 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         metavar="FOLDER",
         type=os.path.abspath,
     )
+    flag(
+        ModelSettings,
+        "lens",
+        "a Jacobian lens, from `gemma-serve lens`",
+        metavar="FILE",
+        type=os.path.abspath,
+    )
     flag(Settings, "max-queue", "requests that may wait beyond those running")
     flag(Settings, "request-timeout-s", "the longest that a request may take, waiting included")
     flag(Settings, "batch-size", "prompts that the router sends to a replica at once")
@@ -85,6 +92,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "screened-head": "always compute the whole output head",
         "speculation": "do not draft tokens from the prompt",
         "prefix-cache": "do not reuse earlier prompts' cache",
+        "introspection": "refuse requests for the lens or for interventions",
     }.items():
         parser.add_argument(f"--no-{name}", dest=name.replace("-", "_"), action="store_false", help=text)
 

@@ -1,4 +1,4 @@
-from gemma_engine.spec import Sampling, TokenEvent
+from gemma_engine.spec import Sampling
 
 GREEDY = Sampling(temperature=0)
 
@@ -15,16 +15,14 @@ def drain(engine):
     replies = {}
     while engine.busy:
         for event in engine.step():
-            reply = replies.setdefault(event.request_id, TokenEvent(event.request_id))
-            reply.tokens += event.tokens
-            reply.logprobs += event.logprobs
-            reply.prompt_logprobs += event.prompt_logprobs
-            reply.finish_reason, reply.error = event.finish_reason, event.error
-            reply.cached_tokens = event.cached_tokens
+            if event.request_id in replies:
+                replies[event.request_id].extend(event)
+            else:
+                replies[event.request_id] = event
     assert engine.stats.free_pages == engine.stats.pages
     return replies
 
 
 def answer(reply):
     """All that must not depend on the load."""
-    return reply.tokens, reply.logprobs, reply.prompt_logprobs, reply.finish_reason
+    return reply.tokens, reply.logprobs, reply.prompt_logprobs, reply.columns, reply.finish_reason

@@ -143,7 +143,7 @@ def test_bad_options_are_named():
 
 
 def test_what_the_router_needs_imports_no_jax():
-    modules = "gemma_engine.spec, gemma_engine.text, gemma_engine.memory, gemma_engine.kernels"
+    modules = "gemma_engine.spec, gemma_engine.text, gemma_engine.memory, gemma_engine.kernels, serve_app.app"
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'jax' not in sys.modules"], check=True
     )

@@ -108,6 +108,26 @@ def test_a_long_prompt_is_chunked_beside_a_decoding_sequence():
     assert [world.step() for _ in range(4)] == [[("0", 1), ("1", count)] for count in (31, 31, 8, 1)]
 
 
+def test_very_long_work_leaves_half_of_each_step_to_a_short_request_behind_it():
+    world = Simulation()
+    world.add([1] * 400, 1)
+    world.add([2] * 400, 1, priority=1)
+    assert world.step() == [("0", 32)]
+    world.add([3] * 20, 1)
+    assert [world.step() for _ in range(3)] == [
+        [("0", 16), ("2", 16)],
+        [("0", 16), ("2", 4), ("1", 12)],
+        [("0", 32)],
+    ]
+
+
+def test_each_layer_that_is_read_costs_a_token():
+    world = Simulation()
+    watched = world.add([1] * 30, 1)
+    watched.read_from, watched.read_layers = 20, (0, 1, 2)
+    assert [world.step(), world.step()] == [[("0", 23)], [("0", 7)]]
+
+
 def test_an_urgent_prompt_overtakes_bulk_prompts_that_run_or_wait():
     world = Simulation()
     for token in range(3):

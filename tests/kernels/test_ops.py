@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gemma_engine.checkpoints.packing import pack_matrix
 from gemma_engine.kernels import runnable_variants
-from gemma_engine.ops import Batch, Pools, Site
+from gemma_engine.ops import Batch, Cells, Edits, Pools, Site
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 
@@ -141,6 +141,27 @@ def test_attention_gives_the_same_bits_in_any_steps(native, heads, kv_heads, is_
     assert_array_equal(attend(native, *arguments, [1, 2, 299, 300, 597, 598, 599, 600]), whole)
 
 
+def test_edits_touch_only_their_own_layer_and_sequence(native):
+    x, vectors = normal(6, 64), normal(5, 2, 64) / 8
+    sequences, positions = np.array([[0, 0, 1, 1, 2, 0], [0, 1, 0, 1, 7, 2]], np.int32)
+    batch = Batch(positions, positions, sequences, None, 6, 6)
+    places = np.array([[3, 0, 1], [3, 1, 0], [2, 2, 0], [3, 1, 1], [3, 2, 1]], np.int32)
+    arguments = batch, Edits(jnp.asarray(places), jnp.asarray(vectors), 4), Site(3, 6)
+    got, expected = (np.asarray(ops.edit(jnp.array(x), *arguments)) for ops in (native, reference))
+    assert_allclose(got, expected, atol=1e-5)
+    assert (got != x).any(axis=1).tolist() == [False, True, True, True, False, True]
+
+
+def record(ops, *places):
+    cells = Cells(np.array(places, np.int32), len(places))
+    return ops.record(jnp.zeros((len(places), 32)), jnp.asarray(normal(3, 32)), cells, Site(1, 3))
+
+
+def test_record(native):
+    for ops in (native, reference):
+        assert_array_equal(record(ops, (1, 2), (0, 1), (1, 0)), normal(3, 32)[[2, 1, 0]] * [[1], [0], [1]])
+
+
 def attend_with_pages(ops, page):
     return attend(ops, normal(600, 96), 1, 0, [2], np.full((2, 2, 19), page, np.int32))
 
@@ -160,6 +181,7 @@ def attend_with_pages(ops, page):
             ),
             "mask",
         ),
+        (lambda ops: record(ops, (1, 3)), "row 3"),
         (lambda ops: attend_with_pages(ops, 38), "page 38"),
         (lambda ops: attend_with_pages(ops, -1), "page -1"),
         (lambda ops: attend(ops, normal(600, 96), 1, 0, [600], np.zeros((2, 2, 3), np.int32)), "position 48"),

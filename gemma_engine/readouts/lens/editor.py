@@ -1,0 +1,41 @@
+"""From interventions to the vectors that a step adds. This can take seconds, so any thread may do it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gemma_engine.cache.sequence import Edit
+from gemma_engine.model.head import Head
+from gemma_engine.readouts.lens.transport import Transport
+from gemma_engine.spec import Intervention
+
+
+class Editor:
+    def __init__(self, final_gains: np.ndarray, head: Head, transport: Transport | None) -> None:
+        self._final_gains, self._head, self._transport = final_gains, head, transport
+
+    def edits(self, interventions: Sequence[Intervention]) -> list[Edit]:
+        return [self._edit(each, layer) for each in interventions for layer in each.layers]
+
+    def directions(self, tokens: Sequence[int], layer: int, jacobian: bool) -> np.ndarray:
+        """For each token, the unit step in that layer's output that most raises its logit above the rest."""
+        vectors = self._final_gains * (self._head.rows(tokens) - self._mean_row)
+        if jacobian and self._transport:
+            vectors = self._transport.pull_back(vectors, layer)
+        return vectors / np.sqrt((vectors * vectors).sum(axis=1, keepdims=True)).clip(1e-30)
+
+    def _edit(self, intervention: Intervention, layer: int) -> Edit:
+        units = self.directions(intervention.tokens, layer, intervention.jacobian)
+        source, target, alpha = units[0], units[-1], intervention.alpha
+        match intervention.kind:
+            case "steer":  # never by more than the state's own norm
+                return Edit(layer, None, max(-1.0, min(alpha, 1.0)) * target)
+            case "ablate":
+                return Edit(layer, source, -alpha * source)
+            case "swap":
+                return Edit(layer, source, alpha * (target - source))
+
+    @cached_property
+    def _mean_row(self) -> np.ndarray:
+        return self._head.mean_row()

@@ -1,0 +1,34 @@
+"""Which layers are worth watching and editing."""
+
+from gemma_engine.spec import LensCard, ModelConfig
+
+TYPICAL_LAYERS = 12
+
+# From published replications: Gemma 3 270M and 1B, and SmolLM2-135M.
+_BANDS = {("gemma3", 18, 640): (10, 16), ("gemma3", 26, 1152): (11, 24), ("llama", 30, 576): (19, 26)}
+
+
+def band(config: ModelConfig) -> tuple[int, int]:
+    """The first and last layer where edits act best."""
+    last = config.layers - 1
+    by_depth = round(0.38 * last), round(0.92 * last)
+    return _BANDS.get((config.family, config.layers, config.width), by_depth)
+
+
+def layers_to_watch(lens: LensCard, jacobian: bool) -> tuple[int, ...]:
+    """An even spread from the first to the last, moved a little so as to include the band's edges."""
+    known = lens.jacobian_layers if jacobian else range(lens.layers)
+    if len(known) <= TYPICAL_LAYERS:
+        return tuple(known)
+    chosen = {known[round(step * (len(known) - 1) / (TYPICAL_LAYERS - 1))] for step in range(TYPICAL_LAYERS)}
+    edges = set(lens.band) & set(known)
+    for edge in sorted(edges - chosen):
+        movable = sorted(chosen - edges - {known[0], known[-1]})
+        chosen ^= {edge, min(movable, key=lambda layer: abs(layer - edge))}
+    return tuple(sorted(chosen))
+
+
+def layers_to_edit(lens: LensCard, jacobian: bool) -> tuple[int, ...]:
+    """The band, as far as this lens covers it."""
+    layers = range(lens.band[0], lens.band[1] + 1)
+    return tuple(layer for layer in layers if not jacobian or layer in lens.jacobian_layers)

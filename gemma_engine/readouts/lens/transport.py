@@ -1,0 +1,23 @@
+"""A Jacobian lens in memory, packed as the kernels read a matrix."""
+
+import numpy as np
+
+from gemma_engine.checkpoints.packing import pack_matrix, packed_shape, unpack_bf16
+from gemma_engine.checkpoints.weight_cache import checksum
+from gemma_engine.model.programs import aligned_zeros
+from gemma_engine.readouts.lens.file import LensFile
+
+
+class Transport:
+    def __init__(self, file: LensFile, width: int) -> None:
+        self.slots = {layer: slot for slot, layer in enumerate(file.layers)}  # the last layer's J is identity
+        self.stack = aligned_zeros((len(self.slots), *packed_shape(width, width, "bf16")), np.uint8)
+        for panels, matrix in zip(self.stack, file.matrices(), strict=True):
+            panels[...] = pack_matrix(matrix, "bf16")
+        self.digest = checksum(self.stack.reshape(-1)).hex(), file.layers
+
+    def pull_back(self, vectors: np.ndarray, layer: int) -> np.ndarray:
+        """`vectors @ J`, without BLAS, which would choose the order of the sums by its thread count."""
+        if layer not in self.slots:
+            return vectors
+        return np.einsum("ni,ij->nj", vectors, unpack_bf16(self.stack[self.slots[layer]]), optimize=False)

@@ -1,0 +1,13 @@
+"""One call to a running service."""
+
+import json
+import time
+import urllib.request
+from typing import Any
+
+
+def call(url: str, body: dict[str, Any]) -> tuple[dict[str, Any], float]:
+    """The reply, and the seconds that it took."""
+    start = time.perf_counter()
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+        return json.load(response), time.perf_counter() - start

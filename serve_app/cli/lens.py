@@ -1,0 +1,90 @@
+"""`gemma-serve lens`: makes the file that `--lens` takes."""
+
+import argparse
+from pathlib import Path
+
+from tqdm import tqdm
+
+from deployments.settings import ModelSettings
+from gemma_engine.checkpoints import fetch, load_weights, open_checkpoint
+from gemma_engine.readouts.lens.file import check_shapes, write_lens
+from gemma_engine.readouts.lens.layers import band
+from gemma_engine.readouts.lens.published import fetch_lens, published_source, read_published
+from serve_app.cli.console import UsageError, read_user_text, say
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser("lens", help="fit a Jacobian lens, or import a published one")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    fit = actions.add_parser("fit", help="fit a lens on a text; run it again to resume")
+    fit.set_defaults(run=run_fit)
+    fit.add_argument("--text", required=True, type=Path, metavar="FILE", help="some pages of ordinary prose")
+    fit.add_argument(
+        "--texts", type=int, default=100, metavar="N", help="pieces of 128 tokens to take (default: 100)"
+    )
+    fit.add_argument(
+        "--first-layer", type=int, metavar="N", help="the lower, the slower (default: where the band starts)"
+    )
+
+    convert = actions.add_parser("import", help="convert a published .pt lens")
+    convert.set_defaults(run=run_import)
+    convert.add_argument(
+        "source",
+        nargs="?",
+        help="a path, or OWNER/REPOSITORY/FILE on Hugging Face (default: Neuronpedia's, for a size of Gemma)",
+    )
+
+    for action in (fit, convert):
+        action.add_argument("--model", required=True, metavar="M", help="as for `serve`")
+        action.add_argument(
+            "-o", "--output", required=True, type=Path, metavar="FILE", help="the lens to make"
+        )
+
+
+def run_fit(args: argparse.Namespace) -> None:
+    from gemma_engine.readouts.lens.fit import cut_texts, fit_lens  # imports JAX
+
+    output, corpus = _new_file(args.output), read_user_text(args.text)
+    if args.texts < 1:
+        raise UsageError(f"--texts must be 1 or more, not {args.texts}")
+    checkpoint = open_checkpoint(fetch(args.model))
+    last = checkpoint.config.layers - 2
+    first = min(band(checkpoint.config)[0], last) if args.first_layer is None else args.first_layer
+    if not 0 <= first <= last:
+        raise UsageError(f"--first-layer must be from 0 to {last} for this model, not {first}")
+    texts = cut_texts(checkpoint.tokenizer, corpus, args.texts)
+    weights = load_weights(checkpoint, "auto")
+    say(f"Fitting layers {first} to {last} on {len(texts)} texts. If it stops, the same command resumes.")
+
+    progress_file = output.with_name(output.name + ".partial")
+    with tqdm(unit="pass", smoothing=0.05, mininterval=1) as bar:
+
+        def advance(done: int, total: int) -> None:
+            if not bar.total:  # what an earlier run did must not count toward the rate
+                bar.total, bar.n, bar.last_print_n, bar.initial = total, done, done, done
+            bar.update(done - bar.n)
+
+        matrices = fit_lens(checkpoint, weights, texts, first, progress_file, advance)
+    write_lens(output, matrices, checkpoint, ModelSettings(model=args.model).served_name, len(texts))
+    progress_file.unlink()
+    say(f"Wrote {output}. Serve it with --lens.")
+
+
+def run_import(args: argparse.Namespace) -> None:
+    output, source = _new_file(args.output), args.source or published_source(args.model)
+    if not source:
+        raise UsageError(f"no published lens is known for {args.model}: name its .pt file, or use `lens fit`")
+    path = fetch_lens(source)
+    lens, checkpoint = read_published(path), open_checkpoint(fetch(args.model))
+    check_shapes({layer: matrix.shape for layer, matrix in lens.matrices.items()}, checkpoint, path)
+    write_lens(output, lens.matrices, checkpoint, ModelSettings(model=args.model).served_name, lens.texts)
+    say(f"Wrote {output}: {len(lens.matrices)} layers, fitted on {lens.texts} texts. Serve it with --lens.")
+
+
+def _new_file(path: Path) -> Path:
+    """A lens may have taken days to fit."""
+    path = path.expanduser()
+    if path.exists():
+        raise UsageError(f"{path} exists already: choose another -o, or delete it")
+    return path

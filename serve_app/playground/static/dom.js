@@ -1,0 +1,29 @@
+// Every node is made here, and a string only ever becomes a text node or an attribute's value.
+
+export const $ = (id) => document.getElementById(id);
+
+export function element(tag, attributes, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+export function svg(tag, attributes, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") node.addEventListener(name, value);
+    else if (name.startsWith("--")) node.style.setProperty(name, value);
+    else node.setAttribute(name, value);
+  }
+  node.append(...children);
+  return node;
+}
+
+/** A token, with the white space that would be invisible made visible. */
+export function visible(token) {
+  const shown = token.replaceAll("\n", "↵").replaceAll("\t", "⇥");
+  return shown.trim() || "·".repeat(shown.length);
+}
+
+export const pinColour = (index) => `var(--pin-${index % 6})`;
