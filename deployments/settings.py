@@ -18,8 +18,8 @@ from pydantic import (
 )
 
 from gemma_engine.spec import EngineOptions, Precision
+from gemma_engine.variants import GEMMA_SIZES
 
-_SIZES = ("270m", "1b", "4b", "12b", "27b")
 _DEFAULTS = EngineOptions()
 
 
@@ -70,7 +70,7 @@ class ModelSettings(_Closed):
         """What requests call this model."""
         if self.name:
             return self.name
-        if self.model.lower() in _SIZES:
+        if self.model.lower() in GEMMA_SIZES:
             return f"gemma-3-{self.model.lower()}-it"
         path = Path(self.model).expanduser()
         if path.is_absolute() or path.exists():

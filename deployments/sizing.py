@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.checkpoints import Checkpoint, fetch, open_checkpoint
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.cores import usable_cores
 from gemma_engine.errors import ModelError
 from gemma_engine.memory import MemoryPlan, plan_memory
+from gemma_engine.variants import GEMMA_SIZES
 
 RAY_BYTES = 1 << 30  # Ray's own processes, a small object store and the router
 RAY_KILLS_ABOVE = 0.95  # of a node's memory

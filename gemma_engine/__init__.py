@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING
 
 from gemma_engine.errors import ModelError, RequestError
+from gemma_engine.generation import Generation
 
 if TYPE_CHECKING:
     from gemma_engine.engine import Engine
 
 __version__ = "0.1.0"
-__all__ = ["Engine", "ModelError", "RequestError"]
+__all__ = ["Engine", "Generation", "ModelError", "RequestError"]
 
 
 def __getattr__(name: str) -> object:

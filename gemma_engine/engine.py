@@ -109,6 +109,15 @@ class Engine:
                     self.abort(event.request_id)
         return events
 
+    def drain(self) -> dict[str, TokenEvent]:
+        """Step until idle. Gives each request's events, joined into one."""
+        joined: dict[str, TokenEvent] = {}
+        while self.busy:
+            for event in self.step():
+                if (first := joined.setdefault(event.request_id, event)) is not event:
+                    first.extend(event)
+        return joined
+
     def _reply_to(self, request: Request) -> Reply:
         if request.question:
             return DecisionReply(request, self._model.code_head)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gemma_engine.errors import RequestError
 from gemma_engine.spec import FinishReason, Request, TokenEvent
-from gemma_engine.text import Message, TextStream
+from gemma_engine.text import Message, Transcript
 
 if TYPE_CHECKING:
     from gemma_engine.engine import Engine
@@ -45,48 +45,34 @@ def generate(
     given: dict = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     sampling = replace(engine.card.sampling, **{k: v for k, v in given.items() if v is not None})
     stops = [stop] if isinstance(stop, str) else stop
-    writers = {str(index): _Writer(TextStream(tokenizer, stops)) for index in range(len(prompts))}
+    transcripts = {str(index): Transcript(tokenizer, stops) for index in range(len(prompts))}
+    results = {id: Generation(tokens=transcript.tokens) for id, transcript in transcripts.items()}
+    started = time.perf_counter()
     try:
-        for id, text in zip(writers, prompts, strict=True):
+        for id, text in zip(results, prompts, strict=True):
             prompt = (
-                tokenizer.encode_chat([Message("user", text)])
-                if chat
-                else tokenizer.encode_prompt(text).tokens
+                tokenizer.encode_chat([Message("user", text)]) if chat else tokenizer.encode_prompt(text)[0]
             )
             engine.add(
                 Request(id, prompt, max_tokens, sampling, secrets.randbits(63) if seed is None else seed)
             )
         while engine.busy:
             for event in engine.step():
-                if writers[event.request_id].write(event).finish_reason:
+                result = results[event.request_id]
+                _record(result, transcripts[event.request_id], event, time.perf_counter() - started)
+                if result.finish_reason:
                     engine.abort(event.request_id)
     finally:
-        for id in writers:
+        for id in results:
             engine.abort(id)
-    return [writer.generation for writer in writers.values()]
+    return list(results.values())
 
 
-class _Writer:
-    def __init__(self, stream: TextStream) -> None:
-        self.generation = Generation()
-        self._stream = stream
-        self._start = time.perf_counter()
-
-    def write(self, event: TokenEvent) -> Generation:
-        result, elapsed = self.generation, time.perf_counter() - self._start
-        is_first = not result.tokens
-        result.finish_reason, result.error = event.finish_reason, event.error
-        for count, token in enumerate(event.tokens, 1):
-            result.tokens.append(token)
-            if not (event.finish_reason == "stop" and count == len(event.tokens)):
-                result.text += self._stream.push(token)
-            if self._stream.stopped:
-                result.finish_reason = "stop"
-                break
-        if result.finish_reason:
-            result.text += self._stream.flush()
-        if is_first:
-            result.time_to_first_token = elapsed
-        else:
-            result.tokens_per_second = (len(result.tokens) - 1) / (elapsed - result.time_to_first_token)
-        return result
+def _record(result: Generation, transcript: Transcript, event: TokenEvent, elapsed: float) -> None:
+    is_first = not result.tokens
+    result.text += transcript.read(event)
+    result.finish_reason, result.error = transcript.finish_reason, event.error
+    if is_first:
+        result.time_to_first_token = elapsed
+    else:
+        result.tokens_per_second = (len(result.tokens) - 1) / (elapsed - result.time_to_first_token)

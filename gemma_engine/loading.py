@@ -11,6 +11,7 @@ import numpy as np
 
 from gemma_engine import __version__, kernels
 from gemma_engine.cache.layout import CacheLayout
+from gemma_engine.card import LensCard, ModelCard
 from gemma_engine.checkpoints import Weights, fetch, load_weights, open_checkpoint
 from gemma_engine.cores import physical_cores, usable_cores
 from gemma_engine.memory import plan_memory
@@ -26,7 +27,7 @@ from gemma_engine.readouts.lens.layers import band
 from gemma_engine.readouts.lens.reader import LensReader
 from gemma_engine.readouts.lens.transport import Transport
 from gemma_engine.sampling.constraint import grammar_vocabulary
-from gemma_engine.spec import EngineOptions, LensCard, ModelCard, ModelConfig
+from gemma_engine.spec import EngineOptions, ModelConfig
 
 logger = logging.getLogger(__name__)
 

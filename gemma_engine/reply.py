@@ -19,15 +19,14 @@ class Reply:
         self.request = request
         self.sequence = self._sequence_after(request.prompt)
         self.sequences = [self.sequence]  # those that the scheduler should hold
-        self._next_column = 0
+        # An earlier attempt has sent all that it read before its last token.
+        unsent_from = self.sequence.read_from if request.generated else 0
+        self._next_column = max(unsent_from, request.watch.first_position) if request.watch else 0
         if request.watch:
-            # An earlier attempt has sent the columns up to that of its last token.
-            resumed_at = len(self.sequence.tokens) - 1 if request.generated else 0
-            self._next_column = max(request.watch.first_position, resumed_at)
             self.sequence.read_from = min(self.sequence.read_from, self._next_column)
             self.sequence.read_layers = request.watch.layers
         if request.prompt_logprobs:
-            self.sequence.read_from = 0
+            self.sequence.read_from = unsent_from
         self.constraint: Constraint | None = None
         self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
         self._adjustments = adjustments(request, sorted(self._stop_tokens))

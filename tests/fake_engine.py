@@ -15,7 +15,8 @@ from deployments.autoscaling import Backlog
 from deployments.engine_thread import EngineThread
 from deployments.router.pool import ModelPool
 from deployments.settings import Settings
-from gemma_engine.spec import EngineStats, Logprob, ModelCard, Sampling, TokenEvent
+from gemma_engine.card import ModelCard
+from gemma_engine.spec import EngineStats, Logprob, Sampling, TokenEvent
 from gemma_engine.text import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()

@@ -52,7 +52,6 @@ class Job:
             request,
             id=request.id if self.attempts == 1 else f"{request.id}.{self.attempts}",
             generated=tuple(self.generated),
-            prompt_logprobs=request.prompt_logprobs and not self.generated,
             # Resumed work, then a request's first sequence, then its others, then the same for flex.
             priority=0 if self.crashes else 1 + 2 * ticket.flex + (ticket.running > 0),
         )

@@ -13,7 +13,8 @@ from typing import Protocol
 
 from deployments.router.jobs import PREFIX_BLOCK, Job
 from deployments.router.link import ReplicaLink
-from gemma_engine.spec import ModelCard, Request, TokenEvent
+from gemma_engine.card import ModelCard
+from gemma_engine.spec import Request, TokenEvent
 
 logger = logging.getLogger("ray.serve")
 

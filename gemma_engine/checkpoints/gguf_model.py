@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gemma_engine.checkpoints import variants
+from gemma_engine import variants
 from gemma_engine.checkpoints.checkpoint import END_PIECES, Checkpoint, select_tensors, stamps, unsupported
 from gemma_engine.checkpoints.gguf_file import read_gguf, split_parts
 from gemma_engine.checkpoints.tensors import Tensor

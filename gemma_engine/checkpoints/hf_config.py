@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gemma_engine.checkpoints import variants
+from gemma_engine import variants
 from gemma_engine.checkpoints.checkpoint import END_PIECES, unsupported
 from gemma_engine.errors import ModelError
 from gemma_engine.spec import ModelConfig, Rope, Sampling

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from tensorstore import TensorStore
 
-from gemma_engine.checkpoints import variants
+from gemma_engine import variants
 from gemma_engine.checkpoints.checkpoint import Checkpoint, select_tensors, stamps
 from gemma_engine.checkpoints.orbax_store import open_arrays
 from gemma_engine.checkpoints.tensors import FLOAT_TYPES, RowReader, Tensor

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from gemma_engine.checkpoints import variants
+from gemma_engine import variants
 from gemma_engine.checkpoints.checkpoint import Checkpoint
 from gemma_engine.checkpoints.layout import Layout
 from gemma_engine.checkpoints.packing import BLOCK_COLUMNS, chunks, scales_of

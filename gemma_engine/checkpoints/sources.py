@@ -6,8 +6,8 @@ from pathlib import Path
 
 from gemma_engine.checkpoints import hf_hub, kaggle_hub
 from gemma_engine.checkpoints.random_model import RANDOM_PREFIX, open_random
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.errors import ModelError
+from gemma_engine.variants import GEMMA_SIZES
 
 logger = logging.getLogger(__name__)
 

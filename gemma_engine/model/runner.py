@@ -39,7 +39,7 @@ class Runner:
         self._page_tables = aligned_zeros((2, options.max_batch, pages_for(layout.context)), np.int32)
         self._introspects = options.introspection
         if self._introspects:  # memory that is never written takes none
-            edits = options.max_batch * MAX_INTERVENTIONS * config.layers
+            edits = min(options.max_batch, options.step_tokens) * MAX_INTERVENTIONS * config.layers
             self._edit_places = aligned_zeros((edits, 3), np.int32)
             self._edit_vectors = aligned_zeros((edits, 2, config.width), np.float32)
             self._cell_places = aligned_zeros((options.step_tokens + config.layers, 2), np.int32)

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from gemma_engine import kernels
+from gemma_engine.checkpoints.packing import BLOCK_COLUMNS, PANEL_ROWS
 from gemma_engine.ops import Batch, Cells, Edits, Pools, Site
 
-PANEL_ROWS = 16
 RESCORED_PANELS = 256  # docs/performance.md gives what this loses
 
 
@@ -46,7 +46,7 @@ class NativeOps:
         return jax.ffi.ffi_call(_target(self.name, kernel), results, input_output_aliases=in_place)
 
     def embed(self, table: Array, tokens: Array, rows: Array | int, *, scale: float) -> Array:
-        kernel = self._kernel("embed", _floats(len(tokens), table.shape[2] * 32))
+        kernel = self._kernel("embed", _floats(len(tokens), table.shape[2] * BLOCK_COLUMNS))
         return kernel(table, tokens, rows, scale=np.float32(scale))
 
     def linear(self, x: Array, weights: Array, at: Site) -> Array:

@@ -30,12 +30,6 @@ def byte_tokenizer() -> Tokenizer:
     return _gemma(ByteVocabulary())
 
 
-def gemma_tokenizer(model_proto: bytes) -> Tokenizer:
-    """Gemma's tokenizer, from the content of its tokenizer.model."""
-    with _reading("tokenizer.model"):
-        return _gemma(SentencePieceVocabulary(parse_model(model_proto), GEMMA_MARKERS))
-
-
 def tokenizer_from_folder(folder: Path, family: str) -> Tokenizer:
     """The tokenizer of a Hugging Face folder, or of one that holds only a tokenizer.model."""
     model_file, json_file = folder / "tokenizer.model", folder / "tokenizer.json"

@@ -20,15 +20,10 @@ from serve_app.api.schemas import ChatBody
 
 
 def run(engine: Engine, requests: list[Request]) -> tuple[dict[str, TokenEvent], float]:
-    replies = {request.id: TokenEvent(request.id) for request in requests}
     start = time.perf_counter()
     for request in requests:
         engine.add(request)
-    while engine.busy:
-        for event in engine.step():
-            replies[event.request_id].tokens += event.tokens
-            replies[event.request_id].finish_reason = event.finish_reason
-    return replies, time.perf_counter() - start
+    return engine.drain(), time.perf_counter() - start
 
 
 def main() -> None:

@@ -17,14 +17,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import psutil
 import yaml
 from ray.cluster_utils import Cluster
 
 from deployments.router.listener import free_port
+from deployments.settings import Address
 from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session
+from serve_app.cli.launch import wait_until_healthy
 
 ROOT = Path(__file__).parents[2]
 BUSY_MODEL = "gemma-3-270m-it"
@@ -74,7 +75,7 @@ async def drill(cluster: Cluster, model: str, folder: Path) -> bool:
 
     await deploy()
     async with session(port) as http:
-        await _until_healthy(http)
+        await asyncio.to_thread(wait_until_healthy, Address(port=port), 600)
         traffic = Traffic(http, BUSY_MODEL, max_tokens=64)
         await traffic.learn()
         _say("every variant is ready")
@@ -95,7 +96,7 @@ async def drill(cluster: Cluster, model: str, folder: Path) -> bool:
                 async with traffic.flowing(clients=2):
                     await traffic.wait_for("gemma:replicas", 2)
                     _say("scaled up")
-                    await _lose_a_node(cluster, workers, traffic)
+                    await _lose_a_node(cluster, workers, traffic, port)
                     await _change_batching(config, deploy, traffic)
             finally:
                 locust.terminate()
@@ -113,7 +114,7 @@ async def drill(cluster: Cluster, model: str, folder: Path) -> bool:
         return traffic.verdict() and locust.returncode == 0
 
 
-async def _lose_a_node(cluster: Cluster, workers: list[Any], traffic: Traffic) -> None:
+async def _lose_a_node(cluster: Cluster, workers: list[Any], traffic: Traffic, port: int) -> None:
     def family(node: Any) -> psutil.Process:
         return psutil.Process(node.all_processes["raylet"][0].process.pid)
 
@@ -122,7 +123,7 @@ async def _lose_a_node(cluster: Cluster, workers: list[Any], traffic: Traffic) -
     for process in family(node).children(recursive=True):
         process.kill()
     await asyncio.to_thread(cluster.remove_node, node, allow_graceful=False)
-    await _until_healthy(traffic.http)
+    await asyncio.to_thread(wait_until_healthy, Address(port=port), 600)
     await traffic.wait_for("gemma:replicas", 2)
     _say(f"lost a node and recovered; {await traffic.metric('gemma:resumes_total'):.0f} streams were resumed")
 
@@ -148,17 +149,6 @@ async def _change_batching(config: dict[str, Any], deploy: Any, traffic: Traffic
     if not all(process.is_running() for process in processes):
         raise SystemExit("changing user_config restarted a replica")
     _say("changed the batch size with no restart")
-
-
-async def _until_healthy(http: aiohttp.ClientSession) -> None:
-    async with asyncio.timeout(600):
-        while True:
-            await asyncio.sleep(1)
-            try:
-                async with http.get("/health", raise_for_status=True):
-                    return
-            except aiohttp.ClientError:
-                continue
 
 
 def _say(text: str) -> None:

@@ -12,7 +12,8 @@ import psutil
 from deployments.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
-from gemma_engine.spec import EngineStats, ModelCard, Request, Sampling, TokenEvent
+from gemma_engine.card import ModelCard
+from gemma_engine.spec import EngineStats, Request, Sampling, TokenEvent
 from gemma_engine.text import byte_tokenizer
 from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session

@@ -4,7 +4,6 @@ Only one runs at a time. An idle Ray is not free, and would be charged to whoeve
 a frozen one may take the pause for the death of its own processes.
 """
 
-import http.client
 import json
 import subprocess
 import sys
@@ -16,11 +15,13 @@ from functools import partial
 from pathlib import Path
 
 from deployments.router.listener import free_port
+from deployments.settings import Address
 from loadtest.race import RaceError
 from loadtest.race.client import Reply, complete_together
 from loadtest.race.llama import Settings, best_settings
 from loadtest.race.processes import end_tree
 from loadtest.race.rows import Row
+from serve_app.cli.launch import is_healthy
 
 LLAMA, OURS, FULL_HEAD, IN_PROCESS = "llama-server", "gemma-serve", "full-head", "in-process"
 CONTENDERS = (LLAMA, OURS, FULL_HEAD, IN_PROCESS)
@@ -100,20 +101,9 @@ def _ask_engine(process: "subprocess.Popen[bytes]", prompts: list[list[int]], ma
 
 def _wait_until_healthy(process: "subprocess.Popen[bytes]", port: int) -> None:
     deadline = time.monotonic() + START_SECONDS
-    while not _is_healthy(port):
+    while not is_healthy(Address(host=HOST, port=port)):
         if process.poll() is not None:
             raise RaceError(f"it exited with status {process.returncode} before it was ready")
         if time.monotonic() > deadline:
             raise RaceError(f"it was not ready after {START_SECONDS} s")
         time.sleep(0.25)
-
-
-def _is_healthy(port: int) -> bool:
-    connection = http.client.HTTPConnection(HOST, port, timeout=5)
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    except (OSError, http.client.HTTPException):
-        return False
-    finally:
-        connection.close()

@@ -1,11 +1,13 @@
 """POST /v1/chat/completions."""
 
 import hashlib
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from gemma_engine import spec
+from gemma_engine.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.spec import TokenEvent
 from gemma_engine.text import Tokenizer
@@ -17,7 +19,7 @@ from serve_app.api.grammars import is_structured, reply_grammar
 from serve_app.api.logprobs import chat_logprob
 from serve_app.api.models import find_pool
 from serve_app.api.prompts import INLINE_CHARACTERS, make_requests
-from serve_app.api.reply import Envelope, Reply
+from serve_app.api.response import ChoicesResponse, Envelope
 from serve_app.api.schemas import ChatBody
 
 routes = APIRouter()
@@ -29,26 +31,8 @@ _ENVELOPE = Envelope("chatcmpl", "chat.completion", "chat.completion.chunk")
 async def chat(request: Request) -> Response:
     body = await read_body(request, ChatBody)
     pool = find_pool(request, body.model)
-    card = pool.card
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-
-    def prepare() -> list[Choice]:
-        functions = tools.offered(body)
-        sequences = make_requests(
-            card,
-            body,
-            request.state.client,
-            chat_prompt(card, body),
-            body.max_completion_tokens or body.max_tokens,
-            card.context,
-            negative_chat_prompt(card, body),
-            logprobs=body.top_logprobs if body.logprobs else None,
-            grammar=tools.call_grammar(body, functions) if functions else reply_grammar(body),
-        )
-        kind = ToolChoice if functions else ChatChoice
-        return [kind(index, sequence, card.tokenizer, body) for index, sequence in enumerate(sequences)]
-
     is_plain = not (
         is_structured(body)
         or body.tools
@@ -56,7 +40,25 @@ async def chat(request: Request) -> Response:
         or any(message.tool_calls for message in body.messages)
     )
     is_short = is_plain and sum(len(message.content) + 16 for message in body.messages) <= INLINE_CHARACTERS
-    return Reply(pool, await off_loop(prepare, not is_short), body, _ENVELOPE)
+    choices = await off_loop(partial(_choices, pool.card, body, request.state.client), not is_short)
+    return ChoicesResponse(pool, choices, body, _ENVELOPE)
+
+
+def _choices(card: ModelCard, body: ChatBody, client: bytes) -> list[Choice]:
+    functions = tools.offered(body)
+    sequences = make_requests(
+        card,
+        body,
+        client,
+        chat_prompt(card, body),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        default_max_tokens=card.context,
+        negative_prompt=negative_chat_prompt(card, body),
+        grammar=tools.call_grammar(body, functions) if functions else reply_grammar(body),
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+    kind = ToolChoice if functions else ChatChoice
+    return [kind(index, sequence, card.tokenizer, body) for index, sequence in enumerate(sequences)]
 
 
 class ChatChoice(Choice):

@@ -1,20 +1,22 @@
 """POST /v1/completions."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from gemma_engine import spec
+from gemma_engine.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.spec import TokenEvent
-from gemma_engine.text import Tokenizer
+from gemma_engine.text import Prompt, Tokenizer
 from serve_app.api.body import documented, off_loop, read_body
 from serve_app.api.choice import Choice
 from serve_app.api.grammars import is_structured, reply_grammar
 from serve_app.api.logprobs import LogprobTable
 from serve_app.api.models import find_pool
 from serve_app.api.prompts import INLINE_CHARACTERS, check_length, make_requests
-from serve_app.api.reply import Envelope, Reply
+from serve_app.api.response import ChoicesResponse, Envelope
 from serve_app.api.schemas import MAX_PROMPTS, CompletionBody
 
 routes = APIRouter()
@@ -28,45 +30,43 @@ _ENVELOPE = Envelope("cmpl", "text_completion", "text_completion")
 async def complete(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
     pool = find_pool(request, body.model)
-    card = pool.card
     if len(body.prompt) * body.n > MAX_PROMPTS:
         raise RequestError(f"prompts times n is over the limit of {MAX_PROMPTS}", "n")
-    check_length(card, max((len(sent) for sent in body.prompt if isinstance(sent, str)), default=0), "prompt")
+    size = sum(map(len, [*body.prompt, body.negative_prompt])) * body.n
+    prepare = partial(_choices, pool.card, body, request.state.client)
+    choices = await off_loop(prepare, is_structured(body) or size > INLINE_CHARACTERS)
+    return ChoicesResponse(pool, choices, body, _ENVELOPE)
 
-    def prepare() -> list[Choice]:
-        choices: list[Choice] = []
-        fields = {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
-        grammar = reply_grammar(body)
-        negative = None
-        if body.guidance_scale != 1:
-            check_length(card, len(body.negative_prompt), "negative_prompt")
-            negative = card.tokenizer.encode_prompt(body.negative_prompt, body.add_special_tokens).tokens
-        for sent in body.prompt:
-            tokens, supplied = card.tokenizer.encode_prompt(sent, body.add_special_tokens)
-            for sequence in make_requests(
-                card,
-                body,
-                request.state.client,
-                tokens,
-                body.max_tokens,
-                DEFAULT_MAX_TOKENS,
-                negative,
-                grammar=grammar,
-                **fields,
-            ):
-                choices.append(CompletionChoice(len(choices), sequence, card.tokenizer, body, supplied))
-        scored = sum(len(choice.request.prompt) for choice in choices if choice.request.prompt_logprobs)
-        if scored * (1 + (body.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
-            raise RequestError(
-                f"this asks for more than the limit of {MAX_PROMPT_LOGPROBS:,} prompt logprobs", "logprobs"
-            )
-        return choices
 
-    is_long = (
-        is_structured(body)
-        or sum(map(len, [*body.prompt, body.negative_prompt])) * body.n > INLINE_CHARACTERS
-    )
-    return Reply(pool, await off_loop(prepare, is_long), body, _ENVELOPE)
+def _choices(card: ModelCard, body: CompletionBody, client: bytes) -> list[Choice]:
+    def encode(sent: str | list[int], param: str) -> Prompt:
+        if isinstance(sent, str):
+            check_length(card, len(sent), param)
+        return card.tokenizer.encode_prompt(sent, body.add_special_tokens)
+
+    grammar = reply_grammar(body)
+    negative = None if body.guidance_scale == 1 else encode(body.negative_prompt, "negative_prompt").tokens
+    choices: list[Choice] = []
+    for sent in body.prompt:
+        tokens, supplied = encode(sent, "prompt")
+        for sequence in make_requests(
+            card,
+            body,
+            client,
+            tokens,
+            max_tokens=body.max_tokens,
+            default_max_tokens=DEFAULT_MAX_TOKENS,
+            negative_prompt=negative,
+            grammar=grammar,
+            logprobs=body.logprobs,
+            prompt_logprobs=body.echo and body.logprobs is not None,
+        ):
+            choices.append(CompletionChoice(len(choices), sequence, card.tokenizer, body, supplied))
+    scored = sum(len(choice.request.prompt) for choice in choices if choice.request.prompt_logprobs)
+    if scored * (1 + (body.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
+        message = f"this asks for more than the limit of {MAX_PROMPT_LOGPROBS:,} prompt logprobs"
+        raise RequestError(message, "logprobs")
+    return choices
 
 
 class CompletionChoice(Choice):

@@ -3,8 +3,8 @@
 import json
 from itertools import groupby
 
+from gemma_engine.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import ModelCard
 from gemma_engine.text import Message
 from serve_app.api import tools
 from serve_app.api.grammars import is_structured

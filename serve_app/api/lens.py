@@ -6,10 +6,11 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from gemma_engine import spec
+from gemma_engine.card import LensCard, ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.readouts.lens.layers import layers_to_edit, layers_to_watch
 from gemma_engine.readouts.lens.words import single_token_forms
-from gemma_engine.spec import Column, LensCard, ModelCard, Watch
+from gemma_engine.spec import Column, Watch
 from gemma_engine.text import Tokenizer
 from serve_app.api.logprobs import spell
 from serve_app.api.models import find_pool

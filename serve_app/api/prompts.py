@@ -6,8 +6,9 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
+from gemma_engine.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import Guidance, ModelCard, Penalties, Request, Sampling
+from gemma_engine.spec import Guidance, Penalties, Request, Sampling
 from serve_app.api import lens
 from serve_app.api.schemas import GenerationBody
 
@@ -35,6 +36,7 @@ def make_requests(
     body: GenerationBody,
     client: bytes,
     prompt: tuple[int, ...],
+    *,
     max_tokens: int | None,
     default_max_tokens: int,
     negative_prompt: tuple[int, ...] | None,

@@ -7,7 +7,7 @@ from deployments.local_cluster import ClusterError
 from gemma_engine import __version__
 from gemma_engine.errors import ModelError
 from serve_app.cli import batch, diagnose, execute, lens, plan, serve
-from serve_app.cli.console import UsageError, say, show_engine_progress
+from serve_app.cli.console import INTERRUPTED, UsageError, say, show_engine_progress
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,4 +27,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         say("Stopped.")
+        return INTERRUPTED
     return 0

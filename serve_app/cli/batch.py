@@ -5,7 +5,6 @@ import asyncio
 import json
 import os
 import secrets
-import signal
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -24,12 +23,12 @@ from serve_app.batch.job import Source, identify, run_job
 from serve_app.batch.output import Outcome, claim
 from serve_app.batch.recipe import Recipe
 from serve_app.batch.service import Service
-from serve_app.cli.console import UsageError, say
-from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, stop_signals, wait_until_healthy
+from serve_app.cli.console import INTERRUPTED, UsageError, say
+from serve_app.cli.flags import count
+from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import prepare_model
 
 _SOME_ROWS_FAILED = 3
-_INTERRUPTED = 130
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -41,18 +40,18 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag("--url", help="of a running service (default: start one for this job)")
     flag("--model", metavar="M", help="to start (default: 270m), or to use of those at --url")
     flag("--api-key", metavar="KEY", help="of the service (default: $GEMMA_SERVE_API_KEY)")
-    flag("--max-tokens", type=_positive, metavar="N", help="the longest reply")
+    flag("--max-tokens", type=count, metavar="N", help="the longest reply")
     flag("--system", metavar="TEXT", help="a system message for every row")
     flag("--template", default="{prompt}", metavar="TEXT", help="the prompt, with {column} for a row's cell")
     flag("--schema", type=Path, metavar="FILE", help="a JSON schema that every reply must follow")
     flag("--retry", action="store_true", help="redo only the failed and cut-off rows of a finished job")
-    flag("--concurrency", type=_positive, default=128, metavar="N", help="requests at once (default: 128)")
+    flag("--concurrency", type=count, default=128, metavar="N", help="requests at once (default: 128)")
     flag("--encoding", metavar="NAME", help="of INPUT, if it is neither UTF-8 nor UTF-16")
 
 
 def run(args: argparse.Namespace) -> None:
     try:
-        with _signals_interrupt():
+        with signals_interrupt():
             tally = _run(args)
     except JobError as error:
         raise UsageError(str(error)) from None
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"cannot use {error.filename or args.output}: {error.strerror}") from None
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")
-        raise SystemExit(_INTERRUPTED) from None
+        raise SystemExit(INTERRUPTED) from None
     say(
         f"{args.output} has {tally.total()} rows: {tally['answered']} answered, "
         f"{tally['cut off']} cut off, {tally['failed']} failed."
@@ -125,28 +124,7 @@ def _own_service(settings: Settings) -> Iterator[str]:
     with LocalCluster(BUILDER, settings.model_copy(update={"listen": address})) as cluster:
         next(stage for stage in cluster.stages() if stage == "ready")
         wait_until_healthy(address)
-        yield f"http://{address.host}:{address.port}"
-
-
-@contextmanager
-def _signals_interrupt() -> Iterator[None]:
-    def stop(*_: object) -> None:
-        for number in before:
-            signal.signal(number, signal.SIG_IGN)  # a second signal must not interrupt the cleaning up
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            raise KeyboardInterrupt from None
-        loop.call_soon_threadsafe(signal.default_int_handler, signal.SIGINT, None)  # between tasks' steps
-
-    before = {number: signal.getsignal(number) for number in stop_signals()}
-    for number in before:
-        signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        yield base_url(address)
 
 
 def _read_schema(path: Path | None) -> dict[str, Any] | None:
@@ -159,9 +137,3 @@ def _read_schema(path: Path | None) -> dict[str, Any] | None:
     if not isinstance(schema, dict):
         raise UsageError(f'--schema {path} must hold an object, such as {{"type": "object"}}')
     return schema
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)

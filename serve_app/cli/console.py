@@ -6,6 +6,8 @@ from pathlib import Path
 
 from serve_app.text_files import read_text
 
+INTERRUPTED = 130  # the exit status after a signal
+
 
 class UsageError(Exception):
     """The command cannot run as given. The message names the cause and the remedy."""

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from gemma_engine.spec import EngineOptions
 from serve_app.cli.console import read_user_text
+from serve_app.cli.flags import add_model, add_precision
 
 if TYPE_CHECKING:
     from gemma_engine.diagnosis import Finding, Report
@@ -40,8 +41,8 @@ def slack_minutes(high_tide, low_tide):
 def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("diagnose", help="check the kernels against float32, and price a precision")
     parser.set_defaults(run=run)
-    parser.add_argument("--model", required=True, metavar="M", help="as for `serve`")
-    parser.add_argument("--precision", choices=("auto", "bf16", "q8", "q4"), default="auto")
+    add_model(parser)
+    add_precision(parser)
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="a few paragraphs like those you will serve"
     )

@@ -1,9 +1,11 @@
 """What the commands that start a service of their own have in common."""
 
+import asyncio
 import http.client
 import signal
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 from deployments.local_cluster import ClusterError
 from deployments.settings import Address
@@ -11,26 +13,54 @@ from deployments.settings import Address
 BUILDER = "serve_app.app:build"
 DEFAULT_MODEL = {"model": "270m", "precision": "q8"}
 
-_HEALTH_TIMEOUT_S = 120
 
+@contextmanager
+def signals_interrupt() -> Iterator[None]:
+    """Inside, SIGTERM and SIGHUP are Ctrl-C too, and only the first of them counts."""
 
-def stop_signals() -> list[signal.Signals]:
+    def interrupt(*_: object) -> None:
+        for number in before:
+            signal.signal(number, signal.SIG_IGN)  # a second signal must not interrupt the cleaning up
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise KeyboardInterrupt from None
+        loop.call_soon_threadsafe(signal.default_int_handler, signal.SIGINT, None)  # between tasks' steps
+
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # respect nohup
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+    before = {
+        number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
-def reachable_host(address: Address) -> str:
+def base_url(address: Address) -> str:
+    host = _reachable_host(address)
+    return f"http://{f'[{host}]' if ':' in host else host}:{address.port}"
+
+
+def _reachable_host(address: Address) -> str:
     return {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
 
 
-def wait_until_healthy(address: Address) -> None:
+def is_healthy(address: Address) -> bool:
+    connection = http.client.HTTPConnection(_reachable_host(address), address.port, timeout=10)
+    with closing(connection), suppress(OSError, http.client.HTTPException):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+def wait_until_healthy(address: Address, timeout_s: float = 120) -> None:
     """Serve reports success a moment before the router has heard from its replicas."""
-    deadline = time.monotonic() + _HEALTH_TIMEOUT_S
-    while time.monotonic() < deadline:
-        connection = http.client.HTTPConnection(reachable_host(address), address.port, timeout=10)
-        with closing(connection), suppress(OSError):
-            connection.request("GET", "/health")
-            if connection.getresponse().status == 200:
-                return
-        time.sleep(0.05)
-    raise ClusterError(f"the model has loaded, but port {address.port} does not answer GET /health with 200")
+    deadline = time.monotonic() + timeout_s
+    while not is_healthy(address):
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"after {timeout_s:g} s, port {address.port} does not answer GET /health with 200"
+            )
+        time.sleep(0.1)

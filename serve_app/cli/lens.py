@@ -11,6 +11,7 @@ from gemma_engine.readouts.lens.file import check_shapes, write_lens
 from gemma_engine.readouts.lens.layers import band
 from gemma_engine.readouts.lens.published import fetch_lens, published_source, read_published
 from serve_app.cli.console import UsageError, read_user_text, say
+from serve_app.cli.flags import add_model, count
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -21,7 +22,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     fit.set_defaults(run=run_fit)
     fit.add_argument("--text", required=True, type=Path, metavar="FILE", help="some pages of ordinary prose")
     fit.add_argument(
-        "--texts", type=int, default=100, metavar="N", help="pieces of 128 tokens to take (default: 100)"
+        "--texts", type=count, default=100, metavar="N", help="pieces of 128 tokens to take (default: 100)"
     )
     fit.add_argument(
         "--first-layer", type=int, metavar="N", help="the lower, the slower (default: where the band starts)"
@@ -36,18 +37,16 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
 
     for action in (fit, convert):
-        action.add_argument("--model", required=True, metavar="M", help="as for `serve`")
+        add_model(action)
         action.add_argument(
             "-o", "--output", required=True, type=Path, metavar="FILE", help="the lens to make"
         )
 
 
 def run_fit(args: argparse.Namespace) -> None:
-    from gemma_engine.readouts.lens.fit import cut_texts, fit_lens  # imports JAX
+    from gemma_engine.readouts.lens.fit import Fit, cut_texts  # imports JAX
 
     output, corpus = _new_file(args.output), read_user_text(args.text)
-    if args.texts < 1:
-        raise UsageError(f"--texts must be 1 or more, not {args.texts}")
     checkpoint = open_checkpoint(fetch(args.model))
     last = checkpoint.config.layers - 2
     first = min(band(checkpoint.config)[0], last) if args.first_layer is None else args.first_layer
@@ -58,14 +57,9 @@ def run_fit(args: argparse.Namespace) -> None:
     say(f"Fitting layers {first} to {last} on {len(texts)} texts. If it stops, the same command resumes.")
 
     progress_file = output.with_name(output.name + ".partial")
-    with tqdm(unit="pass", smoothing=0.05, mininterval=1) as bar:
-
-        def advance(done: int, total: int) -> None:
-            if not bar.total:  # what an earlier run did must not count toward the rate
-                bar.total, bar.n, bar.last_print_n, bar.initial = total, done, done, done
-            bar.update(done - bar.n)
-
-        matrices = fit_lens(checkpoint, weights, texts, first, progress_file, advance)
+    fit = Fit(checkpoint.config, weights, texts, first, progress_file)
+    with tqdm(total=fit.total, initial=fit.done, unit="pass", smoothing=0.05, mininterval=1) as bar:
+        matrices = fit.run(bar.update)
     write_lens(output, matrices, checkpoint, ModelSettings(model=args.model).served_name, len(texts))
     progress_file.unlink()
     say(f"Wrote {output}. Serve it with --lens.")

@@ -6,50 +6,34 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ByteSize, TypeAdapter
 
 from deployments.settings import ModelSettings
 from deployments.sizing import NodePlan, known_shape, plan_node
 from gemma_engine.checkpoints import fetch, open_checkpoint
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.errors import ModelError
 from gemma_engine.memory import GIB, TYPICAL_TOKENS
+from gemma_engine.spec import PRECISIONS
+from gemma_engine.variants import GEMMA_SIZES
 from serve_app.cli.console import UsageError, say
+from serve_app.cli.flags import add_model, add_precision, count, size
 from serve_app.cli.launch import BUILDER
-
-_PRECISIONS = ("bf16", "q8", "q4")
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("plan", help="size a model for a cluster, and write its config")
     parser.set_defaults(run=run)
-    parser.add_argument(
-        "--model", required=True, metavar="M", help="as for `serve`; a size needs no download"
-    )
+    add_model(parser)
     parser.add_argument(
         "--ram", required=True, type=size, metavar="SIZE", help="of each node, such as 256GiB"
     )
     parser.add_argument("--cores", required=True, type=count, metavar="N", help="physical, on each node")
     parser.add_argument("--nodes", type=count, default=1, metavar="N")
-    parser.add_argument("--precision", choices=("auto", *_PRECISIONS), default="auto")
+    add_precision(parser)
     parser.add_argument("--max-context", type=count, metavar="N", help="default: the model's, if it fits")
     parser.add_argument(
         "--max-batch", type=count, default=ModelSettings.model_fields["max_batch"].default, metavar="N"
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
-
-
-# argparse names these two in its errors.
-def size(text: str) -> int:
-    if not text[-1:].isalpha():
-        raise argparse.ArgumentTypeError(f"{text!r} needs a unit, as in 256GiB")
-    return TypeAdapter(ByteSize).validate_python(text)
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return int(text)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -83,20 +67,15 @@ def _nearest_choices(model: ModelSettings, args: argparse.Namespace) -> Iterator
     """The first that fits of each kind of change: a shorter context, a lower precision, a smaller size."""
     sizes = list(GEMMA_SIZES)
     smaller = sizes[: sizes.index(model.model.lower())] if model.model.lower() in sizes else []
-    lower = (
-        _PRECISIONS[_PRECISIONS.index(model.precision) + 1 :]
-        if model.precision != "auto"
-        else _PRECISIONS[1:]
-    )
+    lower = PRECISIONS[1 if model.precision == "auto" else PRECISIONS.index(model.precision) + 1 :]
     kinds: list[list[dict[str, Any]]] = [
-        [{"max_context": None}] if model.max_context else [],
-        [{"precision": precision} for precision in lower]
-        + [{"precision": p, "max_context": None} for p in lower],
-        [{"model": name} for name in reversed(smaller)]
-        + [{"model": n, "max_context": None} for n in reversed(smaller)],
+        [{}] if model.max_context else [],
+        [{"precision": precision} for precision in lower],
+        [{"model": name} for name in reversed(smaller)],
     ]
     for changes in kinds:
-        for other in (model.model_copy(update=change) for change in changes):
+        with_any_context = [change | {"max_context": None} for change in changes]
+        for other in (model.model_copy(update=change) for change in changes + with_any_context):
             if isinstance(plan := _plan(other, args), NodePlan):
                 context = plan.memory.context
                 yield f"--model {other.model} --precision {other.precision} --max-context {context}"

@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,10 @@ from pydantic import BaseModel, ValidationError
 
 from deployments.local_cluster import LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
+from gemma_engine.spec import PRECISIONS
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, reachable_host, stop_signals, wait_until_healthy
+from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import check_address, check_keys, prepare_model
 
 _KEY_HEADER = f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
@@ -41,7 +43,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         metavar="M",
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
-    flag(ModelSettings, "precision", "of the weights in memory", choices=("auto", "bf16", "q8", "q4"))
+    flag(ModelSettings, "precision", "of the weights in memory", choices=("auto", *PRECISIONS))
     flag(Address, "host", "the address to listen on", metavar="HOST")
     flag(Address, "port", "the port to listen on")
     parser.add_argument(
@@ -113,14 +115,9 @@ def read_settings(args: argparse.Namespace) -> Settings:
 
 
 def run(args: argparse.Namespace) -> None:
-    numbers = stop_signals()
-    for number in numbers:
-        signal.signal(number, _stop)
-    try:
+    with suppress(KeyboardInterrupt), signals_interrupt():
         _serve(args)
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+    say("Stopped.")
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -140,13 +137,11 @@ def _serve(args: argparse.Namespace) -> None:
                 say(f"Loading and compiling the model ... (logs: {cluster.folder})")
                 continue
             if stage == "drained":
-                say("Stopped.")
                 return
             wait_until_healthy(address)
             signal.signal(signal.SIGTERM, partial(_drain, cluster))
-            say(
-                f"Serving {model.served_name} after {time.monotonic() - started:.0f} s. Ctrl-C stops it. Try:"
-            )
+            say(f"Serving {model.served_name} after {time.monotonic() - started:.0f} s. Ctrl-C stops it.")
+            say(f"Open {base_url(address)}/ in a browser, or try:")
             print(
                 curl_line(address, model.served_name, can_chat) + (_KEY_HEADER if has_keys else ""),
                 flush=True,
@@ -159,18 +154,11 @@ def curl_line(address: Address, name: str, can_chat: bool) -> str:
         route, body["messages"] = "chat/completions", [{"role": "user", "content": "Why is the sky blue?"}]
     else:
         route, body["prompt"] = "completions", "The sky is blue because"
-    host = reachable_host(address)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{address.port}/v1/{route}"
+    url = f"{base_url(address)}/v1/{route}"
     return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
 
 
 def _drain(cluster: LocalCluster, *_: object) -> None:
-    signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
     say("Finishing the requests under way. A second signal stops at once.")
     cluster.drain()
-
-
-def _stop(*_: object) -> None:
-    for number in stop_signals():
-        signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not interrupt the cleaning up
-    raise KeyboardInterrupt

@@ -9,8 +9,8 @@ from gguf import GGMLQuantizationType as Quant
 from gguf import GGUFEndian
 
 from gemma_engine.checkpoints import load_weights, open_checkpoint
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.errors import ModelError
+from gemma_engine.variants import GEMMA_SIZES
 from tests.checkpoints.writers import FFN, WIDTH, hf_settings, tiny_weights, write_gguf, write_hf, write_orbax
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from gemma_engine.checkpoints import load_weights, open_checkpoint
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.spec import Sampling
+from gemma_engine.variants import GEMMA_SIZES
 from tests.checkpoints.unpacking import unpack
 
 FOLDER = os.environ.get("GEMMA_SERVE_TEST_MODELS")

@@ -8,8 +8,8 @@ from gemma_engine.checkpoints import open_checkpoint
 from gemma_engine.checkpoints.gguf_model import _config
 from gemma_engine.checkpoints.hf_config import read_config
 from gemma_engine.checkpoints.tensors import Tensor
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.spec import Rope, Sampling
+from gemma_engine.variants import GEMMA_SIZES
 from tests.checkpoints.writers import LLAMA3_DIVISORS, LLAMA3_ROPE, VOCAB, hf_settings, write_gguf, write_hf
 
 

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Quant
 
 from gemma_engine.checkpoints import fetch, load_weights, open_checkpoint, packed_bytes, packing
 from gemma_engine.checkpoints.checkpoint import tensor_shapes
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
+from gemma_engine.variants import GEMMA_SIZES
 from tests.checkpoints.unpacking import precision_of, unpack
 from tests.checkpoints.writers import (
     FFN,

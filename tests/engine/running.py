@@ -12,13 +12,7 @@ def run(engine, *requests):
 
 
 def drain(engine):
-    replies = {}
-    while engine.busy:
-        for event in engine.step():
-            if event.request_id in replies:
-                replies[event.request_id].extend(event)
-            else:
-                replies[event.request_id] = event
+    replies = engine.drain()
     assert engine.stats.free_pages == engine.stats.pages
     return replies
 

@@ -68,11 +68,11 @@ def test_one_at_a_time_with_prefix_hits_and_drafts(load, alone):
 
 def test_resumed_from_the_tokens_so_far(load, alone):
     resumed = [
-        replace(request, generated=tuple(tokens[:9]), prompt_logprobs=False)
+        replace(request, generated=tuple(tokens[:9]))
         for request, (tokens, *_) in zip(REQUESTS, alone, strict=True)
     ]
     for reply, (tokens, logprobs, *_) in zip(run(load(), *resumed), alone, strict=True):
-        assert (reply.tokens, reply.logprobs) == (tokens[9:], logprobs[9:])
+        assert (reply.tokens, reply.logprobs, reply.prompt_logprobs) == (tokens[9:], logprobs[9:], [])
 
 
 def test_beside_aborted_requests(load, alone):

@@ -31,7 +31,7 @@ def checkpoint(model):
 @pytest.fixture(scope="module")
 def fitted(checkpoint, tmp_path_factory):
     progress = tmp_path_factory.mktemp("fit") / "progress"
-    return fit.fit_lens(checkpoint, load_weights(checkpoint, "auto"), TEXTS, 4, progress, lambda *_: None)
+    return fit.Fit(checkpoint.config, load_weights(checkpoint, "auto"), TEXTS, 4, progress).run(int)
 
 
 def test_the_fit_matches_transformer_lens(fitted, lens_file):

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from gemma_engine import Engine
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
+from gemma_engine.card import LensCard
 from gemma_engine.readouts.lens.layers import band, layers_to_watch
 from gemma_engine.readouts.lens.words import single_token_forms
-from gemma_engine.spec import LensCard, Request, Watch
+from gemma_engine.spec import Request, Watch
+from gemma_engine.variants import GEMMA_SIZES
 from tests.engine.running import GREEDY, answer, run
 from tests.goldens import load_golden
 

@@ -1,23 +1,19 @@
-import os
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
-from gemma_engine.text import gemma_tokenizer, tokenizer_from_folder
+from gemma_engine.text import tokenizer_from_folder
 
 
 @pytest.fixture(scope="session")
-def gemma_proto():
-    folder = os.environ.get("GEMMA_SERVE_TEST_MODELS")
-    if not folder:
-        pytest.skip("set GEMMA_SERVE_TEST_MODELS to test with Gemma's real vocabulary")
-    return (Path(folder) / "gemma-3-270m-hf" / "tokenizer.model").read_bytes()
+def gemma_proto(test_models):
+    return (test_models / "gemma-3-270m-hf" / "tokenizer.model").read_bytes()
 
 
 @pytest.fixture(scope="session")
-def gemma(gemma_proto):
-    return gemma_tokenizer(gemma_proto)
+def gemma(test_models):
+    return tokenizer_from_folder(test_models / "gemma-3-270m-hf", "gemma3")
 
 
 @pytest.fixture(scope="session")

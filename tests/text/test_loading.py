@@ -5,7 +5,7 @@ import pytest
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from gemma_engine.errors import ModelError
-from gemma_engine.text import Message, gemma_tokenizer, tokenizer_from_folder, tokenizer_from_gguf
+from gemma_engine.text import Message, tokenizer_from_folder, tokenizer_from_gguf
 from tests.goldens import FOLDER
 from tests.tiny_models import write_tiny_model
 
@@ -149,9 +149,10 @@ def test_unusable_folders(tmp_path):
 
 
 @pytest.mark.parametrize("proto", [b"", b"version https://git-lfs"])
-def test_a_foreign_tokenizer_model(proto):
+def test_a_foreign_tokenizer_model(proto, tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(proto)
     with pytest.raises(ModelError, match="not a SentencePiece model"):
-        gemma_tokenizer(proto)
+        tokenizer_from_folder(tmp_path, "gemma3")
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,16 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from gemma_engine.checkpoints import Checkpoint, Weights
+from gemma_engine.checkpoints import Weights
 from gemma_engine.errors import ModelError
 from gemma_engine.readouts.lens.file import write_whole
 from gemma_engine.readouts.lens.jacobian import FIRST_POSITION, Differentiator
+from gemma_engine.spec import ModelConfig
 from gemma_engine.text import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -45,53 +45,54 @@ def cut_texts(tokenizer: Tokenizer, corpus: str, count: int) -> list[tuple[int, 
     return texts
 
 
-def fit_lens(
-    checkpoint: Checkpoint,
-    weights: Weights,
-    texts: list[tuple[int, ...]],
-    first_layer: int,
-    progress_file: Path,
-    on_progress: Callable[[int, int], object],
-) -> dict[int, np.ndarray]:
-    """J for each layer from `first_layer`. `on_progress` gets the backward passes done, and the total."""
-    config = checkpoint.config
-    layers = range(first_layer, config.layers - 1)
-    job = hashlib.sha256(
-        repr((_PROGRESS_VERSION, weights.digest, config, texts, layers)).encode()
-    ).hexdigest()
-    sums, done = _resume(progress_file, job) or (np.zeros((len(layers), *[config.width] * 2), np.float32), 0)
+class Fit:
+    """Goes on from `progress_file`, if that exists. `done` and `total` count backward passes."""
 
-    def save() -> float:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        texts: list[tuple[int, ...]],
+        first_layer: int,
+        progress_file: Path,
+    ) -> None:
+        self._model = Differentiator(config, weights.arrays)
+        self._texts, self._width, self._file = texts, config.width, progress_file
+        self._layers = range(first_layer, config.layers - 1)
+        identity = _PROGRESS_VERSION, weights.digest, config, texts, self._layers
+        self._job = hashlib.sha256(repr(identity).encode()).hexdigest()
+        self._sums = np.zeros((len(self._layers), config.width, config.width), np.float32)
+        self.done, self.total = 0, len(texts) * config.width
+        if progress_file.exists():
+            self._resume()
+
+    def run(self, on_passes: Callable[[int], object]) -> dict[int, np.ndarray]:
+        """J, by layer."""
+        due = self._save()  # so that a folder that cannot be written shows now
+        for text in self._texts[self.done // self._width :]:
+            outputs = self._model.outputs(text)
+            for first in range(self.done % self._width, self._width, DIMENSIONS_AT_ONCE):
+                dimensions = range(first, first + DIMENSIONS_AT_ONCE)
+                self._sums[:, dimensions] += self._model.rows(outputs, dimensions, self._layers.start)
+                self.done += len(dimensions)
+                if time.monotonic() >= due or self.done == self.total:
+                    due = self._save()
+                on_passes(len(dimensions))
+        return dict(zip(self._layers, self._sums / len(self._texts), strict=True))
+
+    def _save(self) -> float:
         """Says when to save next: seldom enough that a large lens is not always being written."""
         started = time.monotonic()
-        write_whole(progress_file, {"sums": sums}, {"job": job, "done": done})
+        write_whole(self._file, {"sums": self._sums}, {"job": self._job, "done": self.done})
         return time.monotonic() + max(SAVE_EVERY_S, 20 * (time.monotonic() - started))
 
-    due, total = save(), len(texts) * config.width  # a folder that cannot be written shows now
-    on_progress(done, total)
-    model, current, outputs = Differentiator(config, weights.arrays), None, []
-    pieces = product(texts, range(0, config.width, DIMENSIONS_AT_ONCE))
-    for text, first in islice(pieces, done // DIMENSIONS_AT_ONCE, None):
-        if text != current:
-            current, outputs = text, model.outputs(text)
-        dimensions = range(first, first + DIMENSIONS_AT_ONCE)
-        sums[:, dimensions] += model.rows(outputs, dimensions, first_layer)
-        done += DIMENSIONS_AT_ONCE
-        if time.monotonic() >= due or done == total:
-            due = save()
-        on_progress(done, total)
-    sums /= len(texts)
-    return dict(zip(layers, sums, strict=True))
-
-
-def _resume(path: Path, job: str) -> tuple[np.ndarray, int] | None:
-    if not path.exists():
-        return None
-    with suppress(OSError, SafetensorError, KeyError, TypeError), safe_open(path, "numpy") as file:
-        if file.metadata()["job"] == job:
-            logger.info("Resuming from %s", path)
-            return file.get_tensor("sums"), int(file.metadata()["done"])
-    raise ModelError(
-        f"{path} is not the progress of a fit with this model, text and settings. "
-        "Give those that it was started with, choose another output, or delete it."
-    )
+    def _resume(self) -> None:
+        with suppress(OSError, SafetensorError, KeyError, TypeError), safe_open(self._file, "numpy") as file:
+            if file.metadata()["job"] == self._job:
+                logger.info("Resuming from %s", self._file)
+                self._sums, self.done = file.get_tensor("sums"), int(file.metadata()["done"])
+                return
+        raise ModelError(
+            f"{self._file} is not the progress of a fit with this model, text and settings. "
+            "Give those that it was started with, choose another output, or delete it."
+        )

@@ -1,6 +1,7 @@
 """Which layers are worth watching and editing."""
 
-from gemma_engine.spec import LensCard, ModelConfig
+from gemma_engine.card import LensCard
+from gemma_engine.spec import ModelConfig
 
 TYPICAL_LAYERS = 12
 

@@ -14,8 +14,8 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from gemma_engine.checkpoints import hf_hub
-from gemma_engine.checkpoints.variants import GEMMA_SIZES
 from gemma_engine.errors import ModelError
+from gemma_engine.variants import GEMMA_SIZES
 
 _STORAGE_TYPES = {"HalfStorage": np.float16, "FloatStorage": np.float32, "BFloat16Storage": bfloat16}
 

@@ -33,7 +33,7 @@ class Envelope:
     chunk_object: str
 
 
-class Reply(RunningResponse):
+class ChoicesResponse(RunningResponse):
     def __init__(
         self, pool: ModelPool, choices: Sequence[Choice], body: GenerationBody, envelope: Envelope
     ) -> None:

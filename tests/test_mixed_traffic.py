@@ -1,0 +1,125 @@
+"""Whatever the mix of features, load and faults, a reply is the one that its request gets alone.
+
+The crowd meets two real engines with small steps, too few pages, prefix caching and speculation, through the
+real router and API. Their replicas are cut off in mid-stream, and some clients hang up.
+"""
+
+import asyncio
+import os
+import random
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from gemma_engine import Engine, speculation
+from serve_app.cli import main
+from tests.api.client import serving
+from tests.fake_engine import fake_pool, until
+from tests.goldens import FOLDER
+
+SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 4))
+REQUESTS = 24
+PREFIXES = ("", "Once upon a time, and a very good time it was, ", "ab ab ab ab " * 8)
+SCHEMA = {"properties": {"n": {"type": "integer"}, "tags": {"items": {"enum": ["x", "y"]}, "minItems": 4}}}
+GRAMMARS = (
+    {"structured_outputs": {"regex": "([a-f]{3}, ){9}end"}},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA | {"type": "object"}}}},
+)
+EDITS = (
+    {"kind": "steer", "target": "q", "alpha": 0.3},
+    {"kind": "ablate", "source": "a", "lens": "logit"},
+    {"kind": "swap", "source": "a", "target": "z", "layers": [4, 12]},
+)
+
+
+def random_request(chance):
+    def maybe(share, fields):
+        return fields if chance.random() < share else {}
+
+    text = chance.choice(PREFIXES) + "".join(chance.choices("abcdefgh ", k=chance.randint(1, 30)))
+    if chance.random() < 0.1:
+        return "/v1/decisions", {"input": text, "questions": [{"type": "predicate", "instructions": "So?"}]}
+    body = {
+        "seed": chance.randrange(100),
+        "max_tokens": chance.randint(1, 40),
+        "n": chance.choice([1, 1, 2, 3]),
+    }
+    body |= chance.choice([{}, {"temperature": 0}, {"top_k": 0, "top_p": 0.9}, {"presence_penalty": 1}])
+    body |= maybe(0.3, chance.choice(GRAMMARS)) or chance.choice(
+        [{}, {"stop": ["e", " a"]}, {"min_tokens": 1}]
+    )
+    if chance.random() < 0.25:  # a reply that repeats itself, so that drafts are made, and most are right
+        body |= {"logit_bias": {"400": 8}, "temperature": 0.7}
+    body |= maybe(0.3, {"guidance_scale": 1.5}) | maybe(0.2, {"service_tier": "flex"})
+    body |= maybe(0.3, {"interventions": chance.sample(EDITS, chance.randint(1, 2))})
+    lens = {
+        "type": chance.choice(["logit", "jacobian"]),
+        "prompt_positions": chance.choice(["last", "all", 20]),
+    }
+    body |= maybe(0.3, {"lens": lens | {"pinned": ["a"], "top_k": 2}})
+    if chance.random() < 0.5:
+        body |= maybe(0.4, {"logprobs": 2}) | maybe(0.4, {"echo": True})
+        return "/v1/completions", body | {"prompt": text, "negative_prompt": chance.choice(PREFIXES)}
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+    body |= maybe(0.4, {"logprobs": True, "top_logprobs": 2})
+    return "/v1/chat/completions", body | {"messages": messages, "show_schema": False}
+
+
+async def answer(api, route, body):
+    reply = await api.ok(route, body)
+    reply["usage"].pop("prompt_tokens_details", None)  # how much was cached is all that may differ
+    return reply.get("answers") or (reply["choices"], reply["usage"])
+
+
+@pytest.fixture(scope="module")
+def engines(tiny_model, tmp_path_factory):
+    model, lens = str(tiny_model("gemma-27b-like")), str(tmp_path_factory.mktemp("lens") / "lens")
+    main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
+    common = {"precision": "q8", "lens": lens, "max_context": 320}
+    calm = Engine.load(model, **common, prefix_cache=False, speculation=False)
+    return calm, [
+        Engine.load(model, **common, cache_bytes=700_000, step_tokens=n, max_batch=8) for n in (19, 48)
+    ]
+
+
+async def in_a_crowd(engines, requests, chance, seen):
+    async with fake_pool(*engines, max_batch=8) as (pool, replicas), serving(pool) as api:
+
+        def count(name):
+            return next(family for family in pool.meter.collect(0) if family.name == name).samples[0].value
+
+        async def kill(replica, after_tokens):
+            await until(lambda: answers.done() or count("vllm:generation_tokens") > after_tokens)
+            replica.die()
+            await until(lambda: not replica.open_streams)
+            replica.revive()
+
+        async def hang_up(request):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(api.post(*request), chance.uniform(0, 0.5))
+
+        answers = asyncio.gather(*(answer(api, *request) for request in requests))
+        kills = (kill(replica, chance.randrange(300)) for replica in replicas)
+        await asyncio.gather(answers, *kills, *map(hang_up, requests[:4]))
+        await until(lambda: all(not e.busy and e.stats.free_pages == e.stats.pages for e in engines))
+        seen.update(resumes=count("gemma:resumes"), hits=count("vllm:prefix_cache_hits"))
+        return answers.result()
+
+
+async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines, monkeypatch):
+    (calm, busy), seen, draft = engines, Counter(), speculation.draft
+    monkeypatch.setattr(speculation, "draft", lambda *a: seen.update(drafts=len(found := draft(*a))) or found)
+    monkeypatch.setattr(speculation, "SPARE_ROWS", 64)  # or a crowd would leave no room for drafts
+    monkeypatch.setattr("deployments.router.roster.RECONNECT_S", 0.01)
+    for seed in range(SEEDS):
+        chance = random.Random(seed)
+        requests = [random_request(chance) for _ in range(REQUESTS)]
+        async with fake_pool(calm) as (pool, _), serving(pool) as api:
+            alone = [await answer(api, *request) for request in requests]
+        for request, ours, expected in zip(
+            requests, await in_a_crowd(busy, requests, chance, seen), alone, strict=True
+        ):
+            assert ours == expected, (seed, request)
+    seen["preemptions"] = sum(engine.stats.preemptions for engine in busy)
+    assert set(+seen) == {"drafts", "hits", "preemptions", "resumes"}
