@@ -9,7 +9,6 @@ import numpy as np
 
 from gemma_engine import speculation
 from gemma_engine.cache.manager import CacheManager
-from gemma_engine.cache.sequence import Sequence
 from gemma_engine.errors import RequestError
 from gemma_engine.generation import Generation, generate
 from gemma_engine.loading import LoadedModel, load_model
@@ -18,7 +17,7 @@ from gemma_engine.readouts.guidance import GuidedReply
 from gemma_engine.readouts.lens.reader import Sighting
 from gemma_engine.reply import Reply
 from gemma_engine.sampling.constraint import Constraint
-from gemma_engine.scheduler import Scheduler
+from gemma_engine.scheduler import Chunk, Scheduler
 from gemma_engine.spec import EngineOptions, EngineStats, Request, TokenEvent
 
 
@@ -32,7 +31,8 @@ class Engine:
         self._cache = CacheManager(model.layout, options.step_tokens, options.prefix_cache)
         self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens)
         self._replies: dict[str, Reply] = {}
-        self._preparer = ThreadPoolExecutor(2, "prepare")
+        # Apart, so that no grammar queues behind a large model's edits, which take seconds.
+        self._grammar_threads, self._edit_thread = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
         self._preparing: dict[str, Future[None]] = {}
 
     @classmethod
@@ -66,7 +66,8 @@ class Engine:
         self.card.check(request)
         reply = self._replies[request.id] = self._reply_to(request)
         if request.grammar or request.interventions:
-            self._preparing[request.id] = self._preparer.submit(self._prepare, reply)
+            threads = self._edit_thread if request.interventions else self._grammar_threads
+            self._preparing[request.id] = threads.submit(self._prepare, reply)
         else:
             self._schedule(reply)
 
@@ -88,10 +89,11 @@ class Engine:
         if not chunks:
             return []
         hidden, states = self._model.runner.run(chunks)
+        if len(states):
+            self._read_lens(chunks, states)
 
         replies = {chunk.sequence: self._replies[chunk.sequence.id] for chunk in chunks}
         rows = [(chunk.sequence, position) for chunk in chunks for position in chunk.read_positions]
-        self._read_lens(rows, states)
         scored = self._model.head.score(
             hidden, [replies[sequence].want(position) for sequence, position in rows]
         )
@@ -109,8 +111,8 @@ class Engine:
                     self.abort(event.request_id)
         return events
 
-    def drain(self) -> dict[str, TokenEvent]:
-        """Step until idle. Gives each request's events, joined into one."""
+    def run_until_idle(self) -> dict[str, TokenEvent]:
+        """Gives each request's events, joined into one."""
         joined: dict[str, TokenEvent] = {}
         while self.busy:
             for event in self.step():
@@ -143,16 +145,16 @@ class Engine:
             self._preparing.pop(request_id).result()
             self._schedule(self._replies[request_id])
 
-    def _read_lens(self, rows: list[tuple[Sequence, int]], states: list[np.ndarray]) -> None:
+    def _read_lens(self, chunks: list[Chunk], states: np.ndarray) -> None:
         watchers, sightings = [], []
-        for (sequence, position), outputs in zip(rows, states, strict=True):
-            reply = self._replies[sequence.id]
-            if (watch := reply.request.watch) and reply.lacks_column(sequence, position):
+        for chunk in chunks:
+            reply = self._replies[chunk.sequence.id]
+            for position in chunk.watched_positions:
+                assert reply.request.watch
                 watchers.append(reply)
-                sightings.append(Sighting(watch, position, sequence.tokens[position], outputs))
-        if sightings:
-            for reply, column in zip(watchers, self._model.lens.read(sightings), strict=True):
-                reply.add_column(column)
+                sightings.append(Sighting(reply.request.watch, position, chunk.sequence.tokens[position]))
+        for reply, column in zip(watchers, self._model.lens.read(sightings, states), strict=True):
+            reply.add_column(column)
 
     def _draft(self) -> None:
         for sequence in self._scheduler.running:

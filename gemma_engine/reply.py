@@ -21,10 +21,8 @@ class Reply:
         self.sequences = [self.sequence]  # those that the scheduler should hold
         # An earlier attempt has sent all that it read before its last token.
         unsent_from = self.sequence.read_from if request.generated else 0
-        self._next_column = max(unsent_from, request.watch.first_position) if request.watch else 0
         if request.watch:
-            self.sequence.read_from = min(self.sequence.read_from, self._next_column)
-            self.sequence.read_layers = request.watch.layers
+            self.sequence.watch(request.watch.layers, max(unsent_from, request.watch.first_position))
         if request.prompt_logprobs:
             self.sequence.read_from = unsent_from
         self.constraint: Constraint | None = None
@@ -50,12 +48,8 @@ class Reply:
         is_plain = request.logprobs is None and not self._adjustments and fits_shortlist(request.sampling)
         return Want("best" if is_plain else "all", self.constraint.allowed if self.constraint else None)
 
-    def lacks_column(self, sequence: Sequence, position: int) -> bool:
-        return bool(sequence.read_layers) and position >= self._next_column
-
     def add_column(self, column: Column) -> None:
         self._event.columns.append(column)
-        self._next_column = column.position + 1
 
     def read(self, sequence: Sequence, position: int, scores: Scores) -> None:
         """Take the scores that follow `position`. A step's positions come in order."""

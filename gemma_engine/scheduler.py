@@ -25,6 +25,11 @@ class Chunk(NamedTuple):
     tokens: list[int]
     read_positions: range  # whose output is wanted
 
+    @property
+    def watched_positions(self) -> range:
+        end = self.start + len(self.tokens)
+        return range(max(self.start, self.sequence.watch_from), end if self.sequence.watched_layers else 0)
+
 
 class Scheduler:
     def __init__(self, cache: CacheManager, max_batch: int, step_tokens: int) -> None:
@@ -65,6 +70,7 @@ class Scheduler:
         sequence = chunk.sequence
         self._cache.advance(sequence, min(chunk.start + len(chunk.tokens), len(sequence.tokens) - 1))
         sequence.read_from = max(sequence.read_from, sequence.computed)
+        sequence.watch_from = max(sequence.watch_from, chunk.watched_positions.stop)
         sequence.drafts = []
 
     def _admit_at(self, place: int) -> None:
@@ -108,15 +114,15 @@ class Scheduler:
 
 
 def _cost(sequence: Sequence, end: int) -> int:
-    """Of computing it that far. Each layer that is read at a position counts as one more token."""
-    read = max(0, end - max(sequence.computed, sequence.read_from))
-    return end - sequence.computed + read * len(sequence.read_layers)
+    """Of computing it that far. Each layer that is watched at a position counts as one more token."""
+    watched = max(0, end - max(sequence.computed, sequence.watch_from))
+    return end - sequence.computed + watched * len(sequence.watched_layers)
 
 
 def _next_chunk(sequence: Sequence, budget: int) -> Chunk:
     """As much as the budget pays for; but a step may overspend by one position, so that any can run."""
     start = sequence.computed
-    unread = max(0, sequence.read_from - start)
-    count = min(budget, unread + max(1, (budget - unread) // (1 + len(sequence.read_layers))))
+    unwatched = max(0, sequence.watch_from - start)
+    count = min(budget, unwatched + max(1, (budget - unwatched) // (1 + len(sequence.watched_layers))))
     tokens = [*sequence.tokens[start : start + count], *sequence.drafts][:count]
     return Chunk(sequence, start, tokens, range(max(start, sequence.read_from), start + len(tokens)))

@@ -216,8 +216,8 @@ class EngineOptions:
             if getattr(self, name) not in choices:
                 raise ModelError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
         for name in ("threads", "max_context", "max_batch", "step_tokens", "cache_bytes"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ModelError(f"{name} must be 1 or more, not {value}.")
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
+                raise ModelError(f"{name} must be a whole number, 1 or more, not {value!r}.")
         if self.lens and not self.introspection:
             raise ModelError("A lens is of no use with introspection switched off. Leave out one of the two.")
 

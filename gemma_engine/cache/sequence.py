@@ -36,13 +36,18 @@ class Sequence:
         self.tokens = array("i", tokens)
         self.drafts: list[int] = []  # guesses at the next tokens, to be checked by the coming step
         self.read_from = read_from  # the first position whose output is still wanted
-        self.read_layers: tuple[int, ...] = ()  # whose outputs are wanted there too
+        self.watched_layers: tuple[int, ...] = ()
+        self.watch_from = 0  # the first position where their outputs are still wanted
         self.edits: list[Edit] = []
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.cached_tokens: int | None = None  # what the prefix cache supplied at its first admission
         self.pages = PageTables(array("i"), array("i"))
         self._scope = scope
         self._keys: list[bytes] = []
+
+    def watch(self, layers: tuple[int, ...], first_position: int) -> None:
+        self.watched_layers, self.watch_from = layers, first_position
+        self.read_from = min(self.read_from, first_position)
 
     @property
     def shares_pages(self) -> bool:

@@ -1,6 +1,5 @@
 """Runs the decoder on what the scheduler chose. Owns the page pools, and compiles only when it is built."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,10 +18,8 @@ SMALL_STEP = 16
 
 
 class Output(NamedTuple):
-    """For each chunk's `read_positions`, in order."""
-
-    hidden: np.ndarray  # the head's input
-    states: list[np.ndarray]  # the outputs of its sequence's `read_layers`
+    hidden: np.ndarray  # the head's input at each chunk's `read_positions`, in order
+    states: np.ndarray  # and at its `watched_positions`, the output of each watched layer
 
 
 class Runner:
@@ -55,10 +52,8 @@ class Runner:
         size = min(size for size in self.programs if size >= rows)
         batch = self._batch(chunks, size)
         hidden, self._pools, recorded = self.programs[size](self._variables, batch, self._pools)
-        states = np.asarray(recorded) if self._introspects else np.empty(0)
-        counts = [len(layers) for layers in _read_layers(chunks)]
-        by_row = [states[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
-        return Output(np.asarray(hidden)[: batch.read_rows], by_row)
+        states = np.asarray(recorded)[: batch.cells.real] if batch.cells else np.empty(0)
+        return Output(np.asarray(hidden)[: batch.read_rows], states)
 
     def _batch(self, chunks: list[Chunk], size: int) -> Batch:
         read: list[tuple[int, int, int]] = []
@@ -82,10 +77,13 @@ class Runner:
         return Edits._make([self._edit_places, self._edit_vectors, np.int32(len(edits))])
 
     def _cells(self, chunks: list[Chunk]) -> Cells:
-        cells = [(layer, row) for row, layers in enumerate(_read_layers(chunks)) for layer in layers]
+        cells, end = (
+            [],
+            0,
+        )  # the rows that are read come first, and a chunk's watched ones are the last of its own
+        for chunk in chunks:
+            end += len(chunk.read_positions)
+            rows = range(end - len(chunk.watched_positions), end)
+            cells += [(layer, row) for row in rows for layer in chunk.sequence.watched_layers]
         self._cell_places[: len(cells)] = np.reshape(cells, (-1, 2))
         return Cells._make([self._cell_places, np.int32(len(cells))])
-
-
-def _read_layers(chunks: list[Chunk]) -> list[tuple[int, ...]]:
-    return [chunk.sequence.read_layers for chunk in chunks for _ in chunk.read_positions]

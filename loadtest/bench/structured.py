@@ -23,7 +23,7 @@ def run(engine: Engine, requests: list[Request]) -> tuple[dict[str, TokenEvent],
     start = time.perf_counter()
     for request in requests:
         engine.add(request)
-    return engine.drain(), time.perf_counter() - start
+    return engine.run_until_idle(), time.perf_counter() - start
 
 
 def main() -> None:

@@ -8,9 +8,10 @@ from deployments.router.fleet import Fleet
 from deployments.settings import Settings
 from gemma_engine import __version__
 from serve_app import playground
-from serve_app.api import chat, completions, decisions, errors, lens, models, monitoring, tokens
+from serve_app.api import chat, completions, decisions, errors, models, monitoring, tokens
 from serve_app.api.auth import RequireKey, read_keys
 from serve_app.api.body import DOCUMENTED
+from serve_app.api.lens import route as lens_route
 from serve_app.api.request_log import RequestLog
 
 
@@ -24,7 +25,7 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     )
     app.state.fleet = fleet
     errors.install_handlers(app)
-    for family in (chat, completions, decisions, lens, models, monitoring, playground, tokens):
+    for family in (chat, completions, decisions, lens_route, models, monitoring, playground, tokens):
         app.include_router(family.routes)
     _, bodies = models_json_schema(
         [(body, "validation") for body in DOCUMENTED], ref_template="#/components/schemas/{model}"

@@ -50,7 +50,7 @@ def _choices(card: ModelCard, body: ChatBody, client: bytes) -> list[Choice]:
         card,
         body,
         client,
-        chat_prompt(card, body),
+        [chat_prompt(card, body)],
         max_tokens=body.max_completion_tokens or body.max_tokens,
         default_max_tokens=card.context,
         negative_prompt=negative_chat_prompt(card, body),

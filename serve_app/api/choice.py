@@ -6,7 +6,7 @@ from typing import Any
 from gemma_engine.spec import Column, FinishReason, Request, TokenEvent
 from gemma_engine.text import Tokenizer, Transcript
 from serve_app.api.errors import ApiError
-from serve_app.api.lens import render_column
+from serve_app.api.lens.columns import render_column
 from serve_app.api.schemas import GenerationBody
 
 
@@ -30,6 +30,10 @@ class Choice(ABC):
     @property
     def completion_tokens(self) -> int:
         return len(self._transcript.tokens)
+
+    @property
+    def unsent_columns(self) -> int:
+        return len(self._columns)
 
     @property
     def has_news(self) -> bool:

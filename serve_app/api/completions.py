@@ -44,29 +44,28 @@ def _choices(card: ModelCard, body: CompletionBody, client: bytes) -> list[Choic
             check_length(card, len(sent), param)
         return card.tokenizer.encode_prompt(sent, body.add_special_tokens)
 
-    grammar = reply_grammar(body)
-    negative = None if body.guidance_scale == 1 else encode(body.negative_prompt, "negative_prompt").tokens
-    choices: list[Choice] = []
-    for sent in body.prompt:
-        tokens, supplied = encode(sent, "prompt")
-        for sequence in make_requests(
-            card,
-            body,
-            client,
-            tokens,
-            max_tokens=body.max_tokens,
-            default_max_tokens=DEFAULT_MAX_TOKENS,
-            negative_prompt=negative,
-            grammar=grammar,
-            logprobs=body.logprobs,
-            prompt_logprobs=body.echo and body.logprobs is not None,
-        ):
-            choices.append(CompletionChoice(len(choices), sequence, card.tokenizer, body, supplied))
-    scored = sum(len(choice.request.prompt) for choice in choices if choice.request.prompt_logprobs)
+    prompts = [encode(sent, "prompt") for sent in body.prompt]
+    is_guided = body.guidance_scale != 1
+    sequences = make_requests(
+        card,
+        body,
+        client,
+        [prompt.tokens for prompt in prompts],
+        max_tokens=body.max_tokens,
+        default_max_tokens=DEFAULT_MAX_TOKENS,
+        negative_prompt=encode(body.negative_prompt, "negative_prompt").tokens if is_guided else None,
+        grammar=reply_grammar(body),
+        logprobs=body.logprobs,
+        prompt_logprobs=body.echo and body.logprobs is not None,
+    )
+    scored = sum(len(sequence.prompt) for sequence in sequences if sequence.prompt_logprobs)
     if scored * (1 + (body.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
         message = f"this asks for more than the limit of {MAX_PROMPT_LOGPROBS:,} prompt logprobs"
         raise RequestError(message, "logprobs")
-    return choices
+    return [
+        CompletionChoice(index, sequence, card.tokenizer, body, prompts[index // body.n].supplied)
+        for index, sequence in enumerate(sequences)
+    ]
 
 
 class CompletionChoice(Choice):

@@ -3,13 +3,15 @@
 import hashlib
 import secrets
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from gemma_engine.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.spec import Guidance, Penalties, Request, Sampling
-from serve_app.api import lens
+from serve_app.api.lens.fields import check_cells, interventions_for, longest_reply, watches_for
 from serve_app.api.schemas import GenerationBody
 
 INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
@@ -35,46 +37,47 @@ def make_requests(
     card: ModelCard,
     body: GenerationBody,
     client: bytes,
-    prompt: tuple[int, ...],
+    prompts: Sequence[tuple[int, ...]],
     *,
     max_tokens: int | None,
     default_max_tokens: int,
     negative_prompt: tuple[int, ...] | None,
     **fields: Any,
 ) -> list[Request]:
-    """The `n` sequences of one prompt. `client` stands for the API key."""
-    watch = lens.watch_for(card, body.lens, len(prompt)) if body.lens else None
-    if max_tokens is None:
-        room = card.context - max(len(prompt), len(negative_prompt or ()))
-        if watch:
-            room = min(room, lens.longest_reply(watch, len(prompt), body.n))
-        max_tokens = max(1, min(max(default_max_tokens, body.min_tokens), room))
-    if body.min_tokens > max_tokens:
-        raise RequestError(
-            f"min_tokens is {body.min_tokens}, but the reply may have only {max_tokens}", "min_tokens"
-        )
-    request = Request(
-        id=uuid.uuid4().hex,
-        prompt=prompt,
-        max_tokens=max_tokens,
+    """The `n` sequences of each prompt. `client` stands for the API key."""
+    template = Request(
+        id="",
+        prompt=(),
+        max_tokens=0,
         sampling=_sampling(card, body),
-        # Chosen here rather than by a replica, so that any replica would give the same reply.
-        seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
         ignore_eos=body.ignore_eos,
         min_tokens=body.min_tokens,
         penalties=Penalties(body.presence_penalty, body.frequency_penalty, body.repetition_penalty),
         logit_bias=tuple({int(token): bias for token, bias in body.logit_bias.items()}.items()),
         guidance=None if negative_prompt is None else Guidance(body.guidance_scale, negative_prompt),
-        watch=watch,
-        interventions=lens.interventions_for(card, body.interventions),
+        interventions=interventions_for(card, body.interventions),
         cache_scope=cache_scope(client, body.cache_salt),
         **fields,
     )
-    card.check(request)
-    return [
-        replace(request, id=f"{request.id}-{choice}", seed=request.seed + (choice << 64))
-        for choice in range(body.n)
-    ]
+    watches = watches_for(card, body.lens, prompts) if body.lens else []
+    longest = max(default_max_tokens, body.min_tokens)
+    if watches:
+        longest = min(longest, longest_reply(watches, prompts, body.n))
+
+    requests = []
+    for prompt, watch in zip_longest(prompts, watches):
+        room = card.context - max(len(prompt), len(negative_prompt or ()))
+        limit = max(1, min(longest, room)) if max_tokens is None else max_tokens
+        if body.min_tokens > limit:
+            message = f"min_tokens is {body.min_tokens}, but the reply may have only {limit}"
+            raise RequestError(message, "min_tokens")
+        request = replace(template, prompt=prompt, max_tokens=limit, watch=watch)
+        card.check(request)
+        # Chosen here rather than by a replica, so that any replica would give the same reply.
+        seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
+        requests += [replace(request, id=uuid.uuid4().hex, seed=seed + (n << 64)) for n in range(body.n)]
+    check_cells(requests)
+    return requests
 
 
 def _sampling(card: ModelCard, body: GenerationBody) -> Sampling:

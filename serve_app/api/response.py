@@ -2,21 +2,24 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import to_json
 from starlette.types import Send
 
 from deployments.router.pool import ModelPool
+from serve_app.api.body import off_loop
 from serve_app.api.choice import Choice
 from serve_app.api.errors import EXPECTED, as_api_error
-from serve_app.api.lens import check_cells
 from serve_app.api.running import RunningResponse, send_json
 from serve_app.api.schemas import GenerationBody
 
+T = TypeVar("T")
+
+_INLINE_COLUMNS = 32  # rendered in a few milliseconds
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,7 +41,6 @@ class ChoicesResponse(RunningResponse):
         self, pool: ModelPool, choices: Sequence[Choice], body: GenerationBody, envelope: Envelope
     ) -> None:
         super().__init__(pool, body.service_tier)
-        check_cells([choice.request for choice in choices])
         self._choices = choices
         self._body = body
         self._head: dict[str, Any] = {
@@ -73,7 +75,7 @@ class ChoicesResponse(RunningResponse):
         async with aclosing(self._progress()) as progress:
             async for _ in progress:
                 pass
-        choices = [choice.render(streamed=False) for choice in self._choices]
+        choices = await _render(self._choices, lambda choice: choice.render(streamed=False))
         await send_json(send, self._head | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self, send: Send) -> None:
@@ -81,7 +83,7 @@ class ChoicesResponse(RunningResponse):
         try:
             async with aclosing(self._progress()) as progress:
                 async for moved, ended in progress:
-                    events = [self._chunk(choice) for choice in moved if choice.has_news]
+                    events = await _render([choice for choice in moved if choice.has_news], self._chunk)
                     if ended:
                         events += self._ending()
                     if not events:
@@ -119,6 +121,11 @@ class ChoicesResponse(RunningResponse):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
         }
+
+
+async def _render(choices: Sequence[Choice], render: Callable[[Choice], T]) -> list[T]:
+    is_long = sum(choice.unsent_columns for choice in choices) > _INLINE_COLUMNS
+    return await off_loop(lambda: list(map(render, choices)), is_long)
 
 
 def _event(payload: dict[str, Any]) -> bytes:

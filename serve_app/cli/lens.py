@@ -22,7 +22,11 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     fit.set_defaults(run=run_fit)
     fit.add_argument("--text", required=True, type=Path, metavar="FILE", help="some pages of ordinary prose")
     fit.add_argument(
-        "--texts", type=count, default=100, metavar="N", help="pieces of 128 tokens to take (default: 100)"
+        "--max-texts",
+        type=count,
+        default=100,
+        metavar="N",
+        help="pieces of 128 tokens to take (default: 100)",
     )
     fit.add_argument(
         "--first-layer", type=int, metavar="N", help="the lower, the slower (default: where the band starts)"
@@ -52,7 +56,7 @@ def run_fit(args: argparse.Namespace) -> None:
     first = min(band(checkpoint.config)[0], last) if args.first_layer is None else args.first_layer
     if not 0 <= first <= last:
         raise UsageError(f"--first-layer must be from 0 to {last} for this model, not {first}")
-    texts = cut_texts(checkpoint.tokenizer, corpus, args.texts)
+    texts = cut_texts(checkpoint.tokenizer, corpus, args.max_texts)
     weights = load_weights(checkpoint, "auto")
     say(f"Fitting layers {first} to {last} on {len(texts)} texts. If it stops, the same command resumes.")
 
@@ -78,7 +82,6 @@ def run_import(args: argparse.Namespace) -> None:
 
 def _new_file(path: Path) -> Path:
     """A lens may have taken days to fit."""
-    path = path.expanduser()
     if path.exists():
         raise UsageError(f"{path} exists already: choose another -o, or delete it")
     return path

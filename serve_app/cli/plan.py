@@ -1,6 +1,7 @@
 """`gemma-serve plan`: what fits on these nodes, and the config that runs it."""
 
 import argparse
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,19 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--max-batch", type=count, default=ModelSettings.model_fields["max_batch"].default, metavar="N"
     )
+    parser.add_argument(
+        "--lens", type=os.path.abspath, metavar="FILE", help="leave room for it, and serve it"
+    )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
 
 
 def run(args: argparse.Namespace) -> None:
     model = ModelSettings(
-        model=args.model, precision=args.precision, max_context=args.max_context, max_batch=args.max_batch
+        model=args.model,
+        precision=args.precision,
+        max_context=args.max_context,
+        max_batch=args.max_batch,
+        lens=args.lens,
     )
     plan = _plan(model, args)
     if isinstance(plan, ModelError):
@@ -108,7 +116,7 @@ def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
         "max_batch": model.max_batch,
         "max_context": plan.memory.context,
         "cache_bytes": plan.memory.cache_bytes,
-    }
+    } | ({"lens": model.lens} if model.lens else {})
     return {
         "proxy_location": "HeadOnly",
         "http_options": {"host": "127.0.0.1", "port": 8000},

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -67,7 +68,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GEMMA_SERVE_API_KEY", raising=False)
     monkeypatch.setattr(service, "PAUSES_S", (0, 0))
-    monkeypatch.setattr("serve_app.cli.batch.stop_signals", list)  # `batch` below is not on the main thread
+    monkeypatch.setattr("serve_app.cli.batch.signals_interrupt", nullcontext)  # `batch` below is on a thread
     monkeypatch.setattr("serve_app.cli.show_engine_progress", lambda: None)
 
 

@@ -23,7 +23,7 @@ async def test_a_job_resumes_elsewhere_with_no_gap_or_repeat():
             doomed.crash = True
             assert await tokens_of(ticket) == [10, 11] * 4
     [resumed] = healthy.requests
-    assert (resumed.generated, resumed.prompt_logprobs, resumed.priority) == ((10, 11, 10), False, 0)
+    assert (resumed.generated, resumed.priority) == ((10, 11, 10), 0)
 
 
 async def test_resumed_work_waits_for_the_replacement_goes_first_and_is_never_refused():

@@ -12,7 +12,7 @@ def run(engine, *requests):
 
 
 def drain(engine):
-    replies = engine.drain()
+    replies = engine.run_until_idle()
     assert engine.stats.free_pages == engine.stats.pages
     return replies
 

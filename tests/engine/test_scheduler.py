@@ -121,10 +121,11 @@ def test_very_long_work_leaves_half_of_each_step_to_a_short_request_behind_it():
     ]
 
 
-def test_each_layer_that_is_read_costs_a_token():
+def test_each_layer_that_is_watched_costs_a_token():
     world = Simulation()
     watched = world.add([1] * 30, 1)
-    watched.read_from, watched.read_layers = 20, (0, 1, 2)
+    watched.watch((0, 1, 2), 20)
+    watched.read_from = 0  # as for prompt logprobs
     assert [world.step(), world.step()] == [[("0", 23)], [("0", 7)]]
 
 

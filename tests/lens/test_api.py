@@ -80,9 +80,11 @@ async def test_steering_makes_the_model_say_the_word(api):
 
 
 async def test_without_max_tokens_a_reply_ends_at_the_limit_on_cells(api, monkeypatch):
-    monkeypatch.setattr("serve_app.api.lens.MAX_CELLS", 40)
+    monkeypatch.setattr("serve_app.api.lens.fields.MAX_CELLS", 40)
     reply = await choice(api, CHAT, max_tokens=None, lens={"prompt_positions": 3})
     assert (len(reply["lens"]), reply["finish_reason"]) == (10, "length")
+    several = await api.ok(COMPLETE, BODY | {"prompt": ["a", "b"], "n": 2, "max_tokens": None, "lens": {}})
+    assert [len(choice["lens"]) for choice in several["choices"]] == [2] * 4
 
 
 @pytest.mark.parametrize(

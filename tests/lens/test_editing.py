@@ -40,10 +40,8 @@ def test_an_alpha_of_zero_changes_nothing(tiny, kind, tokens):
 
 def test_nothing_is_left_along_an_ablated_direction(tiny, monkeypatch):
     states, read = [], tiny._model.lens.read
-    monkeypatch.setattr(
-        tiny._model.lens, "read", lambda seen: states.extend(s.states[0] for s in seen) or read(seen)
-    )
-    [direction] = tiny._model.editor.directions([300], 10, jacobian=True)
+    monkeypatch.setattr(tiny._model.lens, "read", lambda seen, rows: states.extend(rows) or read(seen, rows))
+    direction = tiny._model.editor.direction(300, 10, True)
 
     def cosines(alpha):
         states.clear()

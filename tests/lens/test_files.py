@@ -66,7 +66,7 @@ def test_a_killed_fit_resumes_to_the_same_lens(model, tmp_path, capsys):
         settings = [
             "--text",
             FOLDER / "text.txt",
-            "--texts",
+            "--max-texts",
             texts,
             "--first-layer",
             10,
@@ -170,6 +170,7 @@ def test_import_refuses_cut_files_other_shapes_and_overwriting(
         (whole, tiny_model("qwen3"), new, "a lens for another model"),
         (whole, model, lens_file, "exists already"),
         (whole, model, tmp_path / "no" / "folder", "Cannot write"),
+        ("./no/such/lens.pt", model, new, "There is no file"),
         (tmp_path / "absent.pt", model, new, "There is no file"),
     ]:
         assert main(["lens", "import", str(source), "--model", str(owner), "-o", str(output)]) == 1

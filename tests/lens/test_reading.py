@@ -6,7 +6,7 @@ import pytest
 
 from gemma_engine import Engine
 from gemma_engine.card import LensCard
-from gemma_engine.readouts.lens.layers import band, layers_to_watch
+from gemma_engine.readouts.lens.layers import band, layers_to_edit, layers_to_watch
 from gemma_engine.readouts.lens.words import single_token_forms
 from gemma_engine.spec import Request, Watch
 from gemma_engine.variants import GEMMA_SIZES
@@ -104,3 +104,8 @@ def test_the_default_layers_include_the_ends_and_the_bands_edges(size, edges):
     assert band(config) == edges
     assert len(layers) == 12
     assert {0, *edges, config.layers - 1} <= set(layers)
+
+
+def test_edits_default_to_what_a_lens_covers():
+    assert layers_to_edit(LensCard(30, (19, 26), (25, 26, 27, 29)), jacobian=True) == (25, 26)
+    assert layers_to_edit(LensCard(30, (19, 26), (27, 28, 29)), jacobian=True) == (27, 28)

@@ -30,7 +30,6 @@ async def playground(engine, **settings):
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: urls.append(request.url))
         await page.goto(api.url)
-        await idle(page)
         yield page
         await browser.close()
     assert not errors
@@ -52,14 +51,13 @@ async def test_chat_pin_and_steer():
         await page.get_by_label("Temperature").fill("0")
         await page.get_by_label("Max tokens").fill("7")
         await say(page, "What is the capital of France?")
-        await idle(page)
         await expect(page.locator(".reply .text")).to_have_text("The capital of France is Paris.")
         await expect(page.locator(".reply .hint")).to_contain_text("tokens/s")
         await expect(page.locator("#heatmap td")).to_have_count(7 * 12)
 
-        await page.locator("#heatmap tr").first.get_by_text("Paris").nth(-1).click()
+        await page.locator("#heatmap tr").first.get_by_text("Paris").click()
+        await expect(page.locator("#pins button")).to_have_text(["Paris"])
         await idle(page)
-        await page.locator("#heatmap tr").first.locator("td").nth(5).click()
         await expect(page.locator("#by-layer circle title")).to_have_text("Paris: rank 1")
         assert len((await page.locator("#by-token polyline").get_attribute("points")).split()) == 7
 
@@ -82,6 +80,13 @@ async def test_chat_pin_and_steer():
         await expect(page.locator(".reply .text").first).to_have_text("The capital of France is Paris.")
         await page.get_by_label("Edited").check()
         await expect(page.locator("#heatmap tr").first).to_contain_text("ocean")
+
+        await page.get_by_label("Layers").fill("99")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("alert")).to_contain_text("there is no layer 99")
+        await expect(page.locator(".reply.edited .text")).to_contain_text("ocean")
+        await page.get_by_role("button", name="Remove steer ocean").click()
+        await expect(page.locator(".reply")).to_have_count(1)
 
 
 async def test_markup_stays_text_and_stop_stops():
@@ -106,12 +111,13 @@ async def test_markup_stays_text_and_stop_stops():
 
 async def test_a_key_raw_completion_and_curl(monkeypatch):
     monkeypatch.setenv("GEMMA_SERVE_API_KEY", "sesame")
-    async with playground(FakeEngine()) as page:
+    engine = FakeEngine()
+    async with playground(engine) as page:
         await expect(page.get_by_role("alert")).to_contain_text("needs an API key")
-        await page.get_by_label("API key").fill("sesame")
+        await page.get_by_label("API key").fill("wrong")
         await page.keyboard.press("Enter")
-        await expect(page.get_by_label("Model")).to_have_value("fake")
-        await idle(page)
+        await expect(page.get_by_role("alert")).to_contain_text("was refused")
+        await page.get_by_label("API key").fill("sesame")
 
         await page.get_by_label("Completion").check()
         await page.get_by_label("Max tokens").fill("4")
@@ -124,5 +130,6 @@ async def test_a_key_raw_completion_and_curl(monkeypatch):
         words = shlex.split(command.replace("\\\n", ""))
         assert words[:2] == ["curl", f"{page.url}v1/completions"]
         assert json.loads(words[-1])["prompt"] == "it's $HOME"
+        assert json.loads(words[-1])["seed"] == engine.requests[-1].seed
         assert "Authorization: Bearer $GEMMA_SERVE_API_KEY" in words
         assert "sesame" not in command

@@ -1,7 +1,7 @@
 """From interventions to the vectors that a step adds. This can take seconds, so any thread may do it."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,23 +10,26 @@ from gemma_engine.model.head import Head
 from gemma_engine.readouts.lens.transport import Transport
 from gemma_engine.spec import Intervention
 
+_REMEMBERED = 1024  # directions: more than the most that one request has, so that its choices share them
+
 
 class Editor:
     def __init__(self, final_gains: np.ndarray, head: Head, transport: Transport | None) -> None:
         self._final_gains, self._head, self._transport = final_gains, head, transport
+        self.direction = lru_cache(_REMEMBERED)(self._direction)
 
     def edits(self, interventions: Sequence[Intervention]) -> list[Edit]:
         return [self._edit(each, layer) for each in interventions for layer in each.layers]
 
-    def directions(self, tokens: Sequence[int], layer: int, jacobian: bool) -> np.ndarray:
-        """For each token, the unit step in that layer's output that most raises its logit above the rest."""
-        vectors = self._final_gains * (self._head.rows(tokens) - self._mean_row)
+    def _direction(self, token: int, layer: int, jacobian: bool) -> np.ndarray:
+        """The unit step in that layer's output that most raises the token's logit above the rest."""
+        vector = self._final_gains * (self._head.rows([token])[0] - self._mean_row)
         if jacobian and self._transport:
-            vectors = self._transport.pull_back(vectors, layer)
-        return vectors / np.sqrt((vectors * vectors).sum(axis=1, keepdims=True)).clip(1e-30)
+            vector = self._transport.pull_back(vector, layer)
+        return vector / np.sqrt((vector * vector).sum()).clip(1e-30)
 
     def _edit(self, intervention: Intervention, layer: int) -> Edit:
-        units = self.directions(intervention.tokens, layer, intervention.jacobian)
+        units = [self.direction(token, layer, intervention.jacobian) for token in intervention.tokens]
         source, target, alpha = units[0], units[-1], intervention.alpha
         match intervention.kind:
             case "steer":  # never by more than the state's own norm

@@ -30,6 +30,6 @@ def layers_to_watch(lens: LensCard, jacobian: bool) -> tuple[int, ...]:
 
 
 def layers_to_edit(lens: LensCard, jacobian: bool) -> tuple[int, ...]:
-    """The band, as far as this lens covers it."""
-    layers = range(lens.band[0], lens.band[1] + 1)
-    return tuple(layer for layer in layers if not jacobian or layer in lens.jacobian_layers)
+    """The band, as far as this lens covers it; or else what it does cover, short of the last layer."""
+    known = lens.jacobian_layers if jacobian else range(lens.layers)
+    return tuple(layer for layer in known if lens.band[0] <= layer <= lens.band[1]) or tuple(known[:-1])

@@ -36,11 +36,10 @@ def published_source(model: str) -> str | None:
 
 def fetch_lens(source: str) -> Path:
     """`source` is a path, or OWNER/REPOSITORY/FILE on Hugging Face."""
-    path = Path(source).expanduser()
-    if path.exists():
-        return path
+    if Path(source).exists():
+        return Path(source)
     parts = source.removeprefix(hf_hub.SCHEME).split("/", 2)
-    if len(parts) < 3 or (path.parts and Path(path.parts[0]).is_dir()):
+    if len(parts) < 3 or (Path(parts[0]).is_dir() and not source.startswith(hf_hub.SCHEME)):
         raise ModelError(f"There is no file {source}. Give a path, or OWNER/REPOSITORY/FILE on Hugging Face.")
     return hf_hub.download_file("/".join(parts[:2]), parts[2])
 

@@ -25,7 +25,6 @@ class Sighting(NamedTuple):
     watch: Watch
     position: int
     token: int
-    states: np.ndarray  # [watched layers, width]
 
 
 class LensReader:
@@ -54,16 +53,18 @@ class LensReader:
         if transport:
             self._carry_and_normalise = compile_for(carry_and_normalise, *example)
 
-    def read(self, sightings: Sequence[Sighting]) -> Iterator[Column]:
+    def read(self, sightings: Sequence[Sighting], states: np.ndarray) -> Iterator[Column]:
+        """`states` has a row for each layer of each sighting."""
         slots = [
             self._slots.get(layer, _IDENTITY) if watch.jacobian else _IDENTITY
             for watch, *_ in sightings
             for layer in watch.layers
         ]
-        hidden = self._head_inputs(np.concatenate([each.states for each in sightings]), np.array(slots))
+        hidden = self._head_inputs(states.copy(), np.array(slots))
         scored = self._head.score(hidden, [Want("all")] * len(hidden))
-        for watch, position, token, states in sightings:
-            yield Column(position, token, tuple(self._cell(s, watch) for s in islice(scored, len(states))))
+        for watch, position, token in sightings:
+            cells = (self._cell(scores, watch) for scores in islice(scored, len(watch.layers)))
+            yield Column(position, token, tuple(cells))
 
     def _head_inputs(self, states: np.ndarray, slots: np.ndarray) -> np.ndarray:
         for slot in np.unique(slots).tolist():

@@ -16,8 +16,8 @@ class Transport:
             panels[...] = pack_matrix(matrix, "bf16")
         self.digest = checksum(self.stack.reshape(-1)).hex(), file.layers
 
-    def pull_back(self, vectors: np.ndarray, layer: int) -> np.ndarray:
-        """`vectors @ J`, without BLAS, which would choose the order of the sums by its thread count."""
+    def pull_back(self, vector: np.ndarray, layer: int) -> np.ndarray:
+        """`vector @ J`, without BLAS, which would choose the order of the sums by its thread count."""
         if layer not in self.slots:
-            return vectors
-        return np.einsum("ni,ij->nj", vectors, unpack_bf16(self.stack[self.slots[layer]]), optimize=False)
+            return vector
+        return np.einsum("i,ij->j", vector, unpack_bf16(self.stack[self.slots[layer]]), optimize=False)

@@ -7,13 +7,21 @@ async function call(route, options = {}) {
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(route, { ...options, headers });
   if (response.ok) return response;
-  if (response.status === 401) throw new Error("This service needs an API key. Enter it at the top of the page.");
+  if (response.status === 401) {
+    throw new Error(key ? "The API key was refused." : "This service needs an API key. Enter it at the top of the page.");
+  }
   const failure = await response.json().catch(() => null);
   throw new Error(failure?.error?.message ?? `The service answered with HTTP ${response.status}.`);
 }
 
 export async function get(route) {
   return (await call(route)).json();
+}
+
+/** Fails if the service would refuse these fields. Nothing is generated. */
+export async function check(fields) {
+  const body = { model: $("model").value, prompt: "?", max_tokens: 0, ...fields };
+  await call("v1/completions", { method: "POST", body: JSON.stringify(body) });
 }
 
 const routeOf = (body) => (body.messages ? "v1/chat/completions" : "v1/completions");

@@ -1,6 +1,6 @@
 // The conversation, its pins and its edits, and what each control does to them.
 
-import { asCurl, get } from "./api.js";
+import { asCurl, check, get } from "./api.js";
 import { showDetails } from "./details.js";
 import { $, element, pinColour, visible } from "./dom.js";
 import { Heatmap } from "./heatmap.js";
@@ -10,10 +10,11 @@ import { chosen, fitToEditKind, fitToModel, readEdit, readLens, readSampling } f
 let turns = []; // each is { plain, edited, cards }; a chat goes on from the plain replies
 let pins = [];
 let edits = [];
-let band = [];
+let band; // known once a model has been described
 let queue = Promise.resolve();
 let stopper = new AbortController();
 let queued = 0;
+let setUp = Promise.resolve(); // finding the models, and checking pins and edits
 
 const heatmap = new Heatmap($("heatmap"), {
   onPin: pin,
@@ -23,18 +24,20 @@ const heatmap = new Heatmap($("heatmap"), {
 // Work
 
 /** Runs one thing after another, so that a word can be pinned while a reply is still coming. */
-function enqueue(work, undo = () => {}) {
+function enqueue(work) {
   const { signal } = stopper;
   countWork(+1);
   report("");
   queue = queue
     .then(() => signal.aborted || work(signal))
-    .catch((error) => {
-      if (signal.aborted) return;
-      undo();
-      report(error.message);
-    })
+    .catch((error) => signal.aborted || report(error.message))
     .finally(() => countWork(-1));
+}
+
+/** The same for short calls, which Stop does not cancel and a reply does not hold up. */
+function prepare(work) {
+  report("");
+  setUp = setUp.then(work).catch((error) => report(error.message));
 }
 
 function countWork(change) {
@@ -76,8 +79,9 @@ function nextBody() {
   return { ...readSampling(), messages: [...system, ...history, { role: "user", content: text }] };
 }
 
-function send() {
-  if (queued || !$("sampling").reportValidity()) return;
+async function send() {
+  await setUp;
+  if (queued || !$("prompt").value || !$("sampling").reportValidity()) return;
   const body = nextBody();
   const question = body.messages?.at(-1).content;
   if (!question) clear();
@@ -90,14 +94,19 @@ function send() {
   $("transcript").append(node);
   $("transcript").scrollTop = $("transcript").scrollHeight;
   if (question) $("prompt").value = "";
-  heatmap.selected = { x: 0, y: Infinity };
+  heatmap.forgetSelection();
 
-  const write = (signal) => together(repliesOf(turn).map((reply) => reply.write(readLens(pins), signal, draw)));
-  enqueue(write, () => {
-    if (plain.tokens) return;
-    turns = turns.filter((other) => other !== turn);
-    node.remove();
-    $("prompt").value ||= question ?? "";
+  enqueue(async (signal) => {
+    try {
+      await together(repliesOf(turn).map((reply) => reply.write(readLens(pins), signal, draw)));
+    } catch (error) {
+      if (!plain.tokens && turns.includes(turn)) {
+        turns.pop();
+        node.remove();
+        $("prompt").value ||= question ?? "";
+      }
+      throw error;
+    }
   });
 }
 
@@ -115,7 +124,8 @@ function clear() {
 }
 
 async function copyAsCurl() {
-  const body = $("prompt").value || !turns.length ? nextBody() : turns.at(-1).plain.body;
+  const last = turns.at(-1)?.plain.body;
+  const body = last && ["", last.prompt].includes($("prompt").value) ? last : nextBody();
   $("curl-text").value = asCurl({ ...body, lens: readLens(pins), ...(edits.length && { interventions: edits }) });
   // Browsers keep the clipboard from pages that come over plain HTTP from another machine.
   const copied = await navigator.clipboard?.writeText($("curl-text").value).then(() => true, () => false);
@@ -126,16 +136,28 @@ async function copyAsCurl() {
 
 // Pins and edits
 
-function reread(undo) {
-  const read = (signal) => together(repliesOf(turns.at(-1)).map((reply) => reply.reread(readLens(pins), signal, draw)));
-  enqueue(read, undo);
+function reread() {
+  enqueue((signal) => together(repliesOf(turns.at(-1)).map((reply) => reply.reread(readLens(pins), signal, draw))));
 }
 
 function pin(token) {
+  if (token.startsWith("bytes:")) return; // part of a character has no spelling to pin
   const word = token.trim() || token;
-  if (pins.includes(word)) return;
-  setPins([...pins, word]);
-  reread(() => setPins(pins.filter((other) => other !== word)));
+  prepare(async () => {
+    if (!pins.includes(word)) {
+      await check({ lens: { type: "logit", layers: [0], pinned: [...pins, word] } });
+      setPins([...pins, word]);
+    }
+    const isRanked = ({ columns }) => columns.every(({ layers }) => Object.hasOwn(layers[0].pinned, word));
+    if (!repliesOf(turns.at(-1)).every(isRanked)) reread();
+  });
+}
+
+function addEdit(edit) {
+  prepare(async () => {
+    await check({ interventions: [...edits, edit] });
+    setEdits([...edits, edit]);
+  });
 }
 
 function setPins(words) {
@@ -146,22 +168,13 @@ function setPins(words) {
 }
 
 function setEdits(changed) {
-  const before = edits;
-  const show = (list) => showChips($("edits"), (edits = list), describeEdit, setEdits, $("edit-form").elements.alpha);
+  edits = changed;
+  showChips($("edits"), edits, describeEdit, setEdits, $("edit-form").elements.alpha);
   const turn = turns.at(-1);
-  show(changed);
   if (!turn) return;
-  enqueue(
-    (signal) => {
-      renewEdited(turn);
-      return turn.edited?.write(readLens(pins), signal, draw);
-    },
-    () => {
-      show(before);
-      turn.edited?.card.remove();
-      turn.edited = undefined;
-    },
-  );
+  renewEdited(turn);
+  const { edited } = turn;
+  enqueue((signal) => turn.edited === edited && edited?.write(readLens(pins), signal, draw));
 }
 
 /** Each chip is a button that removes its item, and hands the focus on. */
@@ -182,18 +195,16 @@ function draw() {
   if (queued && scrollHeight - scrollTop - clientHeight < 80) $("transcript").scrollTop = scrollHeight;
   $("lens").hidden = !reply.columns.length && !turns.at(-1)?.plain.columns.length;
   $("sides").hidden = !turns.at(-1)?.edited;
-  heatmap.show(reply, band, pins);
+  heatmap.show(reply, band ?? [], pins);
 }
 
 // Models
 
-function listModels() {
-  enqueue(async () => {
-    const { data } = await get("v1/models");
-    const current = $("model").value;
-    $("model").replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === current)));
-    await describeModel();
-  });
+async function listModels() {
+  const { data } = await get("v1/models");
+  if (band) return; // only the key has changed
+  $("model").replaceChildren(...data.map(({ id }) => new Option(id)));
+  await describeModel();
 }
 
 async function describeModel() {
@@ -209,20 +220,20 @@ const onSubmit = (id, action) => on($(id), "submit", (event) => (event.preventDe
 
 onSubmit("composer", send);
 onSubmit("pin-form", () => (pin($("pin-word").value), $("pin-form").reset()));
-onSubmit("edit-form", () => setEdits([...edits, readEdit()]));
+onSubmit("edit-form", () => addEdit(readEdit()));
 onSubmit("lens-settings", () => {});
 on($("stop"), "click", stop);
 on($("clear"), "click", clear);
 on($("copy"), "click", copyAsCurl);
-on($("key"), "change", listModels);
+on($("key"), "change", () => prepare(listModels));
 on($("sides"), "change", draw);
-on($("lens-settings"), "change", () => reread());
+on($("lens-settings"), "change", reread);
 on($("edit-form"), "change", ({ target }) => target.name === "kind" && fitToEditKind());
 on($("model"), "change", () => {
   clear();
   setPins([]);
   setEdits([]);
-  enqueue(describeModel);
+  prepare(describeModel);
 });
 on(document.querySelector("header .switch"), "change", () => {
   clear();
@@ -236,4 +247,4 @@ on($("prompt"), "keydown", (event) => {
 on(document, "keydown", ({ key }) => key === "Escape" && !$("curl").open && stop());
 
 fitToEditKind();
-listModels();
+prepare(listModels);

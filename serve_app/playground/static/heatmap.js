@@ -12,7 +12,8 @@ const NEAR_THE_TOP = 5; // a pinned word that ranks better than this marks its c
 const clamp = (value, count) => Math.max(0, Math.min(value, count - 1));
 
 export class Heatmap {
-  selected = { x: 0, y: Infinity }; // indices of a column, and of one of its layers
+  selected = { x: 0, y: 0 }; // indices of a column, and of one of its layers
+  #wanted = { position: 0, layer: Infinity }; // what was last chosen, which outlives a change of lens
   #drawn = []; // for each column: its data, its header and its cells
   #rows = [];
   #footer;
@@ -43,7 +44,13 @@ export class Heatmap {
       this.#drawn[x] = { column, pins, header, cells };
     });
     if (follows) this.scroller.scrollLeft = this.scroller.scrollWidth;
-    if (columns.length) this.#select(this.selected.x, this.selected.y, hadFocus, { preventScroll: true });
+    if (!columns.length) return;
+    const y = columns[0].layers.findLastIndex(({ layer }) => layer <= this.#wanted.layer);
+    this.#mark(this.#wanted.position - columns[0].position, y, hadFocus && { preventScroll: true });
+  }
+
+  forgetSelection() {
+    this.#wanted = { position: 0, layer: Infinity };
   }
 
   #start(cells, [first, last]) {
@@ -63,26 +70,32 @@ export class Heatmap {
       "--sureness": `${100 * Math.sqrt(best?.probability ?? 0)}%`,
       "--colour": pinColour(pin),
       click: () => {
-        this.#select(x, y, true);
+        this.#select(x, y);
         if (best) this.onPin(best.token);
       },
     };
     return element("td", attributes, best ? visible(best.token) : "");
   }
 
-  #select(x, y, focus, options) {
+  #select(x, y) {
+    this.#mark(x, y, {});
+    const { position, layers } = this.#drawn[this.selected.x].column;
+    this.#wanted = { position, layer: layers[this.selected.y].layer };
+  }
+
+  #mark(x, y, focusOptions) {
     this.selected = { x: clamp(x, this.#drawn.length), y: clamp(y, this.#rows.length) };
     const former = this.table.querySelector("[aria-selected=true]");
     if (former) Object.assign(former, { tabIndex: -1, ariaSelected: null });
     const cell = this.#drawn[this.selected.x].cells[this.selected.y];
     Object.assign(cell, { tabIndex: 0, ariaSelected: "true" });
-    if (focus) cell.focus(options);
+    if (focusOptions) cell.focus(focusOptions);
     this.onSelect();
   }
 
   #onKey(event) {
     const move = MOVES[event.key];
-    if (move) this.#select(this.selected.x + move[0], this.selected.y + move[1], true);
+    if (move) this.#select(this.selected.x + move[0], this.selected.y + move[1]);
     else if (event.key === "Enter" || event.key === " ") event.target.click();
     else return;
     event.preventDefault();

@@ -13,7 +13,7 @@ export class Reply {
   promptTokens = 0;
   columns = [];
   #said = element("span", {});
-  #status = element("span", {});
+  #status = element("span", {}, "not run");
 
   constructor(body) {
     this.body = body;
@@ -58,13 +58,17 @@ export class Reply {
   async reread(lens, signal, onChange) {
     if (!lens) this.columns = [];
     if (!lens || !this.tokens) return onChange();
-    const fresh = [];
-    for await (const { choices } of stream({ ...this.body, lens, max_tokens: this.tokens }, signal)) {
-      fresh.push(...choices[0].lens);
-      const alike = layersOf(fresh[0]) === layersOf(this.columns[0]);
-      const stale = alike ? this.columns.filter((column) => column.position > fresh.at(-1).position) : [];
-      this.columns = [...fresh, ...stale];
-      onChange();
+    const [old, fresh] = [this.columns, []];
+    try {
+      for await (const { choices } of stream({ ...this.body, lens, max_tokens: this.tokens }, signal)) {
+        fresh.push(...choices[0].lens);
+        const stale = layersOf(fresh[0]) === layersOf(old[0]) ? old : [];
+        this.columns = [...fresh, ...stale.filter((column) => column.position > fresh.at(-1).position)];
+        onChange();
+      }
+    } catch (error) {
+      this.columns = old;
+      throw error;
     }
   }
 }

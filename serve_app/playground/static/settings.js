@@ -25,7 +25,8 @@ export function readEdit() {
   const { alpha, layers, ...edit } = Object.fromEntries(new FormData($("edit-form")));
   const [first, last = first] = layers.split("-").map(Number).sort((a, b) => a - b);
   const range = Array.from({ length: last - first + 1 }, (_, index) => first + index);
-  return { ...edit, alpha: Number(alpha), ...(layers && { layers: range }) };
+  const lens = $("lens-settings").elements.type.value || undefined;
+  return { ...edit, alpha: Number(alpha), lens, ...(layers && { layers: range }) };
 }
 
 /** Offers what this model has, as GET /v1/lens tells it. */

@@ -1,64 +1,41 @@
-"""The `lens` and `interventions` of a chat or completion, and GET /v1/lens, which says what they may be."""
+"""From the `lens` and `interventions` of a body to those of the engine's requests."""
 
 from collections.abc import Sequence
-from typing import Any
-
-from fastapi import APIRouter, Request
 
 from gemma_engine import spec
 from gemma_engine.card import LensCard, ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.readouts.lens.layers import layers_to_edit, layers_to_watch
 from gemma_engine.readouts.lens.words import single_token_forms
-from gemma_engine.spec import Column, Watch
-from gemma_engine.text import Tokenizer
-from serve_app.api.logprobs import spell
-from serve_app.api.models import find_pool
+from gemma_engine.spec import Watch
 from serve_app.api.schemas import Intervention, Lens, LensType
-
-routes = APIRouter()
 
 MAX_CELLS = 32_768  # in one HTTP request: each takes up to 5 kB until it is sent
 DEFAULT_ALPHA = {"steer": 0.015, "ablate": 1.0, "swap": 1.0}
 
 
-@routes.get("/v1/lens")
-async def describe(request: Request, model: str | None = None) -> dict[str, Any]:
-    pool = find_pool(request, model)
-    if not (lens := pool.card.lens):
-        return {"model": pool.name, "enabled": False}
-    jacobian = {"model": lens.jacobian_model, "layers": lens.jacobian_layers, "texts": lens.jacobian_texts}
-    return {
-        "model": pool.name,
-        "enabled": True,
-        "layers": lens.layers,
-        "band": lens.band,
-        "jacobian": jacobian if lens.jacobian_layers else None,
-        "max_cells": MAX_CELLS,
-    }
-
-
-def watch_for(card: ModelCard, asked: Lens, prompt_tokens: int) -> Watch:
+def watches_for(card: ModelCard, asked: Lens, prompts: Sequence[Sequence[int]]) -> list[Watch]:
     lens = card.require_lens("lens")
     jacobian = _is_jacobian(lens, asked.type)
     layers = tuple(asked.layers or layers_to_watch(lens, jacobian))
     lens.check_layers(layers, jacobian, "lens.layers" if asked.layers else "lens.type")
-    return Watch(
-        layers,
-        0 if asked.prompt_positions == "all" else max(0, prompt_tokens - asked.prompt_positions),
-        jacobian,
-        asked.top_k,
-        tuple(single_token_forms(card.tokenizer, word, "lens.pinned") for word in asked.pinned),
-        asked.words_only,
-    )
+    pinned = tuple(single_token_forms(card.tokenizer, word, "lens.pinned") for word in asked.pinned)
+    count = asked.prompt_positions
+    firsts = (0 if count == "all" else max(0, len(prompt) - count) for prompt in prompts)
+    return [Watch(layers, first, jacobian, asked.top_k, pinned, asked.words_only) for first in firsts]
 
 
 def interventions_for(card: ModelCard, asked: Sequence[Intervention]) -> tuple[spec.Intervention, ...]:
     return tuple(_intervention(card, each, f"interventions[{index}]") for index, each in enumerate(asked))
 
 
-def longest_reply(watch: Watch, prompt_tokens: int, choices: int) -> int:
-    return MAX_CELLS // (choices * len(watch.layers)) - (prompt_tokens - 1 - watch.first_position)
+def longest_reply(watches: Sequence[Watch], prompts: Sequence[Sequence[int]], n: int) -> int:
+    """The most tokens that every choice can have within the limit."""
+    columns = MAX_CELLS // (n * len(watches[0].layers))
+    before = sum(
+        len(prompt) - 1 - watch.first_position for watch, prompt in zip(watches, prompts, strict=True)
+    )
+    return (columns - before) // len(prompts)
 
 
 def check_cells(requests: Sequence[spec.Request]) -> None:
@@ -74,20 +51,6 @@ def check_cells(requests: Sequence[spec.Request]) -> None:
             "lens",
             "too_many_cells",
         )
-
-
-def render_column(
-    column: Column, layers: Sequence[int], pinned: Sequence[str], tokenizer: Tokenizer
-) -> dict[str, Any]:
-    cells = [
-        {
-            "layer": layer,
-            "top": [{"id": id, "token": spell(tokenizer, id), "probability": p} for id, p in cell.top],
-            "pinned": dict(zip(pinned, cell.ranks, strict=True)),
-        }
-        for layer, cell in zip(layers, column.cells, strict=True)
-    ]
-    return {"position": column.position, "token": spell(tokenizer, column.token), "layers": cells}
 
 
 def _intervention(card: ModelCard, asked: Intervention, param: str) -> spec.Intervention:
