@@ -17,6 +17,11 @@ from gemma_engine.spec import MAX_INTERVENTIONS, EngineOptions, ModelConfig
 SMALL_STEP = 16
 
 
+class _Kind(NamedTuple):
+    size: int
+    probes: bool  # whether it can edit and record
+
+
 class Output(NamedTuple):
     hidden: np.ndarray  # the head's input at each chunk's `read_positions`, in order
     states: np.ndarray  # and at its `watched_positions`, the output of each watched layer
@@ -34,28 +39,31 @@ class Runner:
         self._variables = decoder_variables(weights)
         self._pools = Pools(*(jnp.zeros(shape, jnp.float16) for shape in layout.pool_shapes(config)))
         self._page_tables = aligned_zeros((2, options.max_batch, pages_for(layout.context)), np.int32)
-        self._introspects = options.introspection
-        if self._introspects:  # memory that is never written takes none
+        if options.introspection:  # memory that is never written takes none
             edits = min(options.max_batch, options.step_tokens) * MAX_INTERVENTIONS * config.layers
             self._edit_places = aligned_zeros((edits, 3), np.int32)
             self._edit_vectors = aligned_zeros((edits, 2, config.width), np.float32)
             self._cell_places = aligned_zeros((options.step_tokens + config.layers, 2), np.int32)
         step = Decoder(config, ops).apply
+        small, can_probe = min(SMALL_STEP, options.step_tokens), options.introspection
+        # Even empty, the tables of edits and cells would cost a small model's decoding 2%.
+        kinds = {_Kind(small, False), _Kind(small, can_probe), _Kind(options.step_tokens, can_probe)}
         self.programs = {
-            size: compile_for(step, self._variables, self._batch([], size), self._pools, donate=2)
-            for size in (min(SMALL_STEP, options.step_tokens), options.step_tokens)
+            kind: compile_for(step, self._variables, self._batch([], kind), self._pools, donate=2)
+            for kind in kinds
         }
 
     def run(self, chunks: list[Chunk]) -> Output:
         """A failure loses the cache."""
         rows = sum(len(chunk.tokens) for chunk in chunks)
-        size = min(size for size in self.programs if size >= rows)
-        batch = self._batch(chunks, size)
-        hidden, self._pools, recorded = self.programs[size](self._variables, batch, self._pools)
+        probes = any(chunk.sequence.edits or chunk.watched_positions for chunk in chunks)
+        kind = min(kind for kind in self.programs if kind.size >= rows and kind.probes >= probes)
+        batch = self._batch(chunks, kind)
+        hidden, self._pools, recorded = self.programs[kind](self._variables, batch, self._pools)
         states = np.asarray(recorded)[: batch.cells.real] if batch.cells else np.empty(0)
         return Output(np.asarray(hidden)[: batch.read_rows], states)
 
-    def _batch(self, chunks: list[Chunk], size: int) -> Batch:
+    def _batch(self, chunks: list[Chunk], kind: _Kind) -> Batch:
         read: list[tuple[int, int, int]] = []
         unread: list[tuple[int, int, int]] = []
         for slot, chunk in enumerate(chunks):
@@ -64,9 +72,9 @@ class Runner:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 (read if position in chunk.read_positions else unread).append((token, position, slot))
         rows = np.array(read + unread, np.int32).reshape(-1, 3)
-        columns = np.zeros((3, size), np.int32)
+        columns = np.zeros((3, kind.size), np.int32)
         columns[:, : len(rows)] = rows.T
-        probes = (self._edits(chunks), self._cells(chunks)) if self._introspects else (None, None)
+        probes = (self._edits(chunks), self._cells(chunks)) if kind.probes else (None, None)
         return Batch._make([*columns, self._page_tables, np.int32(len(rows)), np.int32(len(read)), *probes])
 
     def _edits(self, chunks: list[Chunk]) -> Edits:
