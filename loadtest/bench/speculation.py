@@ -2,12 +2,24 @@
 
 import argparse
 import time
-from pathlib import Path
 from statistics import median
 
 from gemma_engine import Engine
 
 TOPICS = ("a lighthouse keeper", "how bread rises", "the first day at a new job")
+CODE = """\
+def summarise(path):
+    rows = []
+    with open(path) as file:
+        for line in file:
+            name, price, count = line.strip().split(",")
+            rows.append((name, float(price) * int(count)))
+    rows.sort(key=lambda row: row[1], reverse=True)
+    total = sum(value for _, value in rows)
+    for name, value in rows[:10]:
+        print(f"{name:<20}{value:10.2f}{value / total:8.1%}")
+    return rows
+"""
 
 
 def main() -> None:
@@ -17,11 +29,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    code = Path(__file__).with_name("screening.py").read_text().split("\n\n\n")[2]
     workloads: dict[str, list[tuple[str, float]]] = {
-        "copy and edit": [
-            (f"```python\n{code}\n```\nRewrite this code with `rows` renamed to `results`.", 0)
-        ],
+        "copy and edit": [(f"```python\n{CODE}```\nRewrite this code with `rows` renamed to `results`.", 0)],
         "free writing": [(f"Write a few paragraphs about {topic}.", 1) for topic in TOPICS],
     }
     engines = [
