@@ -100,10 +100,8 @@ class Scheduler:
             return _cost(sequence, len(sequence.tokens)) > LONG_STEPS * self._step_tokens
 
         ours, behind = self.running[place], chain(self.running[place + 1 :], self.waiting)
-        yields = is_long(ours) and any(
-            other.priority == ours.priority and not is_long(other) for other in behind
-        )
-        return budget - budget // 2 if yields else budget
+        peers = (other for other in behind if other.priority == ours.priority)
+        return budget - budget // 2 if is_long(ours) and not all(map(is_long, peers)) else budget
 
     def _preempt_last(self) -> None:
         sequence = self.running.pop()

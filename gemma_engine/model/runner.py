@@ -85,10 +85,8 @@ class Runner:
         return Edits._make([self._edit_places, self._edit_vectors, np.int32(len(edits))])
 
     def _cells(self, chunks: list[Chunk]) -> Cells:
-        cells, end = (
-            [],
-            0,
-        )  # the rows that are read come first, and a chunk's watched ones are the last of its own
+        """The rows that are read come first in a batch, and a chunk's watched rows are the last of those."""
+        cells, end = [], 0
         for chunk in chunks:
             end += len(chunk.read_positions)
             rows = range(end - len(chunk.watched_positions), end)

@@ -29,7 +29,6 @@ def run(monkeypatch, capsys):
         raise RayWouldStart(settings)
 
     monkeypatch.setattr(serve, "LocalCluster", start)
-    monkeypatch.setattr(serve, "stop_signals", list)
     monkeypatch.setattr(cli, "show_engine_progress", lambda: None)
 
     def run(*flags):

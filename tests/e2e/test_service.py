@@ -93,7 +93,7 @@ def test_bad_requests_are_refused_while_a_stream_goes_on(server):
 
 def test_the_lens_sees_a_steered_reply(server):
     steer = {"kind": "steer", "target": "ocean", "alpha": 0.2}
-    extra = {"lens": {"layers": [26], "pinned": ["ocean"]}, "interventions": [steer]}
+    extra = {"lens": {"layers": [29], "pinned": ["ocean"]}, "interventions": [steer]}
     [choice] = complete(server, max_tokens=3, temperature=0, extra_body=extra).choices
     assert choice.text == " ocean" * 3
     assert [column["layers"][0]["pinned"] for column in choice.lens] == [{"ocean": 0}] * 3

@@ -38,9 +38,8 @@ def test_the_fit_matches_transformer_lens(fitted, lens_file):
     theirs = load_file(lens_file)
     assert list(fitted) == list(range(4, 12))
     for layer in (4, 10, 11):
-        np.testing.assert_allclose(
-            fitted[layer], theirs[f"J.{layer}"], rtol=1e-3, atol=1e-4
-        )  # theirs is float16
+        # Theirs is rounded to float16.
+        np.testing.assert_allclose(fitted[layer], theirs[f"J.{layer}"], rtol=1e-3, atol=1e-4)
 
 
 def test_j_times_x_is_the_mean_forward_derivative(checkpoint):

@@ -13,6 +13,7 @@ from gemma_engine.checkpoints.packing import scales_of
 from gemma_engine.model import decoder
 from gemma_engine.model.runner import Runner
 from gemma_engine.ops.native import NativeOps
+from gemma_engine.spec import Rope
 from serve_app.cli import main
 
 
@@ -53,8 +54,8 @@ def test_the_table_names_every_stage(capsys, short_gemma):
 
 
 def wrong_global_rope_base(patch):
-    frequencies = decoder._frequencies
-    patch.setattr(decoder, "_frequencies", lambda rope, size: frequencies(replace(rope, base=1e4), size))
+    frequencies = decoder.rope_frequencies
+    patch.setattr(decoder, "rope_frequencies", lambda config: frequencies(replace(config, rope=Rope(1e4))))
 
 
 def window_off_by(error, patch):
