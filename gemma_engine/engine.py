@@ -95,7 +95,7 @@ class Engine:
         replies = {chunk.sequence: self._replies[chunk.sequence.id] for chunk in chunks}
         rows = [(chunk.sequence, position) for chunk in chunks for position in chunk.read_positions]
         scored = self._model.head.score(
-            hidden, [replies[sequence].want(position) for sequence, position in rows]
+            hidden, [replies[sequence].want(sequence, position) for sequence, position in rows]
         )
         for (sequence, position), scores in zip(rows, scored, strict=True):
             replies[sequence].read(sequence, position, scores)

@@ -41,7 +41,7 @@ class Reply:
         decoding = self.sequence.computed == len(self.sequence.tokens) - 1
         return self.remaining - 1 if decoding and not (self.constraint or self.request.watch) else 0
 
-    def want(self, position: int) -> Want:
+    def want(self, sequence: Sequence, position: int) -> Want:
         request = self.request
         if position + 1 < len(request.prompt):
             return Want("all" if request.prompt_logprobs else "hidden")

@@ -17,7 +17,7 @@ class DecisionReply(Reply):
         self._question = request.question
         self._head = head
 
-    def want(self, position: int) -> Want:
+    def want(self, sequence: Sequence, position: int) -> Want:
         return Want("all" if self._question.reports_code_mass else "hidden")
 
     def read(self, sequence: Sequence, position: int, scores: Scores) -> None:

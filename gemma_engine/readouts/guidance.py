@@ -27,8 +27,8 @@ class GuidedReply(Reply):
     def most_drafts(self) -> int:
         return 0
 
-    def want(self, position: int) -> Want:
-        return Want("all")
+    def want(self, sequence: Sequence, position: int) -> Want:
+        return super().want(sequence, position) if position + 1 < len(sequence.tokens) else Want("all")
 
     def read(self, sequence: Sequence, position: int, scores: Scores) -> None:
         if position + 1 < len(sequence.tokens):
