@@ -25,4 +25,6 @@ def test_models():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    return functools.cache(lambda name: write_tiny_model(name, tmp_path_factory.mktemp(name)))
+    return functools.cache(
+        lambda name, **sizes: write_tiny_model(name, tmp_path_factory.mktemp(name), **sizes)
+    )

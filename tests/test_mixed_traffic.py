@@ -108,8 +108,14 @@ async def in_a_crowd(engines, requests, chance, seen):
 
 
 async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines, monkeypatch):
-    (calm, busy), seen, draft = engines, Counter(), speculation.draft
-    monkeypatch.setattr(speculation, "draft", lambda *a: seen.update(drafts=len(found := draft(*a))) or found)
+    (calm, busy), seen, step = engines, Counter(), Engine.step
+
+    def step_and_count(engine):
+        events = step(engine)
+        seen.update(accepted_drafts=sum(len(event.tokens[1:]) for event in events))
+        return events
+
+    monkeypatch.setattr(Engine, "step", step_and_count)
     monkeypatch.setattr(speculation, "SPARE_ROWS", 64)  # or a crowd would leave no room for drafts
     monkeypatch.setattr("deployments.router.roster.RECONNECT_S", 0.01)
     for seed in range(SEEDS):
@@ -122,4 +128,4 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines
         ):
             assert ours == expected, (seed, request)
     seen["preemptions"] = sum(engine.stats.preemptions for engine in busy)
-    assert set(+seen) == {"drafts", "hits", "preemptions", "resumes"}
+    assert set(+seen) == {"accepted_drafts", "hits", "preemptions", "resumes"}

@@ -3,6 +3,7 @@
 tests/goldens holds what transformers computes from them: after any change here, write those again.
 """
 
+import copy
 import json
 from itertools import product
 from pathlib import Path
@@ -117,14 +118,18 @@ TOKENIZER_CONFIGS = {
 TINY_MODELS = tuple(CONFIGS)
 
 
-def write_tiny_model(name, folder):
-    """Write the model into `folder`, which is made if need be, and return that folder."""
+def write_tiny_model(name, folder, vocab_size=None):
+    """Write the model into `folder`, which is made if need be, and return that folder.
+
+    A larger `vocab_size` adds tokens that have no spelling.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = CONFIGS[name] | {"torch_dtype": "bfloat16"}
+    config = copy.deepcopy(CONFIGS[name]) | {"torch_dtype": "bfloat16"}
     decoder = config.get("text_config", config)
     settings = TOKENIZER_CONFIGS[name]
     tokenizer = _tokenizer(decoder["vocab_size"], SPECIAL_TOKENS[name], settings["bos_token"])
+    decoder["vocab_size"] = vocab_size or decoder["vocab_size"]
     for file, content in {"config": config, "tokenizer": tokenizer, "tokenizer_config": settings}.items():
         (folder / f"{file}.json").write_text(json.dumps(content, indent=1))
 

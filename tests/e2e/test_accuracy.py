@@ -23,7 +23,8 @@ CASES = [  # model, precision, golden
     ),
     *(("gemma-3-270m-q8_0.gguf", precision, "gemma-3-270m-q8_0") for precision in ("bf16", "q8")),
 ]
-BOUNDS = {"bf16": 0.01, "q8": 0.08}
+BOUNDS = {"bf16": 0.0012, "q8": 0.06}
+ROUNDED_BOUND = 0.01  # bf16 cannot hold the values of a Q8_0 file
 
 
 @pytest.fixture(scope="module")
@@ -55,4 +56,4 @@ def test_prompt_logprobs(client, request, name, precision, golden):
     )
     error = np.abs(np.subtract(reply.choices[0].logprobs.token_logprobs[1:], expected)).mean()
     print(f"{name} at {precision}: {error:.4f} nats")
-    assert error < BOUNDS[precision]
+    assert error < (ROUNDED_BOUND if (precision, name[-4:]) == ("bf16", "gguf") else BOUNDS[precision])

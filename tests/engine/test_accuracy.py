@@ -30,8 +30,8 @@ def test_tiny_models(tiny_model, monkeypatch, name, ops):
     engine = Engine.load(tiny_model(name), ops=ops.replace("portable", "native"), step_tokens=48, max_batch=2)
     golden = load_golden(name)
     errors = prompt_errors(engine, golden)
-    assert errors.mean() < 0.01
-    assert errors.max() < 0.05
+    assert errors.mean() < 0.0015  # the float16 cache costs from 0.0007 to 0.0012
+    assert errors.max() < 0.006
     assert greedy(engine, golden) == golden["greedy"]
 
 
@@ -39,8 +39,8 @@ def test_real_gemma_matches_at_every_position_of_three_windows(test_models):
     engine, golden = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1), load_golden("gemma-3-270m")
     errors = prompt_errors(engine, golden)
     assert len(errors) > 3 * 512
-    assert errors.mean() < 0.01
-    assert errors.max() < 0.05
+    assert errors.mean() < 0.001
+    assert errors.max() < 0.015
     assert greedy(engine, golden) == golden["greedy"]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gemma_engine import Engine
+from gemma_engine import Engine, speculation
 from gemma_engine.spec import Request, Sampling
 from tests.engine.running import GREEDY, answer, drain, run
 
@@ -59,11 +59,25 @@ def test_preempted(load, alone, prefix_cache):
     assert engine.stats.preemptions > 0
 
 
-def test_one_at_a_time_with_prefix_hits_and_drafts(load, alone):
+def test_one_at_a_time_with_prefix_hits(load, alone):
     engine = load(threads=2)
     replies = [run(engine, request)[0] for request in REQUESTS]
     assert [answer(reply) for reply in replies] == alone
     assert max(reply.cached_tokens for reply in replies) == 144
+
+
+def test_with_drafts_that_are_accepted_and_drafts_that_are_not(load, monkeypatch):
+    """Two favoured tokens make a reply that often repeats itself, and often seems about to."""
+    request = Request("a", (2, 3), 120, Sampling(5.0), logprobs=2, logit_bias=((7, 100), (9, 96)))
+    engine, events, drafts, draft = load(), [], [], speculation.draft
+    monkeypatch.setattr(speculation, "draft", lambda *a: drafts.extend(found := draft(*a)) or found)
+    engine.add(request)
+    while engine.busy:
+        events += engine.step()
+    assert 0 < sum(len(event.tokens) - 1 for event in events) < len(drafts)
+    for event in events[1:]:
+        events[0].extend(event)
+    assert answer(events[0]) == answer(run(load(**PLAIN), request)[0])
 
 
 def test_resumed_from_the_tokens_so_far(load, alone):

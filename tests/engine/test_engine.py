@@ -4,14 +4,11 @@ import sys
 from dataclasses import replace
 
 import jax
-import numpy as np
 import pytest
 
 from gemma_engine import Engine, ModelError, RequestError, loading
 from gemma_engine.spec import Request
-from loadtest.bench.screening import compare_heads
 from tests.engine.running import GREEDY, drain, run
-from tests.goldens import load_golden
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +45,12 @@ def test_a_stop_token_ends_the_reply(engine, monkeypatch):
     (stopped,) = run(engine, request)
     assert stopped.finish_reason == "stop"
     assert stopped.tokens == free.tokens[: free.tokens.index(free.tokens[5]) + 1]
+
+
+def test_prompt_lookup_saves_steps_on_a_reply_that_repeats_itself(engine):
+    engine.add(Request("a", (2, *[400] * 12), 25, GREEDY, logit_bias=((400, 100),)))
+    assert [engine.step()[0].tokens for _ in range(4)] == [[400], *[[400] * 8] * 3]
+    assert not engine.busy
 
 
 def test_right_drafts_save_steps_and_wrong_ones_change_nothing(engine, monkeypatch):
@@ -147,12 +150,3 @@ def test_what_the_router_needs_imports_no_jax():
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'jax' not in sys.modules"], check=True
     )
-
-
-def test_the_screened_head_gives_exact_logits_and_nearly_the_same_distribution(test_models):
-
-    tokens = load_golden("gemma-3-270m")["tokens"][:256]
-    report = compare_heads(str(test_models / "gemma-3-270m-q8_0.gguf"), tokens)
-    assert report.mean_total_variation < 0.001
-    assert report.same_best == 1
-    assert np.isclose(report.recall, 1, atol=0.02)

@@ -141,6 +141,38 @@ def test_attention_gives_the_same_bits_in_any_steps(native, heads, kv_heads, is_
     assert_array_equal(attend(native, *arguments, [1, 2, 299, 300, 597, 598, 599, 600]), whole)
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"),
+    [(4, 1, 256, 512), (8, 4, 256, 0), (32, 16, 128, 1024), (9, 3, 64, 0), (32, 32, 64, 0)],
+    ids=["gemma-270m", "gemma-4b", "gemma-27b", "smollm2-135m", "smollm2-1.7b"],
+)
+def test_attention_at_real_shapes_and_a_long_context(native, heads, kv_heads, head_dim, window):
+    """Every key is cached, and the last rows attend: all together, and then one by one as in decoding."""
+    length, queries, pages = 2500, 70, 157
+    qkv = normal(length, (heads + 2 * kv_heads) * head_dim)
+    positions = np.arange(length, dtype=np.int32)[::-1]
+    positions = np.concatenate([positions[:queries][::-1], positions[queries:]])
+    tables = np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(1, 1, -1).repeat(2, axis=0)
+    pools = Pools(*(jnp.zeros((1, pages, kv_heads, 2, 16, head_dim), jnp.float16) for _ in range(2)))
+
+    def run(rows, count, pools):
+        batch = Batch(rows, rows, 0 * rows, tables, len(rows), count)
+        arguments = qkv[rows], pools, batch, jnp.int32(window > 0), Site(0, count)
+        out, pools = native.attend(*arguments, window=window, scale=2 * head_dim**-0.5)
+        return np.asarray(out)[:count], pools
+
+    together, pools = run(positions, queries, pools)
+    q, k, v = np.split(qkv.reshape(length, -1, head_dim), [heads, heads + kv_heads], axis=1)
+    k, v = (part.astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1) for part in (k, v))
+    for row in (0, 33, queries - 1):
+        position = positions[row]
+        seen = slice(position + 1 - window if window else 0, position + 1)
+        weights = np.exp(np.einsum("hd,shd->hs", q[position], k[seen]) * 2 * head_dim**-0.5)
+        expected = np.einsum("hs,shd->hd", weights / weights.sum(axis=1, keepdims=True), v[seen])
+        assert_allclose(together[row], expected.ravel(), atol=1e-5)
+        assert_array_equal(run(positions[row : row + 1], 1, pools)[0][0], together[row])
+
+
 def test_edits_touch_only_their_own_layer_and_sequence(native):
     x, vectors = normal(6, 64), normal(5, 2, 64) / 8
     sequences, positions = np.array([[0, 0, 1, 1, 2, 0], [0, 1, 0, 1, 7, 2]], np.int32)

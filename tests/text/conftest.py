@@ -1,8 +1,8 @@
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from gemma_engine.checkpoints import fetch
 from gemma_engine.text import tokenizer_from_folder
 
 
@@ -18,7 +18,7 @@ def gemma(test_models):
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns="*.json"))
+    return Path(fetch("HuggingFaceTB/SmolLM2-135M-Instruct"))
 
 
 @pytest.fixture(scope="session")
