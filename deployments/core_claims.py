@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from gemma_engine import cgroup
-from gemma_engine.cores import Core, physical_cores
+from gemma_engine.system import cgroup
+from gemma_engine.system.cores import Core, physical_cores
 
 logger = logging.getLogger("ray.serve")
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gemma_engine.card import ModelCard
+from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import EngineStats, Request, TokenEvent
+from gemma_engine.types import EngineStats, Request, TokenEvent
 
 if TYPE_CHECKING:
     from gemma_engine import Engine

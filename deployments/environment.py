@@ -5,7 +5,7 @@ import secrets
 import site
 from pathlib import Path
 
-from gemma_engine.paths import cache_dir
+from gemma_engine.system.paths import cache_dir
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -13,8 +13,8 @@ from deployments.autoscaling import LOAD, Backlog
 from deployments.core_claims import pin_thread
 from deployments.engine_thread import EngineThread
 from deployments.settings import ModelSettings
-from gemma_engine.card import ModelCard
-from gemma_engine.spec import EngineStats, Request
+from gemma_engine.core.card import ModelCard
+from gemma_engine.types import EngineStats, Request
 
 if TYPE_CHECKING:
     from gemma_engine import Engine

@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from gemma_engine.spec import EngineOptions, Precision
-from gemma_engine.variants import GEMMA_SIZES
+from gemma_engine.models import PRESETS
+from gemma_engine.types import EngineOptions, Precision
 
 _DEFAULTS = EngineOptions()
 
@@ -70,8 +70,8 @@ class ModelSettings(_Closed):
         """What requests call this model."""
         if self.name:
             return self.name
-        if self.model.lower() in GEMMA_SIZES:
-            return f"gemma-3-{self.model.lower()}-it"
+        if self.model.lower() in PRESETS:
+            return PRESETS[self.model.lower()].served_name
         path = Path(self.model).expanduser()
         if path.is_absolute() or path.exists():
             return path.absolute().name.removesuffix(".gguf")

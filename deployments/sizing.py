@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deployments.settings import ModelSettings, Settings
-from gemma_engine.checkpoints import Checkpoint, fetch, open_checkpoint
-from gemma_engine.cores import usable_cores
 from gemma_engine.errors import ModelError
-from gemma_engine.memory import MemoryPlan, plan_memory
-from gemma_engine.variants import GEMMA_SIZES
+from gemma_engine.loading import Checkpoint, fetch, open_checkpoint
+from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
+from gemma_engine.models import PRESETS
+from gemma_engine.system.cores import usable_cores
 
 RAY_BYTES = 1 << 30  # Ray's own processes, a small object store and the router
 RAY_KILLS_ABOVE = 0.95  # of a node's memory
@@ -37,7 +37,7 @@ def share_cores(settings: Settings) -> Settings:
 
 def known_shape(model: ModelSettings) -> tuple[ModelSettings, Checkpoint] | None:
     """A checkpoint shaped like this model, and the settings to plan it with, if that takes no download."""
-    if model.model.lower() in GEMMA_SIZES:
+    if model.model.lower() in PRESETS:
         precision = "bf16" if model.precision == "auto" else model.precision  # as Google publishes them
         return model.model_copy(update={"precision": precision}), open_checkpoint(f"random:{model.model}")
     if model.model.startswith("random:") or Path(model.model).expanduser().exists():

@@ -15,11 +15,11 @@ from deployments.autoscaling import Backlog
 from deployments.engine_thread import EngineThread
 from deployments.router.pool import ModelPool
 from deployments.settings import Settings
-from gemma_engine.card import ModelCard
-from gemma_engine.spec import EngineStats, Logprob, Sampling, TokenEvent
-from gemma_engine.text import byte_tokenizer
+from gemma_engine.core.card import ModelCard
+from gemma_engine.models import FAMILIES
+from gemma_engine.types import EngineStats, Logprob, Sampling, TokenEvent
 
-TOKENIZER = byte_tokenizer()
+TOKENIZER = FAMILIES["gemma3"].byte_tokenizer()
 BOS, EOS, END_OF_TURN = 2, 1, 106
 CARD = ModelCard(
     tokenizer=TOKENIZER,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gemma_engine.spec import Request, TokenEvent
+from gemma_engine.types import Request, TokenEvent
 
 PREFIX_BLOCK = 64  # tokens: the grain at which the router remembers which replica has read what
 TYPICAL_REPLY = 512  # a chat's `max_tokens` is often the whole context, which says nothing of its length

@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
-from gemma_engine.card import ModelCard
-from gemma_engine.spec import EngineStats, Request, TokenEvent
+from gemma_engine.core.card import ModelCard
+from gemma_engine.types import EngineStats, Request, TokenEvent
 
 
 class ReplicaLink(Protocol):

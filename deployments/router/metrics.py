@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from deployments.router.jobs import Job
-from gemma_engine.spec import EngineStats, TokenEvent
+from gemma_engine.types import EngineStats, TokenEvent
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, 3600)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -20,8 +20,8 @@ from deployments.router.placement import can_run, place
 from deployments.router.roster import Roster
 from deployments.router.worker import Worker
 from deployments.settings import ModelSettings, Settings
-from gemma_engine.card import ModelCard
-from gemma_engine.spec import Request, TokenEvent
+from gemma_engine.core.card import ModelCard
+from gemma_engine.types import Request, TokenEvent
 
 logger = logging.getLogger("ray.serve")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from deployments.router.link import ReplicaLink
 from deployments.router.worker import Worker
-from gemma_engine.card import ModelCard
+from gemma_engine.core.card import ModelCard
 
 logger = logging.getLogger("ray.serve")
 

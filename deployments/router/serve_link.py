@@ -10,8 +10,8 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from deployments.router.pool import ModelPool
-from gemma_engine.card import ModelCard
-from gemma_engine.spec import EngineStats, Request, TokenEvent
+from gemma_engine.core.card import ModelCard
+from gemma_engine.types import EngineStats, Request, TokenEvent
 
 CALL_TIMEOUT_S = 60.0  # Serve lets a call to an absent replica wait for ever
 UNLISTED_TIMEOUT_S = 0.5  # enough for the answer to a call that had already arrived

@@ -13,8 +13,8 @@ from typing import Protocol
 
 from deployments.router.jobs import PREFIX_BLOCK, Job
 from deployments.router.link import ReplicaLink
-from gemma_engine.card import ModelCard
-from gemma_engine.spec import Request, TokenEvent
+from gemma_engine.core.card import ModelCard
+from gemma_engine.types import Request, TokenEvent
 
 logger = logging.getLogger("ray.serve")
 

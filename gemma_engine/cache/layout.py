@@ -1,45 +1,64 @@
-"""How many pages there are, and how large."""
+"""How many pages each cache group has, and how large they are."""
 
 import math
 from dataclasses import dataclass
 
-from gemma_engine.spec import ModelConfig
+from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.types import CacheSpec, ModelConfig
 
-PAGE_TOKENS = 16
+TYPICAL_TOKENS = 1024  # the length of sequence that a cache is sized for
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def window_pages(window: int, step_tokens: int) -> int:
-    """The most local pages that a sequence holds: its window and a step's tokens, at any alignment."""
-    return pages_for(window - 1 + step_tokens) + 1 if window else 0
+def most_pages(spec: CacheSpec, tokens: int, step_tokens: int) -> int:
+    """That a sequence of this length holds at once. A window needs a step's tokens too, at any alignment."""
+    return (
+        min(pages_for(tokens), pages_for(spec.window - 1 + step_tokens) + 1)
+        if spec.window
+        else pages_for(tokens)
+    )
+
+
+@dataclass(frozen=True)
+class GroupLayout:
+    """A page holds `PAGE_TOKENS` tokens for all the layers of its group."""
+
+    spec: CacheSpec
+    layers: int
+    pages: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layers, self.pages, self.spec.kv_heads, 2, PAGE_TOKENS, self.spec.head_dim
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A page holds `PAGE_TOKENS` tokens for all the layers of one kind."""
-
     context: int
-    window: int  # 0 when there are no local layers
-    global_pages: int
-    local_pages: int
+    groups: tuple[GroupLayout, ...]  # in the order of `ModelConfig.cache_groups`
+
+    @property
+    def size_in_bytes(self) -> int:
+        return sum(2 * math.prod(group.shape) for group in self.groups)
 
     def sequences_of(self, tokens: int) -> int:
         """How many sequences of this length can decode at once."""
-        fitting = self.global_pages // pages_for(tokens)
-        local = min(pages_for(tokens), window_pages(self.window, 1))
-        return min(fitting, self.local_pages // local) if local else fitting
+        return min(group.pages // most_pages(group.spec, tokens, 1) for group in self.groups)
 
-    def pool_shapes(self, config: ModelConfig) -> list[tuple[int, ...]]:
-        """Global, then local. An unused pool keeps one page, so that it can still be indexed."""
-        local_layers = len(config.local_layers)
-        kinds = (config.layers - local_layers, self.global_pages), (local_layers, self.local_pages)
-        return [
-            (max(layers, 1), max(pages, 1), config.kv_heads, 2, PAGE_TOKENS, config.head_dim)
-            for layers, pages in kinds
-        ]
 
-    def size_in_bytes(self, config: ModelConfig) -> int:
-        return sum(2 * math.prod(shape) for shape in self.pool_shapes(config))
+def layout_for(config: ModelConfig, context: int, step_tokens: int, sequences: int) -> CacheLayout:
+    """Room for that many typical sequences, and at least for one that fills the context."""
+
+    def pages(spec: CacheSpec) -> int:
+        longest, typical = (
+            most_pages(spec, context, step_tokens),
+            most_pages(spec, min(context, TYPICAL_TOKENS), 1),
+        )
+        # A window is so short that one long prompt can be read beside all the others.
+        return longest + (sequences - 1) * typical if spec.window else max(longest, sequences * typical)
+
+    groups = (GroupLayout(spec, layers, pages(spec)) for spec, layers in config.cache_groups.items())
+    return CacheLayout(context, tuple(groups))

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from gemma_engine.checkpoints import Checkpoint, Weights
-from gemma_engine.checkpoints.checkpoint import tensor_shapes
-from gemma_engine.checkpoints.layout import LAYER_STACKS
-from gemma_engine.checkpoints.packing import BLOCK_BYTES, PANEL_ROWS, Blocks
+from gemma_engine.kernels.layout import PANEL_ROWS
+from gemma_engine.loading import Checkpoint, Weights
+from gemma_engine.loading.formats.tensors import Blocks
+from gemma_engine.loading.packing.layout import part_panels
+from gemma_engine.loading.packing.panels import BLOCK_BYTES
 from gemma_engine.ops.reference import unpack
-from gemma_engine.spec import Precision
+from gemma_engine.types import Precision
 
 ROWS_AT_ONCE = 2048
 
@@ -29,28 +30,25 @@ class Matrix(NamedTuple):
             yield self.read(slice(first, min(first + ROWS_AT_ONCE, self.rows)))
 
 
-Matrices = Callable[[str, int], Matrix]  # by role, as in `tensor_shapes`, and layer
+Matrices = Callable[[str, int], Matrix]  # by role and layer
 
 
 def packed_matrices(checkpoint: Checkpoint, weights: Weights) -> Matrices:
-    sizes = {role: shape[0] for role, (_, shape) in tensor_shapes(checkpoint.config).items()}
+    stacks = checkpoint.architecture.stacks
 
     def find(role: str, layer: int) -> Matrix:
-        stack, roles = next(
-            ((s, roles) for s, roles in LAYER_STACKS.items() if role in roles), (role, (role,))
+        name, (weight, layers) = next(
+            (name, stack)
+            for name, stack in stacks.items()
+            if role in stack.weight.parts and layer in stack.layers
         )
-        panels, place = weights.arrays[stack][layer], roles.index(role)
-        panels = (
-            panels[place::2]
-            if stack == "gate_up"
-            else panels[sum(map(sizes.__getitem__, roles[:place])) // PANEL_ROWS :]
-        )
+        panels = part_panels(weight, weights.arrays[name][layers.index(layer)])[role]
 
         def read(rows: slice) -> np.ndarray:
             values = np.asarray(_unpack(panels[rows.start // PANEL_ROWS : -(-rows.stop // PANEL_ROWS)]))
             return values.reshape(-1, values.shape[-1])[: rows.stop - rows.start]
 
-        return Matrix(read, sizes[role], _PRECISIONS[panels.shape[-1]])
+        return Matrix(read, weight.parts[role][0], _PRECISIONS[panels.shape[-1]])
 
     return find
 

@@ -1,84 +1,139 @@
-"""The model again, in float32 NumPy with no cache, no batch and no code of the decoder's."""
+"""The model again, in float32 NumPy with no cache and no batch.
 
+It shares the family's order of blocks with the decoder, but none of the arithmetic.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
-from gemma_engine.diagnosis.matrices import Matrices
-from gemma_engine.spec import ModelConfig
+from gemma_engine.diagnosis.matrices import Matrices, Matrix
+from gemma_engine.layers import Architecture, LayerContext
+from gemma_engine.ops import Ops, PagedCache
+from gemma_engine.types import Activation, LayerSpec
 
 
 @dataclass(frozen=True)
 class Oracle:
     """Given packed matrices it rounds what the kernels round, so that only a fault is left to differ."""
 
-    config: ModelConfig
+    architecture: Architecture
     matrices: Matrices
-    gains: dict[str, np.ndarray]
+    vectors: Mapping[str, np.ndarray]
 
     def embed(self, tokens: list[int]) -> np.ndarray:
         table = self.matrices("embedding", 0)
         rows = {token: table.read(slice(token // 16 * 16, token + 1))[-1] for token in set(tokens)}
-        return np.stack([rows[token] for token in tokens]) * np.float32(self.config.embedding_scale)
-
-    def block(self, x: np.ndarray, layer: int) -> np.ndarray:
-        attended = self._attend(self._norm(x, "attention_norm", layer), layer)
-        x = x + self._norm(self._linear(attended, "attention_out", layer), "post_attention_norm", layer)
-        normed = self._norm(x, "ffn_norm", layer)
-        gate, up = self._linear(normed, "gate", layer), self._linear(normed, "up", layer)
-        inner = (
-            0.7978845608 * (gate + 0.044715 * gate * gate * gate)
-            if self.config.activation == "gelu"
-            else gate / 2
+        return np.stack([rows[token] for token in tokens]) * np.float32(
+            self.architecture.config.embedding_scale
         )
-        update = self._linear(gate / 2 * (1 + np.tanh(inner)) * up, "down", layer)
-        return x + self._norm(update, "post_ffn_norm", layer)
+
+    def layer(self, x: np.ndarray, index: int) -> np.ndarray:
+        architecture, config = self.architecture, self.architecture.config
+        spec = config.layers[index]
+        weights: dict[str, Any] = {}
+        for name, array in architecture.arrays_of(spec).items():
+            weight = architecture.stacks[array].weight
+            weights[name] = (
+                [self.matrices(role, index) for role in weight.parts]
+                if weight.is_matrix
+                else self.vectors[array]
+            )
+        frequencies = (
+            1 / spec.rope.base ** np.linspace(0, 1, spec.head_dim // 2, endpoint=False) / spec.rope.divisors
+        )
+        angles = np.arange(len(x), dtype=np.float32)[:, None] * frequencies.astype(np.float32)
+        unused: Any = None
+        context = LayerContext(
+            config=config,
+            spec=spec,
+            ops=cast(Ops, _NumpyOps(rounds_cache=self.matrices("embedding", 0).precision is not None)),
+            batch=unused,
+            rotations=np.exp(1j * angles),
+            weights=weights,
+            index=architecture.index_in_stack[index],
+            cache=PagedCache(unused, unused),
+            index_in_cache=0,
+            rows=len(x),
+            output_rows=len(x),
+        )
+        return np.asarray(architecture.layer(context, cast(Any, x)))
 
     def logits(self, x: np.ndarray) -> np.ndarray:
-        return self._linear(
-            self._norm(x, "final_norm", 0), "embedding" if self.config.tied_head else "head", 0
-        )
+        normed = _norm(x, self.vectors["final_norm"][0], self.architecture.config.norm_eps)
+        return _product(normed, self.matrices(self.architecture.head, 0))
 
-    def _attend(self, x: np.ndarray, layer: int) -> np.ndarray:
-        config, is_local = self.config, layer in self.config.local_layers
-        rope = config.local_rope if is_local and config.local_rope else config.rope
-        frequencies = 1 / rope.base ** np.linspace(0, 1, config.head_dim // 2, endpoint=False) / rope.divisors
-        angles = np.arange(len(x), dtype=np.float32)[:, None] * frequencies.astype(np.float32)
 
-        def heads(role: str) -> np.ndarray:
-            return self._linear(x, role, layer).reshape(len(x), -1, config.head_dim).swapaxes(0, 1)
+@dataclass(frozen=True)
+class _NumpyOps:
+    """The `Ops` that a layer calls. All rows are one text, and a matrix is the list of its parts."""
 
-        def turned(role: str) -> np.ndarray:
-            real, imaginary = np.split(self._norm(heads(role), f"{role}_norm", layer), 2, axis=-1)
-            pairs = (real + 1j * imaginary) * np.exp(1j * angles)
+    rounds_cache: bool
+
+    def linear(self, x: np.ndarray, parts: list[Matrix], *_: int) -> np.ndarray:
+        return np.concatenate([_product(x, part) for part in parts], axis=1)
+
+    def gated_linear(self, x: np.ndarray, parts: list[Matrix], *_: int, activation: Activation) -> np.ndarray:
+        gate, up = (_product(x, part) for part in parts)
+        inner = 0.7978845608 * (gate + 0.044715 * gate * gate * gate) if activation == "gelu" else gate / 2
+        return gate / 2 * (1 + np.tanh(inner)) * up
+
+    def rms_norm(self, x: np.ndarray, gains: np.ndarray, layer: int, _: int, *, eps: float) -> np.ndarray:
+        return _norm(x, gains[layer], eps)
+
+    def add_residual(
+        self, x: np.ndarray, update: np.ndarray, gains: np.ndarray | None, layer: int, _: int, *, eps: float
+    ) -> np.ndarray:
+        return x + (update if gains is None else _norm(update, gains[layer], eps))
+
+    def rotate(
+        self,
+        qkv: np.ndarray,
+        turns: np.ndarray,
+        gains: tuple[np.ndarray, np.ndarray] | None,
+        layer: int,
+        _: int,
+        *,
+        kv_heads: int,
+        eps: float,
+    ) -> np.ndarray:
+        def turned(heads: np.ndarray, which: int) -> np.ndarray:
+            real, imaginary = np.split(_norm(heads, gains[which][layer], eps) if gains else heads, 2, axis=-1)
+            pairs = (real + 1j * imaginary) * turns
             return np.concatenate([pairs.real, pairs.imag], axis=-1)
 
-        queries, keys, values = turned("query"), turned("key"), heads("value")
-        if self.matrices("key", layer).precision:
+        queries, keys, values = _heads(qkv, kv_heads, 2 * turns.shape[1])
+        return np.concatenate([*turned(queries, 0), *turned(keys, 1), *values], axis=1)
+
+    def attend(self, qkv: np.ndarray, *_: object, spec: LayerSpec) -> tuple[np.ndarray, None]:
+        queries, keys, values = _heads(qkv, spec.kv_heads, spec.head_dim)
+        if self.rounds_cache:
             keys, values = (part.astype(np.float16).astype(np.float32) for part in (keys, values))
-        distance = np.subtract.outer(range(len(x)), range(len(x)))
-        visible = (distance >= 0) & (distance < (config.window if is_local else len(x)))
+        distance = np.subtract.outer(range(len(qkv)), range(len(qkv)))
+        visible = (distance >= 0) & (distance < (spec.window or len(qkv)))
         outputs = []
         for head, query in enumerate(queries):
-            shared = head * config.kv_heads // config.heads
-            scores = np.where(visible, query @ keys[shared].T * config.query_scale, -np.inf)
+            shared = head * spec.kv_heads // spec.heads
+            scores = np.where(visible, query @ keys[shared].T * spec.query_scale, -np.inf)
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             outputs.append(weights @ values[shared] / weights.sum(axis=1, keepdims=True))
-        return np.concatenate(outputs, axis=1)
+        return np.concatenate(outputs, axis=1), None
 
-    def _linear(self, x: np.ndarray, role: str, layer: int) -> np.ndarray:
-        matrix = self.matrices(role, layer)
-        if matrix.precision in ("q8", "q4"):
-            blocks = x.reshape(-1, 32)
-            steps = np.abs(blocks).max(axis=1, keepdims=True).clip(1e-30) / 127
-            x = (np.round(blocks / steps) * steps).reshape(x.shape)
-        return np.concatenate([x @ part.T for part in matrix.parts()], axis=1)
 
-    def _norm(self, x: np.ndarray, name: str, layer: int) -> np.ndarray:
-        if name not in self.gains:
-            return x
-        return (
-            x
-            / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.config.norm_eps)
-            * self.gains[name][layer]
-        )
+def _heads(qkv: np.ndarray, kv_heads: int, head_dim: int) -> list[np.ndarray]:
+    """Queries, keys and values, each [heads, rows, head size]."""
+    return np.split(qkv.reshape(len(qkv), -1, head_dim).swapaxes(0, 1), [-2 * kv_heads, -kv_heads])
+
+
+def _product(x: np.ndarray, matrix: Matrix) -> np.ndarray:
+    if matrix.precision in ("q8", "q4"):
+        blocks = x.reshape(-1, 32)
+        steps = np.abs(blocks).max(axis=1, keepdims=True).clip(1e-30) / 127
+        x = (np.round(blocks / steps) * steps).reshape(x.shape)
+    return np.concatenate([x @ part.T for part in matrix.parts()], axis=1)
+
+
+def _norm(x: np.ndarray, gains: np.ndarray, eps: float) -> np.ndarray:
+    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * gains

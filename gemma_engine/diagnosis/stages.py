@@ -1,6 +1,6 @@
 """The same tokens through the served path and the oracle, so that the first stage to differ names the fault.
 
-Each block gets the oracle's input, which tells a broken layer from drift.
+Each layer gets the oracle's input, which tells a broken layer from drift.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -9,16 +9,16 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from gemma_engine.checkpoints import fetch, open_checkpoint
-from gemma_engine.checkpoints.layout import LAYER_STACKS, TABLES
+from gemma_engine.core.loaded_model import LoadedModel, load_model
 from gemma_engine.diagnosis.matrices import Matrices, packed_matrices, stored_matrices
 from gemma_engine.diagnosis.oracle import Oracle
-from gemma_engine.diagnosis.served import OPTIONS, Session, block_runner
+from gemma_engine.diagnosis.served import OPTIONS, Harness, layer_runner
 from gemma_engine.errors import ModelError
-from gemma_engine.loading import LoadedModel, load_model
-from gemma_engine.model.head import Want
+from gemma_engine.execution.head import LogitsRequest
+from gemma_engine.layers.architecture import TABLES
+from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.sampling import Scores
-from gemma_engine.spec import EngineOptions
+from gemma_engine.types import EngineOptions, ModelConfig
 
 STAGES = (
     "weights",
@@ -71,8 +71,8 @@ def diagnose(
 ) -> Report:
     """`on_layer` is given the number of layers after each of them."""
     checkpoint = open_checkpoint(fetch(source))
-    config = checkpoint.config
-    length = min(config.context, max(MOST_LOGITS, config.window + PAST_WINDOW))
+    config, architecture = checkpoint.config, checkpoint.architecture
+    length = min(config.context, max(MOST_LOGITS, _widest_window(config) + PAST_WINDOW))
     model = load_model(source, replace(OPTIONS, precision=options.precision, max_context=length))
     prompt, supplied = checkpoint.tokenizer.encode_prompt(text)
     if len(prompt) - supplied < 2:
@@ -82,21 +82,21 @@ def diagnose(
 
     packed = packed_matrices(checkpoint, model.weights)
     exact, rounded = (
-        Oracle(config, m, model.weights.arrays) for m in (stored_matrices(checkpoint, packed), packed)
+        Oracle(architecture, m, model.weights.arrays) for m in (stored_matrices(checkpoint, packed), packed)
     )
     findings = [
         _check_weights(exact.matrices, packed, None, [t for t in TABLES if t in model.weights.arrays])
     ]
     x, drifted = exact.embed(tokens), rounded.embed(tokens[:scored])
-    for layer in range(config.layers):
-        findings.append(
-            _check_weights(exact.matrices, packed, layer, [r for s in LAYER_STACKS.values() for r in s])
-        )
-        findings += _check_block(model, rounded, layer, x)
-        x, drifted = exact.block(x, layer), rounded.block(drifted, layer)
-        on_layer(config.layers)
+    for layer in range(len(config.layers)):
+        weights = architecture.layer_weights(config.width, config.layers[layer]).values()
+        roles = [role for weight in weights if weight.is_matrix for role in weight.parts]
+        findings.append(_check_weights(exact.matrices, packed, layer, roles))
+        findings += _check_layer(model, rounded, layer, x)
+        x, drifted = exact.layer(x, layer), rounded.layer(drifted, layer)
+        on_layer(len(config.layers))
 
-    hidden = Session(model.runner, model.layout).outputs(tokens[:scored])
+    hidden = Harness(model.runner, model.layout).outputs(tokens[:scored])
     divergence, _ = _compare_logits(model, hidden, rounded.logits(drifted))
     findings.append(
         Finding("logits", None, divergence, not divergence <= WORST_DIVERGENCE[model.card.precision])
@@ -117,12 +117,13 @@ def _check_weights(stored: Matrices, packed: Matrices, layer: int | None, roles:
     return Finding("weights", layer, max(errors), is_off)
 
 
-def _check_block(model: LoadedModel, oracle: Oracle, layer: int, x: np.ndarray) -> Iterator[Finding]:
-    config = oracle.config
-    runner, layout = block_runner(config, model.weights.arrays, model.card.kernels, layer, x)
+def _check_layer(model: LoadedModel, oracle: Oracle, layer: int, x: np.ndarray) -> Iterator[Finding]:
+    config = oracle.architecture.config
+    window = _widest_window(config)
+    runner, layout = layer_runner(oracle.architecture, model.weights.arrays, model.card.kernels, layer, x)
     expected, short = (
-        oracle.block(x, layer),
-        range(min(SHORT, len(x), config.window - 2 if config.window else SHORT)),
+        oracle.layer(x, layer),
+        range(min(SHORT, len(x), window - 2 if window else SHORT)),
     )
     limit = WORST_UPDATE[model.card.precision]
 
@@ -137,27 +138,31 @@ def _check_block(model: LoadedModel, oracle: Oracle, layer: int, x: np.ndarray) 
         figures = cosines.mean(), cosines.min(), relative, _cosines(got - given, wanted - given).min()
         return Finding(stage, layer, error, is_off, *map(float, figures))
 
-    plain, half = Session(runner, layout).outputs(short), len(short) * 3 // 4
+    plain, half = Harness(runner, layout).outputs(short), len(short) * 3 // 4
     yield compare("prefill", plain, len(short))
-    warm = Session(runner, layout)
+    warm = Harness(runner, layout)
     others = [short[::-1][: len(short) // share] for share in (2, 3, 5)]
     for stage, outputs in (
-        ("chunked prefill", Session(runner, layout, step_tokens=len(short) // 2 - 2).outputs(short)),
-        ("cached decode", Session(runner, layout).outputs(short, half, one_by_one=True)),
+        ("chunked prefill", Harness(runner, layout, step_tokens=len(short) // 2 - 2).outputs(short)),
+        ("cached decode", Harness(runner, layout).outputs(short, half, one_by_one=True)),
         ("in a batch", warm.outputs(short, beside=others)),
         ("prefix hit", warm.outputs(short, half)),
     ):
         yield compare(stage, outputs, len(short), plain)
-    if 0 < config.window <= len(x) - PAST_WINDOW:
+    if 0 < window <= len(x) - PAST_WINDOW:
 
         def from_edge(tokens: Iterable[int]) -> np.ndarray:
-            return Session(runner, layout).outputs(tokens, config.window - 1)
+            return Harness(runner, layout).outputs(tokens, window - 1)
 
         outputs = from_edge(range(len(x)))
         finding = compare("past the window", outputs, len(x))
-        if layer in config.local_layers and not _window_is_exact(from_edge, outputs, len(x)):
+        if config.layers[layer].window == window and not _window_is_exact(from_edge, outputs, len(x)):
             finding = replace(finding, is_off=True)
         yield finding
+
+
+def _widest_window(config: ModelConfig) -> int:
+    return max(spec.window for spec in config.layers)
 
 
 def _window_is_exact(from_edge: Callable[[list[int]], np.ndarray], outputs: np.ndarray, length: int) -> bool:
@@ -177,7 +182,9 @@ def _window_is_exact(from_edge: Callable[[list[int]], np.ndarray], outputs: np.n
 def _compare_logits(model: LoadedModel, hidden: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
     """The served logits' mean KL divergence from those expected, and how often their best tokens agree."""
     rows = []
-    for served, logits in zip(model.head.score(hidden, [Want("all")] * len(hidden)), expected, strict=True):
+    for served, logits in zip(
+        model.head.score(hidden, [LogitsRequest("all")] * len(hidden)), expected, strict=True
+    ):
         log_p, log_q = Scores(logits).log_softmax(), served.log_softmax()
         rows.append(
             (np.sum(np.exp(log_p) * (log_p - log_q), dtype=np.float64), log_p.argmax() == log_q.argmax())

@@ -105,7 +105,7 @@ class Attention {
 
   uint16_t* keys(int row, int page_index, int kv_head) const {
     const int64_t page = cache_.page_tables[cache_.sequences[row]][page_index];
-    return cache_.pool + (page * heads_.kv + kv_head) * 2 * kPage * heads_.size;
+    return cache_.pages + (page * heads_.kv + kv_head) * 2 * kPage * heads_.size;
   }
 
   void store(int row) const {

@@ -1,6 +1,6 @@
 // The kernels as XLA custom calls. Every shape and index is checked here, so that no kernel has to.
 //
-// Weights and pools arrive whole, with a layer index, because XLA would copy a slice. Arrays of rows are
+// Weights and the cache arrive whole, with a layer index, because XLA would copy a slice. Arrays of rows are
 // padded to a bucket and arrive with the true count; rows past it are neither read nor written.
 #include <algorithm>
 #include <exception>
@@ -18,11 +18,11 @@ using Int = ffi::BufferR0<ffi::S32>;
 using Ints = ffi::BufferR1<ffi::S32>;
 using IntTable = ffi::BufferR2<ffi::S32>;
 using BitTable = ffi::BufferR2<ffi::U16>;
+using Floats = ffi::BufferR1<ffi::F32>;
 using FloatTable = ffi::BufferR2<ffi::F32>;
 using FloatTables = ffi::BufferR3<ffi::F32>;
-using PageTables = ffi::BufferR3<ffi::S32>;
 using Packed = ffi::BufferR4<ffi::U8>;
-using PagePool = ffi::Buffer<ffi::F16, 6>;
+using Pages = ffi::Buffer<ffi::F16, 6>;
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
 
@@ -130,29 +130,19 @@ void add_residual_op(FloatTable x, FloatTable update, FloatTable gains, Int laye
   add_residual(rows(x, count, width), rows(update, count, width), gain(gains, layer, width), eps);
 }
 
-Rows rotations_of_kind(FloatTables tables, int kind, Int count) {
-  index(value(count), size(tables, 1) + 1, "row count");
-  const int64_t offset = index(kind, size(tables, 0), "layer kind") * size(tables, 1) * size(tables, 2);
-  return {tables.typed_data() + offset, value(count), size(tables, 2)};
+void rotations_op(Ints positions, Floats frequencies, Int count, Out<FloatTable> out) {
+  rotations(per_row(positions, count), frequencies.typed_data(), rows(*out, count, 2 * size(frequencies, 0)));
 }
 
-void rotations_op(Ints positions, FloatTable frequencies, Int count, Out<FloatTables> out) {
-  require(size(*out, 2) == 2 * size(frequencies, 1), "rotations have the wrong width");
-  for (int kind = 0; kind < size(frequencies, 0); ++kind) {
-    rotations(per_row(positions, count), frequencies.typed_data() + kind * size(frequencies, 1),
-              rotations_of_kind(*out, kind, count));
-  }
-}
-
-void rotate_op(FloatTable qkv, FloatTables tables, FloatTable query_gains, FloatTable key_gains, Int kind,
-               Int layer, Int count, int32_t kv_heads, float eps, Out<FloatTable> out) {
-  const Heads heads = split_heads(qkv, kv_heads, size(tables, 2));
+void rotate_op(FloatTable qkv, FloatTable rotations, FloatTable query_gains, FloatTable key_gains, Int layer,
+               Int count, int32_t kv_heads, float eps, Out<FloatTable> out) {
+  const Heads heads = split_heads(qkv, kv_heads, size(rotations, 1));
   require_in_place(qkv, out);
-  rotate(rows(qkv, count), heads, rotations_of_kind(tables, value(kind), count),
-         gain(query_gains, layer, heads.size), gain(key_gains, layer, heads.size), eps);
+  rotate(rows(qkv, count), heads, rows(rotations, count), gain(query_gains, layer, heads.size),
+         gain(key_gains, layer, heads.size), eps);
 }
 
-void check_pages(const PagedCache& cache, int count, int pool_pages) {
+void check_pages(const PagedCache& cache, int count, int pages) {
   for (int row = 0; row < count; ++row) {
     const int sequence = index(cache.sequences[row], cache.page_tables.count, "sequence");
     const int position = index(cache.positions[row], int64_t{cache.page_tables.width} * kPage, "position");
@@ -160,31 +150,26 @@ void check_pages(const PagedCache& cache, int count, int pool_pages) {
         row > 0 && sequence == cache.sequences[row - 1] && position == cache.positions[row - 1] + 1;
     for (int page = (follows ? position : cache.first_key(position)) / kPage; page <= position / kPage;
          ++page) {
-      index(cache.page_tables[sequence][page], pool_pages, "page");
+      index(cache.page_tables[sequence][page], pages, "page");
     }
   }
 }
 
-void attend_op(FloatTable qkv, PagePool global_pool, PagePool local_pool, PageTables tables, Ints sequences,
-               Ints positions, Int count, Int kind, Int slot, Int queries, int32_t window, float scale,
-               Out<FloatTable> out, Out<PagePool> global_out, Out<PagePool> local_out) {
-  require_in_place(global_pool, global_out);
-  require_in_place(local_pool, local_out);
-  const bool local = index(value(kind), 2, "layer kind");
-  const PagePool pool = local ? local_pool : global_pool;
-  require(size(pool, 3) == 2 && size(pool, 4) == kPage, "the pool does not hold pages of keys and values");
-  require(size(tables, 0) == 2 && (window > 0 || !local), "local layers need a page table and a window");
+void attend_op(FloatTable qkv, Pages pages, IntTable page_tables, Ints sequences, Ints positions, Int count,
+               Int layer, Int queries, int32_t window, float scale, Out<FloatTable> out, Out<Pages> written) {
+  require_in_place(pages, written);
+  require(size(pages, 3) == 2 && size(pages, 4) == kPage, "the cache does not hold pages of keys and values");
+  require(window >= 0, "the window is negative");
   index(value(queries), value(count) + 1, "query count");
 
-  const Heads heads = split_heads(qkv, size(pool, 2), size(pool, 5));
-  const int64_t layer = index(value(slot), size(pool, 0), "layer of the pool");
-  const PagedCache cache{
-      pool.typed_data() + layer * (pool.element_count() / size(pool, 0)),
-      {tables.typed_data() + local * tables.element_count() / 2, size(tables, 1), size(tables, 2)},
-      per_row(sequences, count),
-      per_row(positions, count),
-      local ? window : 0};
-  check_pages(cache, value(count), size(pool, 1));
+  const Heads heads = split_heads(qkv, size(pages, 2), size(pages, 5));
+  const int64_t layer_size = pages.element_count() / size(pages, 0);
+  const PagedCache cache{pages.typed_data() + index(value(layer), size(pages, 0), "layer") * layer_size,
+                         {page_tables.typed_data(), size(page_tables, 0), size(page_tables, 1)},
+                         per_row(sequences, count),
+                         per_row(positions, count),
+                         window};
+  check_pages(cache, value(count), size(pages, 1));
   attend(rows(qkv, count), heads, cache, scale, rows(*out, queries, heads.queries * heads.size));
 }
 
@@ -207,15 +192,15 @@ void edit_op(FloatTable x, Ints sequences, Ints positions, IntTable places, Floa
   }
 }
 
-void record_op(FloatTable states, FloatTable x, IntTable places, Int cells, Int layer, Int count,
-               Out<FloatTable> out) {
+void capture_op(FloatTable states, FloatTable x, IntTable places, Int captures, Int layer, Int count,
+                Out<FloatTable> out) {
   require_in_place(states, out);
-  require(size(places, 1) == 2, "the cells have the wrong shape");
-  const Rows kept = rows(states, cells, size(x, 1)), h = rows(x, count);
-  const auto table = rows(places, cells);
-  for (int cell = 0; cell < table.count; ++cell) {
-    if (table[cell][0] != value(layer)) continue;
-    std::copy_n(h[index(table[cell][1], h.count, "row")], h.width, kept[cell]);
+  require(size(places, 1) == 2, "the captures have the wrong shape");
+  const Rows kept = rows(states, captures, size(x, 1)), h = rows(x, count);
+  const auto table = rows(places, captures);
+  for (int at = 0; at < table.count; ++at) {
+    if (table[at][0] != value(layer)) continue;
+    std::copy_n(h[index(table[at][1], h.count, "row")], h.width, kept[at]);
   }
 }
 
@@ -258,13 +243,13 @@ GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, BitTable, Int>()
     .Attr<int32_t>("rescored").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(rms_norm, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(add_residual, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
-GEMMA_OP(rotations, (takes<Ints, FloatTable, Int>().Ret<FloatTables>()))
-GEMMA_OP(rotate, (takes<FloatTable, FloatTables, FloatTable, FloatTable, Int, Int, Int>()
+GEMMA_OP(rotations, (takes<Ints, Floats, Int>().Ret<FloatTable>()))
+GEMMA_OP(rotate, (takes<FloatTable, FloatTable, FloatTable, FloatTable, Int, Int>()
     .Attr<int32_t>("kv_heads").Attr<float>("eps").Ret<FloatTable>()))
-GEMMA_OP(attend, (takes<FloatTable, PagePool, PagePool, PageTables, Ints, Ints, Int, Int, Int, Int>()
-    .Attr<int32_t>("window").Attr<float>("scale").Ret<FloatTable>().Ret<PagePool>().Ret<PagePool>()))
+GEMMA_OP(attend, (takes<FloatTable, Pages, IntTable, Ints, Ints, Int, Int, Int>()
+    .Attr<int32_t>("window").Attr<float>("scale").Ret<FloatTable>().Ret<Pages>()))
 GEMMA_OP(edit, (takes<FloatTable, Ints, Ints, IntTable, FloatTables, Int, Int, Int>().Ret<FloatTable>()))
-GEMMA_OP(record, (takes<FloatTable, FloatTable, IntTable, Int, Int, Int>().Ret<FloatTable>()))
+GEMMA_OP(capture, (takes<FloatTable, FloatTable, IntTable, Int, Int, Int>().Ret<FloatTable>()))
 // clang-format on
 
 }  // namespace gemma

@@ -82,11 +82,11 @@ void edit(float* h, int width, const float* u, const float* w);
 
 // One layer's share of the cache, and where each row of the step belongs in it.
 struct PagedCache {
-  uint16_t* pool;                     // float16 [page][kv head][keys, values][kPage * head size]
+  uint16_t* pages;                    // float16 [page][kv head][keys, values][kPage * head size]
   RowsOf<const int32_t> page_tables;  // [sequence][position / kPage]
   const int32_t* sequences;           // [row]
   const int32_t* positions;           // [row]
-  int window;                         // 0 for a global layer
+  int window;                         // 0 sees every key
 
   int first_key(int position) const { return window && position >= window ? position - window + 1 : 0; }
 };

@@ -1,30 +1,23 @@
 """The operations that a decoder is made of: `native` (C++ kernels) and `reference` (plain jax.numpy).
 
-Shapes: T rows of the step, D width, H head size, L layers. Weights arrive as whole stacks with a `Site`
-that names the layer, because XLA would copy a slice. Rows past `Site.rows` are padding and hold anything.
+Shapes: T rows of the step, D width, H head size. Weights and the cache arrive as whole stacks with the index
+of a `layer`, because XLA would copy a slice. Only the first `rows` of T are real; the rest hold anything.
 """
 
-from typing import Literal, NamedTuple, Protocol
+from __future__ import annotations
 
-from jax import Array
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
+from gemma_engine.types import Activation, LayerSpec
 
-class Site(NamedTuple):
-    """Which layer of a stack an op uses, and how many of its rows are real."""
+if TYPE_CHECKING:  # families name these ops, and the router reads families without JAX
+    from jax import Array
 
-    layer: Array | int
-    rows: Array | int
-
-
-class Pools(NamedTuple):
-    """[layers of that kind, pages, KV heads, 2, PAGE_TOKENS, H]; within a page, the order is the ops' own."""
-
-    global_: Array
-    local: Array
+Int: TypeAlias = "Array | int"
 
 
 class Edits(NamedTuple):
-    """Changes to blocks' outputs h, made in order. Each is `h += (h . u) * w` on one sequence's rows.
+    """Changes to layers' outputs h, made in order. Each is `h += (h . u) * w` on one sequence's rows.
 
     One that steers is `h += |h| * w` instead, and spares position 0, which attention uses as a sink.
     """
@@ -34,8 +27,8 @@ class Edits(NamedTuple):
     real: Array  # how many of the E are not padding
 
 
-class Cells(NamedTuple):
-    """Which blocks' outputs to keep."""
+class Captures(NamedTuple):
+    """Which layers' outputs to keep."""
 
     places: Array  # [C, 2]: the layer and the row
     real: Array
@@ -46,12 +39,18 @@ class Batch(NamedTuple):
 
     tokens: Array  # [T]
     positions: Array  # [T]
-    sequences: Array  # [T], rows of `page_tables`
-    page_tables: Array  # [global or local, sequences, pages]
+    sequences: Array  # [T], rows of the page tables
     rows: Array
-    read_rows: Array
+    output_rows: Array
     edits: Edits | None = None  # both or neither
-    cells: Cells | None = None
+    captures: Captures | None = None
+
+
+class PagedCache(NamedTuple):
+    """One cache group. Within a page, the order of the numbers is the ops' own."""
+
+    pages: Array  # float16 [layers, pages, KV heads, 2, PAGE_TOKENS, H]
+    page_tables: Array  # [sequences, position // PAGE_TOKENS]
 
 
 class Ops(Protocol):
@@ -62,50 +61,51 @@ class Ops(Protocol):
     def progress(self) -> int:
         """A number that keeps changing while any op advances. Safe to call from another thread."""
 
-    def embed(self, table: Array, tokens: Array, rows: Array | int, *, scale: float) -> Array: ...
+    def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array: ...
 
-    def linear(self, x: Array, weights: Array, at: Site) -> Array: ...
+    def linear(self, x: Array, weights: Array, layer: Int, rows: Int) -> Array: ...
 
     def gated_linear(
-        self, x: Array, weights: Array, at: Site, *, activation: Literal["silu", "gelu"]
+        self, x: Array, weights: Array, layer: Int, rows: Int, *, activation: Activation
     ) -> Array:
         """activation(gate) * up, where the panels of `weights` alternate between gate and up."""
 
-    def rms_norm(self, x: Array, gains: Array, at: Site, *, eps: float) -> Array: ...
+    def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array: ...
 
-    def add_residual(self, x: Array, update: Array, gains: Array | None, at: Site, *, eps: float) -> Array:
+    def add_residual(
+        self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float
+    ) -> Array:
         """x + update, which is normalised first if there are gains."""
 
-    def rotations(self, positions: Array, frequencies: Array, rows: Array | int) -> Array:
-        """[global or local, H / 2] frequencies give [global or local, T, H]: cosines, then sines."""
+    def rotations(self, positions: Array, frequencies: Array, rows: Int) -> Array:
+        """[H / 2] frequencies give [T, H]: cosines, then sines."""
 
     def rotate(
         self,
         qkv: Array,
         rotations: Array,
-        query_gains: Array | None,
-        key_gains: Array | None,
-        is_local: Array,
-        at: Site,
+        gains: tuple[Array, Array] | None,
+        layer: Int,
+        rows: Int,
         *,
         kv_heads: int,
         eps: float,
     ) -> Array:
-        """RoPE on the query and key heads, each normalised first if there are gains."""
+        """RoPE on the query and key heads, each normalised first if there are gains for the two."""
 
     def attend(
-        self, qkv: Array, pools: Pools, batch: Batch, is_local: Array, at: Site, *, window: int, scale: float
-    ) -> tuple[Array, Pools]:
-        """Cache the batch's keys and values, then attend for `at.rows`. `at.layer` counts within a pool."""
+        self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
+    ) -> tuple[Array, Array]:
+        """Cache the keys and values of the whole batch, and attend for `rows`. Also gives the new pages."""
 
-    def edit(self, x: Array, batch: Batch, edits: Edits, at: Site) -> Array:
+    def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:
         """x after the edits of this layer."""
 
-    def record(self, states: Array, x: Array, cells: Cells, at: Site) -> Array:
-        """`states`, [C, D], with the cells of this layer taken from x."""
+    def capture(self, states: Array, x: Array, captures: Captures, layer: Int, rows: Int) -> Array:
+        """`states`, [C, D], with the captures of this layer taken from x."""
 
     def best_tokens(
-        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int
+        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Int, *, count: int
     ) -> tuple[Array, Array]:
         """Ids and exact logits, best first, of the tokens whose bit is set in `allowed`, uint16 [T, V / 16].
 

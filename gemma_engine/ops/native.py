@@ -1,7 +1,7 @@
 """`Ops` as calls to the C++ kernels."""
 
 import functools
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from gemma_engine import kernels
-from gemma_engine.checkpoints.packing import BLOCK_COLUMNS, PANEL_ROWS
-from gemma_engine.ops import Batch, Cells, Edits, Pools, Site
+from gemma_engine.kernels.layout import BLOCK_COLUMNS, PANEL_ROWS
+from gemma_engine.ops import Batch, Captures, Edits, Int, PagedCache
+from gemma_engine.types import Activation, LayerSpec
 
 RESCORED_PANELS = 256  # docs/performance.md gives what this loses
 
@@ -45,71 +46,76 @@ class NativeOps:
     def _kernel(self, kernel: str, results: Any, in_place: dict[int, int] | None = None) -> Any:
         return jax.ffi.ffi_call(_target(self.name, kernel), results, input_output_aliases=in_place)
 
-    def embed(self, table: Array, tokens: Array, rows: Array | int, *, scale: float) -> Array:
+    def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
         kernel = self._kernel("embed", _floats(len(tokens), table.shape[2] * BLOCK_COLUMNS))
         return kernel(table, tokens, rows, scale=np.float32(scale))
 
-    def linear(self, x: Array, weights: Array, at: Site) -> Array:
-        return self._kernel("linear", _floats(len(x), weights.shape[1] * PANEL_ROWS))(x, weights, *at)
+    def linear(self, x: Array, weights: Array, layer: Int, rows: Int) -> Array:
+        return self._kernel("linear", _floats(len(x), weights.shape[1] * PANEL_ROWS))(x, weights, layer, rows)
 
     def gated_linear(
-        self, x: Array, weights: Array, at: Site, *, activation: Literal["silu", "gelu"]
+        self, x: Array, weights: Array, layer: Int, rows: Int, *, activation: Activation
     ) -> Array:
         kernel = self._kernel("gated_linear", _floats(len(x), weights.shape[1] * PANEL_ROWS // 2))
-        return kernel(x, weights, *at, gelu=activation == "gelu")
+        return kernel(x, weights, layer, rows, gelu=activation == "gelu")
 
-    def rms_norm(self, x: Array, gains: Array, at: Site, *, eps: float) -> Array:
-        return self._kernel("rms_norm", _floats(*x.shape))(x, gains, *at, eps=np.float32(eps))
+    def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
+        return self._kernel("rms_norm", _floats(*x.shape))(x, gains, layer, rows, eps=np.float32(eps))
 
-    def add_residual(self, x: Array, update: Array, gains: Array | None, at: Site, *, eps: float) -> Array:
+    def add_residual(
+        self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float
+    ) -> Array:
         kernel = self._kernel("add_residual", _floats(*x.shape), in_place={0: 0})
-        return kernel(x, update, _or_empty(gains), *at, eps=np.float32(eps))
+        return kernel(x, update, _or_empty(gains), layer, rows, eps=np.float32(eps))
 
-    def rotations(self, positions: Array, frequencies: Array, rows: Array | int) -> Array:
-        kinds, pairs = frequencies.shape
-        return self._kernel("rotations", _floats(kinds, len(positions), 2 * pairs))(
-            positions, frequencies, rows
-        )
+    def rotations(self, positions: Array, frequencies: Array, rows: Int) -> Array:
+        kernel = self._kernel("rotations", _floats(len(positions), 2 * len(frequencies)))
+        return kernel(positions, frequencies, rows)
 
     def rotate(
         self,
         qkv: Array,
         rotations: Array,
-        query_gains: Array | None,
-        key_gains: Array | None,
-        is_local: Array,
-        at: Site,
+        gains: tuple[Array, Array] | None,
+        layer: Int,
+        rows: Int,
         *,
         kv_heads: int,
         eps: float,
     ) -> Array:
         kernel = self._kernel("rotate", _floats(*qkv.shape), in_place={0: 0})
-        gains = _or_empty(query_gains), _or_empty(key_gains)
-        return kernel(qkv, rotations, *gains, is_local, *at, kv_heads=np.int32(kv_heads), eps=np.float32(eps))
+        both = map(_or_empty, gains or (None, None))
+        return kernel(qkv, rotations, *both, layer, rows, kv_heads=np.int32(kv_heads), eps=np.float32(eps))
 
     def attend(
-        self, qkv: Array, pools: Pools, batch: Batch, is_local: Array, at: Site, *, window: int, scale: float
-    ) -> tuple[Array, Pools]:
-        # The kernel takes both pools and picks one: choosing with `lax.cond` would copy a whole pool.
-        _, _, kv_heads, _, _, head_dim = pools.local.shape
-        out = _floats(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)
-        same_pools = (ShapeDtypeStruct(pool.shape, pool.dtype) for pool in pools)
-        kernel = self._kernel("attend", (out, *same_pools), in_place={1: 1, 2: 2})
-        places = batch.page_tables, batch.sequences, batch.positions, batch.rows
-        attended, *written = kernel(
-            qkv, *pools, *places, is_local, *at, window=np.int32(window), scale=np.float32(scale)
+        self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
+    ) -> tuple[Array, Array]:
+        pages = ShapeDtypeStruct(cache.pages.shape, cache.pages.dtype)
+        kernel = self._kernel(
+            "attend", (_floats(len(qkv), spec.heads * spec.head_dim), pages), in_place={1: 1}
         )
-        return attended, Pools(*written)
+        places = batch.sequences, batch.positions, batch.rows
+        return kernel(
+            qkv,
+            *cache,
+            *places,
+            layer,
+            rows,
+            window=np.int32(spec.window),
+            scale=np.float32(spec.query_scale),
+        )
 
-    def edit(self, x: Array, batch: Batch, edits: Edits, at: Site) -> Array:
+    def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:
         kernel = self._kernel("edit", _floats(*x.shape), in_place={0: 0})
-        return kernel(x, batch.sequences, batch.positions, *edits, *at)
+        return kernel(x, batch.sequences, batch.positions, *edits, layer, rows)
 
-    def record(self, states: Array, x: Array, cells: Cells, at: Site) -> Array:
-        return self._kernel("record", _floats(*states.shape), in_place={0: 0})(states, x, *cells, *at)
+    def capture(self, states: Array, x: Array, captures: Captures, layer: Int, rows: Int) -> Array:
+        return self._kernel("capture", _floats(*states.shape), in_place={0: 0})(
+            states, x, *captures, layer, rows
+        )
 
     def best_tokens(
-        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int
+        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Int, *, count: int
     ) -> tuple[Array, Array]:
         screen, rescored = (head, count) if screen is None else (screen, RESCORED_PANELS)
         kernel = self._kernel(

@@ -1,14 +1,14 @@
 """`Ops` in plain jax.numpy and float32: slow, differentiable, and the yardstick for the kernels."""
 
 import time
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gemma_engine.cache.layout import PAGE_TOKENS
-from gemma_engine.ops import Batch, Cells, Edits, Pools, Site
+from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.ops import Batch, Captures, Edits, Int, PagedCache
+from gemma_engine.types import Activation, LayerSpec
 
 _PANELS_AT_ONCE = 1024  # bounds the float32 copy of a large matrix
 _KEYS_AT_ONCE = 128
@@ -31,10 +31,10 @@ def unpack(panels: Array) -> Array:
     return jnp.moveaxis(values, -2, -4).reshape(*outer, 16, blocks * 32)
 
 
-def _normalise(x: Array, gains: Array | None, at: Site, eps: float) -> Array:
+def _normalise(x: Array, gains: Array | None, layer: Int, eps: float) -> Array:
     if gains is None:
         return x
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gains[at.layer]
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gains[layer]
 
 
 class ReferenceOps:
@@ -43,82 +43,75 @@ class ReferenceOps:
     def progress(self) -> int:
         return int(time.process_time() / 5)  # XLA gives no sign of life but the CPU time that it uses
 
-    def embed(self, table: Array, tokens: Array, rows: Array | int, *, scale: float) -> Array:
+    def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
         return unpack(table[0, tokens // 16])[jnp.arange(len(tokens)), tokens % 16] * scale
 
-    def linear(self, x: Array, weights: Array, at: Site) -> Array:
-        by_panel = lax.map(lambda panel: unpack(panel) @ x.T, weights[at.layer], batch_size=_PANELS_AT_ONCE)
+    def linear(self, x: Array, weights: Array, layer: Int, rows: Int) -> Array:
+        by_panel = lax.map(lambda panel: unpack(panel) @ x.T, weights[layer], batch_size=_PANELS_AT_ONCE)
         return by_panel.reshape(-1, len(x)).T
 
     def gated_linear(
-        self, x: Array, weights: Array, at: Site, *, activation: Literal["silu", "gelu"]
+        self, x: Array, weights: Array, layer: Int, rows: Int, *, activation: Activation
     ) -> Array:
-        gate, up = jnp.unstack(self.linear(x, weights, at).reshape(len(x), -1, 2, 16), axis=2)
+        gate, up = jnp.unstack(self.linear(x, weights, layer, rows).reshape(len(x), -1, 2, 16), axis=2)
         activated = jax.nn.gelu(gate, approximate=True) if activation == "gelu" else jax.nn.silu(gate)
         return (activated * up).reshape(len(x), -1)
 
-    def rms_norm(self, x: Array, gains: Array, at: Site, *, eps: float) -> Array:
-        return _normalise(x, gains, at, eps)
+    def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
+        return _normalise(x, gains, layer, eps)
 
-    def add_residual(self, x: Array, update: Array, gains: Array | None, at: Site, *, eps: float) -> Array:
-        return x + _normalise(update, gains, at, eps)
+    def add_residual(
+        self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float
+    ) -> Array:
+        return x + _normalise(update, gains, layer, eps)
 
-    def rotations(self, positions: Array, frequencies: Array, rows: Array | int) -> Array:
-        angles = positions[:, None] * frequencies[:, None, :]
+    def rotations(self, positions: Array, frequencies: Array, rows: Int) -> Array:
+        angles = positions[:, None] * frequencies
         return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
 
     def rotate(
         self,
         qkv: Array,
         rotations: Array,
-        query_gains: Array | None,
-        key_gains: Array | None,
-        is_local: Array,
-        at: Site,
+        gains: tuple[Array, Array] | None,
+        layer: Int,
+        rows: Int,
         *,
         kv_heads: int,
         eps: float,
     ) -> Array:
-        cos, sin = jnp.split(rotations[is_local][:, None], 2, axis=-1)
+        cos, sin = jnp.split(rotations[:, None], 2, axis=-1)
 
         def turn(heads: Array, gains: Array | None) -> Array:
-            first, second = jnp.split(_normalise(heads, gains, at, eps), 2, axis=-1)
+            first, second = jnp.split(_normalise(heads, gains, layer, eps), 2, axis=-1)
             return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
         queries, keys, values = split_heads(qkv, kv_heads, rotations.shape[-1])
+        query_gains, key_gains = gains or (None, None)
         turned = turn(queries, query_gains), turn(keys, key_gains), values
         return jnp.concatenate(turned, axis=1).reshape(qkv.shape)
 
     def attend(
-        self, qkv: Array, pools: Pools, batch: Batch, is_local: Array, at: Site, *, window: int, scale: float
-    ) -> tuple[Array, Pools]:
-        _, _, kv_heads, _, _, head_dim = pools.local.shape
-        queries, keys, values = split_heads(qkv, kv_heads, head_dim)
-        queries = queries.reshape(len(qkv), kv_heads, -1, head_dim) * scale
+        self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
+    ) -> tuple[Array, Array]:
+        queries, keys, values = split_heads(qkv, spec.kv_heads, spec.head_dim)
+        queries = queries.reshape(len(qkv), spec.kv_heads, -1, spec.head_dim) * spec.query_scale
         real = jnp.arange(len(qkv)) < batch.rows
 
         def pages_at(positions: Array) -> Array:
-            return batch.page_tables[is_local, batch.sequences[:, None], positions // PAGE_TOKENS]
+            return cache.page_tables[batch.sequences[:, None], positions // PAGE_TOKENS]
 
-        def store(pool: Array, chosen: Array) -> Array:
-            pages = jnp.where(real & chosen, pages_at(batch.positions[:, None])[:, 0], pool.shape[1])
-            entries = jnp.stack([keys, values], axis=2).astype(pool.dtype)
-            return pool.at[at.layer, pages, :, :, batch.positions % PAGE_TOKENS].set(entries, mode="drop")
-
-        pools = Pools(store(pools.global_, is_local == 0), store(pools.local, is_local == 1))
+        written = jnp.where(real, pages_at(batch.positions[:, None])[:, 0], cache.pages.shape[1])
+        entries = jnp.stack([keys, values], axis=2).astype(cache.pages.dtype)
+        pages = cache.pages.at[layer, written, :, :, batch.positions % PAGE_TOKENS].set(entries, mode="drop")
 
         # The context may be far too long to gather at once, so the softmax is accumulated over runs of keys.
         def add_keys(state: tuple[Array, Array, Array], first: Array) -> tuple[Array, Array, Array]:
             peak, total, weighted = state
             key_positions = first + jnp.arange(_KEYS_AT_ONCE)[None]
-            distance = batch.positions[:, None] - key_positions
-            visible = real[:, None] & (distance >= 0) & ((distance < window) | (is_local == 0))
-            from_global, from_local = (
-                pool[at.layer, pages_at(key_positions), :, :, key_positions % PAGE_TOKENS] for pool in pools
-            )
-            entries = jnp.where(
-                visible[..., None, None, None], jnp.where(is_local, from_local, from_global), 0
-            )
+            visible = real[:, None] & is_visible(batch.positions[:, None] - key_positions, spec.window)
+            cached = pages[layer, pages_at(key_positions), :, :, key_positions % PAGE_TOKENS]
+            entries = jnp.where(visible[..., None, None, None], cached, 0)
             keys, values = jnp.unstack(entries.astype(jnp.float32), axis=3)
             scores = jnp.where(visible[:, None, None], jnp.einsum("tkgh,tskh->tkgs", queries, keys), -1e30)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
@@ -134,31 +127,35 @@ class ReferenceOps:
                 None,
             ),
             (column - 1e30, column, jnp.zeros_like(queries)),
-            jnp.arange(0, batch.page_tables.shape[-1] * PAGE_TOKENS, _KEYS_AT_ONCE),
+            jnp.arange(0, cache.page_tables.shape[-1] * PAGE_TOKENS, _KEYS_AT_ONCE),
         )
-        return (weighted / total).reshape(len(qkv), -1), pools
+        return (weighted / total).reshape(len(qkv), -1), pages
 
-    def edit(self, x: Array, batch: Batch, edits: Edits, at: Site) -> Array:
+    def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:
         def apply(index: Array, x: Array) -> Array:
-            (layer, sequence, steers), (u, w) = edits.places[index], edits.vectors[index]
+            (edited, sequence, steers), (u, w) = edits.places[index], edits.vectors[index]
             amounts = jnp.where(steers, jnp.linalg.norm(x, axis=1) * (batch.positions > 0), x @ u)
-            chosen = (layer == at.layer) & (batch.sequences == sequence)
+            chosen = (edited == layer) & (batch.sequences == sequence)
             return jnp.where(chosen[:, None], x + amounts[:, None] * w, x)
 
         return lax.fori_loop(0, edits.real, apply, x)
 
-    def record(self, states: Array, x: Array, cells: Cells, at: Site) -> Array:
-        layers, rows = cells.places.T
-        return jnp.where((layers == at.layer)[:, None], x[rows], states)
+    def capture(self, states: Array, x: Array, captures: Captures, layer: Int, rows: Int) -> Array:
+        layers, sources = captures.places.T
+        return jnp.where((layers == layer)[:, None], x[sources], states)
 
     def best_tokens(
-        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Array | int, *, count: int
+        self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Int, *, count: int
     ) -> tuple[Array, Array]:
         bits = (allowed[..., None] >> jnp.arange(16) & 1).reshape(len(x), -1)
-        logits, tokens = lax.top_k(jnp.where(bits, self.linear(x, head, Site(0, rows)), -jnp.inf), count)
+        logits, tokens = lax.top_k(jnp.where(bits, self.linear(x, head, 0, rows), -jnp.inf), count)
         return tokens, logits
 
 
 def split_heads(qkv: Array, kv_heads: int, head_dim: int) -> list[Array]:
     heads = qkv.reshape(len(qkv), -1, head_dim)
     return jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], axis=1)
+
+
+def is_visible(distance: Array, window: int) -> Array:
+    return (distance >= 0) & (distance < window) if window else distance >= 0

@@ -1,1 +1,1 @@
-"""Kinds of `Reply` that read more from a step than the next token. The scheduler knows none of them."""
+"""What can be read from a position's scores besides its next token."""

@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from gemma_engine.errors import ModelError, RequestError
-from gemma_engine.spec import ModelConfig
 from gemma_engine.text import Message, Tokenizer
+from gemma_engine.types import ModelConfig
 
 MOST_CODES = 255
 TRAINED_FORMAT = "d3-code-readout-v1"

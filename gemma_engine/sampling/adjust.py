@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gemma_engine.spec import Request
+from gemma_engine.types import Request
 
 Adjustment = Callable[[np.ndarray, np.ndarray], None]  # changes logits in place, given the whole sequence
 

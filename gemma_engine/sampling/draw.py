@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from gemma_engine.sampling.scores import SHORTLIST, Scores
-from gemma_engine.spec import Sampling
+from gemma_engine.types import Sampling
 
 
 def uniform(seed: int, position: int) -> float:

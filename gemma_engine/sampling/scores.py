@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemma_engine.spec import Logprob
+from gemma_engine.types import Logprob
 
 SHORTLIST = 64  # Gemma's own top_k, and the largest that common clients send by default
 

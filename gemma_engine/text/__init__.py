@@ -1,7 +1,7 @@
 """Text in and out: tokenizers, chat formats, incremental decoding and stop strings. Needs no JAX."""
 
 from gemma_engine.text.chat import Message
-from gemma_engine.text.loading import byte_tokenizer, tokenizer_from_folder, tokenizer_from_gguf
+from gemma_engine.text.loading import tokenizer_from_folder, tokenizer_from_gguf
 from gemma_engine.text.stream import TextStream
 from gemma_engine.text.tokenizer import Prompt, Tokenizer
 from gemma_engine.text.transcript import Transcript
@@ -12,7 +12,6 @@ __all__ = [
     "TextStream",
     "Tokenizer",
     "Transcript",
-    "byte_tokenizer",
     "tokenizer_from_folder",
     "tokenizer_from_gguf",
 ]

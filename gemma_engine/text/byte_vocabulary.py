@@ -1,27 +1,26 @@
 """A vocabulary that needs no file, for models with random weights."""
 
+from collections.abc import Mapping
+
 from gemma_engine.text.vocabulary import Vocabulary
 
-# The ids are Gemma's own.
-SPECIALS = {"<pad>": 0, "<eos>": 1, "<bos>": 2, "<unk>": 3, "<start_of_turn>": 105, "<end_of_turn>": 106}
-FIRST_BYTE = 238
-
-SPELLINGS = {token: piece.encode() for piece, token in SPECIALS.items()}
+FIRST_BYTE = 238  # the special tokens' ids must be lower
 SYLLABLES = [consonant + vowel for consonant in "bdklmnrst" for vowel in "aeiou"]
 
 
 class ByteVocabulary(Vocabulary):
     """One token for each byte. Any other id reads as a made-up word, so that every reply has text."""
 
-    def __init__(self) -> None:
-        super().__init__(SPECIALS, digest="bytes", max_token_bytes=max(map(len, SPECIALS)))
+    def __init__(self, specials: Mapping[str, int]) -> None:
+        super().__init__(specials, digest="bytes", max_token_bytes=max(map(len, specials)))
+        self._spellings = {token: piece.encode() for piece, token in specials.items()}
 
     def encode_plain(self, text: str) -> list[int]:
         return [FIRST_BYTE + byte for byte in text.encode()]
 
     def token_bytes(self, token: int) -> bytes:
-        if token in SPELLINGS:
-            return SPELLINGS[token]
+        if token in self._spellings:
+            return self._spellings[token]
         if 0 <= token - FIRST_BYTE < 256:
             return bytes([token - FIRST_BYTE])
         high, low = divmod(token, len(SYLLABLES))

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import cache
 from itertools import groupby
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, Protocol
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gemma_engine.errors import RequestError
 
-# A template that read the clock would make equal requests differ. This is Llama 3's own fallback date.
+# A template that read the clock would make equal requests differ. Llama 3's falls back on this date.
 TODAY = datetime(2024, 7, 26)
 
 
@@ -26,16 +26,10 @@ class Message:
     content: str
 
 
-@dataclass(frozen=True)
-class GemmaFormat:
-    """Gemma has two roles that take turns; a system message is part of the user's turn."""
+class ChatFormat(Protocol):
+    """Its `repr` must tell it from any other, because that enters the tokenizer's digest."""
 
-    def render(self, messages: Sequence[Message]) -> str:
-        turns = "".join(
-            f"<start_of_turn>{'model' if turn.role == 'assistant' else 'user'}\n{turn.content}<end_of_turn>\n"
-            for turn in _take_turns(messages)
-        )
-        return f"<bos>{turns}<start_of_turn>model\n"
+    def render(self, messages: Sequence[Message]) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -48,9 +42,9 @@ class JinjaFormat:
     def render(self, messages: Sequence[Message]) -> str:
         # Some templates refuse, or silently skip, what is not a strict alternation after at most one
         # system message. They get the conversation again in ever plainer forms.
-        forms = [messages, _take_turns(messages)]
+        forms = [messages, take_turns(messages)]
         if messages[0].role == "system":
-            forms.insert(1, [messages[0], *_take_turns(messages[1:])])
+            forms.insert(1, [messages[0], *take_turns(messages[1:])])
         instructions = [message.content.strip() for message in messages if message.role == "system"]
         for form in forms:
             try:
@@ -69,11 +63,8 @@ class JinjaFormat:
         raise RequestError(f"the model's chat template cannot render these messages: {problem}", "messages")
 
 
-ChatFormat = GemmaFormat | JinjaFormat
-
-
-def _take_turns(messages: Sequence[Message]) -> list[Message]:
-    """Make system messages the user's, and join neighbours of one role. Trims as Gemma's template does."""
+def take_turns(messages: Sequence[Message]) -> list[Message]:
+    """Make system messages the user's, and join neighbours of one role. Trims as most templates do."""
     return [
         Message(
             "assistant" if is_assistant else "user",

@@ -7,42 +7,34 @@ from pathlib import Path
 from typing import Any
 
 from gemma_engine.errors import ModelError
-from gemma_engine.text.byte_vocabulary import ByteVocabulary
-from gemma_engine.text.chat import GemmaFormat, JinjaFormat
+from gemma_engine.text.chat import JinjaFormat
 from gemma_engine.text.json_vocabulary import LLAMA3_NAMES, JsonVocabulary, json_from_gguf
 from gemma_engine.text.sentencepiece_vocabulary import (
     SentencePieceVocabulary,
-    gemma_model_from_gguf,
-    llama_model_from_gguf,
+    model_from_gguf,
     parse_model,
 )
 from gemma_engine.text.tokenizer import Tokenizer
 from gemma_engine.text.vocabulary import Vocabulary
 
-GEMMA_CHAT_MARKERS = ("<bos>", "<start_of_turn>", "<end_of_turn>")
-GEMMA_MARKERS = (*GEMMA_CHAT_MARKERS, "<pad>", "<eos>", "<start_of_image>", "<end_of_image>")
 # The tokens that a template may name, and what a GGUF calls them.
 NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 
 
-def byte_tokenizer() -> Tokenizer:
-    """Gemma's special tokens and chat format over single bytes, with all ids below 512."""
-    return _gemma(ByteVocabulary())
-
-
-def tokenizer_from_folder(folder: Path, family: str) -> Tokenizer:
-    """The tokenizer of a Hugging Face folder, or of one that holds only a tokenizer.model."""
-    model_file, json_file = folder / "tokenizer.model", folder / "tokenizer.json"
-    if not (model_file.is_file() or json_file.is_file()):
+def tokenizer_files(folder: Path) -> tuple[Path, Path]:
+    """Its tokenizer.model and tokenizer.json, of which at least one exists."""
+    files = folder / "tokenizer.model", folder / "tokenizer.json"
+    if not any(file.is_file() for file in files):
         raise ModelError(
             f"{folder} has no tokenizer: copy the model's tokenizer.model or tokenizer.json there"
         )
-    with _reading(f"the tokenizer in {folder}"):
-        if family == "gemma3":
-            if model_file.is_file():
-                return _gemma(SentencePieceVocabulary(parse_model(model_file.read_bytes()), GEMMA_MARKERS))
-            return _gemma(JsonVocabulary(json_file.read_text("utf-8"), GEMMA_MARKERS))
+    return files
 
+
+def tokenizer_from_folder(folder: Path) -> Tokenizer:
+    """The tokenizer of a Hugging Face folder, with its own chat template."""
+    model_file, json_file = tokenizer_files(folder)
+    with reading(f"the tokenizer in {folder}"):
         settings = _read_json(folder / "special_tokens_map.json") | _read_json(
             folder / "tokenizer_config.json"
         )
@@ -61,10 +53,7 @@ def tokenizer_from_folder(folder: Path, family: str) -> Tokenizer:
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer that a GGUF file's keys describe."""
-    with _reading("the GGUF file's tokenizer"):
-        if metadata.get("general.architecture") == "gemma3":
-            return _gemma(SentencePieceVocabulary(gemma_model_from_gguf(metadata), GEMMA_MARKERS))
-
+    with reading("the GGUF file's tokenizer"):
         kind, pieces = metadata["tokenizer.ggml.model"], metadata["tokenizer.ggml.tokens"]
         named = {
             name: pieces[token]
@@ -73,7 +62,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         }
         vocabulary: Vocabulary
         if kind == "llama":
-            vocabulary = SentencePieceVocabulary(llama_model_from_gguf(metadata), set(named.values()))
+            vocabulary = SentencePieceVocabulary(model_from_gguf(metadata), set(named.values()))
         elif kind == "gpt2":
             vocabulary = JsonVocabulary(json_from_gguf(metadata), named.values())
         else:
@@ -83,13 +72,6 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         bos_token = int(metadata["tokenizer.ggml.bos_token_id"]) if adds_bos else None
         template = metadata.get("tokenizer.chat_template")
         return Tokenizer(vocabulary, bos_token, JinjaFormat(template, named) if template else None)
-
-
-def _gemma(vocabulary: Vocabulary) -> Tokenizer:
-    for marker in GEMMA_CHAT_MARKERS:
-        if marker not in vocabulary.specials:
-            raise ValueError(f"it has no {marker}, so it is not Gemma's")
-    return Tokenizer(vocabulary, vocabulary.specials["<bos>"], GemmaFormat())
 
 
 def _folder_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
@@ -109,7 +91,8 @@ def _spelling(token: str | Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def _reading(what: str) -> Iterator[None]:
+def reading(what: str) -> Iterator[None]:
+    """Turns whatever is wrong with a tokenizer's files into one message."""
     try:
         yield
     except (KeyError, OSError, TypeError, ValueError) as error:

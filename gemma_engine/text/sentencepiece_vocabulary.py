@@ -1,7 +1,6 @@
 """Vocabularies run by sentencepiece: from a tokenizer.model, or rebuilt from a GGUF's lists."""
 
 import hashlib
-import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -9,13 +8,9 @@ from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from gemma_engine.text.vocabulary import BYTE_PIECE, SPACE, Vocabulary, sentencepiece_bytes
+from gemma_engine.text.vocabulary import SPACE, Vocabulary, sentencepiece_bytes
 
 Kind = ModelProto.SentencePiece  # GGUF numbers its token types in the same way
-
-GEMMA_PIECES = 262_144  # files of the larger sizes list an image token and padding after these
-# Gemma's pieces that are matched whole, before any merge: runs of white space, and tags.
-GEMMA_WHOLE_PIECE = re.compile(rf"\n+|\t+|{SPACE}{{2,}}|</?\w+>|\[multimodal\]")
 
 
 class SentencePieceVocabulary(Vocabulary):
@@ -58,31 +53,17 @@ def parse_model(proto: bytes) -> Any:
     return model
 
 
-def gemma_model_from_gguf(metadata: Mapping[str, Any]) -> Any:
-    """Converters disagree on Gemma's token types, so a piece's spelling decides its type."""
-    pieces = []
-    for piece, score, kind in _gguf_pieces(metadata)[:GEMMA_PIECES]:
-        if piece == "<unk>":
-            kind = Kind.UNKNOWN
-        elif BYTE_PIECE.fullmatch(piece):
-            kind = Kind.BYTE
-        elif kind != Kind.NORMAL or GEMMA_WHOLE_PIECE.fullmatch(piece):
-            kind = Kind.USER_DEFINED
-        pieces.append((piece, score, kind))
-    return _bpe_model(pieces, metadata.get("tokenizer.ggml.add_space_prefix", False))
-
-
-def llama_model_from_gguf(metadata: Mapping[str, Any]) -> Any:
+def model_from_gguf(metadata: Mapping[str, Any]) -> Any:
     unknown = metadata.get("tokenizer.ggml.unknown_token_id", 0)
-    pieces = _gguf_pieces(metadata)
+    pieces = gguf_pieces(metadata)
     # sentencepiece wants exactly one unknown piece; converters write none, or mark padding so too.
     for token, (piece, score, kind) in enumerate(pieces):
         if token == unknown or kind == Kind.UNKNOWN:
             pieces[token] = (piece, score, Kind.UNKNOWN if token == unknown else Kind.UNUSED)
-    return _bpe_model(pieces, metadata.get("tokenizer.ggml.add_space_prefix", True))
+    return bpe_model(pieces, metadata.get("tokenizer.ggml.add_space_prefix", True))
 
 
-def _gguf_pieces(metadata: Mapping[str, Any]) -> list[tuple[str, float, int]]:
+def gguf_pieces(metadata: Mapping[str, Any]) -> list[tuple[str, float, int]]:
     columns = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "scores", "token_type"))
     # llama.cpp's converter spells out the spaces in added tokens.
     return [
@@ -91,7 +72,7 @@ def _gguf_pieces(metadata: Mapping[str, Any]) -> list[tuple[str, float, int]]:
     ]
 
 
-def _bpe_model(pieces: Iterable[tuple[str, float, int]], space_prefix: bool) -> Any:
+def bpe_model(pieces: Iterable[tuple[str, float, int]], space_prefix: bool) -> Any:
     model = ModelProto()
     add_piece = model.pieces.add
     for piece, score, kind in pieces:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from gemma_engine.spec import FinishReason, TokenEvent
 from gemma_engine.text.stream import TextStream
 from gemma_engine.text.tokenizer import Tokenizer
+from gemma_engine.types import FinishReason, TokenEvent
 
 
 class Transcript:

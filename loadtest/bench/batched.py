@@ -11,8 +11,8 @@ import time
 from statistics import median
 
 from gemma_engine import Engine
-from gemma_engine.cores import usable_cores
-from gemma_engine.spec import Request, Sampling
+from gemma_engine.system.cores import usable_cores
+from gemma_engine.types import Request, Sampling
 
 PROMPT, REPLY, CROWD = 128, 32, 16
 MEASURES = (f"prefill {PROMPT}", "decode, 1 sequence", f"decode, {CROWD} sequences")

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gemma_engine.diagnosis.served import OPTIONS, Session
-from gemma_engine.loading import load_model
-from gemma_engine.model.head import Want
+from gemma_engine.core.loaded_model import load_model
+from gemma_engine.diagnosis.served import OPTIONS, Harness
+from gemma_engine.execution.head import LogitsRequest
 
 FLOOR = -16  # llama-perplexity saves nothing below this log-probability, and leaves it out of its sum
 
@@ -30,8 +30,10 @@ def our_divergence(source: Path, saved: Path) -> float:
     for tokens, rows in zip(texts.tolist(), expected, strict=True):
         if model.card.tokenizer.bos_token is not None:
             tokens[0] = model.card.tokenizer.bos_token
-        hidden = Session(model.runner, model.layout).outputs(tokens)[context // 2 : -1]
-        for scores, base in zip(model.head.score(hidden, [Want("all")] * len(hidden)), rows, strict=True):
+        hidden = Harness(model.runner, model.layout).outputs(tokens)[context // 2 : -1]
+        for scores, base in zip(
+            model.head.score(hidden, [LogitsRequest("all")] * len(hidden)), rows, strict=True
+        ):
             log_p = base["scale"] * base["steps"][:vocab_size].astype(np.float32) + base["lowest"]
             log_q = scores.log_softmax()
             divergences.append(np.sum(np.exp(log_p) * (log_p - log_q), where=log_p > FLOOR, dtype=np.float64))

@@ -6,6 +6,7 @@ Arithmetic is a share of peak float32 multiply-adds, which integer kernels can e
 import argparse
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemma_engine import kernels
-from gemma_engine.cache.layout import PAGE_TOKENS
-from gemma_engine.checkpoints import load_weights, open_checkpoint
-from gemma_engine.cores import usable_cores
-from gemma_engine.ops import Batch, Pools, Site
+from gemma_engine.cache.layout import GroupLayout
+from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.loading import load_weights, open_checkpoint
+from gemma_engine.ops import Batch, PagedCache
 from gemma_engine.ops.native import NativeOps
-from gemma_engine.spec import Precision
+from gemma_engine.system.cores import usable_cores
+from gemma_engine.types import Precision
 
 MODEL = "random:1b"
 
@@ -37,9 +39,9 @@ def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
     @jax.jit
     def every_layer(x: jax.Array, stack: jax.Array) -> jax.Array:  # far more than any cache holds
         def one(layer: jax.Array) -> jax.Array:
-            return ops.gated_linear(x, stack, Site(layer, len(x)), activation="gelu")[0, 0]
+            return ops.gated_linear(x, stack, layer, len(x), activation="gelu")[0, 0]
 
-        return jax.lax.map(one, jnp.arange(config.layers))
+        return jax.lax.map(one, jnp.arange(len(config.layers)))
 
     @jax.jit
     def best(x: jax.Array, head: jax.Array, screen: jax.Array | None) -> Any:
@@ -48,7 +50,7 @@ def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
 
     for rows in (1, 4, 16, 256):
         x = _normal(rows, config.width)
-        size = config.layers * 2 * config.ffn_width * config.width
+        size = sum(2 * spec.ffn_width * config.width for spec in config.layers)
         run = jax.tree_util.Partial(every_layer, x, weights["gate_up"])
         yield Case(f"{precision} product, {rows} rows", run, weights["gate_up"].nbytes, rows * size)
     for rows in (1, 16) if precision == "q8" else ():
@@ -59,29 +61,28 @@ def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
 
 
 def attention(ops: NativeOps, sequences: int, new_tokens: int, context: int) -> Case:
-    config, layers, pages = open_checkpoint(MODEL).config, 16, context // PAGE_TOKENS
+    spec, layers = replace(open_checkpoint(MODEL).config.layers[0], window=0), 16
     rows = sequences * new_tokens
     owners, offsets = np.divmod(np.arange(rows, dtype=np.int32), new_tokens)
-    tables = np.arange(sequences * pages, dtype=np.int32).reshape(1, sequences, pages).repeat(2, axis=0)
-    parts = owners, offsets + context - new_tokens, owners, tables, rows, rows
+    tables = jnp.arange(sequences * context // PAGE_TOKENS).reshape(sequences, -1)
+    parts = owners, offsets + context - new_tokens, owners, rows, rows
     batch = Batch._make([*map(jnp.asarray, parts), None, None])
-    qkv = _normal(rows, (config.heads + 2) * config.head_dim)
-    page = (1, 2, PAGE_TOKENS, config.head_dim)
-    pools = Pools(*(jnp.full((layers, count, *page), 0.01, jnp.float16) for count in (sequences * pages, 1)))
+    qkv = _normal(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+    pages = jnp.full(GroupLayout(spec.cache, layers, tables.size).shape, 0.01, jnp.float16)
 
-    def one(pools: Pools, layer: jax.Array) -> tuple[Pools, jax.Array]:
-        out, pools = ops.attend(qkv, pools, batch, jnp.int32(0), Site(layer, rows), window=0, scale=0.06)
-        return pools, out[0, 0]
+    def one(pages: jax.Array, layer: jax.Array) -> tuple[jax.Array, jax.Array]:
+        out, pages = ops.attend(qkv, PagedCache(pages, tables), batch, layer, rows, spec=spec)
+        return pages, out[0, 0]
 
-    every_layer = jax.jit(lambda pools: jax.lax.scan(one, pools, jnp.arange(layers)), donate_argnums=0)
+    every_layer = jax.jit(lambda pages: jax.lax.scan(one, pages, jnp.arange(layers)), donate_argnums=0)
 
-    def run() -> Pools:
-        nonlocal pools
-        pools, _ = every_layer(pools)
-        return pools
+    def run() -> jax.Array:
+        nonlocal pages
+        pages, _ = every_layer(pages)
+        return pages
 
-    work = layers * rows * (context - new_tokens / 2) * 2 * config.heads * config.head_dim
-    return Case(f"attention, {sequences} x {new_tokens} rows at {context}", run, pools.global_.nbytes, work)
+    work = layers * rows * (context - new_tokens / 2) * 2 * spec.heads * spec.head_dim
+    return Case(f"attention, {sequences} x {new_tokens} rows at {context}", run, pages.nbytes, work)
 
 
 def _normal(*shape: int) -> jax.Array:

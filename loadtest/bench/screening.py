@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemma_engine.checkpoints import fetch, open_checkpoint
-from gemma_engine.diagnosis.served import OPTIONS, Session
-from gemma_engine.loading import load_model
-from gemma_engine.model.head import Want
+from gemma_engine.core.loaded_model import load_model
+from gemma_engine.diagnosis.served import OPTIONS, Harness
+from gemma_engine.execution.head import LogitsRequest
+from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.sampling import SHORTLIST, Scores
 
 
@@ -22,10 +22,12 @@ class Report(NamedTuple):
 
 def compare_heads(source: str, tokens: list[int]) -> Report:
     model = load_model(source, OPTIONS)
-    hidden = Session(model.runner, model.layout).outputs(tokens)
-    screened = list(model.head.score(hidden, [Want("best")] * len(hidden)))
+    hidden = Harness(model.runner, model.layout).outputs(tokens)
+    screened = list(model.head.score(hidden, [LogitsRequest("best")] * len(hidden)))
     rows = []
-    for rough, full in zip(screened, model.head.score(hidden, [Want("all")] * len(hidden)), strict=True):
+    for rough, full in zip(
+        screened, model.head.score(hidden, [LogitsRequest("all")] * len(hidden)), strict=True
+    ):
         p, q = _distribution(full), _distribution(rough)
         overlap = sum(min(p[token], q[token]) for token in p.keys() & q.keys())
         rows.append((1 - overlap, next(iter(p)) == next(iter(q)), len(p.keys() & q.keys()) / len(p)))

@@ -12,7 +12,7 @@ from dataclasses import replace
 import jsonschema
 
 from gemma_engine import Engine
-from gemma_engine.spec import Request, TokenEvent
+from gemma_engine.types import Request, TokenEvent
 from loadtest.bench.schemas import SCHEMAS
 from serve_app.api.conversation import chat_prompt
 from serve_app.api.grammars import reply_grammar

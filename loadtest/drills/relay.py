@@ -12,9 +12,9 @@ import psutil
 from deployments.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
-from gemma_engine.card import ModelCard
-from gemma_engine.spec import EngineStats, Request, Sampling, TokenEvent
-from gemma_engine.text import byte_tokenizer
+from gemma_engine.core.card import ModelCard
+from gemma_engine.models import FAMILIES
+from gemma_engine.types import EngineStats, Request, Sampling, TokenEvent
 from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session
 from serve_app.app import assemble
@@ -23,7 +23,9 @@ STEP_S, REPLY_TOKENS = 0.05, 200
 
 
 class IdleEngine:
-    card = ModelCard(byte_tokenizer(), 512, 4096, Sampling(), frozenset(), "q8", "none", "idle")
+    card = ModelCard(
+        FAMILIES["gemma3"].byte_tokenizer(), 512, 4096, Sampling(), frozenset(), "q8", "none", "idle"
+    )
     stats, progress = EngineStats(0, 0, 0, 0, 0), 0
 
     def __init__(self, _: ModelSettings) -> None:

@@ -16,10 +16,10 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-from gemma_engine.checkpoints import open_checkpoint
-from gemma_engine.cores import usable_cores
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels import measure_limits
+from gemma_engine.loading import open_checkpoint
+from gemma_engine.system.cores import usable_cores
 from loadtest.race import RaceError
 from loadtest.race.contenders import CONTENDERS, FULL_HEAD, LLAMA, OURS, Programs, started
 from loadtest.race.heats import Heat, run_heat, schedule

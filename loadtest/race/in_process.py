@@ -11,12 +11,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import gemma_engine
-from gemma_engine.spec import Request
+from gemma_engine.types import Request
 from loadtest.race.client import Reply
 from loadtest.race.rows import SAMPLING
 
 if TYPE_CHECKING:
-    from gemma_engine.engine import Engine
+    from gemma_engine.core.engine import Engine
 
 
 def generate_together(engine: "Engine", prompts: list[list[int]], max_tokens: int) -> list[Reply]:

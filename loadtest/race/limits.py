@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gemma_engine.spec import ModelConfig
+from gemma_engine.types import ModelConfig
 from loadtest.race.rows import Q4_270M, Row
 
 Q8_BYTES, Q4_BYTES = 34 / 32, 18 / 32  # for each weight, its block's scale included
@@ -17,35 +17,32 @@ class Work:
 
 def least_work(config: ModelConfig, row: Row, screened_head: bool) -> Work:
     """With all clients in one batch, a shared prefix computed once, and no speculation."""
-    query_width, kv_width = config.heads * config.head_dim, 2 * config.kv_heads * config.head_dim
-    kv_weights = config.width * kv_width
-    other_weights = config.width * (2 * query_width + 3 * config.ffn_width)
-    head_weights = config.width * config.vocab_size
-
     end = row.prompt + row.output - 1  # the last token is drawn but never read
     tokens = row.shared + row.clients * (end - row.shared)
     draws = row.clients * row.output
-    multiply_adds = draws * head_weights + config.layers * tokens * kv_weights
-    keys_read = 0
-    for layer in range(config.layers):
-        reach = config.window if layer in config.local_layers else end
-        if layer < config.layers - 1:
+    head_weights = config.width * config.vocab_size
+    multiply_adds, layer_weights, cache_bytes = draws * head_weights, 0, 0
+    for layer, spec in enumerate(config.layers, 1):
+        query_width, kv_width = spec.heads * spec.head_dim, 2 * spec.kv_heads * spec.head_dim
+        kv_weights = config.width * kv_width
+        other_weights = config.width * (2 * query_width + 3 * spec.ffn_width)
+        reach = spec.window or end
+        if layer < len(config.layers):
             queries = tokens
             pairs = _keys_seen(0, row.shared, reach) + row.clients * _keys_seen(row.shared, end, reach)
         else:  # past its keys and values, the last layer matters only where a token is drawn
             queries, pairs = draws, row.clients * _keys_seen(row.prompt - 1, end, reach)
-        multiply_adds += queries * other_weights + pairs * 2 * query_width
+        multiply_adds += tokens * kv_weights + queries * other_weights + pairs * 2 * query_width
+        layer_weights += kv_weights + other_weights
         for position in range(row.prompt, end):
             seen = min(position + 1, reach)
             own = min(position + 1 - row.shared, seen)
-            keys_read += seen - own + row.clients * own
+            cache_bytes += (seen - own + row.clients * own) * kv_width * CACHE_BYTES
 
-    layer_bytes = (
-        config.layers * (kv_weights + other_weights) * (Q4_BYTES if row.model == Q4_270M else Q8_BYTES)
-    )
+    layer_bytes = layer_weights * (Q4_BYTES if row.model == Q4_270M else Q8_BYTES)
     head_bytes = head_weights * (Q4_BYTES if screened_head else Q8_BYTES)
     # One pass over the weights for the prompts and the first token, and one for each token after it.
-    return Work(row.output * (layer_bytes + head_bytes) + keys_read * kv_width * CACHE_BYTES, multiply_adds)
+    return Work(row.output * (layer_bytes + head_bytes) + cache_bytes, multiply_adds)
 
 
 def _keys_seen(start: int, end: int, reach: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from gemma_engine.spec import ModelConfig
+from gemma_engine.types import ModelConfig
 from loadtest.race.contenders import CONTENDERS, FULL_HEAD, IN_PROCESS, LLAMA, OURS
 from loadtest.race.heats import Heat
 from loadtest.race.limits import least_work

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from gemma_engine.spec import Sampling
+from gemma_engine.types import Sampling
 
 SAMPLING = Sampling(temperature=1.0, top_k=64, top_p=0.95)
 BOS = 2  # sent by the client, so that no server adds one and all see the same tokens

@@ -6,11 +6,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from gemma_engine import spec
-from gemma_engine.card import ModelCard
+from gemma_engine import types
+from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import TokenEvent
 from gemma_engine.text import Tokenizer
+from gemma_engine.types import TokenEvent
 from serve_app.api import tools
 from serve_app.api.body import documented, off_loop, read_body
 from serve_app.api.choice import Choice
@@ -62,7 +62,7 @@ def _choices(card: ModelCard, body: ChatBody, client: bytes) -> list[Choice]:
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, request: spec.Request, tokenizer: Tokenizer, body: ChatBody) -> None:
+    def __init__(self, index: int, request: types.Request, tokenizer: Tokenizer, body: ChatBody) -> None:
         super().__init__(index, request, tokenizer, body)
         self._role = {"role": "assistant"}  # sent once
         self._logprobs: list[dict[str, Any]] = []
@@ -91,7 +91,7 @@ class ChatChoice(Choice):
 
 
 class ToolChoice(ChatChoice):
-    def __init__(self, index: int, request: spec.Request, tokenizer: Tokenizer, body: ChatBody) -> None:
+    def __init__(self, index: int, request: types.Request, tokenizer: Tokenizer, body: ChatBody) -> None:
         super().__init__(index, request, tokenizer, body)
         self._reader = tools.CallReader(calls_only_at_start=is_structured(body))
 

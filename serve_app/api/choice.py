@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from gemma_engine.spec import Column, FinishReason, Request, TokenEvent
 from gemma_engine.text import Tokenizer, Transcript
+from gemma_engine.types import Column, FinishReason, Request, TokenEvent
 from serve_app.api.errors import ApiError
 from serve_app.api.lens.columns import render_column
 from serve_app.api.schemas import GenerationBody

@@ -5,11 +5,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from gemma_engine import spec
-from gemma_engine.card import ModelCard
+from gemma_engine import types
+from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import TokenEvent
 from gemma_engine.text import Prompt, Tokenizer
+from gemma_engine.types import TokenEvent
 from serve_app.api.body import documented, off_loop, read_body
 from serve_app.api.choice import Choice
 from serve_app.api.grammars import is_structured, reply_grammar
@@ -70,7 +70,7 @@ def _choices(card: ModelCard, body: CompletionBody, client: bytes) -> list[Choic
 
 class CompletionChoice(Choice):
     def __init__(
-        self, index: int, request: spec.Request, tokenizer: Tokenizer, body: CompletionBody, supplied: int
+        self, index: int, request: types.Request, tokenizer: Tokenizer, body: CompletionBody, supplied: int
     ) -> None:
         super().__init__(index, request, tokenizer, body)
         sent, self._supplied = body.prompt[index // body.n], supplied

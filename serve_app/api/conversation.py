@@ -3,7 +3,7 @@
 import json
 from itertools import groupby
 
-from gemma_engine.card import ModelCard
+from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Message
 from serve_app.api import tools

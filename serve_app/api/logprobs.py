@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gemma_engine.spec import Logprob
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.tokenizer import utf8_decoder
+from gemma_engine.types import Logprob
 
 
 class LogprobTable:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from gemma_engine.card import ModelCard
+from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import Guidance, Penalties, Request, Sampling
+from gemma_engine.types import Guidance, Penalties, Request, Sampling
 from serve_app.api.lens.fields import check_cells, interventions_for, longest_reply, watches_for
 from serve_app.api.schemas import GenerationBody
 

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.router.jobs import Ticket
 from deployments.router.pool import ModelPool
-from gemma_engine.spec import Request
+from gemma_engine.types import Request
 
 
 class RunningResponse(Response, ABC):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from gemma_engine.errors import RequestError
-from gemma_engine.spec import MAX_INTERVENTIONS
+from gemma_engine.types import MAX_INTERVENTIONS
 
 MAX_PROMPTS = 2048  # times n
 MAX_N = 128

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pydantic_core import to_json
 from tqdm import tqdm
 
-from gemma_engine.spec import EngineOptions
+from gemma_engine.types import EngineOptions
 from serve_app.cli.console import read_user_text
 from serve_app.cli.flags import add_model, add_precision
 

@@ -5,7 +5,7 @@ import os
 import sysconfig
 
 from deployments.environment import quiet_environment
-from gemma_engine.paths import cache_dir
+from gemma_engine.system.paths import cache_dir
 from serve_app.cli.console import UsageError
 
 

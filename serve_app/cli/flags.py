@@ -4,7 +4,7 @@ import argparse
 
 from pydantic import ByteSize, TypeAdapter
 
-from gemma_engine.spec import PRECISIONS
+from gemma_engine.types import PRECISIONS
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

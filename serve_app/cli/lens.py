@@ -6,10 +6,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from deployments.settings import ModelSettings
-from gemma_engine.checkpoints import fetch, load_weights, open_checkpoint
-from gemma_engine.readouts.lens.file import check_shapes, write_lens
-from gemma_engine.readouts.lens.layers import band
-from gemma_engine.readouts.lens.published import fetch_lens, published_source, read_published
+from gemma_engine.lens.band import band
+from gemma_engine.lens.file import check_shapes, write_lens
+from gemma_engine.lens.published import fetch_lens, published_source, read_published
+from gemma_engine.loading import fetch, load_weights, open_checkpoint
 from serve_app.cli.console import UsageError, read_user_text, say
 from serve_app.cli.flags import add_model, count
 
@@ -48,11 +48,11 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 
 def run_fit(args: argparse.Namespace) -> None:
-    from gemma_engine.readouts.lens.fit import Fit, cut_texts  # imports JAX
+    from gemma_engine.lens.fit import Fit, cut_texts  # imports JAX
 
     output, corpus = _new_file(args.output), read_user_text(args.text)
     checkpoint = open_checkpoint(fetch(args.model))
-    last = checkpoint.config.layers - 2
+    last = len(checkpoint.config.layers) - 2
     first = min(band(checkpoint.config)[0], last) if args.first_layer is None else args.first_layer
     if not 0 <= first <= last:
         raise UsageError(f"--first-layer must be from 0 to {last} for this model, not {first}")
@@ -61,7 +61,7 @@ def run_fit(args: argparse.Namespace) -> None:
     say(f"Fitting layers {first} to {last} on {len(texts)} texts. If it stops, the same command resumes.")
 
     progress_file = output.with_name(output.name + ".partial")
-    fit = Fit(checkpoint.config, weights, texts, first, progress_file)
+    fit = Fit(checkpoint.architecture, weights, texts, first, progress_file)
     with tqdm(total=fit.total, initial=fit.done, unit="pass", smoothing=0.05, mininterval=1) as bar:
         matrices = fit.run(bar.update)
     write_lens(output, matrices, checkpoint, ModelSettings(model=args.model).served_name, len(texts))

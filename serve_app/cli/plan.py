@@ -10,11 +10,12 @@ import yaml
 
 from deployments.settings import ModelSettings
 from deployments.sizing import NodePlan, known_shape, plan_node
-from gemma_engine.checkpoints import fetch, open_checkpoint
+from gemma_engine.cache.layout import TYPICAL_TOKENS
 from gemma_engine.errors import ModelError
-from gemma_engine.memory import GIB, TYPICAL_TOKENS
-from gemma_engine.spec import PRECISIONS
-from gemma_engine.variants import GEMMA_SIZES
+from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.models import PRESETS
+from gemma_engine.system.memory import GIB
+from gemma_engine.types import PRECISIONS
 from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_model, add_precision, count, size
 from serve_app.cli.launch import BUILDER
@@ -73,7 +74,7 @@ def _plan(model: ModelSettings, args: argparse.Namespace) -> NodePlan | ModelErr
 
 def _nearest_choices(model: ModelSettings, args: argparse.Namespace) -> Iterator[str]:
     """The first that fits of each kind of change: a shorter context, a lower precision, a smaller size."""
-    sizes = list(GEMMA_SIZES)
+    sizes = list(PRESETS)
     smaller = sizes[: sizes.index(model.model.lower())] if model.model.lower() in sizes else []
     lower = PRECISIONS[1 if model.precision == "auto" else PRECISIONS.index(model.precision) + 1 :]
     kinds: list[list[dict[str, Any]]] = [

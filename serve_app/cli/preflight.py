@@ -5,12 +5,12 @@ import errno
 from deployments.router.listener import bind
 from deployments.settings import Address, ModelSettings, Settings
 from deployments.sizing import pinned, plan_replica
-from gemma_engine.checkpoints import fetch, open_checkpoint
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
-from gemma_engine.memory import available_memory
+from gemma_engine.lens.file import open_lens
+from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.readouts.codes import find_codes, read_trained_head
-from gemma_engine.readouts.lens.file import open_lens
+from gemma_engine.system.memory import available_memory
 from gemma_engine.text import Message, Tokenizer
 from serve_app.api.auth import is_loopback, read_keys
 from serve_app.cli.console import UsageError, say

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from deployments.local_cluster import LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
-from gemma_engine.spec import PRECISIONS
+from gemma_engine.types import PRECISIONS
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.console import UsageError, say
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy

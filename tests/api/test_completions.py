@@ -1,6 +1,6 @@
 import pytest
 
-from gemma_engine.spec import Logprob, Sampling
+from gemma_engine.types import Logprob, Sampling
 from serve_app.api.logprobs import LogprobTable
 from tests.fake_engine import BOS, EOS, TOKENIZER
 

@@ -11,12 +11,12 @@ import pytest
 from pydantic import UUID4, BaseModel
 
 from gemma_engine import Engine
-from gemma_engine import engine as engine_module
-from gemma_engine.spec import Request
+from gemma_engine.types import Request
 from loadtest.bench.schemas import SCHEMAS, Owner, Person, record
 from tests.api.client import serving
-from tests.engine.running import run
+from tests.api.conftest import engine as engine_module
 from tests.fake_engine import fake_pool
+from tests.gemma_engine.running import run
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]

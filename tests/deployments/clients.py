@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gemma_engine.spec import Request
+from gemma_engine.types import Request
 from tests.fake_engine import FakeEngine
 
 

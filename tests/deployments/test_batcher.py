@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from deployments.router.batcher import Batcher, BatchLimits
 from deployments.router.jobs import Ticket
-from gemma_engine.spec import Request
+from gemma_engine.types import Request
 
 LIMITS = BatchLimits(size=3, wait_s=10, tokens=100)
 

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from deployments.core_claims import pin_thread
-from tests.engine.test_memory import V2, write_tree
+from tests.gemma_engine.system.test_limits import V2, write_tree
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from deployments.engine_thread import EngineThread
 from deployments.router.serve_link import _read_message
 from deployments.settings import ModelSettings
 from gemma_engine.errors import ModelError
-from gemma_engine.spec import Request
+from gemma_engine.types import Request
 from tests.fake_engine import FakeEngine, until
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from deployments.router import roster, worker
 from deployments.router.errors import CrashLoopError, UnavailableError
-from gemma_engine.spec import Request
+from gemma_engine.types import Request
 from tests.deployments.clients import held_engine, names, request, run, tokens_of
 from tests.fake_engine import FakeEngine, FakeReplica, fake_pool, until
 

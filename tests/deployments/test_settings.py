@@ -6,7 +6,7 @@ from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 
 from deployments import sizing
 from deployments.settings import ModelSettings, Settings
-from gemma_engine.spec import EngineOptions
+from gemma_engine.types import EngineOptions
 from serve_app.app import build
 
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from gemma_engine.checkpoints import fetch
 from gemma_engine.errors import ModelError
+from gemma_engine.loading import fetch
 from loadtest.drills.service import serve_replicas
 from tests.e2e.server import Server
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gemma_engine.spec import ModelConfig, Rope
+from gemma_engine.types import LayerSpec, ModelConfig, Rope
 from loadtest.race import RaceError
 from loadtest.race.client import Reply, read_reply
 from loadtest.race.contenders import IN_PROCESS, LLAMA, OURS, Launch, Programs, started
@@ -21,10 +21,8 @@ from loadtest.race.rows import Q4_270M, Q8_270M, ROWS, Row, select_rows
 from tests.fake_engine import FakeEngine
 
 # A layer has 32 * 64 = 2,048 key and value weights and 32 * (2 * 64 + 3 * 96) = 13,312 others.
-CONFIG = ModelConfig(
-    "gemma3", vocab_size=100, layers=2, width=32, ffn_width=96, heads=2, kv_heads=1, head_dim=32,
-    context=64, query_scale=1, rope=Rope(1e4), local_layers=(0,), window=3,
-)  # fmt: skip
+GLOBAL = LayerSpec(heads=2, kv_heads=1, head_dim=32, ffn_width=96, query_scale=1, rope=Rope(1e4))
+CONFIG = ModelConfig("gemma3", 100, width=32, context=64, layers=(replace(GLOBAL, window=3), GLOBAL))
 ROW = Row("small", Q8_270M, clients=2, shared=2, own=2, output=2, target=2.0)
 
 

@@ -12,7 +12,7 @@ from pydantic import Field
 from starlette.types import Send
 
 from deployments.router.pool import ModelPool
-from gemma_engine import spec
+from gemma_engine import types
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Message
 from serve_app.api.body import off_loop
@@ -104,15 +104,15 @@ async def decide(
             f"the state times the questions is over the limit of {MAX_CHARACTERS:,} characters", "questions"
         )
 
-    def ask(question: Question, order: int) -> spec.Request:
+    def ask(question: Question, order: int) -> types.Request:
         text = write_prompt(state, question.instructions, question.options[::order], card.codes)
         check_length(card, len(text), question.param)
-        sequence = spec.Request(
+        sequence = types.Request(
             id=uuid.uuid4().hex,
             prompt=card.tokenizer.encode_chat([Message("user", text)]),
             max_tokens=0,
             cache_scope=cache_scope(request.state.client, body.cache_salt),
-            question=spec.Question(len(question.options), body.code_mass),
+            question=types.Question(len(question.options), body.code_mass),
         )
         try:
             card.check(sequence)
@@ -129,7 +129,7 @@ class _Decisions(RunningResponse):
         self,
         pool: ModelPool,
         body: DecisionBody,
-        sequences: list[spec.Request],
+        sequences: list[types.Request],
         orders: Sequence[int],
         render: Callable[[Outcome], dict[str, Any]],
     ) -> None:
@@ -139,7 +139,7 @@ class _Decisions(RunningResponse):
         self._render = render
 
     async def _answer(self, send: Send) -> None:
-        decisions: dict[int, spec.Decision] = {}
+        decisions: dict[int, types.Decision] = {}
         cached = 0
         with self._submit(self._sequences) as ticket:
             while len(decisions) < len(self._sequences):
@@ -157,7 +157,7 @@ class _Decisions(RunningResponse):
             send, {"model": self._pool.name, "system_fingerprint": ticket.fingerprint} | self._render(outcome)
         )
 
-    def _average(self, decisions: list[spec.Decision]) -> Answer:
+    def _average(self, decisions: list[types.Decision]) -> Answer:
         in_order = [each.probabilities[::order] for each, order in zip(decisions, self._orders, strict=True)]
         masses = [each.code_mass for each in decisions if each.code_mass is not None]
         return Answer(np.mean(in_order, axis=0).tolist(), sum(masses) / len(masses) if masses else None)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gemma_engine.spec import Column
 from gemma_engine.text import Tokenizer
+from gemma_engine.types import Column
 from serve_app.api.logprobs import spell
 
 

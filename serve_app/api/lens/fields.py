@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from gemma_engine import spec
-from gemma_engine.card import LensCard, ModelCard
+from gemma_engine import types
+from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.readouts.lens.layers import layers_to_edit, layers_to_watch
-from gemma_engine.readouts.lens.words import single_token_forms
-from gemma_engine.spec import Watch
+from gemma_engine.lens.band import layers_to_edit, layers_to_watch
+from gemma_engine.lens.card import LensCard
+from gemma_engine.lens.words import single_token_forms
+from gemma_engine.types import Watch
 from serve_app.api.schemas import Intervention, Lens, LensType
 
 MAX_CELLS = 32_768  # in one HTTP request: each takes up to 5 kB until it is sent
@@ -25,7 +26,7 @@ def watches_for(card: ModelCard, asked: Lens, prompts: Sequence[Sequence[int]]) 
     return [Watch(layers, first, jacobian, asked.top_k, pinned, asked.words_only) for first in firsts]
 
 
-def interventions_for(card: ModelCard, asked: Sequence[Intervention]) -> tuple[spec.Intervention, ...]:
+def interventions_for(card: ModelCard, asked: Sequence[Intervention]) -> tuple[types.Intervention, ...]:
     return tuple(_intervention(card, each, f"interventions[{index}]") for index, each in enumerate(asked))
 
 
@@ -38,7 +39,7 @@ def longest_reply(watches: Sequence[Watch], prompts: Sequence[Sequence[int]], n:
     return (columns - before) // len(prompts)
 
 
-def check_cells(requests: Sequence[spec.Request]) -> None:
+def check_cells(requests: Sequence[types.Request]) -> None:
     cells = sum(
         len(each.watch.layers) * (len(each.prompt) - each.watch.first_position + max(0, each.max_tokens - 1))
         for each in requests
@@ -53,7 +54,7 @@ def check_cells(requests: Sequence[spec.Request]) -> None:
         )
 
 
-def _intervention(card: ModelCard, asked: Intervention, param: str) -> spec.Intervention:
+def _intervention(card: ModelCard, asked: Intervention, param: str) -> types.Intervention:
     lens = card.require_lens("interventions")
     jacobian = _is_jacobian(lens, asked.lens)
     layers = tuple(asked.layers or layers_to_edit(lens, jacobian))
@@ -63,7 +64,7 @@ def _intervention(card: ModelCard, asked: Intervention, param: str) -> spec.Inte
         single_token_forms(card.tokenizer, word, f"{param}.{name}")[0] for name, word in words.items() if word
     )
     alpha = DEFAULT_ALPHA[asked.kind] if asked.alpha is None else asked.alpha
-    return spec.Intervention(asked.kind, tokens, layers, alpha, jacobian)
+    return types.Intervention(asked.kind, tokens, layers, alpha, jacobian)
 
 
 def _is_jacobian(lens: LensCard, asked: LensType | None) -> bool:

@@ -1,0 +1,25 @@
+"""A run of tokens as the cache sees it: how far it has been computed, and what its pages are called."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+from gemma_engine.kernels.layout import PAGE_TOKENS
+
+
+class CachedTokens:
+    def __init__(self, tokens: Iterable[int], output_from: int, scope: bytes | None) -> None:
+        """Pages are shared only within one `scope`. With None, its tokens do not tell what they hold."""
+        self.tokens = array("i", tokens)
+        self.output_from = output_from  # the first position whose output is still wanted, so no hit passes it
+        self.computed = 0  # tokens whose keys and values are in the cache
+        self.shares_pages = scope is not None
+        self._keys = [hashlib.blake2b(scope or b"").digest()]
+
+    def page_key(self, index: int) -> bytes:
+        """Names a full page by all the tokens up to its end, on which its keys and values depend."""
+        while len(self._keys) <= index + 1:
+            start = (len(self._keys) - 1) * PAGE_TOKENS
+            content = self.tokens[start : start + PAGE_TOKENS].tobytes()
+            self._keys.append(hashlib.blake2b(self._keys[-1] + content, digest_size=16).digest())
+        return self._keys[index + 1]

@@ -1,0 +1,1 @@
+"""The engine and its step: schedule, run, read, update. `card` and `generation` need no JAX."""

@@ -1,0 +1,84 @@
+"""What a loaded model tells its callers, and which requests it can run. Can be pickled, and needs no JAX."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemma_engine.errors import RequestError
+from gemma_engine.lens.card import LensCard
+from gemma_engine.text import Tokenizer
+from gemma_engine.types import Precision, Request, Sampling
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """All that a caller must know of a loaded model to build requests and read replies."""
+
+    tokenizer: Tokenizer
+    vocab_size: int
+    context: int  # prompt plus reply; one sequence of this length always fits the cache
+    sampling: Sampling  # the model's own defaults
+    stop_tokens: frozenset[int]
+    precision: Precision
+    kernels: str  # the instruction set in use, or "reference"
+    fingerprint: str
+    codes: tuple[str, ...] = ()  # what a question's options are called, in order
+    question_context: int | None = None  # where a trained decision head reads less than `context`
+    lens: LensCard | None = None  # None where introspection is switched off
+
+    def check_prompt(self, prompt: tuple[int, ...], max_tokens: int, param: str = "prompt") -> None:
+        """Raise `RequestError` unless this prompt, and a reply of that length, can be run."""
+        if not prompt:
+            raise RequestError(f"the {param} has no tokens", param)
+        if max_tokens < 0:
+            raise RequestError(f"max_tokens must be 0 or more, not {max_tokens}", "max_tokens")
+        if len(prompt) + max_tokens > self.context:
+            raise RequestError(
+                f"the context holds {self.context} tokens, but the request needs "
+                f"{len(prompt) + max_tokens}: {len(prompt)} for the prompt and {max_tokens} for the reply",
+                param,
+                "context_length_exceeded",
+            )
+        self.check_tokens(prompt, param)
+
+    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})", param
+                )
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` unless this model can run the request."""
+        self.check_prompt(request.prompt + request.generated, request.max_tokens - len(request.generated))
+        self.check_tokens([token for token, _ in request.logit_bias], "logit_bias")
+        if request.guidance:
+            self.check_prompt(request.guidance.negative_prompt, request.max_tokens, "negative_prompt")
+        if request.question:
+            self._check_question(request.question.options, len(request.prompt))
+        self._check_lens(request)
+        if request.grammar and not self.stop_tokens:
+            raise RequestError("this model has no stop token, so it cannot end a structured reply")
+        for name in ("ignore_eos", "min_tokens"):
+            if request.grammar and getattr(request, name):
+                raise RequestError(f"{name} cannot be combined with structured output or tools", name)
+
+    def _check_question(self, options: int, tokens: int) -> None:
+        if not 2 <= options <= len(self.codes):
+            raise RequestError(f"a question takes 2 to {len(self.codes)} options here, not {options}")
+        if self.question_context and tokens > self.question_context:
+            message = f"the decision head reads {self.question_context} tokens, but the prompt has {tokens}"
+            raise RequestError(message, code="context_length_exceeded")
+
+    def require_lens(self, param: str) -> LensCard:
+        if not self.lens:
+            message = f"the operator has switched introspection off for this model: leave out {param}"
+            raise RequestError(message, param, "introspection_disabled")
+        return self.lens
+
+    def _check_lens(self, request: Request) -> None:
+        if watch := request.watch:
+            self.require_lens("lens").check_watch(watch)
+            self.check_tokens([token for forms in watch.pinned for token in forms], "lens")
+        if interventions := request.interventions:
+            self.require_lens("interventions").check_interventions(interventions)
+            self.check_tokens([token for each in interventions for token in each.tokens], "interventions")

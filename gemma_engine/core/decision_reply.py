@@ -1,0 +1,25 @@
+"""The reply to a question: a decision at the end of its prompt. Nothing is generated."""
+
+from gemma_engine.core.reply import Reply
+from gemma_engine.execution.head import LogitsRequest
+from gemma_engine.readouts.codes import CodeHead
+from gemma_engine.readouts.decision import decide
+from gemma_engine.sampling import Scores
+from gemma_engine.types import Chunk, Request
+
+
+class DecisionReply(Reply):
+    def __init__(self, request: Request, head: CodeHead) -> None:
+        super().__init__(request, frozenset())
+        assert request.question
+        self._question = request.question
+        self._head = head
+
+    def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
+        return LogitsRequest("all" if self._question.reports_code_mass else "none")
+
+    def read(self, chunk: Chunk, position: int, scores: Scores) -> None:
+        if decision := decide(self._question, self._head, scores):
+            self._event.decision, self._event.finish_reason = decision, "stop"
+        else:
+            self._fail(f"the model's logits at position {position} are not finite")

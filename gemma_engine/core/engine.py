@@ -1,0 +1,176 @@
+"""The engine: requests go in, and each `step` moves all of them forward."""
+
+from __future__ import annotations
+
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, overload
+
+import numpy as np
+
+from gemma_engine import speculation
+from gemma_engine.cache.manager import CacheManager
+from gemma_engine.core.decision_reply import DecisionReply
+from gemma_engine.core.generation import Generation, generate
+from gemma_engine.core.guided_reply import GuidedReply
+from gemma_engine.core.loaded_model import LoadedModel, load_model
+from gemma_engine.core.reply import Reply, StepResult
+from gemma_engine.core.scheduler import Scheduler
+from gemma_engine.errors import RequestError
+from gemma_engine.sampling.constraint import Constraint
+from gemma_engine.types import Chunk, EngineOptions, EngineStats, Request, SequenceId, StepPlan, TokenEvent
+
+
+class Engine:
+    """Use `Engine.load`, and then one thread at a time."""
+
+    def __init__(self, model: LoadedModel, options: EngineOptions) -> None:
+        self.card = model.card
+        self._model = model
+        self._speculates = options.speculation
+        self._cache = CacheManager(model.layout, options.step_tokens, options.prefix_cache)
+        self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens)
+        self._replies: dict[str, Reply] = {}
+        # Apart, so that no grammar queues behind a large model's edits, which take seconds.
+        self._grammar_threads, self._edit_thread = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._preparing: dict[str, Future[None]] = {}
+
+    @classmethod
+    def load(cls, model: str, **options: Any) -> Engine:
+        """`model` is anything that `--model` takes, and `options` are the fields of `EngineOptions`."""
+        chosen = EngineOptions(**options)
+        return cls(load_model(str(model), chosen), chosen)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._replies)
+
+    @property
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting) + len(self._preparing),
+            pages=self._cache.pages,
+            free_pages=self._cache.free_pages,
+            preemptions=self._scheduler.preemptions,
+        )
+
+    @property
+    def progress(self) -> int:
+        """Changes all through a step, however long, unless it hangs. Any thread may read this one."""
+        return self._model.ops.progress()
+
+    def add(self, request: Request) -> None:
+        if request.id in self._replies:
+            raise RequestError(f"request {request.id!r} is already running")
+        self.card.check(request)
+        reply = self._replies[request.id] = self._reply_to(request)
+        if request.grammar or request.interventions:
+            threads = self._edit_thread if request.interventions else self._grammar_threads
+            self._preparing[request.id] = threads.submit(self._prepare, reply)
+        else:
+            self._schedule(reply)
+
+    def abort(self, request_id: str) -> None:
+        reply = self._replies.pop(request_id, None)
+        if preparation := self._preparing.pop(request_id, None):
+            preparation.cancel()
+        elif reply:
+            for id in reply.scheduled:
+                self._scheduler.remove(id)
+
+    def step(self) -> list[TokenEvent]:
+        """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
+        if self._preparing:
+            self._schedule_prepared()
+        plan = self._scheduler.schedule(self._drafts() if self._speculates else {})
+        if not plan:
+            return []
+        results = self._read(plan, self._run(plan))
+        self._update(plan, results)
+        return [result.event for result in results if result.event]
+
+    def run_until_idle(self) -> dict[str, TokenEvent]:
+        """Gives each request's events, joined into one."""
+        joined: dict[str, TokenEvent] = {}
+        while self.busy:
+            for event in self.step():
+                if (first := joined.setdefault(event.request_id, event)) is not event:
+                    first.extend(event)
+        return joined
+
+    def _reply_to(self, request: Request) -> Reply:
+        if request.question:
+            return DecisionReply(request, self._model.code_head)
+        return (GuidedReply if request.guidance else Reply)(request, self.card.stop_tokens)
+
+    def _prepare(self, reply: Reply) -> None:
+        """What may take seconds, on another thread, so that no step waits for it."""
+        request, model = reply.request, self._model
+        if request.grammar:
+            reply.constraint = Constraint(model.grammar_vocabulary, request.grammar, request.generated)
+        if reply.probe:
+            reply.probe.edits = model.editor.edits(request.interventions)
+
+    def _schedule(self, reply: Reply) -> None:
+        for sequence in reply.first_sequences():
+            self._scheduler.add(sequence)
+
+    def _schedule_prepared(self) -> None:
+        if len(self._preparing) == len(self._replies):  # nothing else to do
+            wait(self._preparing.values(), timeout=0.01, return_when=FIRST_COMPLETED)
+        for request_id in [id for id, preparation in self._preparing.items() if preparation.done()]:
+            self._preparing.pop(request_id).result()
+            self._schedule(self._replies[request_id])
+
+    def _drafts(self) -> dict[SequenceId, list[int]]:
+        running = self._scheduler.running
+        spare = speculation.SPARE_ROWS // max(1, len(self._replies), len(running)) - 1
+        return {
+            sequence.id: speculation.draft(sequence.tokens, limit)
+            for sequence in running
+            if sequence.is_decoding
+            and (limit := min(spare, self._replies[sequence.id.request].most_drafts)) > 0
+        }
+
+    def _run(self, plan: StepPlan) -> np.ndarray:
+        """Gives the head's input for each wanted output."""
+        probed = [(chunk, probe) for chunk in plan if (probe := self._replies[chunk.sequence.request].probe)]
+        hooks = {chunk.sequence: probe.hooks(chunk) for chunk, probe in probed}
+        hidden, captured = self._model.runner.run(plan, hooks)
+        if len(captured):
+            self._model.lens.read(probed, captured)
+        return hidden
+
+    def _read(self, plan: StepPlan, hidden: np.ndarray) -> list[StepResult]:
+        chunks: dict[Reply, list[Chunk]] = {}
+        rows = []
+        for chunk in plan:
+            reply = self._replies[chunk.sequence.request]
+            chunks.setdefault(reply, []).append(chunk)
+            rows += [(reply, chunk, position) for position in chunk.outputs]
+        wanted = [reply.logits_for(chunk, position) for reply, chunk, position in rows]
+        for (reply, chunk, position), scores in zip(
+            rows, self._model.head.score(hidden, wanted), strict=True
+        ):
+            reply.read(chunk, position, scores)
+        return [reply.end_step(own) for reply, own in chunks.items()]
+
+    def _update(self, plan: StepPlan, results: list[StepResult]) -> None:
+        self._scheduler.update(plan, {id: new for result in results for id, new in result.new_tokens.items()})
+        for event, _, leaving, joining in results:
+            for id in leaving:
+                self._scheduler.remove(id)
+            for sequence in joining:
+                self._scheduler.add(sequence)
+            if event and event.finish_reason:
+                self.abort(event.request_id)
+
+    @overload
+    def generate(self, prompts: str, **settings: Any) -> Generation: ...
+    @overload
+    def generate(self, prompts: list[str], **settings: Any) -> list[Generation]: ...
+    def generate(self, prompts: str | list[str], **settings: Any) -> Generation | list[Generation]:
+        """Continue one prompt, or many as a batch. `generation.generate` lists the settings."""
+        if isinstance(prompts, str):
+            return generate(self, [prompts], **settings)[0]
+        return generate(self, prompts, **settings)

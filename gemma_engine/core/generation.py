@@ -1,0 +1,86 @@
+"""Text in, text out, for Python callers."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from gemma_engine.core.card import ModelCard
+from gemma_engine.errors import RequestError
+from gemma_engine.text import Message, Transcript
+from gemma_engine.types import FinishReason, Request, TokenEvent
+
+
+class Stepper(Protocol):
+    """As much of `Engine` as generating needs."""
+
+    card: ModelCard
+
+    @property
+    def busy(self) -> bool: ...
+    def add(self, request: Request) -> None: ...
+    def abort(self, request_id: str) -> None: ...
+    def step(self) -> list[TokenEvent]: ...
+
+
+@dataclass
+class Generation:
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: str | None = None  # set when `finish_reason` is "error"
+    time_to_first_token: float = 0.0  # seconds from the call
+    tokens_per_second: float = 0.0  # after the first token
+
+
+def generate(
+    engine: Stepper,
+    prompts: list[str],
+    *,
+    chat: bool = False,
+    max_tokens: int = 128,
+    stop: str | Sequence[str] = (),
+    seed: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> list[Generation]:
+    """With `chat`, each prompt is a user's message. Sampling that is left out is the model's own."""
+    if engine.busy:
+        raise RequestError("generate needs an idle engine: it would swallow the events of other requests")
+    tokenizer = engine.card.tokenizer
+    given: dict = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    sampling = replace(engine.card.sampling, **{k: v for k, v in given.items() if v is not None})
+    stops = [stop] if isinstance(stop, str) else stop
+    transcripts = {str(index): Transcript(tokenizer, stops) for index in range(len(prompts))}
+    results = {id: Generation(tokens=transcript.tokens) for id, transcript in transcripts.items()}
+    started = time.perf_counter()
+    try:
+        for id, text in zip(results, prompts, strict=True):
+            prompt = (
+                tokenizer.encode_chat([Message("user", text)]) if chat else tokenizer.encode_prompt(text)[0]
+            )
+            engine.add(
+                Request(id, prompt, max_tokens, sampling, secrets.randbits(63) if seed is None else seed)
+            )
+        while engine.busy:
+            for event in engine.step():
+                result = results[event.request_id]
+                _record(result, transcripts[event.request_id], event, time.perf_counter() - started)
+                if result.finish_reason:
+                    engine.abort(event.request_id)
+    finally:
+        for id in results:
+            engine.abort(id)
+    return list(results.values())
+
+
+def _record(result: Generation, transcript: Transcript, event: TokenEvent, elapsed: float) -> None:
+    is_first = not result.tokens
+    result.text += transcript.read(event)
+    result.finish_reason, result.error = transcript.finish_reason, event.error
+    if is_first:
+        result.time_to_first_token = elapsed
+    else:
+        result.tokens_per_second = (len(result.tokens) - 1) / (elapsed - result.time_to_first_token)

@@ -1,0 +1,112 @@
+"""From a model's name to compiled programs. Whatever can be refused is refused before weights are read."""
+
+import hashlib
+import logging
+import os
+from typing import NamedTuple
+
+import jax
+import llguidance
+import numpy as np
+
+from gemma_engine import __version__, kernels
+from gemma_engine.cache.layout import CacheLayout
+from gemma_engine.core.card import ModelCard
+from gemma_engine.execution.head import Head
+from gemma_engine.execution.runner import ModelRunner
+from gemma_engine.lens.editor import Editor
+from gemma_engine.lens.file import describe_lens, open_lens
+from gemma_engine.lens.jacobians import Jacobians
+from gemma_engine.lens.reader import LensReader
+from gemma_engine.loading import Weights, fetch, load_weights, open_checkpoint
+from gemma_engine.loading.memory_plan import plan_memory
+from gemma_engine.ops import Ops
+from gemma_engine.ops.native import NativeOps
+from gemma_engine.ops.reference import ReferenceOps
+from gemma_engine.readouts.codes import CodeHead, find_codes, read_trained_head
+from gemma_engine.sampling.constraint import grammar_vocabulary
+from gemma_engine.system.cores import physical_cores, usable_cores
+from gemma_engine.types import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+
+class LoadedModel(NamedTuple):
+    card: ModelCard
+    layout: CacheLayout
+    weights: Weights
+    ops: Ops
+    runner: ModelRunner
+    head: Head
+    code_head: CodeHead
+    lens: LensReader
+    editor: Editor
+    grammar_vocabulary: llguidance.LLTokenizer
+
+
+def load_model(model: str, options: EngineOptions) -> LoadedModel:
+    ops = _start_ops(options)
+    checkpoint = open_checkpoint(fetch(model))
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    layout = plan_memory(checkpoint, options).layout
+    if layout.context < (options.max_context or config.context):
+        logger.warning(
+            "Memory allows a context of %d tokens, not the model's %d.", layout.context, config.context
+        )
+    codes = find_codes(tokenizer)
+    trained = read_trained_head(options.decision_head, config, codes) if options.decision_head else None
+    lens_file = open_lens(options.lens, checkpoint) if options.lens else None
+    jacobians = Jacobians(lens_file, config.width) if lens_file else None
+    packed = load_weights(checkpoint, options.precision, physical_cores()[0].numa_node)
+    screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
+
+    # All that could give the same request another answer.
+    identity = (
+        (__version__, np.__version__, llguidance.__version__, ops.name, screened),
+        trained and (trained.weights.tobytes(), trained.temperature),
+        (options.introspection, jacobians and jacobians.digest),
+        (
+            packed.digest,
+            tokenizer.digest,
+            config,
+            layout.context,
+            checkpoint.sampling,
+            sorted(checkpoint.stop_tokens),
+        ),
+    )
+    card = ModelCard(
+        tokenizer=tokenizer,
+        vocab_size=config.vocab_size,
+        context=layout.context,
+        sampling=checkpoint.sampling,
+        stop_tokens=checkpoint.stop_tokens,
+        precision=packed.precision,
+        kernels=ops.name,
+        fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+        codes=tuple(codes),
+        question_context=trained.max_length if trained else None,
+        lens=describe_lens(config, lens_file) if options.introspection else None,
+    )
+    cpu = jax.devices("cpu")[0]
+    with jax.default_device(cpu):
+        arrays = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
+        runner = ModelRunner(checkpoint.architecture, arrays, ops, layout, options)
+        head = Head(checkpoint.architecture, arrays, ops, screened)
+        code_head = trained or CodeHead(list(codes.values()), head.rows(list(codes.values())))
+        lens = LensReader(config, arrays["final_norm"], ops, head, tokenizer, jacobians)
+    editor = Editor(packed.arrays["final_norm"][0], head, jacobians)
+    # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
+    vocabulary = grammar_vocabulary(tokenizer, config.vocab_size, checkpoint.stop_tokens or {0})
+    return LoadedModel(card, layout, packed, ops, runner, head, code_head, lens, editor, vocabulary)
+
+
+def _start_ops(options: EngineOptions) -> Ops:
+    threads = options.threads or usable_cores()
+    # Both settings are read when JAX first computes. If it already has, a step is only a little slower.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    os.environ.setdefault("PJRT_NPROC", str(threads if options.ops == "reference" else 1))
+    if options.ops == "reference":
+        return ReferenceOps()
+    ops = NativeOps(kernels.select_variant())
+    ops.set_threads(threads)
+    return ops

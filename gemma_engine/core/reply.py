@@ -1,0 +1,140 @@
+"""One request inside the engine: turns the scores of its positions into tokens, logprobs and an ending.
+
+A reply changes nothing but itself. It says what a step meant in a `StepResult`, which the engine applies.
+"""
+
+from array import array
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gemma_engine.core.sequence import Sequence, Surcharge
+from gemma_engine.execution.head import LogitsRequest
+from gemma_engine.lens.probe import Probe
+from gemma_engine.sampling import Scores, adjustments, draw, fits_shortlist, uniform
+from gemma_engine.sampling.constraint import Constraint
+from gemma_engine.types import Chunk, Logprob, Request, SequenceId, TokenEvent
+
+
+class StepResult(NamedTuple):
+    event: TokenEvent | None
+    new_tokens: Mapping[SequenceId, list[int]]
+    leaving: tuple[SequenceId, ...] = ()  # the scheduler
+    joining: tuple[Sequence, ...] = ()
+
+
+class Reply:
+    def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
+        self.request = request
+        self.scheduled = [SequenceId(request.id)]  # the sequences that the scheduler should hold
+        self.constraint: Constraint | None = None
+        self._tokens = array("i", request.prompt + request.generated)
+        # An earlier attempt has sent all that it read before its last token.
+        self._unsent_from = len(self._tokens) - 1 if request.generated else 0
+        self.probe = Probe(request, self._unsent_from) if request.watch or request.interventions else None
+        self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
+        self._adjustments = adjustments(request, sorted(self._stop_tokens))
+        self._event = TokenEvent(request.id)
+        self._cached_tokens: int | None = None
+
+    @property
+    def most_drafts(self) -> int:
+        """A grammar's mask is known for the next position only, and a wrong guess's column is dear."""
+        return 0 if self.constraint or self.request.watch else self._remaining - 1
+
+    def first_sequences(self) -> list[Sequence]:
+        """For the scheduler, one for each of `scheduled`."""
+        output_from = self._unsent_from if self.request.prompt_logprobs else len(self._tokens) - 1
+        return [self._sequence(self.scheduled[0], self._tokens, output_from)]
+
+    def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
+        request = self.request
+        if position + 1 < len(request.prompt):
+            return LogitsRequest("all" if request.prompt_logprobs else "none")
+        is_plain = request.logprobs is None and not self._adjustments and fits_shortlist(request.sampling)
+        return LogitsRequest(
+            "best" if is_plain else "all", self.constraint.allowed if self.constraint else None
+        )
+
+    def read(self, chunk: Chunk, position: int, scores: Scores) -> None:
+        """Take the scores that follow `position`. A step's positions come in order."""
+        prompt = self.request.prompt
+        if self._event.finish_reason:
+            return
+        if position + 1 < len(prompt):
+            if self.request.prompt_logprobs and self._check_finite(position, scores):
+                self._event.prompt_logprobs.append(self._logprob(scores, prompt[position + 1]))
+        # A row that was computed from a draft counts only if the draft was right.
+        elif position + 1 == len(self._tokens) and chunk.token_at(position) == self._tokens[-1]:
+            self._read_last(scores)
+
+    def end_step(self, chunks: list[Chunk]) -> StepResult:
+        """Call after reading all its `chunks`. The rest of an event gathers until a token can go with it."""
+        event = self._event
+        if self._cached_tokens is None:  # a sequence's first chunk starts where the prefix cache left off
+            self._cached_tokens = next((chunk.start for chunk in chunks if not chunk.sequence.branch), None)
+        if not (event.tokens or event.finish_reason):
+            return StepResult(None, {})
+        event.cached_tokens = min(self._cached_tokens or 0, len(self.request.prompt))
+        event.columns = self.probe.take_columns() if self.probe else []
+        self._event = TokenEvent(event.request_id)
+        return StepResult(event, dict.fromkeys(self.scheduled, event.tokens))
+
+    @property
+    def _remaining(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - len(self._tokens)
+
+    def _sequence(self, id: SequenceId, tokens: Iterable[int], output_from: int) -> Sequence:
+        request, surcharge = self.request, Surcharge()
+        if (
+            self.probe and request.watch and not id.branch
+        ):  # a watched layer goes through the head, as a token does
+            surcharge = Surcharge(self.probe.next_position, len(request.watch.layers))
+            output_from = min(output_from, surcharge.start)
+        # An edited sequence's keys and values are not those that its tokens name.
+        scope = None if request.interventions else request.cache_scope
+        return Sequence(id, tokens, output_from, request.priority, scope, surcharge)
+
+    def _read_last(self, scores: Scores) -> None:
+        if self.constraint and self.constraint.error:
+            self._fail(f"the grammar could not be applied: {self.constraint.error}")
+        elif self._check_finite(len(self._tokens) - 1, scores):
+            if self._remaining > 0:
+                self._extend(scores)
+            if self._remaining <= 0 and not self._event.finish_reason:
+                self._event.finish_reason = "length"
+
+    def _extend(self, scores: Scores) -> None:
+        request, event = self.request, self._event
+        token = draw(self._adjusted(scores), request.sampling, uniform(request.seed, len(self._tokens) - 1))
+        self._tokens.append(token)
+        event.tokens.append(token)
+        if request.logprobs is not None:
+            event.logprobs.append(self._logprob(scores, token))
+        if token in self._stop_tokens:
+            event.finish_reason = "stop"
+        elif self.constraint:
+            self.constraint.advance([token])
+
+    def _adjusted(self, scores: Scores) -> Scores:
+        if scores.tokens is not None or not (self._adjustments or self.constraint):
+            return scores  # a shortlist is masked already
+        logits = scores.logits.copy()
+        for adjust in self._adjustments:
+            adjust(logits, np.array(self._tokens))
+        if self.constraint:
+            bits = np.unpackbits(self.constraint.allowed.view(np.uint8), count=len(logits), bitorder="little")
+            logits[bits == 0] = -np.inf
+        return Scores(logits)
+
+    def _check_finite(self, position: int, scores: Scores) -> bool:
+        if not (are_finite := scores.are_finite()):
+            self._fail(f"the model's logits at position {position} are not finite")
+        return are_finite
+
+    def _fail(self, reason: str) -> None:
+        self._event.finish_reason, self._event.error = "error", reason
+
+    def _logprob(self, scores: Scores, token: int) -> Logprob:
+        return scores.logprob(token, self.request.logprobs or 0)

@@ -1,0 +1,47 @@
+"""One run of tokens that the scheduler holds, and what computing it costs."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gemma_engine.cache.prefix import CachedTokens
+from gemma_engine.types import SequenceId
+
+
+class Surcharge(NamedTuple):
+    """From `start` on, each position whose output is wanted counts as this many more tokens."""
+
+    start: int = 0
+    tokens: int = 0
+
+
+class Sequence(CachedTokens):
+    def __init__(
+        self,
+        id: SequenceId,
+        tokens: Iterable[int],
+        output_from: int,
+        priority: int = 0,
+        scope: bytes | None = b"",
+        surcharge: Surcharge = Surcharge(),
+    ) -> None:
+        super().__init__(tokens, output_from, scope)
+        self.id = id
+        self.priority = priority
+        self._surcharge = surcharge
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.computed == len(self.tokens) - 1
+
+    def cost(self, end: int) -> int:
+        """Of computing it that far, in tokens."""
+        return end - self.computed + max(0, end - self._surcharged_from) * self._surcharge.tokens
+
+    def reach(self, budget: int) -> int:
+        """How far that budget takes it. It may overspend by one position, so that any position can run."""
+        plain = self._surcharged_from - self.computed
+        return self.computed + min(budget, plain + max(1, (budget - plain) // (1 + self._surcharge.tokens)))
+
+    @property
+    def _surcharged_from(self) -> int:
+        return max(self.computed, self.output_from, self._surcharge.start)

@@ -1,0 +1,1 @@
+"""From a step's plan to arrays, through programs that are compiled at load."""

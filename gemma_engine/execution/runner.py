@@ -1,0 +1,84 @@
+"""Runs the decoder on a step's plan. Owns the cache's pages, and compiles only when it is built."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gemma_engine.cache.layout import CacheLayout, pages_for
+from gemma_engine.execution.hooks import Hooks, HookTables
+from gemma_engine.execution.programs import aligned_zeros, compile_for
+from gemma_engine.layers import Architecture
+from gemma_engine.layers.decoder import Decoder, decoder_variables
+from gemma_engine.ops import Batch, Ops
+from gemma_engine.types import EngineOptions, SequenceId, StepPlan
+
+# The kernels skip padding, so two sizes of step are enough: the small one keeps decoding's buffers compact.
+SMALL_STEP = 16
+
+
+class _Bucket(NamedTuple):
+    """The steps that one compiled program can run."""
+
+    rows: int
+    has_hooks: bool
+
+
+class StepOutput(NamedTuple):
+    hidden: np.ndarray  # the head's input at each chunk's `outputs`, in order
+    captured: np.ndarray  # by chunk, then position, then layer
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        architecture: Architecture,
+        arrays: Mapping[str, Array],
+        ops: Ops,
+        layout: CacheLayout,
+        options: EngineOptions,
+    ) -> None:
+        self._variables = decoder_variables(architecture, arrays)
+        self._pages = tuple(jnp.zeros(group.shape, jnp.float16) for group in layout.groups)
+        table_shape = options.max_batch, pages_for(layout.context)
+        self._page_tables = tuple(aligned_zeros(table_shape, np.int32) for _ in layout.groups)
+        small, has_hooks = min(SMALL_STEP, options.step_tokens), options.introspection
+        if has_hooks:
+            self._hook_tables = HookTables(architecture.config, options)
+        # Even empty, the hooks' tables would cost a small model's decoding 2%.
+        buckets = {_Bucket(small, False), _Bucket(small, has_hooks), _Bucket(options.step_tokens, has_hooks)}
+        step = Decoder(architecture, ops).apply
+        self.programs = {
+            bucket: compile_for(step, *self._arguments(self._batch((), {}, bucket)), donate=3)
+            for bucket in buckets
+        }
+
+    def run(self, plan: StepPlan, hooks: Mapping[SequenceId, Hooks] = {}) -> StepOutput:
+        """A failure loses the cache."""
+        rows = sum(len(chunk.tokens) for chunk in plan)
+        bucket = min(each for each in self.programs if each.rows >= rows and each.has_hooks >= bool(hooks))
+        batch = self._batch(plan, hooks, bucket)
+        _, hidden, self._pages, captured = self.programs[bucket](*self._arguments(batch))
+        return StepOutput(
+            np.asarray(hidden)[: batch.output_rows],
+            np.asarray(captured)[: batch.captures.real] if batch.captures else np.empty(0),
+        )
+
+    def _arguments(self, batch: Batch) -> tuple[object, ...]:
+        return self._variables, batch, self._page_tables, self._pages
+
+    def _batch(self, plan: StepPlan, hooks: Mapping[SequenceId, Hooks], bucket: _Bucket) -> Batch:
+        outputs: list[tuple[int, int, int]] = []
+        others: list[tuple[int, int, int]] = []
+        for slot, chunk in enumerate(plan):
+            for tables, table in zip(self._page_tables, chunk.page_tables, strict=True):
+                tables[slot, : len(table)] = table
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                (outputs if position in chunk.outputs else others).append((token, position, slot))
+        rows = np.array(outputs + others, np.int32).reshape(-1, 3)
+        columns = np.zeros((3, bucket.rows), np.int32)
+        columns[:, : len(rows)] = rows.T
+        hook_tables = self._hook_tables.fill(plan, hooks) if bucket.has_hooks else (None, None)
+        return Batch._make([*columns, np.int32(len(rows)), np.int32(len(outputs)), *hook_tables])

@@ -1,0 +1,26 @@
+"""The blocks that a family's layer is made of, and the scanned Flax `decoder` that runs such layers.
+
+A block is a function of a `LayerContext`, with a twin that declares its weights. Only `decoder` imports JAX,
+so a family can be read, and its memory planned, in a process that has none.
+"""
+
+from gemma_engine.layers.architecture import Architecture
+from gemma_engine.layers.attention import attention, attention_weights
+from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.linear import gated_mlp, gated_mlp_weights, linear
+from gemma_engine.layers.norm import add_residual, norm_weights, rms_norm
+from gemma_engine.layers.weight import Weight
+
+__all__ = [
+    "Architecture",
+    "LayerContext",
+    "Weight",
+    "add_residual",
+    "attention",
+    "attention_weights",
+    "gated_mlp",
+    "gated_mlp_weights",
+    "linear",
+    "norm_weights",
+    "rms_norm",
+]

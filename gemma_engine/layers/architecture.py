@@ -1,0 +1,86 @@
+"""A config joined to its family's layer: which arrays the model has, and which of them each layer reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.norm import norm_weights
+from gemma_engine.layers.weight import Weight
+from gemma_engine.types import LayerSpec, ModelConfig
+
+if TYPE_CHECKING:
+    from jax import Array
+
+
+TABLES = ("embedding", "head")  # matrices with a row for each token
+
+
+class Stack(NamedTuple):
+    """One array: a weight of each of these layers. One that belongs to no layer is filed under layer 0."""
+
+    weight: Weight
+    layers: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Layers whose weights have equal shapes share their stacks, even if they differ in window or RoPE."""
+
+    config: ModelConfig
+    layer_weights: Callable[[int, LayerSpec], dict[str, Weight]]  # given the model's width
+    layer: Callable[[LayerContext, Array], Array]
+
+    @property
+    def head(self) -> str:
+        """The array that gives the logits."""
+        return "embedding" if self.config.tied_head else "head"
+
+    @cached_property
+    def stacks(self) -> dict[str, Stack]:
+        """Every array of the model, by name."""
+        config = self.config
+        tables = {
+            name: Weight({name: (config.vocab_size, config.width)}) for name in ("embedding", self.head)
+        }
+        stacks = {
+            name: Stack(weight)
+            for name, weight in (tables | norm_weights(config.width, "final_norm")).items()
+        }
+        for spec in dict.fromkeys(config.layers):
+            layers = tuple(
+                i for i, other in enumerate(config.layers) if self._shape_of[other] == self._shape_of[spec]
+            )
+            weights = self.layer_weights(config.width, spec)
+            stacks |= {array: Stack(weights[name], layers) for name, array in self.arrays_of(spec).items()}
+        return stacks
+
+    def arrays_of(self, spec: LayerSpec) -> dict[str, str]:
+        """For each weight of such a layer, the name of its array: "qkv", or "qkv.1" for a second shape."""
+        suffix = f".{self._shape_of[spec]}" if self._shape_of[spec] else ""
+        return {name: name + suffix for name in self.layer_weights(self.config.width, spec)}
+
+    @cached_property
+    def index_in_stack(self) -> list[int]:
+        return _count_earlier_equals([self._shape_of[spec] for spec in self.config.layers])
+
+    @cached_property
+    def index_in_cache(self) -> list[int]:
+        return _count_earlier_equals([spec.cache for spec in self.config.layers])
+
+    @cached_property
+    def _shape_of(self) -> dict[LayerSpec, int]:
+        """Equal numbers for specs with equal weights, counting from 0."""
+        weights = {
+            spec: self.layer_weights(self.config.width, spec) for spec in dict.fromkeys(self.config.layers)
+        }
+        declared = list(weights.values())
+        distinct = [each for i, each in enumerate(declared) if each not in declared[:i]]
+        return {spec: distinct.index(each) for spec, each in weights.items()}
+
+
+def _count_earlier_equals(items: list[object]) -> list[int]:
+    return [items[:index].count(item) for index, item in enumerate(items)]

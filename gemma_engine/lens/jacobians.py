@@ -1,0 +1,23 @@
+"""A Jacobian lens in memory, packed as the kernels read a matrix."""
+
+import numpy as np
+
+from gemma_engine.execution.programs import aligned_zeros
+from gemma_engine.lens.file import LensFile
+from gemma_engine.loading.packing.panels import pack_matrix, packed_shape, unpack_bf16
+from gemma_engine.loading.packing.weight_cache import checksum
+
+
+class Jacobians:
+    def __init__(self, file: LensFile, width: int) -> None:
+        self.slots = {layer: slot for slot, layer in enumerate(file.layers)}  # the last layer's J is identity
+        self.stack = aligned_zeros((len(self.slots), *packed_shape(width, width, "bf16")), np.uint8)
+        for panels, matrix in zip(self.stack, file.matrices(), strict=True):
+            panels[...] = pack_matrix(matrix, "bf16")
+        self.digest = checksum(self.stack.reshape(-1)).hex(), file.layers
+
+    def pull_back(self, vector: np.ndarray, layer: int) -> np.ndarray:
+        """`vector @ J`, without BLAS, which would choose the order of the sums by its thread count."""
+        if layer not in self.slots:
+            return vector
+        return np.einsum("i,ij->j", vector, unpack_bf16(self.stack[self.slots[layer]]), optimize=False)

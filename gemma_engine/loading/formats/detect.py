@@ -1,0 +1,75 @@
+"""Tell which format a path holds, and open it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.gguf_file import gguf_models
+from gemma_engine.loading.formats.gguf_model import open_gguf
+from gemma_engine.loading.formats.hf_model import open_hf
+from gemma_engine.loading.formats.random_model import RANDOM_PREFIX, open_random
+from gemma_engine.loading.formats.tensors import unreadable
+from gemma_engine.models import FAMILIES
+from gemma_engine.models.common import UnsupportedError
+
+_ORBAX_MARKERS = ("_METADATA", "manifest.ocdbt")
+
+
+def open_checkpoint(source: str) -> Checkpoint:
+    """Read and check the headers of what `fetch` gave. No weights are read."""
+    if source.startswith(RANDOM_PREFIX):
+        return open_random(source)
+    with explaining_faults(source):
+        return _open_path(Path(source).absolute())
+
+
+@contextmanager
+def explaining_faults(source: Path | str) -> Iterator[None]:
+    """Turns whatever is wrong with a model's headers into a `ModelError`."""
+    try:
+        yield
+    except UnsupportedError as error:
+        *others, last = (family.title for family in FAMILIES.values())
+        raise ModelError(
+            f"{source} uses {error}, which is not supported. Choose a {', '.join(others)} or {last} model."
+        ) from None
+    except FileNotFoundError as error:
+        raise ModelError(
+            f"{error.filename} does not exist. Check the path, or download or copy the whole model again."
+        ) from error
+    except OSError as error:
+        raise unreadable(error.filename or source, error) from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        # Any value in a header may be absent or of the wrong kind, and the remedy is always the same.
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).partition(" [")[0]
+        raise ModelError(f"{source} is malformed: {cause}. Download or convert the model again.") from error
+
+
+def _open_path(path: Path) -> Checkpoint:
+    if not path.is_dir():
+        if path.suffix in (".safetensors", ".json") and path.exists():
+            raise ModelError(f"{path} is only part of a model. Give its folder: {path.parent}")
+        return open_gguf(path)
+    names = sorted(child.name for child in path.iterdir())
+    ggufs = gguf_models(names)
+    if "config.json" in names and (not ggufs or any(name.endswith(".safetensors") for name in names)):
+        return open_hf(path)
+    if _is_orbax(path):
+        from gemma_engine.loading.formats.orbax_model import open_orbax  # TensorStore is large
+
+        return open_orbax(path)
+    models = ggufs + [name for name in names if _is_orbax(path / name)]
+    if len(models) == 1:
+        return _open_path(path / models[0])
+    if models:
+        raise ModelError(f"{path} holds several models. Give the path of one: {', '.join(models)}")
+    raise ModelError(
+        f"{path} holds no model. Give a GGUF file, a folder with config.json and safetensors files, "
+        "or an Orbax folder."
+    )
+
+
+def _is_orbax(path: Path) -> bool:
+    return any((path / marker).exists() for marker in _ORBAX_MARKERS)

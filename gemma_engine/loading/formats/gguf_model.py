@@ -1,0 +1,73 @@
+"""Models in GGUF files, by llama.cpp's conventions."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemma_engine.loading.formats.checkpoint import END_PIECES, Checkpoint, select_tensors, stamps
+from gemma_engine.loading.formats.gguf_file import read_gguf, split_parts
+from gemma_engine.loading.formats.tensors import Tensor
+from gemma_engine.models import FAMILIES
+from gemma_engine.models.common import Family, GgufHeader, UnsupportedError
+from gemma_engine.types import Sampling
+
+_ROPE_DIVISORS = "rope_freqs.weight"
+
+
+def open_gguf(path: Path) -> Checkpoint:
+    paths = [path.with_name(name) for name in split_parts(path.name)]
+    files = stamps(paths)
+    metadata, stored = read_gguf(paths)
+    if not (family := FAMILIES.get(metadata["general.architecture"])):
+        raise UnsupportedError(f"the architecture {metadata['general.architecture']!r}")
+    divisors = stored.pop(_ROPE_DIVISORS, None)
+    header = GgufHeader(
+        settings={key.removeprefix(f"{family.name}."): value for key, value in metadata.items()},
+        embedding_rows=stored[family.tensor_names["embedding"].gguf].shape[0],
+        has_head=family.tensor_names["head"].gguf in stored,
+        rope_divisors=divisors.read_vector() if divisors else None,
+    )
+    config = family.config_from_gguf(header)
+    tensors = select_tensors(path, config, stored, "gguf")
+    for role in ("query", "key") if family.gguf_pairs_rope_rows else ():
+        tensors[role] = {
+            i: _pair_halves(each, config.layers[i].head_dim) for i, each in tensors[role].items()
+        }
+    return Checkpoint(
+        source=str(path),
+        config=config,
+        sampling=_sampling(metadata, family.sampling),
+        stop_tokens=_stop_tokens(metadata, family, config.vocab_size),
+        load_tokenizer=lambda: family.tokenizer_from_gguf(metadata),
+        tensors=tensors,
+        files=files,
+    )
+
+
+def _pair_halves(tensor: Tensor, head_dim: int) -> Tensor:
+    """Undo the converter's shuffle of each head's rows, which makes RoPE's partners neighbours."""
+
+    def read(rows: slice) -> np.ndarray:
+        start, stop = rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim
+        heads = tensor.open()(slice(start, stop))
+        halves = heads.reshape(-1, head_dim // 2, 2, heads.shape[1]).swapaxes(1, 2).reshape(heads.shape)
+        return halves[rows.start - start : rows.stop - start]
+
+    return replace(tensor, open=lambda: read)
+
+
+def _sampling(metadata: dict[str, Any], default: Sampling) -> Sampling:
+    return Sampling(
+        temperature=metadata.get("general.sampling.temp", default.temperature),
+        top_k=max(0, metadata.get("general.sampling.top_k", default.top_k)),
+        top_p=metadata.get("general.sampling.top_p", default.top_p),
+    )
+
+
+def _stop_tokens(metadata: dict[str, Any], family: Family, vocab_size: int) -> frozenset[int]:
+    tokens = {metadata.get(f"tokenizer.ggml.{end}_token_id", -1) for end in ("eos", "eot", "eom")}
+    pieces = metadata.get("tokenizer.ggml.tokens", ())
+    tokens |= family.stop_tokens or {token for token, piece in enumerate(pieces) if piece in END_PIECES}
+    return frozenset(token for token in tokens if 0 <= token < vocab_size)

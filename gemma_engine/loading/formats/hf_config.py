@@ -1,0 +1,72 @@
+"""The JSON files of a Hugging Face folder, by the conventions of transformers."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats.checkpoint import END_PIECES
+from gemma_engine.models import FAMILIES
+from gemma_engine.models.common import Family, HfSettings, UnsupportedError
+from gemma_engine.types import ModelConfig, Sampling
+
+Settings = dict[str, Any]
+
+
+def read_json(path: Path, *, optional: bool = False) -> Settings:
+    if optional and not path.exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"{path} is not a JSON object ({error}). Repair it or download it again.") from error
+
+
+def read_config(folder: Path) -> ModelConfig:
+    family, settings = _settings(folder)
+    return family.config_from_hf(settings)
+
+
+def read_sampling(folder: Path, config: ModelConfig) -> Sampling:
+    generation = read_json(folder / "generation_config.json", optional=True)
+    given = {
+        key: generation[key] for key in ("temperature", "top_k", "top_p") if generation.get(key) is not None
+    }
+    if generation.get("do_sample") is False:
+        given["temperature"] = 0.0
+    if "top_k" in given:
+        given["top_k"] = max(0, int(given["top_k"]))
+    return replace(FAMILIES[config.family].sampling, **given)
+
+
+def read_stop_tokens(folder: Path, config: ModelConfig) -> frozenset[int]:
+    family, own = _settings(folder)
+    tokens: set[int | None] = set(family.stop_tokens or _named_ends(folder))
+    for settings in (own, read_json(folder / "generation_config.json", optional=True)):
+        declared = settings.get("eos_token_id")
+        tokens |= set(declared) if isinstance(declared, list) else {declared}
+    return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)
+
+
+def _settings(folder: Path) -> tuple[Family, HfSettings]:
+    outer = read_json(folder / "config.json")
+    model_type = outer.get("model_type")
+    if not (family := next((each for each in FAMILIES.values() if model_type in each.hf_model_types), None)):
+        raise UnsupportedError(f"the architecture {model_type!r}")
+    settings = HfSettings({**family.hf_defaults, **outer, **(outer.get("text_config") or {})})
+    if settings.get("quantization_config"):
+        raise ModelError(
+            f"{folder} holds quantised safetensors, which are not supported. "
+            "Use the unquantised model with --precision, or a GGUF file."
+        )
+    return family, settings
+
+
+def _named_ends(folder: Path) -> set[int]:
+    """The tokenizer's own end token, and the ends of a turn that are known by name."""
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    end = settings.get("eos_token")
+    pieces = END_PIECES | {end["content"] if isinstance(end, dict) else end}
+    added = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
+    return {token["id"] for token in added if token["content"] in pieces}

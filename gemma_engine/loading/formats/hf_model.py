@@ -1,0 +1,83 @@
+"""Models in Hugging Face folders: config.json beside one or more safetensors files."""
+
+import json
+from pathlib import Path
+
+from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats.checkpoint import Checkpoint, select_tensors, stamps
+from gemma_engine.loading.formats.hf_config import read_config, read_json, read_sampling, read_stop_tokens
+from gemma_engine.loading.formats.tensors import (
+    FLOAT_TYPES,
+    Tensor,
+    file_tensor,
+    require_bytes,
+    wrong_contents,
+)
+from gemma_engine.models import FAMILIES
+
+SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_WRAPPERS = {"model", "language_model"}
+_SKIPPED = {"vision_tower", "multi_modal_projector", "rotary_emb"}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def open_hf(folder: Path) -> Checkpoint:
+    config = read_config(folder)
+    family = FAMILIES[config.family]
+    paths = [folder / name for name in weight_files(folder)]
+    files = stamps(paths)
+    stored = {name: tensor for path in paths for name, tensor in _read_safetensors(path).items()}
+    if config.tied_head:
+        stored.pop(family.tensor_names["head"].hf, None)
+    return Checkpoint(
+        source=str(folder),
+        config=config,
+        sampling=read_sampling(folder, config),
+        stop_tokens=read_stop_tokens(folder, config),
+        load_tokenizer=lambda: family.tokenizer_from_folder(folder),
+        tensors=select_tensors(folder, config, stored, "hf"),
+        gain_offset=family.gain_offset,
+        files=files,
+    )
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE]
+    if not (folder / SHARD_INDEX).exists():
+        raise ModelError(
+            f"{folder} has neither {SINGLE_FILE} nor {SHARD_INDEX}. "
+            "Download the weights, or save them as safetensors if they are in another form."
+        )
+    shards = sorted(set(read_json(folder / SHARD_INDEX)["weight_map"].values()))
+    if any(Path(shard).name != shard for shard in shards):
+        raise ModelError(f"{folder / SHARD_INDEX} names files outside its folder. Save the model again.")
+    return shards
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The text model's tensors, named without their wrappers.
+
+    The safetensors package would map the whole file, and count every page read against our memory.
+    """
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > _MAX_HEADER_BYTES or not file.peek().startswith(b"{"):
+            raise wrong_contents(path, "a safetensors file")
+        require_bytes(path, 8 + header_bytes)
+        header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        parts = name.split(".")
+        if _SKIPPED.intersection(parts):
+            continue
+        if entry["dtype"] not in FLOAT_TYPES:
+            raise ModelError(
+                f"{path}: {name} is stored as {entry['dtype']}. Use BF16, F16 or F32, or a GGUF file."
+            )
+        offset = 8 + header_bytes + entry["data_offsets"][0]
+        short_name = ".".join(part for part in parts if part not in _WRAPPERS)
+        tensors[short_name] = file_tensor(name, tuple(entry["shape"]), entry["dtype"], path, offset)
+    return tensors

@@ -1,0 +1,102 @@
+"""A stored tensor, of whatever format, read a few rows at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+from ml_dtypes import bfloat16
+
+from gemma_engine.errors import ModelError
+from gemma_engine.kernels.layout import BLOCK_COLUMNS
+from gemma_engine.types import Precision
+
+FLOAT_TYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(bfloat16)}
+
+RowReader = Callable[[slice], np.ndarray]  # gives the stored bytes of these rows: uint8 [rows, bytes]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Quantised rows: weight = value * scale."""
+
+    values: np.ndarray  # int8 [rows, in / 32, 32]; from -8 to 7 at q4
+    scales: np.ndarray  # float16 [rows, in / 32]
+    precision: Precision
+
+    def dequantise(self) -> np.ndarray:
+        return (self.values * self.scales.astype(np.float32)[..., None]).reshape(len(self.values), -1)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A matrix (out, in), or a vector, which counts as one row."""
+
+    name: str  # as its file spells it
+    shape: tuple[int, ...]
+    type: str  # by GGUF's names: "BF16", "Q4_K", ...
+    open: Callable[[], RowReader]  # a format that cannot seek holds the tensor while its reader lives
+
+    def decode(self, stored: np.ndarray) -> np.ndarray | Blocks:
+        """Turn stored rows into floats or, where that loses nothing, into quantised blocks."""
+        if self.type in FLOAT_TYPES:
+            return stored.view(FLOAT_TYPES[self.type])
+        if self.type not in ("Q8_0", "Q4_0"):
+            return gguf.quants.dequantize(stored, gguf.GGMLQuantizationType[self.type])
+        blocks = stored.reshape(len(stored), self.shape[-1] // BLOCK_COLUMNS, -1)
+        scales, values = blocks[..., :2].view(np.float16)[..., 0], blocks[..., 2:]
+        if self.type == "Q8_0":
+            return Blocks(values.view(np.int8), scales, "q8")
+        return Blocks(np.concatenate([values & 15, values >> 4], axis=-1).view(np.int8) - 8, scales, "q4")
+
+    def read_vector(self) -> np.ndarray:
+        rows = self.decode(self.open()(slice(0, 1)))
+        return (rows.dequantise() if isinstance(rows, Blocks) else rows)[0].astype(np.float32)
+
+
+def file_tensor(name: str, shape: tuple[int, ...], type: str, path: Path, offset: int) -> Tensor:
+    """A row-major tensor at this offset. It is read, not mapped, so that its pages never become ours."""
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
+    row_bytes = math.prod(shape[-1:]) // block_weights * block_bytes
+    require_bytes(path, offset + math.prod(shape[:-1]) * row_bytes)
+
+    def read(rows: slice) -> np.ndarray:
+        stored = np.empty((rows.stop - rows.start, row_bytes), np.uint8)
+        try:
+            with path.open("rb") as file:
+                file.seek(offset + rows.start * row_bytes)
+                if file.readinto(stored.data) != stored.size:
+                    raise truncated(path)
+        except OSError as error:
+            raise unreadable(path, error) from error
+        return stored
+
+    return Tensor(name, shape, type, lambda: read)
+
+
+def require_bytes(path: Path, size: int) -> None:
+    if path.stat().st_size < size:
+        raise truncated(path)
+
+
+def truncated(path: Path) -> ModelError:
+    return ModelError(f"{path} is truncated: it is shorter than its contents say. Download or copy it again.")
+
+
+def unreadable(path: Path | str, error: OSError) -> ModelError:
+    return ModelError(
+        f"Cannot read {path}: {error.strerror or error}. "
+        "Check its permissions, or download or copy the model again."
+    )
+
+
+def wrong_contents(path: Path, expected: str) -> ModelError:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+    return ModelError(
+        f"{path} is not {expected}. Give a GGUF file, a Hugging Face folder or an Orbax folder; "
+        "if it is meant to be one, download it again."
+    )

@@ -1,0 +1,72 @@
+"""What a model will take in memory, and how large a cache and context fit beside it. Needs no JAX."""
+
+import bisect
+from dataclasses import dataclass
+
+from gemma_engine.cache.layout import CacheLayout, layout_for
+from gemma_engine.errors import ModelError
+from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.packing.layout import packed_bytes
+from gemma_engine.system.memory import GIB, available_memory
+from gemma_engine.types import EngineOptions, ModelConfig
+
+PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and the tokenizer
+SHORTEST_CONTEXT = 2048  # a context that has to shrink below this is an error instead
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    layout: CacheLayout
+    weight_bytes: int
+    cache_bytes: int
+    total_bytes: int  # the expected peak of one replica
+
+    @property
+    def context(self) -> int:
+        return self.layout.context
+
+
+def plan_memory(
+    checkpoint: Checkpoint, options: EngineOptions, available_bytes: int | None = None
+) -> MemoryPlan:
+    config, weights = checkpoint.config, packed_bytes(checkpoint, options.precision)
+    available = available_memory() if available_bytes is None else available_bytes
+    fixed = weights + _working_bytes(config, options)
+    # Left to choose, leave a tenth of what remains to everything else on the machine.
+    room = options.cache_bytes or int(0.9 * (available - fixed))
+
+    def size(context: int, sequences: int) -> int:
+        return layout_for(config, context, options.step_tokens, sequences).size_in_bytes
+
+    wanted = options.max_context or config.context
+    if wanted > config.context:
+        raise ModelError(f"--max-context is {wanted}, but this model's context is {config.context} tokens.")
+    shortest = options.max_context or min(wanted, PAGE_TOKENS if options.cache_bytes else SHORTEST_CONTEXT)
+    cache = options.cache_bytes or size(shortest, 1)
+    if fixed + cache > available or (size(shortest, 1) > room and not options.cache_bytes):
+        raise ModelError(
+            f"Too little memory: the model needs {(fixed + cache) / GIB:.1f} GiB "
+            f"({weights / GIB:.1f} for weights and {cache / GIB:.1f} for the cache), "
+            f"and {available / GIB:.1f} GiB are available. "
+            "Choose a lower --precision, a shorter --max-context or a smaller model."
+        )
+    if size(shortest, 1) > room:
+        raise ModelError(
+            f"A cache of {room} bytes cannot hold one sequence of {shortest} tokens, which takes "
+            f"{size(shortest, 1)}. Make the cache larger or --max-context shorter."
+        )
+
+    context = bisect.bisect(range(1, wanted + 1), room, key=lambda tokens: size(tokens, 1))
+    most = room if options.cache_bytes else options.max_batch
+    sequences = bisect.bisect(range(1, most + 1), room, key=lambda n: size(context, n))
+    layout = layout_for(config, context, options.step_tokens, sequences)
+    return MemoryPlan(layout, weights, layout.size_in_bytes, fixed + layout.size_in_bytes)
+
+
+def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
+    """The process itself, a step's activations, and at most a matrix for each layer of a lens."""
+    widest = max(each.ffn_width + (each.heads + each.kv_heads) * each.head_dim for each in config.layers)
+    row = 4 * config.width + 2 * widest
+    lens = 2 * len(config.layers) * config.width**2 if options.lens else 0
+    return PROCESS_BYTES + 4 * row * options.step_tokens + lens

@@ -1,0 +1,40 @@
+"""Noise in the place of weights, written straight into the packed arrays."""
+
+import zlib
+
+import numpy as np
+
+from gemma_engine.kernels.layout import BLOCK_COLUMNS
+from gemma_engine.loading.packing.layout import PackedLayout
+from gemma_engine.loading.packing.panels import chunks, scales_of
+from gemma_engine.types import Precision
+
+_VALUE_RMS: dict[Precision, float] = {"q8": 73.9, "q4": 4.64}  # of uniformly random bytes and nibbles
+_MANTISSA_RMS = 1.53  # of a uniformly random number from 1 to 2
+
+
+def fill_random(layout: PackedLayout, arrays: dict[str, np.ndarray]) -> None:
+    """Write all but the screen, from random bits. Every matrix roughly keeps the variance of its input."""
+    for name, array in arrays.items():
+        if name not in layout.precisions:
+            array[...] = 1
+        elif name != "screen":
+            bits = np.random.SFC64(zlib.crc32(name.encode()))
+            for _, panels in chunks(array.reshape(-1, *array.shape[2:])):
+                words = panels.view(np.uint64)
+                words[...] = bits.random_raw(words.shape)
+                _set_magnitudes(panels, layout.precisions[name])
+
+
+def _set_magnitudes(panels: np.ndarray, precision: Precision) -> None:
+    """Overwrite the bits that decide a weight's magnitude."""
+    rms = (panels.shape[1] * BLOCK_COLUMNS) ** -0.5
+    if precision == "bf16":
+        halves = panels.view(np.uint16)
+        halves &= 0x807F
+        halves |= (127 + round(np.log2(rms / _MANTISSA_RMS))) << 7
+    else:
+        # The values' mean is -0.5, so the scales keep their random signs to leave the weights' mean at 0.
+        scales = scales_of(panels).view(np.uint16)
+        scales &= 0x8000
+        scales |= np.float16(rms / _VALUE_RMS[precision]).view(np.uint16)

@@ -1,0 +1,140 @@
+"""Turn a checkpoint into the arrays that the decoder runs on."""
+
+import contextlib
+import logging
+import mmap
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
+from gemma_engine.loading.formats.tensors import Tensor
+from gemma_engine.loading.packing.layout import LAYOUT_VERSION, PackedLayout, part_panels, plan_layout
+from gemma_engine.loading.packing.panels import chunks, is_finite, pack_rows, pack_screen
+from gemma_engine.loading.packing.random_weights import fill_random
+from gemma_engine.loading.packing.weight_cache import checksum, load_cached
+from gemma_engine.types import Precision
+
+logger = logging.getLogger(__name__)
+
+_MAX_THREADS = 4  # the chunks are small, so more threads would queue for the interpreter
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """C-contiguous, 64-byte aligned, read-only arrays.
+
+    There is one for each of `Architecture.stacks`. Vectors are float32 [layers, size], and gains include
+    their offset. Matrices are stacks of what `panels` describes. `embedding` and an untied `head` are padded
+    with zero rows; `screen` is a q4 copy of a q8 output head.
+    """
+
+    arrays: dict[str, np.ndarray] = field(repr=False)
+    precision: Precision  # of the layers
+    digest: str  # of the packed bytes
+
+
+def load_weights(
+    checkpoint: Checkpoint, precision: Precision | Literal["auto"], numa_node: int = 0
+) -> Weights:
+    """Pack the weights, or map them from the cache, where each NUMA node has a copy of its own."""
+    layout = plan_layout(checkpoint, precision)
+
+    def fill(buffer: np.ndarray) -> None:
+        logger.info("Packing %s at %s (%.2f GiB)", checkpoint.source, layout.precision, layout.size / 2**30)
+        _fill(checkpoint, layout, layout.arrays(buffer))
+
+    cached = None
+    if checkpoint.tensors:
+        key = f"{LAYOUT_VERSION} {os.path.realpath(checkpoint.source)} {layout} {numa_node}"
+        cached = load_cached(key, f"{checkpoint.files} {checkpoint.config}", layout.size, fill)
+    if cached:
+        buffer, digest = cached
+    else:
+        buffer = _allocate(layout.size)
+        fill(buffer)
+        buffer.flags.writeable = False
+        digest = checksum(buffer)
+    return Weights(layout.arrays(buffer), layout.precision, digest.hex())
+
+
+def _allocate(size: int) -> np.ndarray:
+    """Zeroed, page-aligned memory that becomes resident only as it is written."""
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise ModelError(
+            f"No memory for {size / 2**30:.1f} GiB of weights. Choose a smaller model or --precision."
+        ) from error
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+def _fill(checkpoint: Checkpoint, layout: PackedLayout, arrays: dict[str, np.ndarray]) -> None:
+    if checkpoint.tensors:
+        _fill_from_tensors(checkpoint, layout, arrays)
+        _check_unchanged(checkpoint)
+    else:
+        fill_random(layout, arrays)
+    if "screen" in arrays:
+        head, screen = arrays[checkpoint.architecture.head][0], arrays["screen"][0]
+        _in_threads(
+            pack_screen, ((q8, q4) for (_, q8), (_, q4) in zip(chunks(head), chunks(screen), strict=True))
+        )
+
+
+def _fill_from_tensors(checkpoint: Checkpoint, layout: PackedLayout, arrays: dict[str, np.ndarray]) -> None:
+    # The tables come first: a format that must hold one whole does so while the rest takes no memory yet.
+    for name, (weight, layers) in checkpoint.architecture.stacks.items():
+        for layer, array in zip(layers, arrays[name], strict=True):
+            parts = {role: checkpoint.tensors[role][layer] for role in weight.parts}
+            if weight.is_matrix:
+                for role, panels in part_panels(weight, array).items():
+                    _pack(parts[role], weight.parts[role][0], layout.precisions[name], panels)
+            else:
+                array[...] = np.concatenate([_finite_vector(tensor) for tensor in parts.values()])
+                array += checkpoint.gain_offset if weight.is_gain else 0
+
+
+def _finite_vector(tensor: Tensor) -> np.ndarray:
+    if not np.isfinite(vector := tensor.read_vector()).all():
+        raise _not_finite(tensor)
+    return vector
+
+
+def _pack(tensor: Tensor, row_count: int, precision: Precision, matrix: np.ndarray) -> None:
+    read = tensor.open()
+
+    def pack_chunk(rows: slice, panels: np.ndarray) -> None:
+        stored = read(slice(rows.start, min(rows.stop, row_count)))
+        if rows.stop > row_count:  # zero bytes are zero weights in every type
+            stored = np.pad(stored, ((0, rows.stop - row_count), (0, 0)))
+        pack_rows(tensor.decode(stored), precision, panels)
+        if not is_finite(panels, precision):
+            raise _not_finite(tensor)
+
+    _in_threads(pack_chunk, chunks(matrix))
+
+
+def _in_threads(function: Callable[..., None], calls: Iterable[tuple]) -> None:
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+        list(pool.map(lambda arguments: function(*arguments), calls))
+
+
+def _check_unchanged(checkpoint: Checkpoint) -> None:
+    with contextlib.suppress(OSError):
+        if stamps(checkpoint.files) == checkpoint.files:
+            return
+    raise ModelError(f"{checkpoint.source} changed while it was being read. Start again once it is complete.")
+
+
+def _not_finite(tensor: Tensor) -> ModelError:
+    return ModelError(
+        f"{tensor.name} holds weights that are NaN or out of range. Download or convert the model again."
+    )

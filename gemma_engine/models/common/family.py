@@ -1,0 +1,84 @@
+"""All that sets one family of models apart from the others."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gemma_engine import text
+from gemma_engine.layers import LayerContext, Weight
+from gemma_engine.models.common.gguf_header import GgufHeader
+from gemma_engine.models.common.hf_settings import HfSettings
+from gemma_engine.types import LayerSpec, ModelConfig, Sampling
+
+if TYPE_CHECKING:
+    from jax import Array
+
+
+class TensorNames(NamedTuple):
+    """What each format calls one tensor, with {} for its layer."""
+
+    hf: str  # less the wrappers, such as "model."
+    gguf: str
+    orbax: str | None = None
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A published model that `--model` knows by a short name, and `random:` by the same."""
+
+    served_name: str
+    config: ModelConfig
+    hf_repo: str
+    kaggle_handle: str
+    gguf_repo: str  # a conversion that needs no account
+    lens: str  # OWNER/REPOSITORY/FILE of a published Jacobian lens
+
+
+class Family(ABC):
+    name: str  # GGUF's `general.architecture`
+    title: str  # for messages
+    hf_model_types: tuple[str, ...]
+    hf_defaults: Mapping[str, Any]  # a config.json may omit whatever equals the default of its class
+    tensor_names: Mapping[str, TensorNames]  # by role: see `Weight.parts`
+
+    gain_offset = 0.0  # added to the stored weights of norms, except in a GGUF, whose converter has done so
+    gguf_pairs_rope_rows = False  # whether the converter made RoPE's partners neighbours in queries and keys
+    sampling = Sampling()  # where the model's files are silent
+    stop_tokens: frozenset[int] = (
+        frozenset()
+    )  # besides those declared; if none, ends of turns are found by name
+    presets: Mapping[str, Preset] = {}
+    lens_bands: Mapping[tuple[int, int], tuple[int, int]] = {}  # by depth and width, where one is published
+
+    @abstractmethod
+    def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]: ...
+
+    @abstractmethod
+    def layer(self, layer: LayerContext, x: Array) -> Array:
+        """The residual stream after one layer. A row's result must depend on no other row of the step."""
+
+    def config_from_hf(self, settings: HfSettings) -> ModelConfig:
+        return settings.config(self.name)
+
+    def config_from_gguf(self, header: GgufHeader) -> ModelConfig:
+        return header.config(self.name)
+
+    @staticmethod
+    def vocab_size(embedding_rows: int) -> int:
+        """How many of the rows are tokens that may be drawn."""
+        return embedding_rows
+
+    def tokenizer_from_folder(self, folder: Path) -> text.Tokenizer:
+        """By default, with the chat template that the model's files hold."""
+        return text.tokenizer_from_folder(folder)
+
+    def tokenizer_from_gguf(self, metadata: Mapping[str, Any]) -> text.Tokenizer:
+        return text.tokenizer_from_gguf(metadata)
+
+    def byte_tokenizer(self) -> text.Tokenizer:
+        """For random weights, which come with no files. Only a family with presets needs one."""
+        raise NotImplementedError

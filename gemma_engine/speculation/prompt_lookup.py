@@ -1,0 +1,20 @@
+"""Prompt lookup: guess that a sequence goes on as it did the last time it ended this way."""
+
+from array import array
+
+DRAFTS_BY_MATCH = ((3, 2), (6, 4), (12, 7))  # the longer the match, the bolder the guess
+
+
+def draft(tokens: "array[int]", limit: int) -> list[int]:
+    source = count = 0
+    text, width = tokens.tobytes(), tokens.itemsize
+    for match, drafts in DRAFTS_BY_MATCH:
+        ending = text[-match * width :]
+        found = text.rfind(ending, 0, len(text) - width)
+        while found > 0 and found % width:  # equal bytes, but across token boundaries
+            found = text.rfind(ending, 0, found + len(ending) - 1)
+        if found < 0:
+            break
+        source, count = found // width + match, drafts
+    period = len(tokens) - source
+    return [tokens[source + i % period] for i in range(min(count, limit))]

@@ -1,0 +1,45 @@
+"""Plain data that every package shares. None of it needs JAX."""
+
+from gemma_engine.types.engine import EngineOptions, EngineStats
+from gemma_engine.types.events import Decision, FinishReason, Logprob, TokenEvent
+from gemma_engine.types.lens import MAX_INTERVENTIONS, Cell, Column, Intervention, Watch
+from gemma_engine.types.model import (
+    PRECISIONS,
+    Activation,
+    CacheSpec,
+    LayerSpec,
+    ModelConfig,
+    Precision,
+    Rope,
+)
+from gemma_engine.types.request import Guidance, Penalties, Question, Request, Sampling
+from gemma_engine.types.step import Chunk, SequenceId, StepPlan
+
+__all__ = [
+    "MAX_INTERVENTIONS",
+    "PRECISIONS",
+    "Activation",
+    "CacheSpec",
+    "Cell",
+    "Chunk",
+    "Column",
+    "Decision",
+    "EngineOptions",
+    "EngineStats",
+    "FinishReason",
+    "Guidance",
+    "Intervention",
+    "LayerSpec",
+    "Logprob",
+    "ModelConfig",
+    "Penalties",
+    "Precision",
+    "Question",
+    "Request",
+    "Rope",
+    "Sampling",
+    "SequenceId",
+    "StepPlan",
+    "TokenEvent",
+    "Watch",
+]

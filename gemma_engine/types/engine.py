@@ -1,0 +1,50 @@
+"""How an engine is set up, and how loaded it is."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gemma_engine.errors import ModelError
+from gemma_engine.types.model import PRECISIONS, Precision
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """How a model is run. `None` leaves the choice to the engine."""
+
+    precision: Precision | Literal["auto"] = "auto"
+    ops: Literal["native", "reference"] = "native"
+    threads: int | None = None  # default: the physical cores that this process may use
+    max_context: int | None = None  # default: the model's own, where memory allows
+    max_batch: int = 64  # sequences running at once
+    step_tokens: int = 256  # tokens in one step; longer prompts are read in chunks
+    cache_bytes: int | None = None  # of all the cache's pages
+    prefix_cache: bool = True
+    screened_head: bool = True
+    speculation: bool = True
+    decision_head: str | None = None  # a folder with a trained readout; default: the output head's own rows
+    introspection: bool = True  # whether requests may watch layers and intervene
+    lens: str | None = None  # a file with a Jacobian lens
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("precision", ("auto", *PRECISIONS)),
+            ("ops", ("native", "reference")),
+        ):
+            if getattr(self, name) not in choices:
+                raise ModelError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        for name in ("threads", "max_context", "max_batch", "step_tokens", "cache_bytes"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
+                raise ModelError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        if self.lens and not self.introspection:
+            raise ModelError("A lens is of no use with introspection switched off. Leave out one of the two.")
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """A snapshot of an engine's load."""
+
+    running: int
+    waiting: int
+    pages: int
+    free_pages: int  # counts pages that only the prefix cache still remembers
+    preemptions: int

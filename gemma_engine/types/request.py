@@ -1,0 +1,74 @@
+"""What is asked of the engine."""
+
+import math
+from dataclasses import dataclass
+
+from gemma_engine.errors import RequestError
+from gemma_engine.types.lens import Intervention, Watch
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is drawn. The defaults leave the model's distribution as it is."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0  # relative to the likeliest token
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.temperature) and self.temperature >= 0):
+            raise RequestError(f"temperature must be 0 or more, not {self.temperature}", "temperature")
+        if self.top_k < 0:
+            raise RequestError(f"top_k must be 0 (off) or more, not {self.top_k}", "top_k")
+        for name, value in (("top_p", self.top_p), ("min_p", self.min_p)):
+            if not 0 <= value <= 1:
+                raise RequestError(f"{name} must be between 0 and 1, not {value}", name)
+
+
+@dataclass(frozen=True)
+class Penalties:
+    presence: float = 0.0  # taken from the logit of each token that the reply has used
+    frequency: float = 0.0  # and this, for each time
+    repetition: float = 1.0  # shrinks the logit of each token in the prompt or reply, as in transformers
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """With c and u the logprobs after the prompt and the negative prompt, draw from `u + scale * (c - u)`."""
+
+    scale: float
+    negative_prompt: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Question:
+    """Asks for a `Decision` among the first few of `ModelCard.codes`, in place of a reply."""
+
+    options: int
+    reports_code_mass: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to continue. Equal requests give equal tokens on equal fingerprints."""
+
+    id: str
+    prompt: tuple[int, ...]
+    max_tokens: int  # counts `generated` too; 0 only scores the prompt
+    sampling: Sampling = Sampling()
+    seed: int = 0
+    ignore_eos: bool = False
+    min_tokens: int = 0  # no stop token is drawn before this many others
+    penalties: Penalties = Penalties()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str | None = None  # in llguidance's format; a stop token can come only where it is satisfied
+    guidance: Guidance | None = None
+    question: Question | None = None
+    watch: Watch | None = None
+    interventions: tuple[Intervention, ...] = ()  # applied in order
+    cache_scope: bytes = b""  # prefixes are shared only within one scope
+    logprobs: int | None = None  # report each new token's logprob, with this many alternatives
+    prompt_logprobs: bool = False  # and the same for prompt[1:]
+    generated: tuple[int, ...] = ()  # what an earlier attempt produced; the reply goes on after it
+    priority: int = 0  # lower runs first; it changes when the tokens come, never which

@@ -1,0 +1,105 @@
+"""Faults are planted in the served path of real Gemma, cut down to its first six layers to be quick."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from gemma_engine.core import loaded_model
+from gemma_engine.execution.runner import ModelRunner
+from gemma_engine.layers import decoder
+from gemma_engine.loading.packing.panels import scales_of
+from gemma_engine.ops.native import NativeOps
+from gemma_engine.types import Rope
+from serve_app.cli import main
+
+
+@pytest.fixture(scope="module")
+def short_gemma(test_models, tmp_path_factory):
+    source, folder = test_models / "gemma-3-270m-hf", tmp_path_factory.mktemp("short")
+    tensors = load_file(source / "model.safetensors")
+    kept = {name: t for name, t in tensors.items() if ".layers." not in name or int(name.split(".")[2]) < 6}
+    save_file(kept, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": 6}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.model").symlink_to(source / "tokenizer.model")
+    return folder
+
+
+def first_off(capsys, model, precision):
+    try:
+        status = main(["diagnose", "--model", str(model), "--precision", precision, "--json"])
+    except SystemExit as stop:
+        status = stop.code
+    off = json.loads(capsys.readouterr().out)["first_off"]
+    assert status == (1 if off else 0)
+    return off and (off["stage"], off["layer"])
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), [("gemma-27b-like", "q8"), ("llama3", "q4"), ("qwen3", "bf16")]
+)
+def test_tiny_models_pass(capsys, tiny_model, name, precision):
+    assert first_off(capsys, tiny_model(name), precision) is None
+
+
+def test_the_table_names_every_stage(capsys, short_gemma):
+    assert main(["diagnose", "--model", str(short_gemma), "--precision", "q4"]) == 0
+    table = capsys.readouterr().out
+    assert table.count("layer 5") == 7
+    assert table.endswith("is right at every stage.\n")
+
+
+def wrong_global_rope_base(patch):
+    frequencies = decoder.rope_frequencies
+    patch.setattr(decoder, "rope_frequencies", lambda spec: frequencies(replace(spec, rope=Rope(1e4))))
+
+
+def window_off_by(error, patch):
+    attend = NativeOps.attend
+    patch.setattr(
+        NativeOps,
+        "attend",
+        lambda *a, spec: attend(*a, spec=replace(spec, window=spec.window and spec.window + error)),
+    )
+
+
+def decode_position_off_by_one(patch):
+    make_batch = ModelRunner._batch
+
+    def shifted(*arguments):
+        batch = make_batch(*arguments)
+        batch.positions[0] -= int(batch.rows == 1)
+        return batch
+
+    patch.setattr(ModelRunner, "_batch", shifted)
+
+
+def one_bad_scale(patch):
+    load_weights = loaded_model.load_weights
+
+    def damaged(*arguments):
+        weights = load_weights(*arguments)
+        down = np.array(weights.arrays["down"])
+        scales_of(down[3])[7, 11, 2] *= 1.5
+        return replace(weights, arrays=weights.arrays | {"down": down})
+
+    patch.setattr(loaded_model, "load_weights", damaged)
+
+
+@pytest.mark.parametrize(
+    ("plant", "blame"),
+    [
+        (wrong_global_rope_base, ("prefill", 5)),
+        (partial(window_off_by, -1), ("past the window", 0)),
+        (partial(window_off_by, +1), ("past the window", 0)),
+        (decode_position_off_by_one, ("cached decode", 0)),
+        (one_bad_scale, ("weights", 3)),
+    ],
+)
+def test_a_planted_fault_is_blamed_on_its_stage_and_layer(capsys, monkeypatch, short_gemma, plant, blame):
+    plant(monkeypatch)
+    assert first_off(capsys, short_gemma, "q8") == blame

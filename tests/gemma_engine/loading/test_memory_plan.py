@@ -1,0 +1,37 @@
+import pytest
+
+from gemma_engine import ModelError
+from gemma_engine.loading import open_checkpoint
+from gemma_engine.loading.memory_plan import plan_memory
+from gemma_engine.system.memory import GIB
+from gemma_engine.types import EngineOptions
+
+
+def plan(size, gib, **options):
+    return plan_memory(open_checkpoint(f"random:{size}"), EngineOptions(**options), int(gib * GIB))
+
+
+@pytest.mark.parametrize(("size", "gib"), [("270m", 0.10), ("4b", 2.61), ("27b", 10.41)])
+def test_local_layers_hold_only_their_window(size, gib):
+    assert plan(size, 256, max_batch=1, step_tokens=1).cache_bytes / GIB == pytest.approx(gib, abs=0.01)
+
+
+def test_the_context_shrinks_to_fit_unless_it_was_asked_for():
+    fitted = plan("27b", 22, precision="q4")
+    assert 2048 < fitted.context < 131072
+    assert fitted.total_bytes < 22 * GIB
+    with pytest.raises(ModelError, match=r"Too little memory.*22\.0 GiB are available.*--max-context"):
+        plan("27b", 22, precision="q4", max_context=131072)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_context": 40000}, "context is 32768"),
+        ({"max_context": 4096, "cache_bytes": 10**6}, "cannot hold one sequence of 4096"),
+        ({"cache_bytes": 100 * GIB}, "Too little memory"),
+    ],
+)
+def test_what_cannot_fit_is_refused(options, message):
+    with pytest.raises(ModelError, match=message):
+        plan("270m", 8, **options)

@@ -1,0 +1,40 @@
+"""The engine against float32 transformers. tests/e2e repeats the real models' bounds over HTTP."""
+
+import pytest
+
+from gemma_engine import Engine
+from gemma_engine.kernels import VARIANT_VARIABLE
+from tests.gemma_engine.running import greedy, prompt_errors
+from tests.goldens import load_golden
+from tests.tiny_models import TINY_MODELS
+
+
+@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize("ops", ["native", "portable", "reference"])
+def test_tiny_models(tiny_model, monkeypatch, name, ops):
+    if ops == "portable":
+        monkeypatch.setenv(VARIANT_VARIABLE, "portable")
+    engine = Engine.load(tiny_model(name), ops=ops.replace("portable", "native"), step_tokens=48, max_batch=2)
+    golden = load_golden(name)
+    errors = prompt_errors(engine, golden)
+    assert errors.mean() < 0.0015  # the float16 cache costs from 0.0007 to 0.0012
+    assert errors.max() < 0.006
+    assert greedy(engine, golden) == golden["greedy"]
+
+
+def test_real_gemma_matches_at_every_position_of_three_windows(test_models):
+    engine, golden = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1), load_golden("gemma-3-270m")
+    errors = prompt_errors(engine, golden)
+    assert len(errors) > 3 * 512
+    assert errors.mean() < 0.001
+    assert errors.max() < 0.015
+    assert greedy(engine, golden) == golden["greedy"]
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("q4_0", "q4"), ("q4_k_m", "q8")])
+def test_quantised_files_lose_only_the_rounding_to_eight_bits(test_models, kind, precision):
+    engine = Engine.load(test_models / f"gemma-3-270m-{kind}.gguf", max_batch=1)
+    assert engine.card.precision == precision
+    golden = load_golden(f"gemma-3-270m-{kind}")
+    golden = {"tokens": golden["tokens"][:601], "logprobs": golden["logprobs"][:600]}
+    assert prompt_errors(engine, golden).mean() < 0.08

@@ -1,0 +1,217 @@
+"""Each kernel against its reference op, for every instruction set that this CPU has."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gemma_engine.kernels import runnable_variants
+from gemma_engine.loading.packing.panels import pack_matrix
+from gemma_engine.ops import Batch, Captures, Edits, PagedCache
+from gemma_engine.ops.native import NativeOps
+from gemma_engine.ops.reference import ReferenceOps
+from gemma_engine.types import LayerSpec, Rope
+
+reference = ReferenceOps()
+precisions = pytest.mark.parametrize("precision", ["bf16", "q8", "q4"])
+
+
+@pytest.fixture(params=runnable_variants())
+def native(request):
+    ops = NativeOps(request.param)
+    ops.set_threads(2)
+    return ops
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def stack(layers, outputs, inputs, precision):
+    return jnp.stack(
+        [pack_matrix(matrix, precision) for matrix in normal(layers, outputs, inputs) / inputs**0.5]
+    )
+
+
+def on_the_int8_grid(x):
+    """Activations that the kernels' rounding leaves alone, so that they can be compared tightly."""
+    blocks = x.reshape(-1, 32)
+    scales = np.abs(blocks).max(axis=1, keepdims=True) / 127
+    return (np.round(blocks / scales) * scales).reshape(x.shape)
+
+
+@precisions
+def test_linear_gives_the_same_bits_for_any_number_of_rows(native, precision):
+    x, weights = on_the_int8_grid(normal(260, 96)), stack(3, 80, 96, precision)
+    whole = native.linear(x, weights, 1, 260)
+    assert_allclose(whole, reference.linear(x, weights, 1, 260), atol=1e-5)
+    for rows in (*range(14), 129):
+        assert_array_equal(np.asarray(native.linear(x, weights, 1, rows))[:rows], np.asarray(whole)[:rows])
+
+
+@pytest.mark.parametrize(
+    ("size", "byte", "weight"), [(544, 0x80, -128), (544, 0x7F, 127), (288, 0xFF, 7), (288, 0, -8)]
+)
+def test_extreme_values_do_not_saturate(native, size, byte, weight):
+    weights = np.full((1, 1, 2, size), byte, np.uint8)
+    weights[..., -32:] = np.ones(16, np.float16).view(np.uint8)
+    x = np.repeat(np.array([[127], [-127], [127], [-127], [127]], np.float32), 64, axis=1)
+    for rows in (1, 5):
+        assert_array_equal(native.linear(x, weights, 0, rows)[:rows], (64 * weight * x[:rows, :16]))
+
+
+@precisions
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_gated_linear(native, precision, activation):
+    x = on_the_int8_grid(normal(7, 64) * np.logspace(-2, 2, 7, dtype=np.float32)[:, None])
+    arguments = x, stack(2, 96, 64, precision), 1, 7
+    got, expected = (ops.gated_linear(*arguments, activation=activation) for ops in (native, reference))
+    assert_allclose(got, expected, rtol=1e-3, atol=1e-5)
+
+
+@precisions
+def test_embed(native, precision):
+    arguments = stack(1, 48, 64, precision), np.array([0, 47, 17, 16], np.int32), 4
+    assert_allclose(native.embed(*arguments, scale=3.0), reference.embed(*arguments, scale=3.0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("gains", [None, jnp.asarray(normal(2, 64))], ids=["plain", "normed"])
+def test_norms_residuals_and_rope(native, gains):
+    positions, frequencies = np.array([0, 5, 70000], np.int32), np.abs(normal(32))
+
+    def run(ops):
+        x = ops.add_residual(normal(3, 64), 1e5 * normal(4, 64)[1:], gains, 1, 3, eps=1e-6)
+        rotations = ops.rotations(positions, frequencies, 3)
+        both = None if gains is None else (gains, 2 * gains)
+        rotated = ops.rotate(normal(3, 7 * 64), rotations, both, 1, 3, kv_heads=1, eps=1e-6)
+        return ops.rms_norm(x, jnp.asarray(normal(2, 64)), 1, 3, eps=1e-6), rotated
+
+    for got, expected in zip(run(native), run(reference), strict=True):
+        assert_allclose(got, expected, atol=2e-5)
+
+
+@precisions
+def test_best_tokens(native, precision):
+    x, head = -np.abs(on_the_int8_grid(normal(3, 32))), np.abs(normal(16000, 32))
+    head[15990:] = 0  # padding, whose logit of 0 would beat every real one
+    head[9000] = head[123] = head[5] / 100
+    packed = jnp.asarray(pack_matrix(head, precision)[None])
+    bits = np.arange(16000)[None].repeat(3, axis=0) < 15990
+    bits[1, 1000:8000] = bits[2, 200:8990] = bits[2, 9001::2] = False
+    allowed = np.packbits(bits, axis=1, bitorder="little").view(np.uint16)
+    expected_tokens, expected_logits = reference.best_tokens(x, packed, None, allowed, 3, count=20)
+    for screen in (None, pack_matrix(head, "q4")[None]):
+        tokens, logits = native.best_tokens(x, packed, screen, allowed, 3, count=20)
+        assert np.take_along_axis(bits, np.asarray(tokens), axis=1).all()
+        assert_array_equal(tokens, expected_tokens)
+        assert_array_equal(tokens[:, :2], [[123, 9000]] * 3)
+        assert_allclose(logits, expected_logits, atol=1e-4)
+
+
+def attend(ops, qkv, kv_heads, window, steps, page_tables=None):
+    """Two sequences of 300 tokens, interleaved, fed in steps that end at these rows."""
+    rows = np.arange(600, dtype=np.int32)
+    sequences, positions = rows // 20 % 2, rows // 40 * 20 + rows % 20
+    if page_tables is None:
+        page_tables = np.random.default_rng(0).permutation(38).astype(np.int32).reshape(2, 19)
+    spec = LayerSpec(qkv.shape[1] // 32 - 2 * kv_heads, kv_heads, 32, 0, 0.3, Rope(1), window)
+    pages, outputs = jnp.zeros((2, 38, kv_heads, 2, 16, 32), jnp.float16), []
+    for start, end in zip([0, *steps], steps, strict=False):
+        part, count = slice(start, end), end - start
+        batch = Batch(rows[part], positions[part], sequences[part], count, count)
+        out, pages = ops.attend(
+            qkv[part], PagedCache(pages, jnp.asarray(page_tables)), batch, 1, count, spec=spec
+        )
+        outputs.append(out)
+    return np.concatenate(outputs)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 2), (32, 1)])
+@pytest.mark.parametrize("window", [0, 150])
+def test_attention_gives_the_same_bits_in_any_steps(native, heads, kv_heads, window):
+    arguments = normal(600, (heads + 2 * kv_heads) * 32), kv_heads, window
+    whole = attend(native, *arguments, [600])
+    assert_allclose(whole, attend(reference, *arguments, [600]), atol=2e-5)
+    assert_array_equal(attend(native, *arguments, [1, 2, 299, 300, 597, 598, 599, 600]), whole)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"),
+    [(4, 1, 256, 512), (8, 4, 256, 0), (32, 16, 128, 1024), (9, 3, 64, 0), (32, 32, 64, 0)],
+    ids=["gemma-270m", "gemma-4b", "gemma-27b", "smollm2-135m", "smollm2-1.7b"],
+)
+def test_attention_at_real_shapes_and_a_long_context(native, heads, kv_heads, head_dim, window):
+    """Every key is cached, and the last rows attend: all together, and then one by one as in decoding."""
+    length, queries = 2500, 70
+    qkv = normal(length, (heads + 2 * kv_heads) * head_dim)
+    positions = np.roll(np.arange(length, dtype=np.int32), queries)
+    table = np.random.default_rng(0).permutation(157).astype(np.int32)[None]
+    spec = LayerSpec(heads, kv_heads, head_dim, 0, 2 * head_dim**-0.5, Rope(1), window)
+
+    def run(rows, count, pages):
+        batch = Batch(rows, rows, 0 * rows, len(rows), count)
+        out, pages = native.attend(qkv[rows], PagedCache(pages, table), batch, 0, count, spec=spec)
+        return np.asarray(out)[:count], pages
+
+    together, pages = run(positions, queries, jnp.zeros((1, 157, kv_heads, 2, 16, head_dim), jnp.float16))
+    q, k, v = np.split(qkv.reshape(length, -1, head_dim), [heads, heads + kv_heads], axis=1)
+    k, v = (part.astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1) for part in (k, v))
+    for row in (0, 33, queries - 1):
+        position = positions[row]
+        seen = slice(position + 1 - window if window else 0, position + 1)
+        weights = np.exp(np.einsum("hd,shd->hs", q[position], k[seen]) * 2 * head_dim**-0.5)
+        expected = np.einsum("hs,shd->hd", weights / weights.sum(axis=1, keepdims=True), v[seen])
+        assert_allclose(together[row], expected.ravel(), atol=1e-5)
+        assert_array_equal(run(positions[row : row + 1], 1, pages)[0][0], together[row])
+
+
+def test_edits_touch_only_their_own_layer_and_sequence(native):
+    x, vectors = normal(6, 64), normal(5, 2, 64) / 8
+    sequences, positions = np.array([[0, 0, 1, 1, 2, 0], [0, 1, 0, 1, 7, 2]], np.int32)
+    batch = Batch(positions, positions, sequences, 6, 6)
+    places = np.array([[3, 0, 1], [3, 1, 0], [2, 2, 0], [3, 1, 1], [3, 2, 1]], np.int32)
+    arguments = batch, Edits(jnp.asarray(places), jnp.asarray(vectors), 4), 3, 6
+    got, expected = (np.asarray(ops.edit(jnp.array(x), *arguments)) for ops in (native, reference))
+    assert_allclose(got, expected, atol=1e-5)
+    assert (got != x).any(axis=1).tolist() == [False, True, True, True, False, True]
+
+
+def capture(ops, *places):
+    captures = Captures(np.array(places, np.int32), len(places))
+    return ops.capture(jnp.zeros((len(places), 32)), jnp.asarray(normal(3, 32)), captures, 1, 3)
+
+
+def test_capture(native):
+    for ops in (native, reference):
+        assert_array_equal(capture(ops, (1, 2), (0, 1), (1, 0)), normal(3, 32)[[2, 1, 0]] * [[1], [0], [1]])
+
+
+def attend_with_pages(ops, page):
+    return attend(ops, normal(600, 96), 1, 0, [2], np.full((2, 19), page, np.int32))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ops: ops.linear(normal(2, 32), stack(2, 16, 32, "q8"), 2, 2), "layer 2"),
+        (lambda ops: ops.linear(normal(2, 32), stack(2, 16, 32, "q8"), 0, 3), "row count 3"),
+        (lambda ops: ops.linear(normal(2, 64), stack(2, 16, 32, "q8"), 0, 2), "wrong width"),
+        (lambda ops: ops.linear(normal(2, 32), np.zeros((1, 1, 1, 99), np.uint8), 0, 2), "not packed"),
+        (lambda ops: ops.embed(stack(1, 16, 32, "q4"), np.array([16], np.int32), 1, scale=1), "token 16"),
+        (lambda ops: ops.rms_norm(normal(2, 32), normal(1, 64), 0, 2, eps=0), "wrong width"),
+        (
+            lambda ops: ops.best_tokens(
+                normal(1, 32), stack(1, 16, 32, "q8"), None, np.ones((1, 2), np.uint16), 1, count=4
+            ),
+            "mask",
+        ),
+        (lambda ops: capture(ops, (1, 3)), "row 3"),
+        (lambda ops: attend_with_pages(ops, 38), "page 38"),
+        (lambda ops: attend_with_pages(ops, -1), "page -1"),
+        (lambda ops: attend(ops, normal(600, 96), 1, 0, [600], np.zeros((2, 3), np.int32)), "position 48"),
+    ],
+)
+def test_bad_shapes_and_indices_are_errors(native, call, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(native))
