@@ -1,12 +1,6 @@
 """Scaling by sequences. Serve's own policy counts calls, and to it a full replica is one open stream."""
 
-import math
 import time
-from typing import Any
-
-from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
-
-from deployments.settings import ModelSettings
 
 LOAD = "sequences"
 REPORT_LIFE_S = 3.0  # routers repeat theirs for as long as anything waits
@@ -25,27 +19,3 @@ class Backlog:
         now = time.monotonic()
         self._reports = {router: report for router, report in self._reports.items() if report[0] > now}
         return sum(sequences for _, sequences in self._reports.values())
-
-
-def scale_by_sequences(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-    loads = (context.aggregated_metrics or {}).get(LOAD)
-    if not loads or context.config is None:
-        return context.target_num_replicas, {}
-    return math.ceil(sum(loads.values()) / context.config.target_ongoing_requests), {}
-
-
-def replica_count(model: ModelSettings) -> dict[str, Any]:
-    """The options of a Serve deployment that say how many replicas it has."""
-    if not (scaling := model.autoscaling):
-        return {"num_replicas": model.replicas}
-    config = AutoscalingConfig(
-        min_replicas=model.replicas,
-        max_replicas=scaling.max_replicas,
-        target_ongoing_requests=scaling.target_sequences or model.max_batch / 2,
-        upscale_delay_s=scaling.upscale_delay_s,
-        downscale_delay_s=scaling.downscale_delay_s,
-        metrics_interval_s=2,
-        look_back_period_s=10,
-        policy=AutoscalingPolicy(policy_function=scale_by_sequences),
-    )
-    return {"autoscaling_config": config}

@@ -12,8 +12,8 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 from deployments.autoscaling import Backlog
-from deployments.engine_thread import EngineThread
-from deployments.router.pool import ModelPool
+from deployments.replica.engine_thread import EngineThread
+from deployments.router.dispatcher import Dispatcher
 from deployments.settings import Settings
 from gemma_engine.core.card import ModelCard
 from gemma_engine.models import FAMILIES
@@ -169,17 +169,17 @@ class FakeReplica:
 
 
 @asynccontextmanager
-async def fake_pool(*engines, name="fake", wait_s=0.001, max_batch=64, **settings):
-    """A pool, and a ready replica for each engine, with the ids "0", "1", ..."""
+async def fake_dispatcher(*engines, name="fake", wait_s=0.001, max_batch=64, **settings):
+    """A dispatcher, and a ready replica for each engine, with the ids "0", "1", ..."""
     model = {"model": name, "max_batch": max_batch, "replicas": max(1, len(engines))}
     settings = Settings(models=[model], batch_wait_ms=1000 * wait_s, **settings)
-    pool = ModelPool(settings.models[0], settings)
+    dispatcher = Dispatcher(settings.models[0], settings)
     replicas = [FakeReplica(engine) for engine in engines]
     for number, replica in enumerate(replicas):
-        pool.roster.add(str(number), replica)
-    await until(lambda: len(pool.roster.ready) == len(replicas))
+        dispatcher.replicas.add(str(number), replica)
+    await until(lambda: len(dispatcher.replicas.ready) == len(replicas))
     try:
-        yield pool, replicas
+        yield dispatcher, replicas
     finally:
         for replica in replicas:
             replica.thread.stop()

@@ -15,7 +15,7 @@ import pytest
 from gemma_engine import Engine, speculation
 from serve_app.cli import main
 from tests.api.client import serving
-from tests.fake_engine import fake_pool, until
+from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
 
 SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 4))
@@ -84,10 +84,12 @@ def engines(tiny_model, tmp_path_factory):
 
 
 async def in_a_crowd(engines, requests, chance, seen):
-    async with fake_pool(*engines, max_batch=8) as (pool, replicas), serving(pool) as api:
+    async with fake_dispatcher(*engines, max_batch=8) as (dispatcher, replicas), serving(dispatcher) as api:
 
         def count(name):
-            return next(family for family in pool.meter.collect(0) if family.name == name).samples[0].value
+            return (
+                next(family for family in dispatcher.meter.collect(0) if family.name == name).samples[0].value
+            )
 
         async def kill(replica, after_tokens):
             await until(lambda: answers.done() or count("vllm:generation_tokens") > after_tokens)
@@ -117,11 +119,11 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines
 
     monkeypatch.setattr(Engine, "step", step_and_count)
     monkeypatch.setattr(speculation, "SPARE_ROWS", 64)  # or a crowd would leave no room for drafts
-    monkeypatch.setattr("deployments.router.roster.RECONNECT_S", 0.01)
+    monkeypatch.setattr("deployments.router.replica_set.RECONNECT_S", 0.01)
     for seed in range(SEEDS):
         chance = random.Random(seed)
         requests = [random_request(chance) for _ in range(REQUESTS)]
-        async with fake_pool(calm) as (pool, _), serving(pool) as api:
+        async with fake_dispatcher(calm) as (dispatcher, _), serving(dispatcher) as api:
             alone = [await answer(api, *request) for request in requests]
         for request, ours, expected in zip(
             requests, await in_a_crowd(busy, requests, chance, seen), alone, strict=True

@@ -1,1 +1,1 @@
-"""The router. Only `deployment`, `serve_link` and `pinning` know of Ray."""
+"""The router, without Ray: its queue, its batches, where they go, and what happens when a replica dies."""

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from prometheus_client import Metric
 
+from deployments.router.dispatcher import Dispatcher
 from deployments.router.metrics import exposition, replica_metrics
-from deployments.router.pool import ModelPool
 
 ANSWER_TIMEOUT_S = 3.0  # a frozen replica must not hold up a scrape
 BACKLOG_PERIOD_S = 1.0
@@ -22,32 +22,38 @@ class Fleet:
 
     def __init__(
         self,
-        pools: Iterable[ModelPool],
+        dispatchers: Iterable[Dispatcher],
         ask_routers: Callable[[], Awaitable[list[list[Metric]]]] | None = None,
     ) -> None:
-        self.pools = {pool.name: pool for pool in pools}
+        self.dispatchers = {dispatcher.name: dispatcher for dispatcher in dispatchers}
         self._ask_routers = ask_routers
         self._id = uuid.uuid4().hex
 
     def counts(self) -> list[Metric]:
-        return [family for pool in self.pools.values() for family in pool.meter.collect(len(pool.batcher))]
+        return [
+            family
+            for dispatcher in self.dispatchers.values()
+            for family in dispatcher.meter.collect(len(dispatcher.batcher))
+        ]
 
     async def metrics(self) -> bytes:
         routers = await self._ask_routers() if self._ask_routers else [self.counts()]
-        replicas = await asyncio.gather(*map(_ask_replicas, self.pools.values()))
+        replicas = await asyncio.gather(*map(_ask_replicas, self.dispatchers.values()))
         return exposition(chain(*routers, *replicas))
 
-    async def report_backlog(self, pool: ModelPool) -> None:
+    async def report_backlog(self, dispatcher: Dispatcher) -> None:
         """For ever. Serve's autoscaler asks only the replicas, so they are told what waits here."""
         while True:
             await asyncio.sleep(BACKLOG_PERIOD_S)
-            if pool.batcher and (workers := pool.roster.ready):
-                share = len(pool.batcher) / len(workers)
-                await _answers(worker.link.report_backlog(self._id, share) for worker in workers)
+            if dispatcher.batcher and (replicas := dispatcher.replicas.ready):
+                share = len(dispatcher.batcher) / len(replicas)
+                await _answers(replica.link.report_backlog(self._id, share) for replica in replicas)
 
 
-async def _ask_replicas(pool: ModelPool) -> list[Metric]:
-    return replica_metrics(pool.name, await _answers(worker.link.stats() for worker in pool.roster.ready))
+async def _ask_replicas(dispatcher: Dispatcher) -> list[Metric]:
+    return replica_metrics(
+        dispatcher.name, await _answers(replica.link.stats() for replica in dispatcher.replicas.ready)
+    )
 
 
 async def _answers(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -4,40 +4,40 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from deployments.router.jobs import Job
-from deployments.router.worker import Worker
+from deployments.router.replica_client import ReplicaClient
 
 
 class Placement(NamedTuple):
-    worker: Worker
+    replica: ReplicaClient
     evicted: list[Job]  # they lose only time: any job can be resumed exactly
 
 
-def can_run(worker: Worker, job: Job) -> bool:
-    ticket, card = job.ticket, worker.card
+def can_run(replica: ReplicaClient, job: Job) -> bool:
+    ticket, card = job.ticket, replica.card
     return card.tokenizer.digest == ticket.tokenizer and ticket.fingerprint in (None, card.fingerprint)
 
 
-def place(job: Job, workers: Collection[Worker]) -> Placement | None:
-    candidates = [worker for worker in workers if can_run(worker, job) and not worker.is_isolating]
+def place(job: Job, replicas: Collection[ReplicaClient]) -> Placement | None:
+    candidates = [replica for replica in replicas if can_run(replica, job) and not replica.is_isolating]
     if not candidates:
         return None
     if job.runs_alone:
-        if any(worker.is_isolating for worker in workers):
+        if any(replica.is_isolating for replica in replicas):
             return None  # one suspect at a time, so that the other replicas keep serving
-        worker = min(candidates, key=lambda worker: worker.outstanding_tokens)
-        return Placement(worker, list(worker.jobs.values()))
-    if free := [worker for worker in candidates if worker.room]:
+        replica = min(candidates, key=lambda replica: replica.outstanding_tokens)
+        return Placement(replica, list(replica.jobs.values()))
+    if free := [replica for replica in candidates if replica.room]:
         # The tokens ahead of the job, and those of its own that this replica has not seen.
         return Placement(
-            min(free, key=lambda worker: worker.outstanding_tokens + worker.unseen_tokens(job)), []
+            min(free, key=lambda replica: replica.outstanding_tokens + replica.unseen_tokens(job)), []
         )
     yielding = [
-        (other, worker) for worker in candidates for other in worker.jobs.values() if _yields(other, job)
+        (other, replica) for replica in candidates for other in replica.jobs.values() if _yields(other, job)
     ]
     if not yielding:
         return None
-    other, worker = max(yielding, key=lambda pair: _expendability(pair[0]))
-    return Placement(worker, [other])
+    other, replica = max(yielding, key=lambda pair: _expendability(pair[0]))
+    return Placement(replica, [other])
 
 
 def _yields(running: Job, waiting: Job) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 
 import psutil
 
-from deployments.local_cluster import LocalCluster
+from deployments.ray_adapter.application import assemble
+from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.core.card import ModelCard
@@ -17,7 +18,7 @@ from gemma_engine.models import FAMILIES
 from gemma_engine.types import EngineStats, Request, Sampling, TokenEvent
 from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session
-from serve_app.app import assemble
+from serve_app.api import create_app
 
 STEP_S, REPLY_TOKENS = 0.05, 200
 
@@ -52,7 +53,7 @@ class IdleEngine:
 
 
 def build(settings: Settings) -> Any:
-    return assemble(settings, IdleEngine)  # type: ignore[arg-type]
+    return assemble(settings, create_app, IdleEngine)  # type: ignore[arg-type]
 
 
 async def measure(port: int) -> None:

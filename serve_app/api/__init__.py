@@ -1,4 +1,4 @@
-"""The OpenAI-compatible HTTP API, over the router's pools. It knows nothing of Ray."""
+"""The OpenAI-compatible HTTP API, over the router's dispatchers. It knows nothing of Ray."""
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware

@@ -17,7 +17,7 @@ from serve_app.api.choice import Choice
 from serve_app.api.conversation import chat_prompt, negative_chat_prompt
 from serve_app.api.grammars import is_structured, reply_grammar
 from serve_app.api.logprobs import chat_logprob
-from serve_app.api.models import find_pool
+from serve_app.api.models import find_dispatcher
 from serve_app.api.prompts import INLINE_CHARACTERS, make_requests
 from serve_app.api.response import ChoicesResponse, Envelope
 from serve_app.api.schemas import ChatBody
@@ -30,7 +30,7 @@ _ENVELOPE = Envelope("chatcmpl", "chat.completion", "chat.completion.chunk")
 @routes.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def chat(request: Request) -> Response:
     body = await read_body(request, ChatBody)
-    pool = find_pool(request, body.model)
+    dispatcher = find_dispatcher(request, body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     is_plain = not (
@@ -40,8 +40,8 @@ async def chat(request: Request) -> Response:
         or any(message.tool_calls for message in body.messages)
     )
     is_short = is_plain and sum(len(message.content) + 16 for message in body.messages) <= INLINE_CHARACTERS
-    choices = await off_loop(partial(_choices, pool.card, body, request.state.client), not is_short)
-    return ChoicesResponse(pool, choices, body, _ENVELOPE)
+    choices = await off_loop(partial(_choices, dispatcher.card, body, request.state.client), not is_short)
+    return ChoicesResponse(dispatcher, choices, body, _ENVELOPE)
 
 
 def _choices(card: ModelCard, body: ChatBody, client: bytes) -> list[Choice]:

@@ -14,7 +14,7 @@ from serve_app.api.body import documented, off_loop, read_body
 from serve_app.api.choice import Choice
 from serve_app.api.grammars import is_structured, reply_grammar
 from serve_app.api.logprobs import LogprobTable
-from serve_app.api.models import find_pool
+from serve_app.api.models import find_dispatcher
 from serve_app.api.prompts import INLINE_CHARACTERS, check_length, make_requests
 from serve_app.api.response import ChoicesResponse, Envelope
 from serve_app.api.schemas import MAX_PROMPTS, CompletionBody
@@ -29,13 +29,13 @@ _ENVELOPE = Envelope("cmpl", "text_completion", "text_completion")
 @routes.post("/v1/completions", openapi_extra=documented(CompletionBody))
 async def complete(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
-    pool = find_pool(request, body.model)
+    dispatcher = find_dispatcher(request, body.model)
     if len(body.prompt) * body.n > MAX_PROMPTS:
         raise RequestError(f"prompts times n is over the limit of {MAX_PROMPTS}", "n")
     size = sum(map(len, [*body.prompt, body.negative_prompt])) * body.n
-    prepare = partial(_choices, pool.card, body, request.state.client)
+    prepare = partial(_choices, dispatcher.card, body, request.state.client)
     choices = await off_loop(prepare, is_structured(body) or size > INLINE_CHARACTERS)
-    return ChoicesResponse(pool, choices, body, _ENVELOPE)
+    return ChoicesResponse(dispatcher, choices, body, _ENVELOPE)
 
 
 def _choices(card: ModelCard, body: CompletionBody, client: bytes) -> list[Choice]:

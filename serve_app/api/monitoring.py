@@ -11,7 +11,10 @@ routes = APIRouter()
 
 @routes.get("/health")
 async def health(request: Request) -> dict[str, Any]:
-    replicas = {name: len(pool.roster.ready) for name, pool in request.app.state.fleet.pools.items()}
+    replicas = {
+        name: len(dispatcher.replicas.ready)
+        for name, dispatcher in request.app.state.fleet.dispatchers.items()
+    }
     if missing := [name for name, count in replicas.items() if not count]:
         raise UnavailableError(f"no replica is ready for: {', '.join(missing)}")
     return {"status": "ok", "replicas": replicas}

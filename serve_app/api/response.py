@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic_core import to_json
 from starlette.types import Send
 
-from deployments.router.pool import ModelPool
+from deployments.router.dispatcher import Dispatcher
 from serve_app.api.body import off_loop
 from serve_app.api.choice import Choice
 from serve_app.api.errors import EXPECTED, as_api_error
@@ -38,16 +38,16 @@ class Envelope:
 
 class ChoicesResponse(RunningResponse):
     def __init__(
-        self, pool: ModelPool, choices: Sequence[Choice], body: GenerationBody, envelope: Envelope
+        self, dispatcher: Dispatcher, choices: Sequence[Choice], body: GenerationBody, envelope: Envelope
     ) -> None:
-        super().__init__(pool, body.service_tier)
+        super().__init__(dispatcher, body.service_tier)
         self._choices = choices
         self._body = body
         self._head: dict[str, Any] = {
             "id": f"{envelope.id_prefix}-{uuid.uuid4().hex}",
             "object": envelope.chunk_object if body.stream else envelope.object,
             "created": int(time.time()),
-            "model": pool.name,
+            "model": dispatcher.name,
         }
 
     async def _answer(self, send: Send) -> None:
@@ -66,7 +66,7 @@ class ChoicesResponse(RunningResponse):
                     choice.read(event)
                     moved[index] = choice
                     if choice.finish_reason:
-                        self._pool.finish(ticket.jobs[index], choice.finish_reason)
+                        self._dispatcher.finish(ticket.jobs[index], choice.finish_reason)
                         running -= 1
                 self._head["system_fingerprint"] = ticket.fingerprint
                 yield list(moved.values()), not running

@@ -1,4 +1,4 @@
-"""A response that runs work in a pool for as long as its client stays."""
+"""A response that runs work in a dispatcher for as long as its client stays."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -10,17 +10,17 @@ from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
+from deployments.router.dispatcher import Dispatcher
 from deployments.router.jobs import Ticket
-from deployments.router.pool import ModelPool
 from gemma_engine.types import Request
 
 
 class RunningResponse(Response, ABC):
     """No header is sent before there is something to say, so until then a failure can have its own status."""
 
-    def __init__(self, pool: ModelPool, service_tier: str) -> None:
+    def __init__(self, dispatcher: Dispatcher, service_tier: str) -> None:
         super().__init__()
-        self._pool = pool
+        self._dispatcher = dispatcher
         self._flex = service_tier == "flex"
         self._name = ""
 
@@ -31,7 +31,9 @@ class RunningResponse(Response, ABC):
         try:
             # Past the deadline, only a client that does not even read its error keeps us waiting.
             done, _ = await asyncio.wait(
-                (answering, leaving), timeout=self._pool.timeout_s + 10, return_when=asyncio.FIRST_COMPLETED
+                (answering, leaving),
+                timeout=self._dispatcher.timeout_s + 10,
+                return_when=asyncio.FIRST_COMPLETED,
             )
         finally:
             answering.cancel()
@@ -43,7 +45,7 @@ class RunningResponse(Response, ABC):
     async def _answer(self, send: Send) -> None: ...
 
     def _submit(self, requests: Sequence[Request]) -> AbstractContextManager[Ticket]:
-        return self._pool.submit(requests, self._name, self._flex)
+        return self._dispatcher.submit(requests, self._name, self._flex)
 
 
 async def send_json(send: Send, payload: dict[str, Any]) -> None:

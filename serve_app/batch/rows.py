@@ -1,6 +1,5 @@
 """The rows of a JSONL, CSV or text file, however it was saved, one at a time."""
 
-import codecs
 import csv
 import json
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.batch.errors import JobError
+from serve_app.text_files import open_text
 
 ID_COLUMNS = ("custom_id", "id")
 
@@ -20,13 +20,6 @@ _NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
 _MAX_CELL = 32 << 20  # the largest body that the service takes
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _FENCE = re.compile(r"```\w*")  # around data that was pasted from Markdown
-_MARKS = {  # UTF-32's come first, because one of them starts with one of UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 @dataclass(frozen=True)
@@ -71,24 +64,18 @@ def _is_data(text: str) -> bool:
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:
-    with path.open("rb") as raw:
-        start = raw.read(4)
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
-    if not encoding:
-        nuls = [byte == 0 for byte in start]
-        encoding = "utf-16-le" if nuls == [0, 1] * 2 else "utf-16-be" if nuls == [1, 0] * 2 else "utf-8"
     remedy = "save it as UTF-8 JSONL, CSV or text, or name its encoding, as in --encoding cp1252"
     try:
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
+        with open_text(path, encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:
                     raise JobError(f"line {number} of {path} holds a NUL byte: remove it, or {remedy}")
                 if _UNDECODED.search(line):
-                    raise JobError(f"line {number} of {path} is not {encoding} text: {remedy}")
+                    raise JobError(f"line {number} of {path} is not {file.encoding} text: {remedy}")
                 # Files that were joined have marks in the middle, and DOS ends a file with Ctrl-Z.
                 yield line.lstrip("\ufeff").removesuffix("\x1a")
     except (UnicodeError, LookupError):
-        raise JobError(f"{path} cannot be read as {encoding}: {remedy}") from None
+        raise JobError(f"{path} cannot be read as {encoding or 'text'}: {remedy}") from None
 
 
 def _json_row(number: int, line: str, columns: frozenset[str]) -> Row:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from deployments.local_cluster import ClusterError
+from deployments.ray_adapter.local_cluster import ClusterError
 from gemma_engine import __version__
 from gemma_engine.errors import ModelError
 from serve_app.cli import batch, diagnose, execute, lens, plan, serve

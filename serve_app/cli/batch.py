@@ -14,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from deployments.local_cluster import LocalCluster
+from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
 from serve_app.api.auth import KEY_VARIABLE

@@ -4,7 +4,7 @@ import argparse
 import os
 import sysconfig
 
-from deployments.environment import quiet_environment
+from deployments.ray_adapter.environment import quiet_environment
 from gemma_engine.system.paths import cache_dir
 from serve_app.cli.console import UsageError
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from deployments.local_cluster import ClusterError
+from deployments.ray_adapter.local_cluster import ClusterError
 from deployments.settings import Address
 
 BUILDER = "serve_app.app:build"

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from deployments.local_cluster import LocalCluster
+from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.types import PRECISIONS
 from serve_app.api.auth import KEY_VARIABLE

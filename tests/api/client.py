@@ -44,11 +44,11 @@ class Api:
 
 
 @asynccontextmanager
-async def serving(*pools, **settings):
+async def serving(*dispatchers, **settings):
     sock = bind(Address.model_construct(host="127.0.0.1", port=0))
     url = f"http://127.0.0.1:{sock.getsockname()[1]}"
     listener = Listener(
-        create_app(Fleet(pools), Settings(models=[{"model": "fake"}], listen={}, **settings)), sock
+        create_app(Fleet(dispatchers), Settings(models=[{"model": "fake"}], listen={}, **settings)), sock
     )
     try:
         async with (

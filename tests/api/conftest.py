@@ -1,7 +1,7 @@
 import pytest
 
 from tests.api.client import serving
-from tests.fake_engine import FakeEngine, fake_pool
+from tests.fake_engine import FakeEngine, fake_dispatcher
 
 
 @pytest.fixture
@@ -11,5 +11,5 @@ def engine():
 
 @pytest.fixture
 async def api(engine):
-    async with fake_pool(engine) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
         yield api

@@ -8,7 +8,7 @@ import pytest
 from deployments.settings import Settings
 from serve_app.api.auth import KEY_VARIABLE, read_keys
 from tests.api.client import serving
-from tests.fake_engine import TOKENIZER, fake_pool
+from tests.fake_engine import TOKENIZER, fake_dispatcher
 
 BODY = {"prompt": "a", "max_tokens": 1}
 
@@ -17,8 +17,8 @@ BODY = {"prompt": "a", "max_tokens": 1}
 async def guarded(engine, monkeypatch):
     monkeypatch.setenv("KEYS", "first\nsecond")
     async with (
-        fake_pool(engine) as (pool, _),
-        serving(pool, api_key_env="KEYS", cors_origins=["http://page.test"]) as api,
+        fake_dispatcher(engine) as (dispatcher, _),
+        serving(dispatcher, api_key_env="KEYS", cors_origins=["http://page.test"]) as api,
     ):
         yield api
 

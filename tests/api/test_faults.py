@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.router.fleet import Fleet
 from tests.api.client import serving
-from tests.fake_engine import EOS, FakeEngine, fake_pool, until
+from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
 
 TEXT = "a\U0001fae9 STOx STOP never"
 
@@ -21,10 +21,12 @@ async def test_the_text_is_the_same_wherever_the_replica_dies(steps):
     doomed.say(TEXT, EOS)
     healthy.say(TEXT, EOS)
     doomed.steps_left = steps
-    async with fake_pool(doomed, healthy) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(doomed, healthy) as (dispatcher, _), serving(dispatcher) as api:
         body = {"prompt": "x", "stop": "STOP", "max_tokens": 50, "stream_options": {"include_usage": True}}
         stream = asyncio.create_task(api.events("/v1/completions", body))
-        await until(lambda: [len(job.generated) for job in pool.roster.ready[0].jobs.values()] == [steps])
+        await until(
+            lambda: [len(job.generated) for job in dispatcher.replicas.ready[0].jobs.values()] == [steps]
+        )
         doomed.crash = True
         *chunks, usage, done = await stream
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "a\U0001fae9 STOx "
@@ -36,15 +38,15 @@ async def test_a_request_that_crashes_replicas_gets_a_status_that_clients_do_not
     engines = [FakeEngine() for _ in range(4)]
     for engine in engines:
         engine.poison = 66
-    async with fake_pool(*engines) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(*engines) as (dispatcher, _), serving(dispatcher) as api:
         with pytest.raises(openai.UnprocessableEntityError, match="crashed three replicas"):
             await api.openai.with_options(max_retries=2).completions.create(model="fake", prompt=[2, 66])
-        assert len(pool.roster.ready) == 1
+        assert len(dispatcher.replicas.ready) == 1
 
 
 async def test_the_deadline_is_a_504_or_an_error_event(engine):
     engine.steps_left = 1
-    async with fake_pool(engine, request_timeout_s=0.3) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(engine, request_timeout_s=0.3) as (dispatcher, _), serving(dispatcher) as api:
         first, last = await api.events("/v1/completions", {"prompt": "ab"})
         status, reply = await api.post("/v1/completions", {"prompt": "ab"})
     assert first["choices"][0]["text"] == "a"
@@ -79,7 +81,10 @@ def samples(text):
 
 async def test_metrics(engine):
     engine.cached_tokens = 2
-    async with fake_pool(engine, max_batch=2, max_queue=1) as (pool, _), serving(pool) as api:
+    async with (
+        fake_dispatcher(engine, max_batch=2, max_queue=1) as (dispatcher, _),
+        serving(dispatcher) as api,
+    ):
         await api.ok("/v1/completions", {"prompt": ["abc", "de"], "max_tokens": 5})
         engine.steps_left = 0
         held = asyncio.create_task(api.ok("/v1/completions", {"prompt": ["a"] * 5, "max_tokens": 1}))
@@ -89,9 +94,9 @@ async def test_metrics(engine):
             found = samples(await response.text())
 
         async def two_routers():
-            return [Fleet([pool]).counts()] * 2
+            return [Fleet([dispatcher]).counts()] * 2
 
-        summed = samples((await Fleet([pool], two_routers).metrics()).decode())
+        summed = samples((await Fleet([dispatcher], two_routers).metrics()).decode())
         engine.steps_left = 10
         await held
 

@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from tests.api.client import serving
-from tests.fake_engine import FakeEngine, fake_pool
+from tests.fake_engine import FakeEngine, fake_dispatcher
 
 
 @pytest.fixture
@@ -11,8 +11,8 @@ async def two_models():
     small.say("s")
     large.say("L")
     async with (
-        fake_pool(small, name="small") as (first, _),
-        fake_pool(large, name="org/large") as (second, _),
+        fake_dispatcher(small, name="small") as (first, _),
+        fake_dispatcher(large, name="org/large") as (second, _),
         serving(first, second) as api,
     ):
         yield api
@@ -43,7 +43,7 @@ async def test_health_counts_ready_replicas(api):
 
 
 async def test_while_the_model_loads_nothing_is_healthy_or_served():
-    async with fake_pool() as (pool, _), serving(pool) as api:
+    async with fake_dispatcher() as (dispatcher, _), serving(dispatcher) as api:
         assert (await api.get("/health"))[0] == 503
         status, reply = await api.post("/v1/completions", {"prompt": "a"})
         assert status == 503 and "still loading" in reply["error"]["message"]

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.api.client import serving
-from tests.fake_engine import EOS, FakeEngine, FakeReplica, fake_pool, until
+from tests.fake_engine import EOS, FakeEngine, FakeReplica, fake_dispatcher, until
 
 PATH = "/v1/completions"
 
@@ -74,16 +74,19 @@ async def test_a_client_that_leaves_frees_its_work(api, engine, stream, steps):
 
 async def test_a_full_queue_is_a_429_and_a_client_that_leaves_it_makes_room(engine):
     engine.steps_left = 0
-    async with fake_pool(engine, max_batch=1, max_queue=1) as (pool, _), serving(pool) as api:
+    async with (
+        fake_dispatcher(engine, max_batch=1, max_queue=1) as (dispatcher, _),
+        serving(dispatcher) as api,
+    ):
         running = asyncio.create_task(api.ok(PATH, {"prompt": "a", "max_tokens": 1}))
         await until(lambda: engine.running)
         queued = asyncio.create_task(api.post(PATH, {"prompt": "b"}))
-        await until(lambda: len(pool.batcher) == 1)
+        await until(lambda: len(dispatcher.batcher) == 1)
         with pytest.raises(openai.RateLimitError) as refusal:
             await api.openai.completions.create(model="fake", prompt="c", stream=True)
         assert (refusal.value.code, refusal.value.response.headers["retry-after"]) == ("queue_full", "1")
         queued.cancel()
-        await until(lambda: len(pool.batcher) == 0)
+        await until(lambda: len(dispatcher.batcher) == 0)
         engine.steps_left = 1
         await running
         assert len(engine.requests) == 1
@@ -91,13 +94,13 @@ async def test_a_full_queue_is_a_429_and_a_client_that_leaves_it_makes_room(engi
 
 async def test_a_stream_that_cannot_be_resumed_ends_with_an_error(engine):
     engine.steps_left = 1
-    async with fake_pool(engine) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
         stream = await api.openai.completions.create(model="fake", prompt="a", stream=True)
         assert (await anext(stream)).choices[0].text == "a"
         engine.crash = True
-        await until(lambda: not pool.roster.ready)
+        await until(lambda: not dispatcher.replicas.ready)
         assert (await api.get("/health"))[0] == 503
-        pool.roster.add("1", other := FakeReplica(FakeEngine(fingerprint="other")))
+        dispatcher.replicas.add("1", other := FakeReplica(FakeEngine(fingerprint="other")))
         with pytest.raises(openai.APIError, match="replica that ran this request was lost"):
             await anext(stream)
         other.thread.stop()

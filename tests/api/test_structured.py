@@ -15,7 +15,7 @@ from gemma_engine.types import Request
 from loadtest.bench.schemas import SCHEMAS, Owner, Person, record
 from tests.api.client import serving
 from tests.api.conftest import engine as engine_module
-from tests.fake_engine import fake_pool
+from tests.fake_engine import fake_dispatcher
 from tests.gemma_engine.running import run
 
 CHAT = "/v1/chat/completions"
@@ -29,7 +29,7 @@ def model(tiny_model):
 
 @pytest.fixture
 async def api(model):
-    async with fake_pool(model) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(model) as (dispatcher, _), serving(dispatcher) as api:
         yield api
 
 

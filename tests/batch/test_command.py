@@ -17,7 +17,7 @@ from serve_app.batch import service
 from serve_app.batch.job import LOOKAHEAD
 from serve_app.cli import main
 from tests.api.client import serving
-from tests.fake_engine import END_OF_TURN, FakeEngine, fake_pool, until
+from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher, until
 
 OUT = Path("out.jsonl")
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -124,7 +124,7 @@ async def test_the_real_api_answers_in_order_and_bad_rows_get_their_line(capsys)
     given('{"id": 0, "prompt": "Hi"}', "", "{broken", too_long, own)
     engine = FakeEngine()
     engine.say("Yes", END_OF_TURN)
-    async with fake_pool(engine) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
         assert await batch(api) == 3
     first, broken, long, last = records()
     assert [row["custom_id"] for row in records()] == ["0", "row-2", "row-3", "c"]

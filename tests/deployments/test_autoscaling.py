@@ -5,16 +5,18 @@ import pytest
 
 from deployments import autoscaling
 from deployments.router import fleet
-from tests.deployments.clients import held_engine, request
-from tests.fake_engine import fake_pool, until
+from tests.deployments.router.clients import held_engine, request
+from tests.fake_engine import fake_dispatcher, until
 
 
 async def test_replicas_hear_of_what_waits_in_every_router_until_it_is_gone(monkeypatch):
     monkeypatch.setattr(fleet, "BACKLOG_PERIOD_S", 0.01)
     monkeypatch.setattr(autoscaling, "REPORT_LIFE_S", 0.5)
-    async with fake_pool(held_engine(), held_engine(), max_batch=1) as (pool, replicas):
-        routers = [asyncio.create_task(fleet.Fleet([pool]).report_backlog(pool)) for _ in range(2)]
-        with pool.submit([request(str(number)) for number in range(7)]):
+    async with fake_dispatcher(held_engine(), held_engine(), max_batch=1) as (dispatcher, replicas):
+        routers = [
+            asyncio.create_task(fleet.Fleet([dispatcher]).report_backlog(dispatcher)) for _ in range(2)
+        ]
+        with dispatcher.submit([request(str(number)) for number in range(7)]):
             await until(lambda: [replica.backlog.total() for replica in replicas] == [5, 5])
         await until(lambda: [replica.backlog.total() for replica in replicas] == [0, 0])
         for router in routers:

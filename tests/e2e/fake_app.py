@@ -2,9 +2,10 @@
 
 import threading
 
+from deployments.ray_adapter.application import assemble
 from deployments.settings import Settings
 from gemma_engine.errors import ModelError
-from serve_app.app import assemble
+from serve_app.api import create_app
 from tests.fake_engine import TOKENIZER, FakeEngine
 
 
@@ -26,4 +27,4 @@ def load_fake(model):
 
 
 def build(args: Settings):
-    return assemble(args, load_fake)
+    return assemble(args, create_app, load_fake)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from deployments.local_cluster import LocalCluster
+from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Settings
 from tests.e2e.server import client_for

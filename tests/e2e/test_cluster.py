@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from deployments.local_cluster import ClusterError, LocalCluster
+from deployments.ray_adapter.local_cluster import ClusterError, LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Settings
 from loadtest.drills.service import serve_replicas

@@ -10,7 +10,7 @@ from playwright.async_api import async_playwright, expect
 
 from gemma_engine import Engine
 from tests.api.client import serving
-from tests.fake_engine import EOS, FakeEngine, fake_pool, until
+from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -24,7 +24,11 @@ expect.set_options(timeout=60_000)
 @asynccontextmanager
 async def playground(engine, **settings):
     """The page. It may raise no error, and load nothing from elsewhere."""
-    async with fake_pool(engine) as (pool, _), serving(pool, **settings) as api, async_playwright() as driver:
+    async with (
+        fake_dispatcher(engine) as (dispatcher, _),
+        serving(dispatcher, **settings) as api,
+        async_playwright() as driver,
+    ):
         browser = await driver.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, LOOPBACK_ONLY])
         page, errors, urls = await browser.new_page(), [], []
         page.on("pageerror", lambda error: errors.append(error))

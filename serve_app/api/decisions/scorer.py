@@ -11,13 +11,13 @@ from fastapi import Request, Response
 from pydantic import Field
 from starlette.types import Send
 
-from deployments.router.pool import ModelPool
+from deployments.router.dispatcher import Dispatcher
 from gemma_engine import types
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Message
 from serve_app.api.body import off_loop
 from serve_app.api.errors import ApiError
-from serve_app.api.models import find_pool
+from serve_app.api.models import find_dispatcher
 from serve_app.api.prompts import cache_scope, check_length
 from serve_app.api.running import RunningResponse, send_json
 from serve_app.api.schemas import ModelBody
@@ -97,8 +97,8 @@ async def decide(
     questions: list[Question],
     render: Callable[[Outcome], dict[str, Any]],
 ) -> Response:
-    pool = find_pool(request, body.model)
-    card, orders = pool.card, (1, -1) if body.average_orders else (1,)
+    dispatcher = find_dispatcher(request, body.model)
+    card, orders = dispatcher.card, (1, -1) if body.average_orders else (1,)
     if len(state) * len(questions) * len(orders) > MAX_CHARACTERS:
         raise RequestError(
             f"the state times the questions is over the limit of {MAX_CHARACTERS:,} characters", "questions"
@@ -121,19 +121,19 @@ async def decide(
         return sequence
 
     sequences = await off_loop(lambda: [ask(question, order) for question in questions for order in orders])
-    return _Decisions(pool, body, sequences, orders, render)
+    return _Decisions(dispatcher, body, sequences, orders, render)
 
 
 class _Decisions(RunningResponse):
     def __init__(
         self,
-        pool: ModelPool,
+        dispatcher: Dispatcher,
         body: DecisionBody,
         sequences: list[types.Request],
         orders: Sequence[int],
         render: Callable[[Outcome], dict[str, Any]],
     ) -> None:
-        super().__init__(pool, body.service_tier)
+        super().__init__(dispatcher, body.service_tier)
         self._sequences = sequences
         self._orders = orders
         self._render = render
@@ -147,14 +147,16 @@ class _Decisions(RunningResponse):
                     if event.decision is None:
                         raise ApiError(500, event.error or "the decision failed", code="generation_failed")
                     decisions[index], cached = event.decision, cached + event.cached_tokens
-                    self._pool.finish(ticket.jobs[index], "stop")
+                    self._dispatcher.finish(ticket.jobs[index], "stop")
         answers = [
             self._average([decisions[first + i] for i in range(len(self._orders))])
             for first in range(0, len(decisions), len(self._orders))
         ]
         outcome = Outcome(answers, sum(len(sequence.prompt) for sequence in self._sequences) - cached, cached)
         await send_json(
-            send, {"model": self._pool.name, "system_fingerprint": ticket.fingerprint} | self._render(outcome)
+            send,
+            {"model": self._dispatcher.name, "system_fingerprint": ticket.fingerprint}
+            | self._render(outcome),
         )
 
     def _average(self, decisions: list[types.Decision]) -> Answer:

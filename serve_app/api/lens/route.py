@@ -5,19 +5,19 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from serve_app.api.lens.fields import MAX_CELLS
-from serve_app.api.models import find_pool
+from serve_app.api.models import find_dispatcher
 
 routes = APIRouter()
 
 
 @routes.get("/v1/lens")
 async def describe(request: Request, model: str | None = None) -> dict[str, Any]:
-    pool = find_pool(request, model)
-    if not (lens := pool.card.lens):
-        return {"model": pool.name, "enabled": False}
+    dispatcher = find_dispatcher(request, model)
+    if not (lens := dispatcher.card.lens):
+        return {"model": dispatcher.name, "enabled": False}
     jacobian = {"model": lens.jacobian_model, "layers": lens.jacobian_layers, "texts": lens.jacobian_texts}
     return {
-        "model": pool.name,
+        "model": dispatcher.name,
         "enabled": True,
         "layers": lens.layers,
         "band": lens.band,

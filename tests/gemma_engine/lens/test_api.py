@@ -5,7 +5,7 @@ import pytest
 from gemma_engine.lens.words import single_token_forms, word_tokens
 from gemma_engine.text import tokenizer_from_folder
 from tests.api.client import serving
-from tests.fake_engine import FakeEngine, fake_pool
+from tests.fake_engine import FakeEngine, fake_dispatcher
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 BODY = {"prompt": "abc", "max_tokens": 5, "temperature": 0, "ignore_eos": True}
@@ -14,7 +14,7 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5, "s
 
 @pytest.fixture
 async def api(tiny):
-    async with fake_pool(tiny) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(tiny) as (dispatcher, _), serving(dispatcher) as api:
         yield api
 
 
@@ -117,7 +117,7 @@ async def test_a_refusal_says_what_to_do(api, fields, param, advice):
 async def test_without_a_jacobian_lens_and_switched_off(tiny):
     bare = FakeEngine(lens=replace(tiny.card.lens, jacobian_layers=()))
     for engine, advice in ((bare, "--lens FILE"), (FakeEngine(lens=None), "switched introspection off")):
-        async with fake_pool(engine) as (pool, _), serving(pool) as api:
+        async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
             steer = {"kind": "steer", "target": "a", "lens": "jacobian"}
             for fields in ({"lens": {"type": "jacobian"}}, {"interventions": [steer]}):
                 status, reply = await api.post(COMPLETE, BODY | fields)

@@ -2,7 +2,7 @@ import pytest
 
 from gemma_engine import Engine
 from tests.api.client import serving
-from tests.fake_engine import fake_pool
+from tests.fake_engine import fake_dispatcher
 
 
 @pytest.fixture(scope="package")
@@ -17,11 +17,11 @@ def gemma(test_models):
 
 @pytest.fixture
 async def api(tiny):
-    async with fake_pool(tiny) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(tiny) as (dispatcher, _), serving(dispatcher) as api:
         yield api
 
 
 @pytest.fixture
 async def gemma_api(gemma):
-    async with fake_pool(gemma) as (pool, _), serving(pool) as api:
+    async with fake_dispatcher(gemma) as (dispatcher, _), serving(dispatcher) as api:
         yield api

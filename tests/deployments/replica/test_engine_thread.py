@@ -6,8 +6,8 @@ from contextlib import aclosing
 import pytest
 
 from deployments import replica
-from deployments.engine_thread import EngineThread
-from deployments.router.serve_link import _read_message
+from deployments.ray_adapter.serve_link import _read_message
+from deployments.replica.engine_thread import EngineThread
 from deployments.settings import ModelSettings
 from gemma_engine.errors import ModelError
 from gemma_engine.types import Request
@@ -106,7 +106,7 @@ async def test_a_large_message_crosses_in_frames(monkeypatch):
 async def test_a_long_step_is_a_stall_only_if_nothing_is_computed_and_the_stream_stays_alive(
     engine, thread, monkeypatch
 ):
-    monkeypatch.setattr("deployments.engine_thread.HEARTBEAT_S", 0.01)
+    monkeypatch.setattr("deployments.replica.engine_thread.HEARTBEAT_S", 0.01)
     await thread.describe()
     await until(lambda: thread.stalled_for(0) == thread.stalled_for(1000) == 0)  # idle
 

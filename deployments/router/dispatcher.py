@@ -17,8 +17,8 @@ from deployments.router.errors import (
 from deployments.router.jobs import Job, Ticket
 from deployments.router.metrics import Meter
 from deployments.router.placement import can_run, place
-from deployments.router.roster import Roster
-from deployments.router.worker import Worker
+from deployments.router.replica_client import ReplicaClient
+from deployments.router.replica_set import ReplicaSet
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.core.card import ModelCard
 from gemma_engine.types import Request, TokenEvent
@@ -28,12 +28,14 @@ logger = logging.getLogger("ray.serve")
 MOST_UNTAKEN_TOKENS = 1 << 18  # above the longest context, so that one prompt's logprobs always fit
 
 
-class ModelPool:
+class Dispatcher:
     def __init__(self, model: ModelSettings, settings: Settings) -> None:
         self.name = model.served_name
         self.timeout_s = settings.request_timeout_s
         self.batcher = Batcher(BatchLimits(settings.batch_size, settings.batch_wait_ms / 1000))
-        self.roster = Roster(lambda link, card: Worker(link, card, model.max_batch, self), self.on_room)
+        self.replicas = ReplicaSet(
+            lambda link, card: ReplicaClient(link, card, model.max_batch, self), self.on_room
+        )
         self.meter = Meter(self.name)
         self._model = model
         self._settings = settings
@@ -42,9 +44,9 @@ class ModelPool:
 
     @property
     def card(self) -> ModelCard:
-        if self.roster.card is None:
+        if self.replicas.card is None:
             raise UnavailableError(f"{self.name} is still loading: try again when GET /health answers 200")
-        return self.roster.card
+        return self.replicas.card
 
     @contextmanager
     def submit(self, requests: Sequence[Request], name: str = "", flex: bool = False) -> Iterator[Ticket]:
@@ -101,7 +103,7 @@ class ModelPool:
         most_requests, most_tokens = self._settings.max_queue, self._settings.max_queue_tokens
         tokens = self.batcher.tokens[ticket.flex]
         full = ""
-        if self.batcher.tickets[ticket.flex] >= most_requests + sum(w.room for w in self.roster.ready):
+        if self.batcher.tickets[ticket.flex] >= most_requests + self.replicas.room:
             full = f"{most_requests} requests"
         elif tokens and tokens + sum(len(job.request.prompt) for job in ticket.jobs) > most_tokens:
             full = f"{most_tokens} tokens"
@@ -122,35 +124,35 @@ class ModelPool:
         leaving = set(jobs)
         for job in leaving:
             self.batcher.discard(job)
-        for worker in self.roster.everyone:
-            worker.withdraw(leaving)
+        for replica in self.replicas.everyone:
+            replica.withdraw(leaving)
 
     def _dispatch(self) -> None:
-        workers = self.roster.ready
-        if not (workers and self.batcher):
+        replicas = self.replicas.ready
+        if not (replicas and self.batcher):
             return
-        closes_at = self.batcher.closes_at(sum(worker.room for worker in workers))
-        if all(worker.jobs for worker in workers) and self._loop.time() < closes_at:
+        closes_at = self.batcher.closes_at(self.replicas.room)
+        if all(replica.jobs for replica in replicas) and self._loop.time() < closes_at:
             self._timer = self._loop.call_at(closes_at, self._dispatch)
             return
         for job in self.batcher.in_turn():
-            if not self._place(job, workers) and not job.crashes and not any(w.room for w in workers):
+            if not self._place(job, replicas) and not job.crashes and not self.replicas.room:
                 break
-        for worker in workers:
-            for batch in self.batcher.limits.split(worker.unsent):
+        for replica in replicas:
+            for batch in self.batcher.limits.split(replica.unsent):
                 self.meter.batch_sizes.observe(len(batch))
-                worker.send(batch)
+                replica.send(batch)
 
-    def _place(self, job: Job, workers: list[Worker]) -> bool:
-        if placement := place(job, workers):
-            placement.worker.withdraw(placement.evicted)
+    def _place(self, job: Job, replicas: list[ReplicaClient]) -> bool:
+        if placement := place(job, replicas):
+            placement.replica.withdraw(placement.evicted)
             for evicted in placement.evicted:
                 self.batcher.add(evicted)
             self.batcher.discard(job)
             if not job.attempts:
                 self.meter.queue_times.observe(self._loop.time() - job.ticket.arrived)
-            placement.worker.assign(job)
-        elif len(workers) >= self._model.replicas and not any(can_run(worker, job) for worker in workers):
+            placement.replica.assign(job)
+        elif len(replicas) >= self._model.replicas and not any(can_run(replica, job) for replica in replicas):
             # No replica is missing, so none that could give the same text is on its way.
             message = (
                 "the replica that ran this request was lost, and no other has its fingerprint: send it again"

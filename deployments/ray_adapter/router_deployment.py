@@ -9,11 +9,11 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from deployments.ray_adapter.serve_link import call_unattached, follow_replicas
 from deployments.router.batcher import BatchLimits
+from deployments.router.dispatcher import Dispatcher
 from deployments.router.fleet import ANSWER_TIMEOUT_S, Fleet
 from deployments.router.listener import Listener, bind
-from deployments.router.pool import ModelPool
-from deployments.router.serve_link import call_unattached, follow_replicas
 from deployments.settings import Batching, Settings
 
 AppFactory = Callable[[Fleet, Settings], ASGIApp]
@@ -28,13 +28,13 @@ class Router:
         self._settings = settings
         self._create_app = create_app
         self._listener: Listener | None = None
-        pools = [ModelPool(model, settings) for model in settings.models]
-        self._fleet = Fleet(pools, self._ask_routers if settings.routers > 1 else None)
+        dispatchers = [Dispatcher(model, settings) for model in settings.models]
+        self._fleet = Fleet(dispatchers, self._ask_routers if settings.routers > 1 else None)
         self._reporters = []
-        for model, pool, handle in zip(settings.models, pools, handles, strict=True):
-            follow_replicas(handle, pool)
+        for model, dispatcher, handle in zip(settings.models, dispatchers, handles, strict=True):
+            follow_replicas(handle, dispatcher)
             if model.autoscaling:
-                self._reporters.append(asyncio.create_task(self._fleet.report_backlog(pool)))
+                self._reporters.append(asyncio.create_task(self._fleet.report_backlog(dispatcher)))
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         app = self._create_app(self._fleet, self._settings)
@@ -46,9 +46,9 @@ class Router:
         """Serve calls this, with no restart, when `user_config` changes. Keys left out are as in `args`."""
         started_with = self._settings.model_dump(include=set(Batching.model_fields))
         batching = Batching.model_validate(started_with | user_config)
-        for pool in self._fleet.pools.values():
-            pool.batcher.limits = BatchLimits(batching.batch_size, batching.batch_wait_ms / 1000)
-            pool.on_room()
+        for dispatcher in self._fleet.dispatchers.values():
+            dispatcher.batcher.limits = BatchLimits(batching.batch_size, batching.batch_wait_ms / 1000)
+            dispatcher.on_room()
 
     async def counts(self) -> list[Metric]:
         return self._fleet.counts()

@@ -5,7 +5,8 @@ Serve pickles this module by value, so it must hold no state of its own.
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from deployments.router.serve_link import report_replicas
+from deployments.ray_adapter import internals
+from deployments.ray_adapter.serve_link import report_replicas
 
 
 class PinnedRouter(RequestRouter):
@@ -15,7 +16,7 @@ class PinnedRouter(RequestRouter):
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
         assert pending_request is not None
-        pending_request.routing_context.should_backoff = True  # or an absent replica means a busy loop
+        internals.back_off(pending_request)
         wanted = pending_request.args[0]
         return [[replica for replica in candidate_replicas if replica.replica_id.unique_id == wanted]]
 
@@ -28,4 +29,6 @@ class PinnedRouter(RequestRouter):
         self._report()
 
     def _report(self) -> None:
-        report_replicas(self._deployment_id, {replica_id.unique_id for replica_id in self.curr_replicas})
+        report_replicas(
+            internals.deployment_of(self), {replica_id.unique_id for replica_id in self.curr_replicas}
+        )

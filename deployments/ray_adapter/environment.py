@@ -27,6 +27,16 @@ _TUNING = {
     "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "86400",  # or a request after a pause first waits for a probe
 }
 
+# For the private cluster: what only Ray's dashboard and autoscaler read costs CPU even when idle.
+LEAN = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_enable_worker_prestart": "0",  # it would start a Python for every core
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+}
+
 
 def quiet_environment(home: Path, loopback_only: bool = True) -> dict[str, str]:
     """This process's environment, changed for a Ray whose HOME is `home`, which is made ready here.

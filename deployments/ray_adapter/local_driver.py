@@ -12,24 +12,15 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 import ray
 from ray import serve
-from ray._private.node import Node
-from ray._private.parameter import RayParams
 from ray.serve.schema import ApplicationStatus
 
-from deployments.local_cluster import ClusterError, kill_session
+from deployments.ray_adapter import internals
+from deployments.ray_adapter.local_cluster import ClusterError, kill_session
 from deployments.settings import Settings
 from deployments.sizing import share_cores
-
-OBJECT_STORE_BYTES = 256 << 20  # holds little but tokenizers; Ray's default is 30% of the machine
-
-
-class _Head(Node):
-    def start_api_server(self, **_: Any) -> None:
-        """Skipped: with the dashboard off, this process would still be started, to gather usage data."""
 
 
 def main(folder: Path, builder: str, settings: Settings) -> None:
@@ -55,7 +46,8 @@ def main(folder: Path, builder: str, settings: Settings) -> None:
 def _run(
     folder: Path, builder: str, settings: Settings, report: Callable[..., None], draining: threading.Event
 ) -> None:
-    head = _start_ray(folder, cpus=sum(m.most_replicas * (m.threads or 1) for m in settings.models))
+    head = internals.Head(folder, cpus=sum(m.most_replicas * (m.threads or 1) for m in settings.models))
+    ray.init(address=head.address, log_to_driver=False)
     report(stage="ray")
     application = resolve_name(builder)(settings)
     serve.start(proxy_location="Disabled")
@@ -64,8 +56,8 @@ def _run(
         time.sleep(0.2)
     report(stage="ready")
     while not draining.wait(1):
-        if dead := head.dead_processes():
-            raise ClusterError(f"Ray's {dead[0][0]} process stopped")
+        if dead := head.stopped_processes():
+            raise ClusterError(f"Ray's {dead[0]} process stopped")
     asyncio.run(_drain())
     report(stage="drained")
 
@@ -74,30 +66,11 @@ async def _drain() -> None:
     await serve.get_app_handle("default").drain.remote()
 
 
-def _start_ray(folder: Path, cpus: int) -> Node:
-    """What `ray.init` does, less the dashboard, the autoscaler and the log monitor."""
-    params = RayParams(
-        num_cpus=max(cpus, 2),  # also the number of workers that may start at once
-        num_gpus=0,
-        memory=1 << 44,  # the caller has checked what fits, and a replica checks again
-        resources={"TPU": 0},
-        object_store_memory=OBJECT_STORE_BYTES,
-        temp_dir=str(folder),
-        include_dashboard=False,
-        include_log_monitor=False,  # type: ignore[arg-type]
-        no_monitor=True,
-        dashboard_agent_listen_port=0,
-    )
-    head = _Head(params, head=True, shutdown_at_exit=False, spawn_reaper=False)
-    ray.init(address=head.gcs_address, log_to_driver=False)
-    return head
-
-
 def _is_running() -> bool:
     """Raise at the first replica that fails to start, where Serve would try again."""
     (application,) = serve.status().applications.values()
     for deployment in application.deployments.values():
-        if "failed to start" in deployment.message.lower():
+        if internals.has_failed_to_start(deployment.message):
             raise ClusterError(_explain(deployment.message))
     if application.status == ApplicationStatus.DEPLOY_FAILED:
         raise ClusterError(_explain(application.message))

@@ -17,18 +17,8 @@ from typing import Self
 
 import psutil
 
-from deployments.environment import quiet_environment
+from deployments.ray_adapter.environment import LEAN, quiet_environment
 from deployments.settings import Settings
-
-# Machinery that only Ray's dashboard and autoscaler read, and that costs CPU even when idle.
-_LEAN = {
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_event_stats": "0",
-    "RAY_enable_worker_prestart": "0",  # it would start a Python for every core
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-}
 
 _MAX_FOLDER_LENGTH = 35  # Ray puts sockets 70 characters below, and their paths may have 107
 
@@ -49,8 +39,8 @@ class LocalCluster:
         self.folder = Path(tempfile.mkdtemp(prefix="gemma-", dir=None if short else "/tmp"))
         with (self.folder / "driver.log").open("w") as log:
             self._driver = subprocess.Popen(
-                [sys.executable, "-m", "deployments.local_driver", str(self.folder), self._order],
-                env=_LEAN | quiet_environment(self.folder / "home"),
+                [sys.executable, "-m", "deployments.ray_adapter.local_driver", str(self.folder), self._order],
+                env=LEAN | quiet_environment(self.folder / "home"),
                 stdin=subprocess.PIPE,  # a byte asks the driver to drain; its closing means that we have died
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -1,4 +1,4 @@
-"""Clients of a pool, for tests."""
+"""Clients of a dispatcher, for tests."""
 
 import asyncio
 
@@ -30,6 +30,6 @@ async def tokens_of(ticket):
                     return tokens
 
 
-async def run(pool, request, **terms):
-    with pool.submit([request], **terms) as ticket:
+async def run(dispatcher, request, **terms):
+    with dispatcher.submit([request], **terms) as ticket:
         return await tokens_of(ticket)

@@ -1,17 +1,15 @@
 """The model deployment: a thin asynchronous shell around one engine thread."""
 
-import logging
-import os
 import pickle
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from deployments.autoscaling import LOAD, Backlog
-from deployments.core_claims import pin_thread
-from deployments.engine_thread import EngineThread
+from deployments.replica.core_claims import pin_thread
+from deployments.replica.engine_thread import EngineThread
+from deployments.replica.watchdog import exit_if_hung, exit_replica
 from deployments.settings import ModelSettings
 from gemma_engine.core.card import ModelCard
 from gemma_engine.types import EngineStats, Request
@@ -19,11 +17,8 @@ from gemma_engine.types import EngineStats, Request
 if TYPE_CHECKING:
     from gemma_engine import Engine
 
-logger = logging.getLogger("ray.serve")
-
 # Serve's gRPC transport refuses messages over 4 MiB, and the logprobs of a long prompt can be larger.
 FRAME_BYTES = 1 << 20
-HUNG_S = 20.0  # without one kernel finishing; the longest takes about a second, for 27b on two cores
 
 EngineLoader = Callable[[ModelSettings], "Engine"]
 
@@ -43,13 +38,12 @@ class Replica:
             return load(settings.model_copy(update={"threads": threads}))
 
         self._backlog = Backlog()
-        self._engine = EngineThread(load_on_own_cores, on_failure=_exit)
+        self._engine = EngineThread(load_on_own_cores, on_failure=exit_replica)
         await self._engine.describe()
 
     async def check_health(self) -> None:
         # Raising would have Serve drain this replica, and wait for streams that can never end.
-        if self._engine.stalled_for(time.monotonic()) > HUNG_S:
-            _exit(TimeoutError(f"the engine has computed nothing for {HUNG_S:g} s"))
+        exit_if_hung(self._engine)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         stats = await self._engine.stats()
@@ -79,11 +73,3 @@ class Replica:
 
     async def report_backlog(self, _replica_id: str, router_id: str, sequences: float) -> None:
         self._backlog.report(router_id, sequences)
-
-
-def _exit(error: Exception) -> None:
-    """A failed or hung step has taken the cache. Exiting tells the routers, and Serve replaces us."""
-    logger.critical("The engine failed, so this replica exits.", exc_info=error)
-    for handler in logger.handlers:
-        handler.flush()
-    os._exit(1)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from deployments.router.link import ReplicaLink
-from deployments.router.worker import Worker
+from deployments.router.replica_client import ReplicaClient
 from gemma_engine.core.card import ModelCard
 
 logger = logging.getLogger("ray.serve")
@@ -13,34 +13,38 @@ logger = logging.getLogger("ray.serve")
 RECONNECT_S = 1.0
 
 
-class Roster:
+class ReplicaSet:
     def __init__(
-        self, hire: Callable[[ReplicaLink, ModelCard], Worker], on_ready: Callable[[], None]
+        self, make_client: Callable[[ReplicaLink, ModelCard], ReplicaClient], on_ready: Callable[[], None]
     ) -> None:
         self.card: ModelCard | None = None  # outlives its replica, so that requests can wait for another
-        self._hire = hire
+        self._make_client = make_client
         self._on_ready = on_ready
-        self._attendants: dict[str, asyncio.Task[None]] = {}  # by replica id
-        self._serving: list[Worker] = []
-        self._draining: list[Worker] = []
+        self._connections: dict[str, asyncio.Task[None]] = {}  # by replica id
+        self._serving: list[ReplicaClient] = []
+        self._draining: list[ReplicaClient] = []
 
     @property
-    def ready(self) -> list[Worker]:
+    def ready(self) -> list[ReplicaClient]:
         """Those that take new jobs."""
-        return [worker for worker in self._serving if not worker.lost.is_set()]
+        return [replica for replica in self._serving if not replica.lost.is_set()]
 
     @property
-    def everyone(self) -> list[Worker]:
+    def room(self) -> int:
+        return sum(replica.room for replica in self.ready)
+
+    @property
+    def everyone(self) -> list[ReplicaClient]:
         return self._serving + self._draining
 
     def add(self, replica_id: str, link: ReplicaLink) -> None:
-        self._attendants[replica_id] = asyncio.create_task(self._attend(replica_id, link))
+        self._connections[replica_id] = asyncio.create_task(self._keep_connected(replica_id, link))
 
     def remove(self, replica_id: str) -> None:
         """Send it nothing more. Its running jobs go on for as long as it lives."""
-        self._attendants.pop(replica_id).cancel()
+        self._connections.pop(replica_id).cancel()
 
-    async def _attend(self, replica_id: str, link: ReplicaLink) -> None:
+    async def _keep_connected(self, replica_id: str, link: ReplicaLink) -> None:
         """Keep one replica in service for as long as it is listed: an unreachable one may not be dead."""
         while True:
             try:
@@ -51,14 +55,14 @@ class Roster:
                 if self.card is None or self.card.fingerprint != card.fingerprint:
                     self.card = card
                 del card  # equal replicas share one: a tokenizer takes tens of megabytes
-                await self._employ(self._hire(link, self.card))
+                await self._serve_until_lost(self._make_client(link, self.card))
             await asyncio.sleep(RECONNECT_S)
 
-    async def _employ(self, worker: Worker) -> None:
-        self._serving.append(worker)
+    async def _serve_until_lost(self, replica: ReplicaClient) -> None:
+        self._serving.append(replica)
         self._on_ready()
         try:
-            await worker.lost.wait()
+            await replica.lost.wait()
         finally:
-            self._serving.remove(worker)
-            self._draining = [other for other in (*self._draining, worker) if other.jobs]
+            self._serving.remove(replica)
+            self._draining = [other for other in (*self._draining, replica) if other.jobs]

@@ -24,7 +24,7 @@ REMEMBERED_BLOCKS = 8192
 _Calls = asyncio.Queue[Callable[[], Awaitable[None]]]
 
 
-class Employer(Protocol):
+class ReplicaObserver(Protocol):
     def on_event(self, job: Job, event: TokenEvent) -> None: ...
 
     def on_room(self) -> None: ...
@@ -32,14 +32,14 @@ class Employer(Protocol):
     def on_lost(self, jobs: list[Job]) -> None: ...
 
 
-class Worker:
-    def __init__(self, link: ReplicaLink, card: ModelCard, capacity: int, employer: Employer) -> None:
+class ReplicaClient:
+    def __init__(self, link: ReplicaLink, card: ModelCard, capacity: int, observer: ReplicaObserver) -> None:
         self.link = link
         self.card = card
         self.jobs: dict[str, Job] = {}  # by the id of their present attempt
         self.lost = asyncio.Event()
         self._capacity = capacity
-        self._employer = employer
+        self._observer = observer
         self._prefixes: OrderedDict[int, None] = OrderedDict()  # sent here lately, so probably still cached
         self._unsent: dict[Job, Request] = {}
         self._stream_id = ""
@@ -86,8 +86,8 @@ class Worker:
             return
         self._stream_id, self._calls = uuid.uuid4().hex, asyncio.Queue()
         # In a context of its own, or its log lines would carry the id of whichever request came first.
-        conversation = self._converse(self._stream_id, requests, self._calls)
-        self._task = asyncio.create_task(conversation, context=contextvars.Context())
+        running = self._run_stream(self._stream_id, requests, self._calls)
+        self._task = asyncio.create_task(running, context=contextvars.Context())
 
     def withdraw(self, jobs: Collection[Job]) -> None:
         """Stop those of `jobs` that run here."""
@@ -96,22 +96,22 @@ class Worker:
             for request_id in request_ids:
                 self._release(request_id)
 
-    async def _converse(self, stream_id: str, first_batch: list[Request], calls: _Calls) -> None:
+    async def _run_stream(self, stream_id: str, first_batch: list[Request], calls: _Calls) -> None:
         try:
             async with (
                 aclosing(self.link.stream(stream_id, first_batch)) as messages,
                 asyncio.TaskGroup() as group,
             ):
-                await _hear(messages)
+                await _next_message(messages)
                 group.create_task(_call_in_order(calls))
                 while True:
-                    self._deliver(await _hear(messages))
+                    self._deliver(await _next_message(messages))
         except Exception as error:
             if self._task is asyncio.current_task():  # else the stream had been closed already
                 logger.warning("Lost a replica that held %d sequences: %r", len(self.jobs), error)
                 self._task = None
                 self.lost.set()
-                self._employer.on_lost([self._release(request_id) for request_id in list(self.jobs)])
+                self._observer.on_lost([self._release(request_id) for request_id in list(self.jobs)])
 
     async def _abort(self, request_ids: list[str]) -> None:
         with suppress(Exception):  # a draining replica takes no calls, yet still serves its other jobs
@@ -122,7 +122,7 @@ class Worker:
             if job := self.jobs.get(event.request_id):
                 if event.finish_reason:
                     self._release(event.request_id)
-                self._employer.on_event(job, event)
+                self._observer.on_event(job, event)
 
     def _release(self, request_id: str) -> Job:
         job = self.jobs.pop(request_id)
@@ -131,11 +131,11 @@ class Worker:
         if self._task and not self.jobs:  # an open stream would keep the replica from draining
             self._task.cancel()
             self._task = None
-        self._employer.on_room()
+        self._observer.on_room()
         return job
 
 
-async def _hear(messages: AsyncIterator[list[TokenEvent]]) -> list[TokenEvent]:
+async def _next_message(messages: AsyncIterator[list[TokenEvent]]) -> list[TokenEvent]:
     async with asyncio.timeout(SILENCE_S):
         return await anext(messages)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from deployments.router.pool import ModelPool
+from deployments.ray_adapter import internals
+from deployments.router.dispatcher import Dispatcher
 from gemma_engine.core.card import ModelCard
 from gemma_engine.types import EngineStats, Request, TokenEvent
 
@@ -24,21 +25,21 @@ def report_replicas(deployment_id: Hashable, replica_ids: set[str]) -> None:
         follower(replica_ids)
 
 
-def follow_replicas(handle: DeploymentHandle, pool: ModelPool) -> None:
-    """From now on, give `pool` a link to each replica of the deployment behind `handle`."""
+def follow_replicas(handle: DeploymentHandle, dispatcher: Dispatcher) -> None:
+    """From now on, give `dispatcher` a link to each replica of the deployment behind `handle`."""
     links: dict[str, ServeLink] = {}
 
     def update(replica_ids: set[str]) -> None:
         for replica_id in links.keys() - replica_ids:
             links.pop(replica_id).unlist()
-            pool.roster.remove(replica_id)
+            dispatcher.replicas.remove(replica_id)
         for replica_id in replica_ids - links.keys():
             links[replica_id] = ServeLink(handle, replica_id)
-            pool.roster.add(replica_id, links[replica_id])
+            dispatcher.replicas.add(replica_id, links[replica_id])
 
     _followers[handle.deployment_id] = update
     # On our own loop, no message crosses threads, and `update` needs no lock.
-    handle._init(_run_router_in_separate_loop=False)
+    internals.route_on_this_loop(handle)
 
 
 def call_unattached(remote: Callable[..., Any], *args: object) -> Any:
@@ -55,12 +56,10 @@ class ServeLink:
 
     def __init__(self, handle: DeploymentHandle, replica_id: str) -> None:
         self._replica_id = replica_id
-        # gRPC costs far less than an object reference for each message, but a tokenizer is too large for it.
-        self._describe = handle.options(method_name="describe", _by_reference=True)
-        self._stream = handle.options(method_name="stream", stream=True, _by_reference=False)
+        self._describe = internals.method(handle, "describe", large=True)  # the card holds a tokenizer
+        self._stream = internals.method(handle, "stream", stream=True)
         self._submit, self._abort, self._stats, self._report_backlog = (
-            handle.options(method_name=name, _by_reference=False)
-            for name in ("submit", "abort", "stats", "report_backlog")
+            internals.method(handle, name) for name in ("submit", "abort", "stats", "report_backlog")
         )
         self._timeout_s = CALL_TIMEOUT_S
         self._timeouts: set[asyncio.Timeout] = set()

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from deployments.core_claims import pin_thread
+from deployments.replica.core_claims import pin_thread
 from tests.gemma_engine.system.test_limits import V2, write_tree
 
 

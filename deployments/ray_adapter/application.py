@@ -1,0 +1,47 @@
+"""Settings as a Serve application: routers in front of a deployment for each model."""
+
+import re
+from typing import Any
+
+from ray import serve
+
+from deployments.ray_adapter import internals
+from deployments.ray_adapter.pinning import PinnedRouter
+from deployments.ray_adapter.replica_deployment import EngineLoader, Replica, load_engine
+from deployments.ray_adapter.router_deployment import AppFactory, Router
+from deployments.ray_adapter.scaling import replica_count
+from deployments.settings import ModelSettings, Settings
+from deployments.sizing import share_cores, with_resources
+
+Application = serve.Application
+
+
+def assemble(settings: Settings, create_app: AppFactory, load: EngineLoader = load_engine) -> Application:
+    """The routers serve what `create_app` makes, and the replicas get their engine from `load`."""
+    settings = share_cores(settings)
+    common: dict[str, Any] = {
+        "logging_config": {"enable_access_log": False},
+        "max_ongoing_requests": 1_000_000,  # the router does the queueing, and refuses in OpenAI's shape
+        "health_check_period_s": 2,  # how soon a dead replica is noticed and replaced
+        "health_check_timeout_s": 10,  # and, times three, a frozen one
+        "graceful_shutdown_timeout_s": settings.request_timeout_s,  # so that draining drops nothing
+    }
+    router = serve.deployment(Router).options(
+        num_replicas=settings.routers,
+        ray_actor_options={"num_cpus": 0, "resources": internals.ON_HEAD_NODE},
+        max_surge_percent=0 if settings.listen else 100,  # a new router takes over while the old one drains
+        **common,
+    )
+    return router.bind(settings, [_bind_model(model, load, common) for model in settings.models], create_app)
+
+
+def _bind_model(model: ModelSettings, load: EngineLoader, common: dict[str, Any]) -> Application:
+    model, resources = with_resources(model)
+    deployment = serve.deployment(Replica, request_router_config={"request_router_class": PinnedRouter})
+    return deployment.options(
+        name="model-" + re.sub(r"[^\w.-]", "-", model.served_name),
+        ray_actor_options=resources,
+        max_constructor_retry_count=1,  # what keeps a model from loading will not go away by itself
+        **replica_count(model),
+        **common,
+    ).bind(model, load)

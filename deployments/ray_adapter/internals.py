@@ -1,0 +1,72 @@
+"""Every use of what Ray does not promise to keep, but for the variables in `environment`.
+
+These are why Ray is pinned to one release. tests/deployments/ray_adapter/test_internals.py names any that
+another release has moved.
+"""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import PendingRequest, RequestRouter
+
+OBJECT_STORE_BYTES = 256 << 20  # holds little but tokenizers; Ray's default is 30% of the machine
+ON_HEAD_NODE = {"node:__internal_head__": 0.001}  # as an actor's resources
+
+
+class _NodeWithoutApiServer(Node):
+    def start_api_server(self, **_: Any) -> None:
+        """Skipped: with the dashboard off, this process would still be started, to gather usage data."""
+
+
+class Head:
+    """The processes that `ray.init` would start, less the dashboard, the autoscaler and the log monitor."""
+
+    def __init__(self, folder: Path, cpus: int) -> None:
+        params = RayParams(
+            num_cpus=max(cpus, 2),  # also the number of workers that may start at once
+            num_gpus=0,
+            memory=1 << 44,  # the caller has checked what fits, and a replica checks again
+            resources={"TPU": 0},
+            object_store_memory=OBJECT_STORE_BYTES,
+            temp_dir=str(folder),
+            include_dashboard=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
+            no_monitor=True,
+            dashboard_agent_listen_port=0,
+        )
+        self._node = _NodeWithoutApiServer(params, head=True, shutdown_at_exit=False, spawn_reaper=False)
+        self.address: str = self._node.gcs_address
+
+    def stopped_processes(self) -> list[str]:
+        return [name for name, _ in self._node.dead_processes()]
+
+
+def has_failed_to_start(deployment_message: str) -> bool:
+    """Only this message tells of a first failure: the status stays UPDATING while Serve tries again."""
+    return "failed to start" in deployment_message.lower()
+
+
+def route_on_this_loop(handle: DeploymentHandle) -> None:
+    """Call before the handle's first use. Its router would otherwise run on a thread of its own."""
+    handle._init(_run_router_in_separate_loop=False)
+
+
+def method(
+    handle: DeploymentHandle, name: str, *, stream: bool = False, large: bool = False
+) -> DeploymentHandle:
+    """gRPC costs far less than an object reference for each message, but cannot carry a `large` one."""
+    return handle.options(method_name=name, stream=stream, _by_reference=large)
+
+
+def deployment_of(router: RequestRouter) -> Hashable:
+    """Equal to the `deployment_id` of the handle that it routes for."""
+    return router._deployment_id
+
+
+def back_off(request: PendingRequest) -> None:
+    """Have Serve wait before it routes this call again, or an absent replica would mean a busy loop."""
+    request.routing_context.should_backoff = True

@@ -1,0 +1,1 @@
+"""A model replica, without Ray: the engine's thread, its watchdog and its cores."""
