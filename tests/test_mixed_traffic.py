@@ -14,9 +14,9 @@ import pytest
 
 from gemma_engine import Engine, speculation
 from serve_app.cli import main
-from tests.api.client import serving
 from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
+from tests.serve_app.api.client import serving
 
 SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 4))
 REQUESTS = 24

@@ -14,9 +14,8 @@ import jsonschema
 from gemma_engine import Engine
 from gemma_engine.types import Request, TokenEvent
 from loadtest.bench.schemas import SCHEMAS
-from serve_app.api.conversation import chat_prompt
-from serve_app.api.grammars import reply_grammar
-from serve_app.api.schemas import ChatBody
+from serve_app.api.core.conversation import Conversation, Turn, chat_prompt
+from serve_app.api.core.output_format import JsonFormat
 
 
 def run(engine: Engine, requests: list[Request]) -> tuple[dict[str, TokenEvent], float]:
@@ -34,11 +33,9 @@ def main() -> None:
     engine = Engine.load(args.model, precision="q8")
     card, endings, seconds = engine.card, Counter[str | None](), [0.0, 0.0]
     for schema in SCHEMAS:
-        form = {"type": "json_schema", "json_schema": {"schema": schema}}
-        body = ChatBody.model_validate(
-            {"messages": [{"role": "user", "content": "Give an example."}], "response_format": form}
-        )
-        first = Request("", chat_prompt(card, body), 64, card.sampling, grammar=reply_grammar(body))
+        form = JsonFormat("schema", schema, strict=False, description="")
+        prompt = chat_prompt(card, Conversation([Turn("user", "Give an example.")]), form)
+        first = Request("", prompt, 64, card.sampling, grammar=f"start: {form.rule()}")
         run(engine, [replace(first, max_tokens=0, grammar=None)])  # both runs find the prompt cached
         requests = [replace(first, id=str(seed), seed=seed) for seed in range(args.replies)]
         replies, constrained = run(engine, requests)

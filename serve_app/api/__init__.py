@@ -1,4 +1,4 @@
-"""The OpenAI-compatible HTTP API, over the router's dispatchers. It knows nothing of Ray."""
+"""The HTTP API, over the router's dispatchers. It knows nothing of Ray."""
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
@@ -8,10 +8,10 @@ from deployments.router.fleet import Fleet
 from deployments.settings import Settings
 from gemma_engine import __version__
 from serve_app import playground
-from serve_app.api import chat, completions, decisions, errors, models, monitoring, tokens
+from serve_app.api import extensions, openai
 from serve_app.api.auth import RequireKey, read_keys
-from serve_app.api.body import DOCUMENTED
-from serve_app.api.lens import route as lens_route
+from serve_app.api.core.body import DOCUMENTED
+from serve_app.api.openai.errors import install_handlers
 from serve_app.api.request_log import RequestLog
 
 
@@ -24,9 +24,9 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.fleet = fleet
-    errors.install_handlers(app)
-    for family in (chat, completions, decisions, lens_route, models, monitoring, playground, tokens):
-        app.include_router(family.routes)
+    install_handlers(app)
+    for package in (openai, extensions, playground):
+        app.include_router(package.routes)
     _, bodies = models_json_schema(
         [(body, "validation") for body in DOCUMENTED], ref_template="#/components/schemas/{model}"
     )

@@ -11,7 +11,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.settings import Settings
-from serve_app.api.errors import ApiError, error_response
+from serve_app.api.core.errors import ApiError
+from serve_app.api.openai.errors import error_response
 from serve_app.text_files import read_text
 
 logger = logging.getLogger("ray.serve")

@@ -9,7 +9,7 @@ import uuid
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api.errors import error_response
+from serve_app.api.openai.errors import error_response
 
 logger = logging.getLogger("ray.serve")
 

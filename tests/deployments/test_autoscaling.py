@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from deployments import autoscaling
+from deployments.ray_adapter.scaling import scale_by_sequences
 from deployments.router import fleet
 from tests.deployments.router.clients import held_engine, request
 from tests.fake_engine import fake_dispatcher, until
@@ -30,4 +31,4 @@ def test_the_policy_divides_sequences_by_the_target_and_holds_still_without_repo
         config=SimpleNamespace(target_ongoing_requests=32),
         target_num_replicas=2,
     )
-    assert autoscaling.scale_by_sequences(context) == (replicas, {})
+    assert scale_by_sequences(context) == (replicas, {})

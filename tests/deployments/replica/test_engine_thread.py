@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import pytest
 
-from deployments import replica
+from deployments.ray_adapter import replica_deployment
 from deployments.ray_adapter.serve_link import _read_message
 from deployments.replica.engine_thread import EngineThread
 from deployments.settings import ModelSettings
@@ -91,8 +91,8 @@ async def test_a_failure_to_load_is_raised_to_the_caller():
 
 
 async def test_a_large_message_crosses_in_frames(monkeypatch):
-    monkeypatch.setattr(replica, "FRAME_BYTES", 64)
-    shell = replica.Replica.__new__(replica.Replica)
+    monkeypatch.setattr(replica_deployment, "FRAME_BYTES", 64)
+    shell = replica_deployment.Replica.__new__(replica_deployment.Replica)
     await shell.__init__(ModelSettings(model="fake", threads=10**6), lambda _: FakeEngine())
     request = Request("a", (2, 7) * 50, 0, logprobs=1, prompt_logprobs=True)
     async with aclosing(shell.stream("replica", "s", [request])) as frames:

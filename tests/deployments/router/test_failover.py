@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from deployments import replica
-from deployments.router import replica_set
+from deployments.router import replica_client, replica_set
 from deployments.router.errors import CrashLoopError, UnavailableError
 from gemma_engine.types import Request
 from tests.deployments.router.clients import held_engine, names, request, run, tokens_of
@@ -52,7 +51,7 @@ async def test_a_replica_that_was_only_unreachable_is_used_again(monkeypatch):
 
 
 async def test_a_silent_replica_is_given_up(monkeypatch):
-    monkeypatch.setattr(replica, "SILENCE_S", 0.5)
+    monkeypatch.setattr(replica_client, "SILENCE_S", 0.5)
     async with fake_dispatcher(held_engine(), FakeEngine()) as (dispatcher, [_, healthy]):
         assert await run(dispatcher, request("a")) == [10, 11, 10, 11]
         assert names(healthy) == [["a.2"]]

@@ -4,8 +4,8 @@ import pytest
 
 from gemma_engine.lens.words import single_token_forms, word_tokens
 from gemma_engine.text import tokenizer_from_folder
-from tests.api.client import serving
 from tests.fake_engine import FakeEngine, fake_dispatcher
+from tests.serve_app.api.client import serving
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 BODY = {"prompt": "abc", "max_tokens": 5, "temperature": 0, "ignore_eos": True}
@@ -80,7 +80,7 @@ async def test_steering_makes_the_model_say_the_word(api):
 
 
 async def test_without_max_tokens_a_reply_ends_at_the_limit_on_cells(api, monkeypatch):
-    monkeypatch.setattr("serve_app.api.lens.fields.MAX_CELLS", 40)
+    monkeypatch.setattr("serve_app.api.core.lens.MAX_CELLS", 40)
     reply = await choice(api, CHAT, max_tokens=None, lens={"prompt_positions": 3})
     assert (len(reply["lens"]), reply["finish_reason"]) == (10, "length")
     several = await api.ok(COMPLETE, BODY | {"prompt": ["a", "b"], "n": 2, "max_tokens": None, "lens": {}})

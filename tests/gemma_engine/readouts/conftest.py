@@ -1,8 +1,8 @@
 import pytest
 
 from gemma_engine import Engine
-from tests.api.client import serving
 from tests.fake_engine import fake_dispatcher
+from tests.serve_app.api.client import serving
 
 
 @pytest.fixture(scope="package")

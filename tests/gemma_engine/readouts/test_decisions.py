@@ -8,7 +8,7 @@ from typesafe_sdk import AsyncTypeSafeClient, Choice, Noul, Score
 from gemma_engine import Engine, ModelError, RequestError
 from gemma_engine.readouts.codes import find_codes
 from gemma_engine.types import Question, Request
-from serve_app.api.decisions.scorer import Answer
+from serve_app.api.core.decisions import Answer
 from tests.gemma_engine.running import run
 from tests.goldens import load_golden
 

@@ -1,0 +1,103 @@
+"""One of a request's replies: the engine's request for it, and the reading of its tokens as events."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+from gemma_engine.core.card import ModelCard
+from gemma_engine.text import Tokenizer, Transcript
+from gemma_engine.types import FinishReason, Request, TokenEvent
+from serve_app.api.core.body import off_loop
+from serve_app.api.core.call_reader import CallReader
+from serve_app.api.core.conversation import Conversation, chat_prompt, negative_conversation
+from serve_app.api.core.errors import ApiError
+from serve_app.api.core.events import End, Event, LensColumn, ScoredPrompt, ScoredToken, Text
+from serve_app.api.core.options import Options
+from serve_app.api.core.requests import INLINE_CHARACTERS, make_requests
+
+
+class Choice:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, options: Options, may_call: bool = False
+    ) -> None:
+        self.request = request
+        self.cached_tokens = 0
+        self._pinned = options.lens.pinned if options.lens else []
+        self._transcript = Transcript(tokenizer, options.stop)
+        self._owes_prompt = request.prompt_logprobs
+        # A structured answer may itself spell the tag that opens a call.
+        self._calls = CallReader(self._call_id, options.output_format is not None) if may_call else None
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._transcript.finish_reason
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self._transcript.tokens)
+
+    def read(self, event: TokenEvent) -> Iterator[Event]:
+        before = self.completion_tokens
+        text = self._transcript.read(event)
+        if self.finish_reason == "error":
+            raise ApiError(500, event.error or "generation failed", code="generation_failed")
+        self.cached_tokens = max(self.cached_tokens, event.cached_tokens)
+
+        yield from self._scores(event, kept=self.completion_tokens - before)
+        if watch := self.request.watch:
+            end = len(self.request.prompt) + max(0, self.completion_tokens - 1)  # a stop string may cut it
+            yield from (
+                LensColumn(each, watch.layers, self._pinned) for each in event.columns if each.position < end
+            )
+        if self._calls:
+            yield from self._calls.read(text, is_last=self.finish_reason is not None)
+        elif text:
+            yield Text(text)
+        if self.finish_reason:
+            yield self._end()
+
+    def _scores(self, event: TokenEvent, kept: int) -> Iterator[Event]:
+        if self._owes_prompt:
+            self._owes_prompt = False
+            yield ScoredPrompt(self.request.prompt, event.prompt_logprobs)
+        for count, (token, logprob) in enumerate(zip(event.tokens[:kept], event.logprobs, strict=False), 1):
+            yield ScoredToken(token, logprob, event.finish_reason == "stop" and count == len(event.tokens))
+
+    def _end(self) -> End:
+        # A stop string may have cut a call short.
+        if self.finish_reason == "length" or (self._calls and self._calls.is_inside_call):
+            return End("length")
+        return End("tool_calls" if self._calls and self._calls.calls else "stop")
+
+    def _call_id(self, number: int) -> str:
+        """Like the rest of the reply, a function of the request."""
+        identity = repr((self.request.seed, self.request.prompt, number))
+        return "call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
+
+
+def text_choices(
+    card: ModelCard,
+    prompts: Sequence[tuple[int, ...]],
+    negative_prompt: tuple[int, ...] | None,
+    options: Options,
+) -> list[Choice]:
+    """`n` for each prompt, in order."""
+    return [
+        Choice(each, card.tokenizer, options)
+        for each in make_requests(card, options, prompts, negative_prompt)
+    ]
+
+
+async def chat_choices(card: ModelCard, conversation: Conversation, options: Options) -> list[Choice]:
+    form, toolset = options.output_format, conversation.toolset
+
+    def prepare() -> list[Choice]:
+        prompt, is_guided = chat_prompt(card, conversation, form), options.guidance_scale != 1
+        negative = chat_prompt(card, negative_conversation(conversation), form) if is_guided else None
+        requests = make_requests(card, options, [prompt], negative, toolset)
+        return [Choice(each, card.tokenizer, options, toolset is not None) for each in requests]
+
+    turns = conversation.turns
+    is_plain = not (form or toolset or conversation.negative_turns or any(turn.calls for turn in turns))
+    return await off_loop(
+        prepare, not is_plain or sum(len(turn.text) + 16 for turn in turns) > INLINE_CHARACTERS
+    )

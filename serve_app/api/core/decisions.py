@@ -1,0 +1,165 @@
+"""Questions about a state become prompts, and their readouts become answers."""
+
+import json
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from fastapi import Request, Response
+from pydantic import Field
+from starlette.types import Send
+
+from deployments.router.dispatcher import Dispatcher
+from gemma_engine import types
+from gemma_engine.errors import RequestError
+from gemma_engine.text import Message
+from serve_app.api.core.body import off_loop
+from serve_app.api.core.errors import ApiError
+from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.requests import cache_scope, check_length
+from serve_app.api.core.running import RunningResponse, send_json
+from serve_app.api.core.schema import ModelBody
+
+MAX_QUESTIONS = 400
+MAX_CHARACTERS = 1 << 25  # of all prompts together: each has the whole state, and each is tokenised
+
+
+class DecisionBody(ModelBody):
+    average_orders: bool = False
+    code_mass: bool = False
+    cache_salt: str = Field("", max_length=1024)
+    service_tier: str = "auto"
+
+
+@dataclass(frozen=True)
+class Question:
+    param: str  # where it stands in the body
+    instructions: str
+    options: list[str]
+
+
+@dataclass(frozen=True)
+class Answer:
+    probabilities: list[float]
+    code_mass: float | None
+
+    @property
+    def best(self) -> int:
+        return int(np.argmax(self.probabilities))
+
+    @property
+    def extensions(self) -> dict[str, float]:
+        return {} if self.code_mass is None else {"code_mass": self.code_mass}
+
+    def as_choice(self) -> dict[str, float]:
+        """How far the best option is from chance toward certainty."""
+        chance = 1 / len(self.probabilities)
+        return {"confidence": max(0, (max(self.probabilities) - chance) / (1 - chance))}
+
+    def as_score(self) -> dict[str, float]:
+        """The mean level, and how tightly the levels gather at the likeliest, against an even spread."""
+        levels = np.arange(len(self.probabilities))
+        spread = np.abs(levels - self.best) @ self.probabilities / np.abs(levels - levels.mean()).mean()
+        return {"score": float(levels @ self.probabilities), "confidence": max(0, 1 - float(spread))}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    answers: list[Answer]
+    computed_tokens: int
+    cached_tokens: int
+
+
+def as_text(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return json.dumps(content, ensure_ascii=False)
+
+
+def described(name: str, description: Any) -> str:
+    return f"{name}: {as_text(description)}" if description else name
+
+
+def write_prompt(state: str, instructions: str, options: Sequence[str], codes: Sequence[str]) -> str:
+    """The state comes first, so that the prefix cache computes it once."""
+    lines = (f"{code}. {' '.join(option.splitlines())}" for code, option in zip(codes, options, strict=False))
+    return "\n".join(
+        [state, "", f"Question: {instructions}", *lines, "Answer with the letter of one option."]
+    )
+
+
+async def decide(
+    request: Request,
+    body: DecisionBody,
+    state: str,
+    questions: list[Question],
+    render: Callable[[Outcome], dict[str, Any]],
+) -> Response:
+    dispatcher = find_dispatcher(request, body.model)
+    card, orders = dispatcher.card, (1, -1) if body.average_orders else (1,)
+    if len(state) * len(questions) * len(orders) > MAX_CHARACTERS:
+        raise RequestError(
+            f"the state times the questions is over the limit of {MAX_CHARACTERS:,} characters", "questions"
+        )
+
+    def ask(question: Question, order: int) -> types.Request:
+        text = write_prompt(state, question.instructions, question.options[::order], card.codes)
+        check_length(card, len(text), question.param)
+        sequence = types.Request(
+            id=uuid.uuid4().hex,
+            prompt=card.tokenizer.encode_chat([Message("user", text)]),
+            max_tokens=0,
+            cache_scope=cache_scope(request.state.client, body.cache_salt),
+            question=types.Question(len(question.options), body.code_mass),
+        )
+        try:
+            card.check(sequence)
+        except RequestError as error:
+            raise RequestError(f"{question.param}: {error}", question.param, error.code) from None
+        return sequence
+
+    sequences = await off_loop(lambda: [ask(question, order) for question in questions for order in orders])
+    return _Decisions(dispatcher, body, sequences, orders, render)
+
+
+class _Decisions(RunningResponse):
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        body: DecisionBody,
+        sequences: list[types.Request],
+        orders: Sequence[int],
+        render: Callable[[Outcome], dict[str, Any]],
+    ) -> None:
+        super().__init__(dispatcher, body.service_tier == "flex")
+        self._sequences = sequences
+        self._orders = orders
+        self._render = render
+
+    async def _answer(self, send: Send) -> None:
+        decisions: dict[int, types.Decision] = {}
+        cached = 0
+        with self._submit(self._sequences) as ticket:
+            while len(decisions) < len(self._sequences):
+                for index, event in await ticket.receive():
+                    if event.decision is None:
+                        raise ApiError(500, event.error or "the decision failed", code="generation_failed")
+                    decisions[index], cached = event.decision, cached + event.cached_tokens
+                    self._dispatcher.finish(ticket.jobs[index], "stop")
+        answers = [
+            self._average([decisions[first + i] for i in range(len(self._orders))])
+            for first in range(0, len(decisions), len(self._orders))
+        ]
+        outcome = Outcome(answers, sum(len(sequence.prompt) for sequence in self._sequences) - cached, cached)
+        await send_json(
+            send,
+            {"model": self._dispatcher.name, "system_fingerprint": ticket.fingerprint}
+            | self._render(outcome),
+        )
+
+    def _average(self, decisions: list[types.Decision]) -> Answer:
+        in_order = [each.probabilities[::order] for each, order in zip(decisions, self._orders, strict=True)]
+        masses = [each.code_mass for each in decisions if each.code_mass is not None]
+        return Answer(np.mean(in_order, axis=0).tolist(), sum(masses) / len(masses) if masses else None)

@@ -1,0 +1,74 @@
+"""A reply as it arrives, in no protocol's words. Each choice has its own events, and `End` is the last."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gemma_engine.types import Column, Logprob
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    number: int  # among the choice's tool calls
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    number: int
+    text: str  # the next piece of their JSON
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredPrompt:
+    """First of all, if prompt logprobs were asked for."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[Logprob]  # of all but the first
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredToken:
+    """One for each new token, if logprobs were asked for. It may come before its text."""
+
+    token: int
+    logprob: Logprob
+    is_stop: bool  # a stop token, which has no text
+
+
+@dataclass(frozen=True, slots=True)
+class LensColumn:
+    column: Column
+    layers: Sequence[int]  # of its cells
+    pinned: Sequence[str]  # the words of each cell's ranks
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    reason: Literal["stop", "length", "tool_calls"]
+
+
+Event = Text | CallStart | CallArguments | ScoredPrompt | ScoredToken | LensColumn | End
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int  # a prompt counts once, however many choices it has
+    cached_tokens: int  # among those
+    completion_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What has happened since the last one."""
+
+    events: Mapping[int, Sequence[Event]]  # by the index of their choice
+    usage: Usage  # so far
+    fingerprint: str | None
+    is_last: bool

@@ -1,0 +1,34 @@
+"""How a reply is to be generated, whichever protocol asked for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gemma_engine.types import Penalties
+from serve_app.api.core.lens_fields import Intervention, Lens
+from serve_app.api.core.output_format import OutputFormat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Sampling that is None is the model's own."""
+
+    cache_scope: bytes
+    n: int = 1
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # unlike `max_tokens` it shrinks to fit; None fills the context
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: Sequence[str] = ()
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float = 0.0
+    penalties: Penalties = field(default_factory=Penalties)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    output_format: OutputFormat | None = None
+    guidance_scale: float = 1.0
+    logprobs: int | None = None  # report them, with this many alternatives
+    prompt_logprobs: bool = False
+    lens: Lens | None = None
+    interventions: Sequence[Intervention] = ()

@@ -1,0 +1,97 @@
+"""From prompts and options to requests for the engine."""
+
+import hashlib
+import secrets
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+from gemma_engine.core.card import ModelCard
+from gemma_engine.errors import RequestError
+from gemma_engine.types import Guidance, Request, Sampling
+from serve_app.api.core.lens import check_cells, interventions_for, longest_reply, watches_for
+from serve_app.api.core.options import Options
+from serve_app.api.core.tools import Toolset, call_grammar
+
+INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
+
+
+def check_length(card: ModelCard, characters: int, param: str) -> None:
+    """Refuse text that cannot fit however it is tokenised, without spending the time to tokenise it."""
+    fewest_tokens = characters // card.tokenizer.max_token_bytes
+    if fewest_tokens > card.context:
+        raise RequestError(
+            f"the context holds {card.context} tokens, but the prompt needs at least {fewest_tokens} "
+            f"for its {characters} characters",
+            param,
+            "context_length_exceeded",
+        )
+
+
+def cache_scope(client: bytes, salt: str) -> bytes:
+    """`client` stands for the API key."""
+    return hashlib.sha256(client + b" " + salt.encode()).digest()
+
+
+def make_requests(
+    card: ModelCard,
+    options: Options,
+    prompts: Sequence[tuple[int, ...]],
+    negative_prompt: tuple[int, ...] | None,
+    toolset: Toolset | None = None,
+) -> list[Request]:
+    """The `n` sequences of each prompt."""
+    template = Request(
+        id="",
+        prompt=(),
+        max_tokens=0,
+        sampling=_sampling(card, options),
+        ignore_eos=options.ignore_eos,
+        min_tokens=options.min_tokens,
+        penalties=options.penalties,
+        logit_bias=tuple(options.logit_bias.items()),
+        grammar=_grammar(options, toolset),
+        guidance=None if negative_prompt is None else Guidance(options.guidance_scale, negative_prompt),
+        interventions=interventions_for(card, options.interventions),
+        cache_scope=options.cache_scope,
+        logprobs=options.logprobs,
+        prompt_logprobs=options.prompt_logprobs,
+    )
+    watches = watches_for(card, options.lens, prompts) if options.lens else []
+    longest = max(options.default_max_tokens or card.context, options.min_tokens)
+    if watches:
+        longest = min(longest, longest_reply(watches, prompts, options.n))
+
+    requests = []
+    for prompt, watch in zip_longest(prompts, watches):
+        room = card.context - max(len(prompt), len(negative_prompt or ()))
+        limit = max(1, min(longest, room)) if options.max_tokens is None else options.max_tokens
+        if options.min_tokens > limit:
+            message = f"min_tokens is {options.min_tokens}, but the reply may have only {limit}"
+            raise RequestError(message, "min_tokens")
+        request = replace(template, prompt=prompt, max_tokens=limit, watch=watch)
+        card.check(request)
+        # Chosen here rather than by a replica, so that any replica would give the same reply.
+        seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        requests += [replace(request, id=uuid.uuid4().hex, seed=seed + (n << 64)) for n in range(options.n)]
+    check_cells(requests)
+    return requests
+
+
+def _grammar(options: Options, toolset: Toolset | None) -> str | None:
+    if options.output_format and any(options.stop):
+        raise RequestError("stop could cut a structured reply short: leave it out", "stop")
+    if toolset:
+        return call_grammar(toolset, options.output_format)
+    return f"start: {options.output_format.rule()}" if options.output_format else None
+
+
+def _sampling(card: ModelCard, options: Options) -> Sampling:
+    top_k = card.sampling.top_k if options.top_k is None else options.top_k
+    return Sampling(
+        temperature=card.sampling.temperature if options.temperature is None else options.temperature,
+        top_k=top_k if 0 < top_k < card.vocab_size else 0,
+        top_p=card.sampling.top_p if options.top_p is None else options.top_p,
+        min_p=options.min_p,
+    )

@@ -1,0 +1,9 @@
+"""Routes that are not OpenAI's: the tokenizer, the lens, another dialect of decisions, and monitoring."""
+
+from fastapi import APIRouter
+
+from serve_app.api.extensions import lens, monitoring, systemone, tokens
+
+routes = APIRouter()
+for _module in (lens, monitoring, systemone, tokens):
+    routes.include_router(_module.routes)

@@ -1,0 +1,26 @@
+"""GET /v1/lens: what can be watched and edited."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from serve_app.api.core.lens import MAX_CELLS
+from serve_app.api.core.models import find_dispatcher
+
+routes = APIRouter()
+
+
+@routes.get("/v1/lens")
+async def describe(request: Request, model: str | None = None) -> dict[str, Any]:
+    dispatcher = find_dispatcher(request, model)
+    if not (lens := dispatcher.card.lens):
+        return {"model": dispatcher.name, "enabled": False}
+    jacobian = {"model": lens.jacobian_model, "layers": lens.jacobian_layers, "texts": lens.jacobian_texts}
+    return {
+        "model": dispatcher.name,
+        "enabled": True,
+        "layers": lens.layers,
+        "band": lens.band,
+        "jacobian": jacobian if lens.jacobian_layers else None,
+        "max_cells": MAX_CELLS,
+    }

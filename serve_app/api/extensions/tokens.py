@@ -1,0 +1,73 @@
+"""The tokenizer's routes, for clients that have none of their own, and a look at a chat's prompt."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from gemma_engine.errors import RequestError
+from serve_app.api.core.body import documented, off_loop, read_body
+from serve_app.api.core.conversation import chat_prompt
+from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.requests import INLINE_CHARACTERS
+from serve_app.api.core.schema import ModelBody
+from serve_app.api.openai.chat import conversation_of
+from serve_app.api.openai.options import output_format_of
+from serve_app.api.openai.schemas import ChatBody
+
+routes = APIRouter()
+
+MAX_CHARACTERS = 1 << 22  # beyond any context, since clients tokenise in order to truncate
+
+
+class TokenizeBody(ModelBody):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[int] = Field(fail_fast=True)
+
+
+@routes.get("/tokenizer_info")
+async def tokenizer_info(request: Request, model: str | None = None) -> dict[str, Any]:
+    card = find_dispatcher(request, model).card
+    tokenizer = card.tokenizer
+    eos = min(card.stop_tokens, default=None)
+    pad = tokenizer.token_id("<pad>")
+    ids = {"bos_token": tokenizer.bos_token, "eos_token": eos, "pad_token": eos if pad is None else pad}
+    return {name: None if token is None else tokenizer.decode([token]) for name, token in ids.items()}
+
+
+@routes.post("/tokenize", openapi_extra=documented(TokenizeBody))
+async def tokenize(request: Request) -> dict[str, Any]:
+    body = await read_body(request, TokenizeBody)
+    card = find_dispatcher(request, body.model).card
+    if len(body.prompt) > MAX_CHARACTERS:
+        raise RequestError(f"prompt is longer than the limit of {MAX_CHARACTERS:,} characters", "prompt")
+    tokens, _ = await off_loop(
+        lambda: card.tokenizer.encode_prompt(body.prompt, body.add_special_tokens),
+        len(body.prompt) > INLINE_CHARACTERS,
+    )
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": card.context}
+
+
+@routes.post("/detokenize", openapi_extra=documented(DetokenizeBody))
+async def detokenize(request: Request) -> dict[str, Any]:
+    body = await read_body(request, DetokenizeBody)
+    card = find_dispatcher(request, body.model).card
+    card.check_tokens(body.tokens, "tokens")
+    return {"prompt": await off_loop(lambda: card.tokenizer.decode(body.tokens), len(body.tokens) > 1024)}
+
+
+@routes.post("/v1/chat/render", openapi_extra=documented(ChatBody))
+async def render_chat(request: Request) -> dict[str, Any]:
+    """The prompt that this body would give /v1/chat/completions."""
+    body = await read_body(request, ChatBody)
+    card = find_dispatcher(request, body.model).card
+    tokens = await off_loop(lambda: chat_prompt(card, conversation_of(body), output_format_of(body)))
+    return {
+        "prompt": await off_loop(lambda: card.tokenizer.decode(tokens)),
+        "tokens": tokens,
+        "count": len(tokens),
+    }

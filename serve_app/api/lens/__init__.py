@@ -1,1 +1,0 @@
-"""The lens over HTTP: the `fields` that ask for it, the `columns` that it gives, and its own `route`."""

@@ -1,0 +1,9 @@
+"""OpenAI's protocol. Each route only translates to and from `core`."""
+
+from fastapi import APIRouter
+
+from serve_app.api.openai import chat, completions, decisions, models
+
+routes = APIRouter()
+for _module in (chat, completions, decisions, models):
+    routes.include_router(_module.routes)

@@ -1,0 +1,96 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from deployments.router.dispatcher import Dispatcher
+from gemma_engine.errors import RequestError
+from serve_app.api.core.body import documented, read_body
+from serve_app.api.core.choice import chat_choices
+from serve_app.api.core.conversation import Conversation, Turn
+from serve_app.api.core.events import CallArguments, CallStart, Event, ScoredToken, Text
+from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.tools import Tool, ToolCall, offer
+from serve_app.api.openai.logprobs import chat_logprob
+from serve_app.api.openai.options import options_of
+from serve_app.api.openai.reply import ChoicesTranslator, respond
+from serve_app.api.openai.schemas import ChatBody, ChatMessage, NamedTool
+
+routes = APIRouter()
+
+
+@routes.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
+async def chat(request: Request) -> Response:
+    body = await read_body(request, ChatBody)
+    dispatcher = find_dispatcher(request, body.model)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    options = options_of(
+        body,
+        request.state.client,
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+    choices = await chat_choices(dispatcher.card, conversation_of(body), options)
+    return respond(dispatcher, choices, ChatTranslator(dispatcher, body), body)
+
+
+def conversation_of(body: ChatBody) -> Conversation:
+    if not (body.add_generation_prompt or body.continue_final_message):
+        param = "add_generation_prompt"
+        raise RequestError(f"{param} can be false only with continue_final_message", param)
+    tools = [
+        Tool(f.name, f.description, f.parameters, f.strict) for f in (each.function for each in body.tools)
+    ]
+    if isinstance(body.tool_choice, NamedTool):
+        toolset = offer(tools, "required", body.tool_choice.function.name, body.parallel_tool_calls)
+    else:
+        toolset = offer(tools, body.tool_choice, None, body.parallel_tool_calls)
+    negative = list(map(_turn, body.negative_messages or ()))
+    return Conversation(list(map(_turn, body.messages)), toolset, body.continue_final_message, negative)
+
+
+def _turn(message: ChatMessage) -> Turn:
+    calls = [ToolCall(call.function.name, call.function.arguments) for call in message.tool_calls]
+    return Turn("system" if message.role == "developer" else message.role, message.content, calls)
+
+
+class ChatTranslator(ChoicesTranslator):
+    id_prefix, object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, dispatcher: Dispatcher, body: ChatBody) -> None:
+        super().__init__(dispatcher, body)
+        self._wants_logprobs = body.logprobs
+        self._started: set[int] = set()  # the choices that have been sent their role
+        self._calling: set[int] = set()
+
+    def _is_news(self, index: int, events: Sequence[Event]) -> bool:
+        return not all(isinstance(event, ScoredToken) for event in events)  # a logprob waits for its text
+
+    def _content(self, index: int, events: Sequence[Event]) -> dict[str, Any]:
+        message: dict[str, Any] = {} if index in self._started else {"role": "assistant"}
+        self._started.add(index)
+        if calls := self._calls(events):
+            self._calling.add(index)
+        text = "".join(event.text for event in events if isinstance(event, Text))
+        message["content"] = text or (None if index in self._calling else "")
+        scored = (event for event in events if isinstance(event, ScoredToken) and not event.is_stop)
+        logprobs = [chat_logprob(self._tokenizer, each.token, each.logprob) for each in scored]
+        return {
+            "delta" if self._body.stream else "message": message | ({"tool_calls": calls} if calls else {}),
+            "logprobs": {"content": logprobs} if self._wants_logprobs else None,
+        }
+
+    def _calls(self, events: Sequence[Event]) -> list[dict[str, Any]]:
+        calls: dict[int, dict[str, Any]] = {}
+        for event in events:
+            if isinstance(event, CallStart):
+                function = {"arguments": "", "name": event.name}
+                calls[event.number] = {"function": function, "id": event.id, "type": "function"}
+            elif isinstance(event, CallArguments):
+                calls.setdefault(event.number, {"function": {"arguments": ""}})["function"]["arguments"] += (
+                    event.text
+                )
+        return [{"index": number, **call} if self._body.stream else call for number, call in calls.items()]

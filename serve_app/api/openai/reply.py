@@ -1,0 +1,97 @@
+"""The envelope that completions and chats share: `choices` and `usage`, whole or in chunks."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+from deployments.router.dispatcher import Dispatcher
+from serve_app.api.core.choice import Choice
+from serve_app.api.core.errors import ApiError
+from serve_app.api.core.events import End, Event, LensColumn, Progress, Usage
+from serve_app.api.core.generating import GeneratingResponse, Translator
+from serve_app.api.openai.columns import render_column
+from serve_app.api.openai.errors import error_body
+from serve_app.api.openai.schemas import GenerationBody
+
+
+class ChoicesTranslator(ABC):
+    """A route's subclass says what is in one entry of `choices`."""
+
+    id_prefix: str
+    object: str
+    chunk_object: str
+
+    def __init__(self, dispatcher: Dispatcher, body: GenerationBody) -> None:
+        self._tokenizer = dispatcher.card.tokenizer
+        self._body = body
+        self._held: dict[int, list[Event]] = {}  # by choice: events that are not yet worth a chunk
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.object,
+            "created": int(time.time()),
+            "model": dispatcher.name,
+        }
+
+    def whole(self, progress: Progress) -> dict[str, Any]:
+        choices = [self._choice(index, events) for index, events in progress.events.items()]
+        return self._envelope(progress, choices, with_usage=True)
+
+    def stream(self, progress: Progress) -> bytes:
+        asked, chunks = self._body.stream_options, []
+        for index, events in progress.events.items():
+            self._held.setdefault(index, []).extend(events)
+            if self._is_news(index, self._held[index]):
+                choice = self._choice(index, self._held.pop(index))
+                chunks.append(self._envelope(progress, [choice], asked.continuous_usage_stats))
+        if progress.is_last and asked.include_usage:
+            chunks.append(self._envelope(progress, [], with_usage=True))
+        return b"".join(map(_data, chunks)) + (b"data: [DONE]\n\n" if progress.is_last else b"")
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return _data(error_body(error))
+
+    @abstractmethod
+    def _is_news(self, index: int, events: Sequence[Event]) -> bool: ...
+
+    @abstractmethod
+    def _content(self, index: int, events: Sequence[Event]) -> dict[str, Any]: ...
+
+    def _choice(self, index: int, events: Sequence[Event]) -> dict[str, Any]:
+        reason = next((event.reason for event in events[-1:] if isinstance(event, End)), None)
+        choice = {"index": index, **self._content(index, events), "finish_reason": reason}
+        if self._body.lens:
+            choice["lens"] = [
+                render_column(each, self._tokenizer) for each in events if isinstance(each, LensColumn)
+            ]
+        return choice
+
+    def _envelope(
+        self, progress: Progress, choices: list[dict[str, Any]], with_usage: bool
+    ) -> dict[str, Any]:
+        usage = {"usage": _usage(progress.usage)} if with_usage else {}
+        return {**self._head, "system_fingerprint": progress.fingerprint, "choices": choices, **usage}
+
+
+def respond(
+    dispatcher: Dispatcher, choices: Sequence[Choice], translator: Translator, body: GenerationBody
+) -> GeneratingResponse:
+    flex = body.service_tier == "flex"
+    return GeneratingResponse(dispatcher, choices, translator, n=body.n, stream=body.stream, flex=flex)
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def _data(payload: dict[str, Any]) -> bytes:
+    # ASCII only: some clients also split lines at U+2028 and U+0085.
+    return b"data: " + to_json(payload, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"

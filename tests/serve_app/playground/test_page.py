@@ -1,0 +1,139 @@
+"""The playground in headless Chromium, against the real API."""
+
+import json
+import shlex
+import shutil
+from contextlib import asynccontextmanager
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from gemma_engine import Engine
+from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
+from tests.serve_app.api.client import serving
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'><b>bold</b>"
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+expect.set_options(timeout=60_000)
+
+
+@asynccontextmanager
+async def playground(engine, **settings):
+    """The page. It may raise no error, and load nothing from elsewhere."""
+    async with (
+        fake_dispatcher(engine) as (dispatcher, _),
+        serving(dispatcher, **settings) as api,
+        async_playwright() as driver,
+    ):
+        browser = await driver.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, LOOPBACK_ONLY])
+        page, errors, urls = await browser.new_page(), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: urls.append(request.url))
+        await page.goto(api.url)
+        yield page
+        await browser.close()
+    assert not errors
+    assert all(url.startswith(api.url) for url in urls)
+
+
+async def idle(page):
+    await expect(page.get_by_role("button", name="Send")).to_be_enabled()
+
+
+async def say(page, text):
+    await page.get_by_label("Prompt", exact=True).fill(text)
+    await page.keyboard.press("Enter")
+
+
+async def test_chat_pin_and_steer():
+    engine = Engine.load("HuggingFaceTB/SmolLM2-135M-Instruct", max_context=256, max_batch=2)
+    async with playground(engine) as page:
+        await page.get_by_label("Temperature").fill("0")
+        await page.get_by_label("Max tokens").fill("7")
+        await say(page, "What is the capital of France?")
+        await expect(page.locator(".reply .text")).to_have_text("The capital of France is Paris.")
+        await expect(page.locator(".reply .hint")).to_contain_text("tokens/s")
+        await expect(page.locator("#heatmap td")).to_have_count(7 * 12)
+
+        await page.locator("#heatmap tr").first.get_by_text("Paris").click()
+        await expect(page.locator("#pins button")).to_have_text(["Paris"])
+        await idle(page)
+        await expect(page.locator("#by-layer circle title")).to_have_text("Paris: rank 1")
+        assert len((await page.locator("#by-token polyline").get_attribute("points")).split()) == 7
+
+        await page.keyboard.press("Home")
+        await page.keyboard.press("ArrowRight")
+        await expect(page.locator("#top-title")).to_have_text("Layer 29, after “The”")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("#pins button")).to_have_text(["Paris", "capital"])
+        await idle(page)
+
+        await page.get_by_label("Word to pin").fill("Parisianesque")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("alert")).to_contain_text("is not one token")
+        await expect(page.locator("#pins button")).to_have_count(2)
+
+        await page.get_by_label("Toward").fill("ocean")
+        await page.get_by_label("Strength").fill("0.5")
+        await page.get_by_role("button", name="Add edit").click()
+        await expect(page.locator(".reply.edited .text")).to_contain_text("ocean")
+        await expect(page.locator(".reply .text").first).to_have_text("The capital of France is Paris.")
+        await page.get_by_label("Edited").check()
+        await expect(page.locator("#heatmap tr").first).to_contain_text("ocean")
+
+        await page.get_by_label("Layers").fill("99")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("alert")).to_contain_text("there is no layer 99")
+        await expect(page.locator(".reply.edited .text")).to_contain_text("ocean")
+        await page.get_by_role("button", name="Remove steer ocean").click()
+        await expect(page.locator(".reply")).to_have_count(1)
+
+
+async def test_markup_stays_text_and_stop_stops():
+    engine = FakeEngine(context=1024)
+    engine.say(MARKUP, EOS)
+    async with playground(engine) as page:
+        await say(page, MARKUP)
+        await expect(page.locator(".reply .text")).to_have_text(MARKUP)
+        await expect(page.locator(".question")).to_have_text(MARKUP)
+        assert await page.locator("#transcript :is(script, img), .text b, .question b").count() == 0
+        assert await page.evaluate("window.ran") is None
+        await idle(page)
+
+        engine.steps_left = 3
+        await say(page, "Again")
+        await expect(page.locator(".reply .text").last).to_have_text("<sc")
+        await page.get_by_role("button", name="Stop").click()
+        await expect(page.locator(".reply .hint").last).to_contain_text("stopped")
+        await until(lambda: engine.aborted)
+        assert engine.card.tokenizer.decode(engine.requests[-1].prompt).count(MARKUP) == 2
+
+
+async def test_a_key_raw_completion_and_curl(monkeypatch):
+    monkeypatch.setenv("GEMMA_SERVE_API_KEY", "sesame")
+    engine = FakeEngine()
+    async with playground(engine) as page:
+        await expect(page.get_by_role("alert")).to_contain_text("needs an API key")
+        await page.get_by_label("API key").fill("wrong")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("alert")).to_contain_text("was refused")
+        await page.get_by_label("API key").fill("sesame")
+
+        await page.get_by_label("Completion").check()
+        await page.get_by_label("Max tokens").fill("4")
+        await say(page, "it's $HOME")
+        await expect(page.locator(".reply .text")).to_have_text("it's $HOMEit's")
+
+        await page.get_by_role("button", name="Copy as curl").click()
+        await expect(page.get_by_label("Command")).to_be_visible()
+        command = await page.get_by_label("Command").input_value()
+        words = shlex.split(command.replace("\\\n", ""))
+        assert words[:2] == ["curl", f"{page.url}v1/completions"]
+        assert json.loads(words[-1])["prompt"] == "it's $HOME"
+        assert json.loads(words[-1])["seed"] == engine.requests[-1].seed
+        assert "Authorization: Bearer $GEMMA_SERVE_API_KEY" in words
+        assert "sesame" not in command
