@@ -17,7 +17,7 @@ def chat(*pairs):
 
 
 def render(template, messages=(("user", "Hi"),)):
-    tokenizer = Tokenizer(ByteVocabulary(), None, JinjaFormat(template, {"eos_token": "<eos>"}))
+    tokenizer = Tokenizer(ByteVocabulary({"<eos>": 1}), None, JinjaFormat(template, {"eos_token": "<eos>"}))
     return tokenizer.decode(tokenizer.encode_chat(chat(*messages)))
 
 
@@ -141,4 +141,4 @@ def test_bad_chats_are_refused():
     with pytest.raises(RequestError, match=r"messages holds U\+D800"):
         BYTES.encode_chat(chat(("user", "\ud800")))
     with pytest.raises(RequestError, match="no chat template"):
-        Tokenizer(ByteVocabulary(), None, None).encode_chat(chat(("user", "Hi")))
+        Tokenizer(ByteVocabulary({"<eos>": 1}), None, None).encode_chat(chat(("user", "Hi")))
