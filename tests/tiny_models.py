@@ -97,6 +97,25 @@ CONFIGS = {
         "bos_token_id": 0,
         "eos_token_id": 1,
     },
+    # Like the real files, this has no head_dim, and a window that is switched off.
+    "qwen2.5": {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "vocab_size": 512,
+        "num_hidden_layers": 3,
+        "hidden_size": 224,
+        "intermediate_size": 288,
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+        "rope_theta": 1e6,
+        "sliding_window": 32,
+        "use_sliding_window": False,
+        "max_window_layers": 1,
+        "max_position_embeddings": 1024,
+        "tie_word_embeddings": True,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    },
 }
 SPECIAL_TOKENS = {
     "gemma-27b-like": {
@@ -115,6 +134,7 @@ TOKENIZER_CONFIGS = {
     "qwen3": {"bos_token": None, "eos_token": "<|im_end|>", "chat_template": CHATML},
     "llama3": {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>", "chat_template": LLAMA3_CHAT},
 }
+SPECIAL_TOKENS["qwen2.5"], TOKENIZER_CONFIGS["qwen2.5"] = SPECIAL_TOKENS["qwen3"], TOKENIZER_CONFIGS["qwen3"]
 TINY_MODELS = tuple(CONFIGS)
 
 
@@ -146,9 +166,8 @@ def write_tiny_model(name, folder, vocab_size=None):
 def _decoder_tensors(config, random):
     """Activations of about unit size everywhere, so that every part of the model shapes the result."""
     gemma = config["model_type"] == "gemma3_text"
-    vocab, width, ffn, head = (
-        config[k] for k in ("vocab_size", "hidden_size", "intermediate_size", "head_dim")
-    )
+    vocab, width, ffn = (config[k] for k in ("vocab_size", "hidden_size", "intermediate_size"))
+    head = config.get("head_dim", width // config["num_attention_heads"])
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
 
     def matrix(rows, columns, size=1.0):
@@ -174,11 +193,14 @@ def _decoder_tensors(config, random):
             "input_layernorm": gain(width),
             "post_attention_layernorm": gain(width),
         }
-        if config["model_type"] != "llama":
+        if config["model_type"] in ("gemma3_text", "qwen3"):
             parts |= {"self_attn.q_norm": gain(head), "self_attn.k_norm": gain(head)}
         if gemma:
             parts |= {"pre_feedforward_layernorm": gain(width), "post_feedforward_layernorm": gain(width)}
         tensors |= {f"model.layers.{layer}.{part}.weight": tensor for part, tensor in parts.items()}
+        if config["model_type"] == "qwen2":
+            for part, size in {"q": queries, "k": keys, "v": keys}.items():
+                tensors[f"model.layers.{layer}.self_attn.{part}_proj.bias"] = random.normal(0, 0.3, size)
     return tensors
 
 

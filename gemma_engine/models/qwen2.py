@@ -1,0 +1,47 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values. Each brings its own chat template."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from gemma_engine.layers import LayerContext, Weight
+from gemma_engine.models.common import TensorNames
+from gemma_engine.models.llama import Llama
+from gemma_engine.types import LayerSpec
+
+if TYPE_CHECKING:
+    from jax import Array
+
+
+class Qwen2(Llama):
+    name = "qwen2"
+    title = "Qwen2.5"
+    hf_model_types = ("qwen2",)
+    hf_defaults: Mapping[str, Any] = {
+        **Llama.hf_defaults,
+        "vocab_size": 151_936,
+        "intermediate_size": 22_016,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32_768,
+        "eos_token_id": None,
+    }
+    tensor_names: Mapping[str, TensorNames] = {
+        **Llama.tensor_names,
+        "query_bias": TensorNames("layers.{}.self_attn.q_proj.bias", "blk.{}.attn_q.bias"),
+        "key_bias": TensorNames("layers.{}.self_attn.k_proj.bias", "blk.{}.attn_k.bias"),
+        "value_bias": TensorNames("layers.{}.self_attn.v_proj.bias", "blk.{}.attn_v.bias"),
+    }
+    gguf_pairs_rope_rows = False
+
+    def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:
+        weights = super().layer_weights(width, spec)
+        biases = {f"{role}_bias": (outputs,) for role, (outputs, _) in weights["qkv"].parts.items()}
+        return weights | {"qkv_bias": Weight(biases)}
+
+    def attention(self, layer: LayerContext, qkv: Array) -> Array:
+        # XLA may have this one: a sum of two numbers has no order to choose.
+        return super().attention(layer, qkv + layer.weights["qkv_bias"][layer.index])
+
+
+FAMILY = Qwen2()
