@@ -1,4 +1,4 @@
-"""Memory and cores of a replica: one arithmetic for `plan`, for Ray's resources and for the cache pool."""
+"""Memory and cores of a replica: one arithmetic for `plan`, for Ray's resources and for the cache."""
 
 import math
 from pathlib import Path
