@@ -49,8 +49,10 @@ class ModelSettings(_Closed):
     step_tokens: PositiveInt = _DEFAULTS.step_tokens
     cache_bytes: Annotated[ByteSize, Field(gt=0)] | None = None  # a number, or text such as "4GiB"
     prefix_cache: bool = _DEFAULTS.prefix_cache
+    prefix_cache_tokens: PositiveInt = _DEFAULTS.prefix_cache_tokens
     screened_head: bool = _DEFAULTS.screened_head
     speculation: bool = _DEFAULTS.speculation
+    draft_model: str | None = Field(default=None, min_length=1)
     decision_head: str | None = None
     introspection: bool = _DEFAULTS.introspection
     lens: str | None = None

@@ -37,18 +37,15 @@ def share_cores(settings: Settings) -> Settings:
 
 def known_shape(model: ModelSettings) -> tuple[ModelSettings, Checkpoint] | None:
     """A checkpoint shaped like this model, and the settings to plan it with, if that takes no download."""
-    if model.model.lower() in PRESETS:
-        precision = "bf16" if model.precision == "auto" else model.precision  # as Google publishes them
-        return model.model_copy(update={"precision": precision}), open_checkpoint(f"random:{model.model}")
-    if model.model.startswith("random:") or Path(model.model).expanduser().exists():
-        return model, open_checkpoint(fetch(model.model))
-    return None
+    if model.model.lower() in PRESETS and model.precision == "auto":
+        model = model.model_copy(update={"precision": "bf16"})  # as their makers publish them
+    return (model, checkpoint) if (checkpoint := _shape_at_hand(model.model)) else None
 
 
 def plan_replica(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> MemoryPlan:
     """One of `model.replicas` equal replicas that must share `ram` with each other and with Ray."""
     try:
-        return plan_memory(checkpoint, model.engine_options, _left_for_replicas(ram) // model.replicas)
+        return _plan(model, checkpoint, _left_for_replicas(ram) // model.replicas)
     except ModelError as error:
         if model.replicas == 1:
             raise
@@ -60,13 +57,17 @@ def plan_node(model: ModelSettings, checkpoint: Checkpoint, ram: int, cores: int
     useful_threads = min(
         MOST_THREADS, 2 ** round(math.log2(max(1, checkpoint.config.width / WIDTH_PER_THREAD)))
     )
-    unhindered = plan_memory(checkpoint, model.engine_options, UNLIMITED)
-    replicas = max(1, min(cores // useful_threads, _left_for_replicas(ram) // unhindered.total_bytes))
+    replicas = max(1, min(cores // useful_threads, most_replicas(model, checkpoint, ram)))
     return NodePlan(
         replicas,
         cores // replicas,
         plan_replica(model.model_copy(update={"replicas": replicas}), checkpoint, ram),
     )
+
+
+def most_replicas(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> int:
+    """That `ram` holds with no cache cut short, or else one."""
+    return max(1, _left_for_replicas(ram) // _plan(model, checkpoint, UNLIMITED).total_bytes)
 
 
 def pinned(model: ModelSettings, plan: MemoryPlan) -> ModelSettings:
@@ -78,10 +79,22 @@ def pinned(model: ModelSettings, plan: MemoryPlan) -> ModelSettings:
 def with_resources(model: ModelSettings) -> tuple[ModelSettings, dict[str, float]]:
     """What Ray should reserve for a replica. Shared weights count in full: it may be alone on its node."""
     resources: dict[str, float] = {"num_cpus": model.threads or 1}
-    if not (shape := known_shape(model)):
+    if not (shape := known_shape(model)) or (model.draft_model and not _shape_at_hand(model.draft_model)):
         return model, resources
-    plan = plan_memory(shape[1], shape[0].engine_options, UNLIMITED)
+    plan = _plan(*shape, UNLIMITED)
     return pinned(model, plan), resources | {"memory": plan.total_bytes}
+
+
+def _shape_at_hand(name: str) -> Checkpoint | None:
+    if name.lower() in PRESETS:
+        return open_checkpoint(f"random:{name}")
+    is_here = name.startswith("random:") or Path(name).expanduser().exists()
+    return open_checkpoint(fetch(name)) if is_here else None
+
+
+def _plan(model: ModelSettings, checkpoint: Checkpoint, available: int) -> MemoryPlan:
+    draft = (_shape_at_hand(name) or open_checkpoint(fetch(name))) if (name := model.draft_model) else None
+    return plan_memory(checkpoint, model.engine_options, available, draft)
 
 
 def _left_for_replicas(ram: int) -> int:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.k_quants import write_mixed_gguf
 from tests.tiny_models import write_tiny_model
 
 
@@ -28,3 +29,8 @@ def tiny_model(tmp_path_factory):
     return functools.cache(
         lambda name, **sizes: write_tiny_model(name, tmp_path_factory.mktemp(name), **sizes)
     )
+
+
+@pytest.fixture(scope="session")
+def k_quant_model(tmp_path_factory):
+    return write_mixed_gguf(tmp_path_factory.mktemp("k-quants") / "mixed.gguf")

@@ -1,7 +1,8 @@
 """Whatever the mix of features, load and faults, a reply is the one that its request gets alone.
 
 The crowd meets two real engines with small steps, too few pages, prefix caching and speculation, through the
-real router and API. Their replicas are cut off in mid-stream, and some clients hang up.
+real router and API. One has a draft model, and other kernels if the CPU has them. Their replicas are cut off
+in mid-stream, and some clients hang up.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from contextlib import suppress
 
 import pytest
 
-from gemma_engine import Engine, speculation
+from gemma_engine import Engine, kernels, speculation
 from serve_app.cli import main
 from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
@@ -46,6 +47,7 @@ def random_request(chance):
         "n": chance.choice([1, 1, 2, 3]),
     }
     body |= chance.choice([{}, {"temperature": 0}, {"top_k": 0, "top_p": 0.9}, {"presence_penalty": 1}])
+    body |= maybe(0.2, {"min_p": 0.05, "repetition_penalty": 1.2})
     body |= maybe(0.3, chance.choice(GRAMMARS)) or chance.choice(
         [{}, {"stop": ["e", " a"]}, {"min_tokens": 1}]
     )
@@ -78,9 +80,14 @@ def engines(tiny_model, tmp_path_factory):
     main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
     common = {"precision": "q8", "lens": lens, "max_context": 320}
     calm = Engine.load(model, **common, prefix_cache=False, speculation=False)
-    return calm, [
-        Engine.load(model, **common, cache_bytes=700_000, step_tokens=n, max_batch=8) for n in (19, 48)
-    ]
+    busy = common | {"cache_bytes": 700_000, "max_batch": 8}
+    first = Engine.load(model, **busy, step_tokens=19, prefix_cache_tokens=64)
+    with pytest.MonkeyPatch.context() as patch:
+        # A lens is bf16, in which AMX has bits of its own.
+        same = kernels.arithmetic(calm.card.kernels, bf16=True)
+        others = [each for each in kernels.runnable_variants() if kernels.arithmetic(each, bf16=True) == same]
+        patch.setenv(kernels.VARIANT_VARIABLE, others[-1])
+        return calm, [first, Engine.load(model, **busy, step_tokens=48, draft_model=model)]
 
 
 async def in_a_crowd(engines, requests, chance, seen):

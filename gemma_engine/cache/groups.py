@@ -10,7 +10,7 @@ from gemma_engine.cache.allocator import PageAllocator
 from gemma_engine.cache.layout import GroupLayout, most_pages, pages_for
 from gemma_engine.cache.prefix import CachedTokens
 from gemma_engine.kernels.layout import PAGE_TOKENS
-from gemma_engine.types import CacheSpec
+from gemma_engine.types import EngineOptions
 
 NO_PAGE = -1
 
@@ -18,8 +18,10 @@ NO_PAGE = -1
 class CacheGroup:
     """Layers that attend to every earlier token, so that a sequence holds all its pages to the end."""
 
-    def __init__(self, pages: int) -> None:
-        self.allocator = PageAllocator(pages)
+    def __init__(self, layout: GroupLayout, options: EngineOptions) -> None:
+        self.layout = layout
+        self.allocator = PageAllocator(layout.pages, pages_for(options.prefix_cache_tokens))
+        self._step_tokens = options.step_tokens
         self.tables: dict[CachedTokens, array[int]] = {}  # entry i holds the positions from i * PAGE_TOKENS
 
     def hits(self, sequence: CachedTokens, pages: int) -> Iterator[bool]:
@@ -75,11 +77,6 @@ class CacheGroup:
 class SlidingWindowGroup(CacheGroup):
     """Layers with a window. A sequence holds only that, and a prefix hit needs only its last one."""
 
-    def __init__(self, pages: int, spec: CacheSpec, step_tokens: int) -> None:
-        super().__init__(pages)
-        self._spec = spec
-        self._step_tokens = step_tokens
-
     def hits(self, sequence: CachedTokens, pages: int) -> Iterator[bool]:
         after_gap = 0
         for index in range(pages):
@@ -89,17 +86,15 @@ class SlidingWindowGroup(CacheGroup):
 
     def fits(self, sequence: CachedTokens) -> bool:
         held = len(self.tables[sequence]) - self._first_page(sequence.computed)
-        room = most_pages(self._spec, len(sequence.tokens), self._step_tokens) - held
+        room = most_pages(self.layout.spec, len(sequence.tokens), self._step_tokens) - held
         return min(self.missing(sequence, len(sequence.tokens)), room) <= self.allocator.free
 
     def missing(self, sequence: CachedTokens, end: int) -> int:
         return pages_for(end) - len(self.tables[sequence])
 
     def _first_page(self, position: int) -> int:
-        return max(0, position - self._spec.window + 1) // PAGE_TOKENS
+        return max(0, position - self.layout.spec.window + 1) // PAGE_TOKENS
 
 
-def make_group(layout: GroupLayout, step_tokens: int) -> CacheGroup:
-    if layout.spec.window:
-        return SlidingWindowGroup(layout.pages, layout.spec, step_tokens)
-    return CacheGroup(layout.pages)
+def make_group(layout: GroupLayout, options: EngineOptions) -> CacheGroup:
+    return (SlidingWindowGroup if layout.spec.window else CacheGroup)(layout, options)

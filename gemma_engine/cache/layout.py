@@ -34,6 +34,10 @@ class GroupLayout:
     def shape(self) -> tuple[int, ...]:
         return self.layers, self.pages, self.spec.kv_heads, 2, PAGE_TOKENS, self.spec.head_dim
 
+    @property
+    def page_bytes(self) -> int:
+        return 2 * self.layers * math.prod(self.shape[2:])
+
 
 @dataclass(frozen=True)
 class CacheLayout:
@@ -42,7 +46,7 @@ class CacheLayout:
 
     @property
     def size_in_bytes(self) -> int:
-        return sum(2 * math.prod(group.shape) for group in self.groups)
+        return sum(group.pages * group.page_bytes for group in self.groups)
 
     def sequences_of(self, tokens: int) -> int:
         """How many sequences of this length can decode at once."""

@@ -4,12 +4,13 @@ from gemma_engine.cache.groups import make_group
 from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.cache.prefix import CachedTokens
 from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.types import EngineOptions
 
 
 class CacheManager:
-    def __init__(self, layout: CacheLayout, step_tokens: int, share_prefixes: bool) -> None:
-        self._groups = [make_group(group, step_tokens) for group in layout.groups]
-        self._share_prefixes = share_prefixes
+    def __init__(self, layout: CacheLayout, options: EngineOptions) -> None:
+        self._groups = [make_group(group, options) for group in layout.groups]
+        self._share_prefixes = options.prefix_cache
 
     @property
     def pages(self) -> int:
@@ -18,6 +19,13 @@ class CacheManager:
     @property
     def free_pages(self) -> int:
         return sum(group.allocator.free for group in self._groups)
+
+    @property
+    def unused_bytes(self) -> int:
+        """Of the pages that have never been used, and so take no memory yet."""
+        return sum(
+            (group.layout.pages - group.allocator.used) * group.layout.page_bytes for group in self._groups
+        )
 
     def page_tables(self, sequence: CachedTokens) -> tuple[memoryview, ...]:
         return tuple(memoryview(group.tables[sequence][:]).toreadonly() for group in self._groups)

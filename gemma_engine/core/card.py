@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gemma_engine.errors import RequestError
 from gemma_engine.lens.card import LensCard
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import Precision, Request, Sampling
+from gemma_engine.types import Request, Sampling, WeightType
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class ModelCard:
     context: int  # prompt plus reply; one sequence of this length always fits the cache
     sampling: Sampling  # the model's own defaults
     stop_tokens: frozenset[int]
-    precision: Precision
+    precision: WeightType
     kernels: str  # the instruction set in use, or "reference"
     fingerprint: str
     codes: tuple[str, ...] = ()  # what a question's options are called, in order

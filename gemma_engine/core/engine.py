@@ -17,6 +17,7 @@ from gemma_engine.core.reply import Reply, StepResult
 from gemma_engine.core.scheduler import Scheduler
 from gemma_engine.errors import RequestError
 from gemma_engine.sampling.constraint import Constraint
+from gemma_engine.speculation import Drafter, DraftRequest, PromptLookup
 from gemma_engine.types import Chunk, EngineOptions, EngineStats, Request, SequenceId, StepPlan, TokenEvent
 
 
@@ -26,13 +27,14 @@ class Engine:
     def __init__(self, model: LoadedModel, options: EngineOptions) -> None:
         self.card = model.card
         self._model = model
-        self._speculates = options.speculation
-        self._cache = CacheManager(model.layout, options.step_tokens, options.prefix_cache)
+        self._drafter: Drafter | None = model.draft or (PromptLookup() if options.speculation else None)
+        self._cache = CacheManager(model.layout, options)
         self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens)
         self._replies: dict[str, Reply] = {}
         # Apart, so that no grammar queues behind a large model's edits, which take seconds.
         self._grammar_threads, self._edit_thread = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
         self._preparing: dict[str, Future[None]] = {}
+        self._reserve_unused_memory()
 
     @classmethod
     def load(cls, model: str, **options: Any) -> Engine:
@@ -77,16 +79,21 @@ class Engine:
         elif reply:
             for id in reply.scheduled:
                 self._scheduler.remove(id)
+                if self._drafter:
+                    self._drafter.forget(id)
 
     def step(self) -> list[TokenEvent]:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
         if self._preparing:
             self._schedule_prepared()
-        plan = self._scheduler.schedule(self._drafts() if self._speculates else {})
+        plan = self._scheduler.schedule(
+            self._drafter.propose(self._draft_requests()) if self._drafter else {}
+        )
         if not plan:
             return []
         results = self._read(plan, self._run(plan))
         self._update(plan, results)
+        self._reserve_unused_memory()
         return [result.event for result in results if result.event]
 
     def run_until_idle(self) -> dict[str, TokenEvent]:
@@ -101,7 +108,9 @@ class Engine:
     def _reply_to(self, request: Request) -> Reply:
         if request.question:
             return DecisionReply(request, self._model.code_head)
-        return (GuidedReply if request.guidance else Reply)(request, self.card.stop_tokens)
+        if request.guidance:
+            return GuidedReply(request, self.card.stop_tokens, self._model.head.sample)
+        return Reply(request, self.card.stop_tokens)
 
     def _prepare(self, reply: Reply) -> None:
         """What may take seconds, on another thread, so that no step waits for it."""
@@ -122,15 +131,19 @@ class Engine:
             self._preparing.pop(request_id).result()
             self._schedule(self._replies[request_id])
 
-    def _drafts(self) -> dict[SequenceId, list[int]]:
-        running = self._scheduler.running
+    def _reserve_unused_memory(self) -> None:
+        draft = self._model.draft
+        self._model.reservation.resize(self._cache.unused_bytes + (draft.cache.unused_bytes if draft else 0))
+
+    def _draft_requests(self) -> dict[SequenceId, DraftRequest]:
+        """The spare rows are shared out, so a large batch drafts nothing."""
+        running, wanted = self._scheduler.running, {}
         spare = speculation.SPARE_ROWS // max(1, len(self._replies), len(running)) - 1
-        return {
-            sequence.id: speculation.draft(sequence.tokens, limit)
-            for sequence in running
-            if sequence.is_decoding
-            and (limit := min(spare, self._replies[sequence.id.request].most_drafts)) > 0
-        }
+        for sequence in running:
+            reply = self._replies[sequence.id.request]
+            if sequence.is_decoding and (limit := min(spare, reply.most_drafts)) > 0:
+                wanted[sequence.id] = DraftRequest(reply.request, sequence.tokens, limit)
+        return wanted
 
     def _run(self, plan: StepPlan) -> np.ndarray:
         """Gives the head's input for each wanted output."""

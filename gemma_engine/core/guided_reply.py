@@ -8,16 +8,17 @@ from gemma_engine.core.reply import Reply, StepResult
 from gemma_engine.core.sequence import Sequence
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.readouts.guidance import guide
-from gemma_engine.sampling import Scores
+from gemma_engine.sampling import Draw, Sampler, Scores
 from gemma_engine.types import Chunk, Request, SequenceId
 
 
 class GuidedReply(Reply):
-    def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
+    def __init__(self, request: Request, stop_tokens: frozenset[int], sampler: Sampler) -> None:
         super().__init__(request, stop_tokens)
         assert request.guidance
         self._own, self._negative = SequenceId(request.id), SequenceId(request.id, 1)
         self._prompts = {self._own: request.prompt, self._negative: request.guidance.negative_prompt}
+        self._sample = sampler
         self._scale = request.guidance.scale
         self._scored: dict[SequenceId, Scores] = {}  # for the coming token
         self.scheduled.append(self._negative)
@@ -32,7 +33,8 @@ class GuidedReply(Reply):
     def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
         if self._is_in_prompt(chunk, position):
             return super().logits_for(chunk, position)
-        return LogitsRequest("all" if position == self._last_position(chunk.sequence) else "none")
+        is_last = position == self._last_position(chunk.sequence)
+        return LogitsRequest("all" if is_last else "none", Draw(alternatives=self.request.logprobs or 0))
 
     def read(self, chunk: Chunk, position: int, scores: Scores) -> None:
         if self._is_in_prompt(chunk, position):
@@ -40,11 +42,12 @@ class GuidedReply(Reply):
         # An earlier position is one that this half had been scored at before the other caught up.
         if position != self._last_position(chunk.sequence) or self._event.finish_reason:
             return
-        self._scored[chunk.sequence] = Scores(scores.logits.copy())
+        self._scored[chunk.sequence] = scores._replace(logits=scores.logits.copy())
         if len(self._scored) == 2:
-            if self._check_finite(self._last_position(self._own), self._scored[self._negative]):
-                self._read_last(self._scored[self._own])
-            self._scored = {}
+            own, negative = self._scored.pop(self._own), self._scored.pop(self._negative)
+            if all(self._check_finite(self._last_position(self._own), half) for half in (own, negative)):
+                draw = self._draw()._replace(alternatives=None)
+                self._read_last(own, *self._sample([guide(own, negative, self._scale)], [draw]))
 
     def end_step(self, chunks: list[Chunk]) -> StepResult:
         result = super().end_step(chunks)
@@ -64,6 +67,3 @@ class GuidedReply(Reply):
 
     def _last_position(self, id: SequenceId) -> int:
         return len(self._prompts[id]) + len(self._tokens) - len(self.request.prompt) - 1
-
-    def _adjusted(self, scores: Scores) -> Scores:
-        return super()._adjusted(guide(scores, self._scored[self._negative], self._scale))

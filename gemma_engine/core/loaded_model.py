@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import os
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,18 +16,23 @@ from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.core.card import ModelCard
 from gemma_engine.execution.head import Head
 from gemma_engine.execution.runner import ModelRunner
+from gemma_engine.layers.decoder import distinct_specs, rope_frequencies
 from gemma_engine.lens.editor import Editor
 from gemma_engine.lens.file import describe_lens, open_lens
 from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.reader import LensReader
-from gemma_engine.loading import Weights, fetch, load_weights, open_checkpoint
+from gemma_engine.loading import Checkpoint, Weights, fetch, load_weights, open_checkpoint, packed_bytes
+from gemma_engine.loading.draft import MOST_DRAFTED_SEQUENCES, draft_layout, draft_precision, open_draft
 from gemma_engine.loading.memory_plan import plan_memory
 from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.readouts.codes import CodeHead, find_codes, read_trained_head
+from gemma_engine.sampling import Sampler, native, reference
 from gemma_engine.sampling.constraint import grammar_vocabulary
+from gemma_engine.speculation.draft_model import DraftModel
 from gemma_engine.system.cores import physical_cores, usable_cores
+from gemma_engine.system.memory import Reservation
 from gemma_engine.types import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -42,13 +49,17 @@ class LoadedModel(NamedTuple):
     lens: LensReader
     editor: Editor
     grammar_vocabulary: llguidance.LLTokenizer
+    draft: DraftModel | None
+    reservation: Reservation
 
 
 def load_model(model: str, options: EngineOptions) -> LoadedModel:
-    ops = _start_ops(options)
+    ops, sampler = _start_kernels(options)
     checkpoint = open_checkpoint(fetch(model))
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
-    layout = plan_memory(checkpoint, options).layout
+    draft = open_draft(options.draft_model, checkpoint)
+    layout = plan_memory(checkpoint, options, draft=draft).layout
+    reservation = Reservation(layout.size_in_bytes)
     if layout.context < (options.max_context or config.context):
         logger.warning(
             "Memory allows a context of %d tokens, not the model's %d.", layout.context, config.context
@@ -62,7 +73,9 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
 
     # All that could give the same request another answer.
     identity = (
-        (__version__, np.__version__, llguidance.__version__, ops.name, screened),
+        (__version__, np.__version__, llguidance.__version__, screened),
+        ops.arithmetic(bf16="bf16" in packed.types or jacobians is not None),
+        [np.asarray(rope_frequencies(spec)).tobytes() for spec in distinct_specs(config)],  # from libm
         trained and (trained.weights.tobytes(), trained.temperature),
         (options.introspection, jacobians and jacobians.digest),
         (
@@ -91,22 +104,41 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     with jax.default_device(cpu):
         arrays = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
         runner = ModelRunner(checkpoint.architecture, arrays, ops, layout, options)
-        head = Head(checkpoint.architecture, arrays, ops, screened)
+        head = Head(checkpoint.architecture, arrays, ops, sampler, screened)
         code_head = trained or CodeHead(list(codes.values()), head.rows(list(codes.values())))
         lens = LensReader(config, arrays["final_norm"], ops, head, tokenizer, jacobians)
+        drafter = _load_draft(draft, checkpoint, ops, sampler, options) if draft else None
     editor = Editor(packed.arrays["final_norm"][0], head, jacobians)
     # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
     vocabulary = grammar_vocabulary(tokenizer, config.vocab_size, checkpoint.stop_tokens or {0})
-    return LoadedModel(card, layout, packed, ops, runner, head, code_head, lens, editor, vocabulary)
+    return LoadedModel(
+        card, layout, packed, ops, runner, head, code_head, lens, editor, vocabulary, drafter, reservation
+    )
 
 
-def _start_ops(options: EngineOptions) -> Ops:
+def _load_draft(
+    draft: Checkpoint, target: Checkpoint, ops: Ops, sampler: Sampler, options: EngineOptions
+) -> DraftModel:
+    precision, layout = draft_precision(draft), draft_layout(draft.config, target.config, options)
+    arrays = jax.device_put(load_weights(draft, precision, physical_cores()[0].numa_node).arrays)
+    # A step takes as long as reading the weights does, and a guess also costs the target a row. With drafts,
+    # about two tokens come of each of the target's steps.
+    share = packed_bytes(draft, precision) / packed_bytes(target, options.precision)
+    cost = min(2 * (share + 0.03), 0.5)
+    options = replace(options, max_batch=MOST_DRAFTED_SEQUENCES, introspection=False, lens=None)
+    runner = ModelRunner(draft.architecture, arrays, ops, layout, options)
+    head = Head(draft.architecture, arrays, ops, sampler, "screen" in arrays)
+    vocab_size = min(draft.config.vocab_size, target.config.vocab_size)
+    return DraftModel(runner, head, layout, options, vocab_size, cost)
+
+
+def _start_kernels(options: EngineOptions) -> tuple[Ops, Sampler]:
     threads = options.threads or usable_cores()
     # Both settings are read when JAX first computes. If it already has, a step is only a little slower.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     os.environ.setdefault("PJRT_NPROC", str(threads if options.ops == "reference" else 1))
     if options.ops == "reference":
-        return ReferenceOps()
+        return ReferenceOps(), reference.sample
     ops = NativeOps(kernels.select_variant())
     ops.set_threads(threads)
-    return ops
+    return ops, partial(native.sample, ops.name)

@@ -3,18 +3,17 @@
 A reply changes nothing but itself. It says what a step meant in a `StepResult`, which the engine applies.
 """
 
+import math
 from array import array
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from gemma_engine.core.sequence import Sequence, Surcharge
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.probe import Probe
-from gemma_engine.sampling import Scores, adjustments, draw, fits_shortlist, uniform
+from gemma_engine.sampling import Draw, Scores, fits_shortlist, uniform
 from gemma_engine.sampling.constraint import Constraint
-from gemma_engine.types import Chunk, Logprob, Request, SequenceId, TokenEvent
+from gemma_engine.types import Chunk, Penalties, Request, SequenceId, TokenEvent
 
 
 class StepResult(NamedTuple):
@@ -34,7 +33,9 @@ class Reply:
         self._unsent_from = len(self._tokens) - 1 if request.generated else 0
         self.probe = Probe(request, self._unsent_from) if request.watch or request.interventions else None
         self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
-        self._adjustments = adjustments(request, sorted(self._stop_tokens))
+        self._bias = _bias(dict(request.logit_bias))
+        self._early_bias = _bias(dict(request.logit_bias) | dict.fromkeys(self._stop_tokens, -math.inf))
+        self._penalties = None if request.penalties == Penalties() else request.penalties
         self._event = TokenEvent(request.id)
         self._cached_tokens: int | None = None
 
@@ -51,11 +52,16 @@ class Reply:
     def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
         request = self.request
         if position + 1 < len(request.prompt):
-            return LogitsRequest("all" if request.prompt_logprobs else "none")
-        is_plain = request.logprobs is None and not self._adjustments and fits_shortlist(request.sampling)
-        return LogitsRequest(
-            "best" if is_plain else "all", self.constraint.allowed if self.constraint else None
+            return LogitsRequest(
+                "all" if request.prompt_logprobs else "none", Draw(alternatives=request.logprobs or 0)
+            )
+        draw = self._draw(chunk.tokens[len(self._tokens) - chunk.start : position + 1 - chunk.start])
+        is_plain = (
+            request.logprobs is None
+            and not (draw.bias or draw.penalties)
+            and fits_shortlist(request.sampling)
         )
+        return LogitsRequest("best" if is_plain else "all", draw)
 
     def read(self, chunk: Chunk, position: int, scores: Scores) -> None:
         """Take the scores that follow `position`. A step's positions come in order."""
@@ -64,10 +70,10 @@ class Reply:
             return
         if position + 1 < len(prompt):
             if self.request.prompt_logprobs and self._check_finite(position, scores):
-                self._event.prompt_logprobs.append(self._logprob(scores, prompt[position + 1]))
+                self._event.prompt_logprobs.append(scores.logprob(prompt[position + 1]))
         # A row that was computed from a draft counts only if the draft was right.
         elif position + 1 == len(self._tokens) and chunk.token_at(position) == self._tokens[-1]:
-            self._read_last(scores)
+            self._read_last(scores, scores)
 
     def end_step(self, chunks: list[Chunk]) -> StepResult:
         """Call after reading all its `chunks`. The rest of an event gathers until a token can go with it."""
@@ -96,45 +102,49 @@ class Reply:
         scope = None if request.interventions else request.cache_scope
         return Sequence(id, tokens, output_from, request.priority, scope, surcharge)
 
-    def _read_last(self, scores: Scores) -> None:
+    def _draw(self, drafts: tuple[int, ...] = ()) -> Draw:
+        """Of the token that would follow these drafts."""
+        request, length = self.request, len(self._tokens) + len(drafts)
+        return Draw(
+            sampling=request.sampling,
+            chance=uniform(request.seed, length - 1),
+            alternatives=request.logprobs,
+            bias=self._early_bias if length - len(request.prompt) < request.min_tokens else self._bias,
+            penalties=self._penalties,
+            history=self._tokens + array("i", drafts) if self._penalties else None,
+            prompt_length=len(request.prompt),
+            allowed=self.constraint.allowed if self.constraint else None,
+        )
+
+    def _read_last(self, scores: Scores, drawn: Scores) -> None:
+        """The token is that of `drawn`, and its logprob that of `scores`."""
         if self.constraint and self.constraint.error:
             self._fail(f"the grammar could not be applied: {self.constraint.error}")
-        elif self._check_finite(len(self._tokens) - 1, scores):
+        elif self._check_finite(len(self._tokens) - 1, drawn):
             if self._remaining > 0:
-                self._extend(scores)
+                self._extend(drawn.token, scores)
             if self._remaining <= 0 and not self._event.finish_reason:
                 self._event.finish_reason = "length"
 
-    def _extend(self, scores: Scores) -> None:
+    def _extend(self, token: int, scores: Scores) -> None:
         request, event = self.request, self._event
-        token = draw(self._adjusted(scores), request.sampling, uniform(request.seed, len(self._tokens) - 1))
         self._tokens.append(token)
         event.tokens.append(token)
         if request.logprobs is not None:
-            event.logprobs.append(self._logprob(scores, token))
+            event.logprobs.append(scores.logprob(token))
         if token in self._stop_tokens:
             event.finish_reason = "stop"
         elif self.constraint:
             self.constraint.advance([token])
 
-    def _adjusted(self, scores: Scores) -> Scores:
-        if scores.tokens is not None or not (self._adjustments or self.constraint):
-            return scores  # a shortlist is masked already
-        logits = scores.logits.copy()
-        for adjust in self._adjustments:
-            adjust(logits, np.array(self._tokens))
-        if self.constraint:
-            bits = np.unpackbits(self.constraint.allowed.view(np.uint8), count=len(logits), bitorder="little")
-            logits[bits == 0] = -np.inf
-        return Scores(logits)
-
     def _check_finite(self, position: int, scores: Scores) -> bool:
-        if not (are_finite := scores.are_finite()):
+        if not scores.is_finite:
             self._fail(f"the model's logits at position {position} are not finite")
-        return are_finite
+        return scores.is_finite
 
     def _fail(self, reason: str) -> None:
         self._event.finish_reason, self._event.error = "error", reason
 
-    def _logprob(self, scores: Scores, token: int) -> Logprob:
-        return scores.logprob(token, self.request.logprobs or 0)
+
+def _bias(amounts: Mapping[int, float]) -> "tuple[array[int], array[float]] | None":
+    return (array("i", amounts), array("f", amounts.values())) if amounts else None

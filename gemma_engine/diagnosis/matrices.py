@@ -6,24 +6,22 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from gemma_engine.kernels.layout import PANEL_ROWS
+from gemma_engine.kernels.layout import PANEL_ROWS, type_of
 from gemma_engine.loading import Checkpoint, Weights
 from gemma_engine.loading.formats.tensors import Blocks
 from gemma_engine.loading.packing.layout import part_panels
-from gemma_engine.loading.packing.panels import BLOCK_BYTES
-from gemma_engine.ops.reference import unpack
-from gemma_engine.types import Precision
+from gemma_engine.ops.unpacking import unpack
+from gemma_engine.types import WeightType
 
 ROWS_AT_ONCE = 2048
 
 _unpack = jax.jit(unpack)
-_PRECISIONS = {size: precision for precision, size in BLOCK_BYTES.items()}
 
 
 class Matrix(NamedTuple):
     read: Callable[[slice], np.ndarray]
     rows: int
-    precision: Precision | None  # None in a file
+    precision: WeightType | None  # None in a file
 
     def parts(self) -> Iterator[np.ndarray]:
         for first in range(0, self.rows, ROWS_AT_ONCE):
@@ -42,13 +40,13 @@ def packed_matrices(checkpoint: Checkpoint, weights: Weights) -> Matrices:
             for name, stack in stacks.items()
             if role in stack.weight.parts and layer in stack.layers
         )
-        panels = part_panels(weight, weights.arrays[name][layers.index(layer)])[role]
+        panels = part_panels(weight, weights.arrays[name], layers.index(layer))[role]
 
         def read(rows: slice) -> np.ndarray:
             values = np.asarray(_unpack(panels[rows.start // PANEL_ROWS : -(-rows.stop // PANEL_ROWS)]))
             return values.reshape(-1, values.shape[-1])[: rows.stop - rows.start]
 
-        return Matrix(read, weight.parts[role][0], _PRECISIONS[panels.shape[-1]])
+        return Matrix(read, weight.parts[role][0], type_of(panels))
 
     return find
 

@@ -128,7 +128,7 @@ def _heads(qkv: np.ndarray, kv_heads: int, head_dim: int) -> list[np.ndarray]:
 
 
 def _product(x: np.ndarray, matrix: Matrix) -> np.ndarray:
-    if matrix.precision in ("q8", "q4"):
+    if matrix.precision not in (None, "bf16"):
         blocks = x.reshape(-1, 32)
         steps = np.abs(blocks).max(axis=1, keepdims=True).clip(1e-30) / 127
         x = (np.round(blocks / steps) * steps).reshape(x.shape)

@@ -12,7 +12,9 @@ from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.scheduler import Scheduler
 from gemma_engine.core.sequence import Sequence
 from gemma_engine.execution.runner import ModelRunner
+from gemma_engine.kernels.layout import MixedStack
 from gemma_engine.layers import Architecture
+from gemma_engine.loading.packing.layout import Arrays
 from gemma_engine.ops import Int
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.types import EngineOptions, SequenceId
@@ -27,7 +29,9 @@ class Harness:
         self, runner: ModelRunner, layout: CacheLayout, step_tokens: int = OPTIONS.step_tokens
     ) -> None:
         self._runner = runner
-        self._scheduler = Scheduler(CacheManager(layout, step_tokens, True), OPTIONS.max_batch, step_tokens)
+        self._scheduler = Scheduler(
+            CacheManager(layout, replace(OPTIONS, step_tokens=step_tokens)), OPTIONS.max_batch, step_tokens
+        )
 
     def outputs(
         self,
@@ -60,12 +64,18 @@ class _GivenInput(NativeOps):
 
 
 def layer_runner(
-    architecture: Architecture, arrays: dict[str, np.ndarray], variant: str, layer: int, x: np.ndarray
+    architecture: Architecture, arrays: Arrays, variant: str, layer: int, x: np.ndarray
 ) -> tuple[ModelRunner, CacheLayout]:
     """A model of that layer alone, whose token i stands for x[i], and which has no final norm."""
     spec, index = architecture.config.layers[layer], architecture.index_in_stack[layer]
     alone = replace(architecture, config=replace(architecture.config, layers=(spec,)))
-    own = {name: arrays[array][index : index + 1] for name, array in architecture.arrays_of(spec).items()}
+    own = {name: _only(arrays[array], index) for name, array in architecture.arrays_of(spec).items()}
     own |= {"embedding": x, "final_norm": np.zeros((0, 0), np.float32)}
     layout = CacheLayout(len(x), (GroupLayout(spec.cache, 1, OPTIONS.max_batch * pages_for(len(x))),))
     return ModelRunner(alone, jax.device_put(own), _GivenInput(variant), layout, OPTIONS), layout
+
+
+def _only(stack: np.ndarray | MixedStack, index: int) -> np.ndarray | MixedStack:
+    if isinstance(stack, MixedStack):
+        return stack._replace(places=stack.places[index : index + 1])
+    return stack[index : index + 1]

@@ -15,9 +15,10 @@ from gemma_engine.diagnosis.oracle import Oracle
 from gemma_engine.diagnosis.served import OPTIONS, Harness, layer_runner
 from gemma_engine.errors import ModelError
 from gemma_engine.execution.head import LogitsRequest
+from gemma_engine.kernels.layout import BLOCK_BYTES
 from gemma_engine.layers.architecture import TABLES
 from gemma_engine.loading import fetch, open_checkpoint
-from gemma_engine.sampling import Scores
+from gemma_engine.sampling.reference import log_total
 from gemma_engine.types import EngineOptions, ModelConfig
 
 STAGES = (
@@ -34,9 +35,10 @@ SHORT, PAST_WINDOW, MOST_LOGITS = 128, 64, 256  # tokens
 
 # As a share of its block's largest weight. Q4_0 has no +8, so it can miss by a whole step.
 WORST_WEIGHT = {"bf16": 0.005, "q8": 0.006, "q4": 0.14}
+WORST_KEPT_WEIGHT = 1e-6  # the other types are only ever copied
 # Of a row's update. With int8 activations, one value rounded the other way is passed on and grows.
-WORST_UPDATE = {"bf16": 0.005, "q8": 0.05, "q4": 0.05}
-WORST_DIVERGENCE = {"bf16": 0.001, "q8": 0.03, "q4": 0.03}
+WORST_UPDATE = dict.fromkeys(BLOCK_BYTES, 0.05) | {"bf16": 0.005}
+WORST_DIVERGENCE = dict.fromkeys(BLOCK_BYTES, 0.03) | {"bf16": 0.001}
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def _check_weights(stored: Matrices, packed: Matrices, layer: int | None, roles:
         for original, kept in zip(stored(role, layer or 0).parts(), matrix.parts(), strict=True):
             peaks, misses = (np.abs(part).reshape(-1, 32).max(axis=1) for part in (original, kept - original))
             errors.append(float(np.max(misses / peaks.clip(0.01))))  # smaller blocks have subnormal scales
-            is_off |= not errors[-1] <= WORST_WEIGHT[matrix.precision or "bf16"]
+            is_off |= not errors[-1] <= WORST_WEIGHT.get(matrix.precision or "bf16", WORST_KEPT_WEIGHT)
     return Finding("weights", layer, max(errors), is_off)
 
 
@@ -185,7 +187,7 @@ def _compare_logits(model: LoadedModel, hidden: np.ndarray, expected: np.ndarray
     for served, logits in zip(
         model.head.score(hidden, [LogitsRequest("all")] * len(hidden)), expected, strict=True
     ):
-        log_p, log_q = Scores(logits).log_softmax(), served.log_softmax()
+        log_p, log_q = logits - np.float32(log_total(logits)), served.log_softmax()
         rows.append(
             (np.sum(np.exp(log_p) * (log_p - log_q), dtype=np.float64), log_p.argmax() == log_q.argmax())
         )

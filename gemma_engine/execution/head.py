@@ -1,17 +1,19 @@
 """The output head: a row's few best tokens where they are enough, and all its logits where they are not."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Literal, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gemma_engine.execution.programs import aligned_zeros, compile_for
+from gemma_engine.kernels.layout import PANEL_ROWS
 from gemma_engine.layers import Architecture
 from gemma_engine.ops import Ops
-from gemma_engine.sampling import SHORTLIST, Scores
+from gemma_engine.sampling import SHORTLIST, Draw, Sampler, Scores
 
 ROWS_AT_ONCE = 32  # all the logits of one Gemma row are 1 MiB, and a prompt may want thousands
 _TOKENS_AT_ONCE = 256
@@ -21,14 +23,20 @@ class LogitsRequest(NamedTuple):
     """What one row needs of the head."""
 
     kind: Literal["all", "best", "none"]
-    allowed: np.ndarray | None = None  # for a shortlist: a bit for each token that may be on it
+    draw: Draw = Draw(alternatives=0)
 
 
 class Head:
     def __init__(
-        self, architecture: Architecture, arrays: Mapping[str, Array], ops: Ops, screened: bool
+        self,
+        architecture: Architecture,
+        arrays: Mapping[str, Array],
+        ops: Ops,
+        sampler: Sampler,
+        screened: bool,
     ) -> None:
         config = architecture.config
+        self.sample = sampler
         self._vocab_size = config.vocab_size
         self._width = config.width
         self._head = arrays[architecture.head]
@@ -44,7 +52,16 @@ class Head:
         self._shortlist = compile_for(
             partial(ops.best_tokens, count=count), self._input, self._head, self._screen, self._allowed, rows
         )
-        self._project = compile_for(ops.linear, self._input, self._head, 0, rows)
+        # Each product writes over the last: fresh memory for the logits would cost as much as sampling them.
+        self._logits = jnp.zeros((ROWS_AT_ONCE, PANEL_ROWS * panels))
+        self._project = compile_for(
+            lambda x, head, rows, _: ops.linear(x, head, 0, rows),
+            self._input,
+            self._head,
+            rows,
+            self._logits,
+            donate=3,
+        )
         self._look_up = compile_for(
             partial(ops.embed, scale=1), self._head, np.zeros(_TOKENS_AT_ONCE, np.int32), rows
         )
@@ -52,17 +69,13 @@ class Head:
     def score(self, hidden: np.ndarray, requests: Sequence[LogitsRequest]) -> Iterator[Scores]:
         """One `Scores` for each row, computed as they are taken."""
         kinds = np.array([request.kind for request in requests], str)
-        sources = {
-            "all": self._all_logits(hidden[kinds == "all"]),
-            "best": self._shortlists(
-                hidden[kinds == "best"], [each.allowed for each in requests if each.kind == "best"]
-            ),
-            "none": repeat(Scores(np.empty(0))),
+        sources: dict[str, Iterator[Scores]] = {
+            "none": (Scores(np.empty(0), None, row) for row in hidden[kinds == "none"])
         }
-        return (
-            next(sources[request.kind])._replace(hidden=row)
-            for request, row in zip(requests, hidden, strict=True)
-        )
+        for kind, compute in (("all", self._all_logits), ("best", self._shortlists)):
+            draws = [request.draw for request in requests if request.kind == kind]
+            sources[kind] = self._in_groups(compute, hidden[kinds == kind], draws)
+        return (next(sources[request.kind]) for request in requests)
 
     def rows(self, tokens: Sequence[int]) -> np.ndarray:
         """These tokens' rows of the head, in float32. Any thread may call this."""
@@ -78,20 +91,20 @@ class Head:
             rows = self._look_up(self._head, np.resize(some, _TOKENS_AT_ONCE), len(some))
             yield np.asarray(rows)[: len(some)]
 
-    def _all_logits(self, hidden: np.ndarray) -> Iterator[Scores]:
-        for _, rows in self._load(hidden):
-            logits = np.asarray(self._project(self._input, self._head, 0, rows))
-            yield from map(Scores, logits[:rows, : self._vocab_size])
-
-    def _shortlists(self, hidden: np.ndarray, allowed: list[np.ndarray | None]) -> Iterator[Scores]:
-        for first, rows in self._load(hidden):
-            for bits, mask in zip(self._allowed, allowed[first : first + rows], strict=False):
-                bits[:] = self._real_tokens if mask is None else mask[: len(bits)]
-            tokens, logits = self._shortlist(self._input, self._head, self._screen, self._allowed, rows)
-            yield from map(Scores, np.asarray(logits)[:rows], np.asarray(tokens))
-
-    def _load(self, hidden: np.ndarray) -> Iterator[tuple[int, int]]:
+    def _in_groups(
+        self, compute: Callable[[np.ndarray, list[Draw]], list[Scores]], hidden: np.ndarray, draws: list[Draw]
+    ) -> Iterator[Scores]:
         for first in range(0, len(hidden), ROWS_AT_ONCE):
-            rows = min(ROWS_AT_ONCE, len(hidden) - first)
-            self._input[:rows] = hidden[first : first + rows]
-            yield first, rows
+            rows, own = hidden[first : first + ROWS_AT_ONCE], draws[first : first + ROWS_AT_ONCE]
+            self._input[: len(rows)] = rows
+            yield from self.sample(compute(rows, own), own)
+
+    def _all_logits(self, hidden: np.ndarray, draws: list[Draw]) -> list[Scores]:
+        self._logits = self._project(self._input, self._head, len(hidden), self._logits)
+        return list(map(Scores, np.asarray(self._logits)[:, : self._vocab_size], repeat(None), hidden))
+
+    def _shortlists(self, hidden: np.ndarray, draws: list[Draw]) -> list[Scores]:
+        for bits, draw in zip(self._allowed, draws, strict=False):
+            bits[:] = self._real_tokens if draw.allowed is None else draw.allowed[: len(bits)]
+        tokens, logits = self._shortlist(self._input, self._head, self._screen, self._allowed, len(hidden))
+        return list(map(Scores, np.asarray(logits), np.asarray(tokens), hidden))

@@ -16,7 +16,7 @@ def compile_for(
     function: Callable[..., Any], *example: Any, donate: int | None = None
 ) -> jax.stages.Compiled:
     """Given other shapes than the example's, the result raises, where `jit` would stall to compile again."""
-    return jax.jit(function, donate_argnums=donate).lower(*example).compile(XLA_OPTIONS)
+    return jax.jit(function, donate_argnums=donate, keep_unused=True).lower(*example).compile(XLA_OPTIONS)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -41,7 +40,7 @@ class ModelRunner:
         options: EngineOptions,
     ) -> None:
         self._variables = decoder_variables(architecture, arrays)
-        self._pages = tuple(jnp.zeros(group.shape, jnp.float16) for group in layout.groups)
+        self._pages = tuple(ops.new_pages(group.shape) for group in layout.groups)
         table_shape = options.max_batch, pages_for(layout.context)
         self._page_tables = tuple(aligned_zeros(table_shape, np.int32) for _ in layout.groups)
         small, has_hooks = min(SMALL_STEP, options.step_tokens), options.introspection

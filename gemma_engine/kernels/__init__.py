@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import logging
 import os
 import time
@@ -14,46 +15,60 @@ from gemma_engine.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-VARIANTS = ("avx512", "avx2", "neon", "portable")  # fastest first
+VARIANTS = ("amx", "avx512", "avx512bw", "avx2", "i8mm", "neon", "portable")  # likely fastest first
 VARIANT_VARIABLE = "GEMMA_SERVE_KERNELS"
+CLEARLY_FASTER = 1.25  # what a later variant must be, so that noise does not make equal machines choose apart
 
 
 @functools.cache
 def load_library(variant: str) -> ctypes.CDLL:
-    name = f"libgemma_{variant}.so"
-    # An editable install keeps the libraries in a second folder of this package.
-    paths = [path for folder in __path__ if (path := Path(folder, name)).exists()]
     try:
-        if not paths:
-            raise OSError(f"{name} was not built")
-        library = ctypes.CDLL(str(paths[0]))
+        if not (path := _library_path(variant)):
+            raise OSError(f"the {variant} variant was not built")
+        library = ctypes.CDLL(str(path))
     except OSError as error:
         raise ModelError(
             f"The native kernels cannot be loaded: {error}. Reinstall gemma-serve with a C++17 compiler, "
             "or pass `--ops reference` to serve without them, many times slower."
         ) from error
     library.gemma_probe.restype = ctypes.POINTER(ctypes.c_float)
-    library.gemma_multiply_add.restype = ctypes.c_int64
+    library.gemma_multiply_add.restype = library.gemma_multiply_q8.restype = ctypes.c_int64
     return library
 
 
+def _library_path(variant: str) -> Path | None:
+    # An editable install keeps the libraries in a second folder of this package.
+    return next(
+        (path for folder in __path__ if (path := Path(folder, f"libgemma_{variant}.so")).exists()), None
+    )
+
+
 def runnable_variants() -> list[str]:
+    """Those that this CPU has, and that the compiler could build."""
     cpu_runs = load_library("portable").gemma_cpu_runs
     cpu_runs.restype = ctypes.c_bool
-    return [variant for variant in VARIANTS if cpu_runs(variant.encode())]
+    return [variant for variant in VARIANTS if _library_path(variant) and cpu_runs(variant.encode())]
 
 
-def run_probe(variant: str) -> np.ndarray:
-    """The results of the fixed workload in probe.cc."""
+@functools.cache
+def run_probe(variant: str, bf16: bool) -> np.ndarray:
+    """The results of the fixed workload in probe.cc: either its products of bf16, or all the rest."""
     count = ctypes.c_int64()
-    results = load_library(variant).gemma_probe(ctypes.byref(count))
+    results = load_library(variant).gemma_probe(ctypes.c_bool(bf16), ctypes.byref(count))
     return np.ctypeslib.as_array(results, (count.value,)).copy()
 
 
-def agrees_with_portable(results: np.ndarray) -> bool:
+def agrees_with_portable(results: np.ndarray, bf16: bool) -> bool:
     """Up to rounding: the portable kernels have no fused multiply-add."""
-    expected = run_probe("portable")
+    expected = run_probe("portable", bf16)
     return results.shape == expected.shape and np.allclose(results, expected, rtol=1e-4, atol=1e-4)
+
+
+def arithmetic(variant: str, bf16: bool) -> str:
+    """Equal for variants that give the same bits on a model, whose weights include bf16 or do not."""
+    digest = hashlib.sha256(run_probe(variant, False).tobytes())
+    digest.update(run_probe(variant, True).tobytes() if bf16 else b"")
+    return digest.hexdigest()
 
 
 def select_variant() -> str:
@@ -63,12 +78,25 @@ def select_variant() -> str:
         if wanted not in candidates:
             raise ModelError(f"{VARIANT_VARIABLE} is {wanted!r}, but this CPU runs {', '.join(candidates)}.")
         candidates = candidates[candidates.index(wanted) :]
+    best = "portable"
     for variant in candidates[:-1]:
-        if agrees_with_portable(run_probe(variant)):
-            return variant
-        logger.warning("The %s kernels disagree with the portable ones on this CPU: not using them.", variant)
-    logger.warning("Using the portable kernels, which are several times slower than the vector ones.")
-    return "portable"
+        if not all(agrees_with_portable(run_probe(variant, bf16), bf16) for bf16 in (False, True)):
+            logger.warning(
+                "The %s kernels disagree with the portable ones on this CPU: not using them.", variant
+            )
+        elif best == "portable" or (not wanted and _is_clearly_faster(variant, best)):
+            best = variant
+    if best == "portable":
+        logger.warning("Using the portable kernels, which are several times slower than the vector ones.")
+    return best
+
+
+@functools.cache
+def _is_clearly_faster(variant: str, other: str) -> bool:
+    """They take turns, so that a busy moment slows both."""
+    works = [functools.partial(load_library(each).gemma_multiply_q8, 64) for each in (variant, other)]
+    ours, theirs = map(max, *([_best_rate(work) for work in works] for _ in range(3)))
+    return ours > CLEARLY_FASTER * theirs
 
 
 def measure_limits(threads: int) -> tuple[float, float]:

@@ -7,6 +7,7 @@
 // Within a page, keys are stored as [dimension][token] and values as [dimension / 16][token][16], which
 // makes both products a run of Vecs, each times one number for every query.
 #include <cmath>
+#include <tuple>
 #include <vector>
 
 #include "pool.h"
@@ -18,8 +19,8 @@ namespace {
 
 static_assert(kPage == Vec::kSize);
 constexpr int kSegmentPages = 8, kSegment = kSegmentPages * kPage;
-constexpr int kTileQueries = 48;
-constexpr size_t kMostSplitBytes = 64 << 20;
+constexpr int kTileQueries = 96;
+constexpr size_t kWaveBytes = 16 << 20;  // of partials that wait to be merged
 constexpr float kLargestHalf = 65504;
 
 // Consecutive tokens of one sequence, and all the query heads that share one of its KV heads.
@@ -35,49 +36,72 @@ struct alignas(64) Partial {
   float* values() { return reinterpret_cast<float*>(this + 1); }
 };
 
-// A [count * depth][16] matrix that lies in `count` runs of memory.
+constexpr int kVecs = isa::kTileVecs;
+
+// A [runs * depth][16 * kVecs] matrix, of which each 16 columns of each run are one stretch of memory.
 template <class Element>
-struct Runs {
-  const Element* const* starts;
-  int count, offset, depth;
+struct Stretches {
+  int runs, depth;
+  const Element* starts[kSegmentPages][kVecs];
+  const uint16_t* later[kSegmentPages][kVecs];  // as many stretches that will be read next, to prefetch
 };
 
-template <int kRows, class Element>
-__attribute__((noinline)) void multiply_rows(ConstRows x, Runs<Element> matrix, Rows out) {
-  Vec sums[kRows] = {};
-  const float* factors = x.data;
-  for (int run = 0; run < matrix.count; ++run) {
-    const Element* from = matrix.starts[run] + matrix.offset;
-    for (const float* end = factors + matrix.depth; factors < end; ++factors, from += Vec::kSize) {
-      if constexpr (sizeof(Element) == 2) prefetch<32>(from, 1024);
-      const Vec entries = Vec::load(from);
-      GEMMA_UNROLL
-      for (int row = 0; row < kRows; ++row)
-        sums[row] = fma(entries, Vec::all(factors[int64_t{row} * x.width]), sums[row]);
+template <int kRows, int kWide, class Element>
+__attribute__((noinline)) void multiply_rows(ConstRows x, const Stretches<Element>& matrix, Rows out) {
+  FloatTile<kRows, kWide> tile;
+  for (int run = 0; run < matrix.runs; ++run) {
+    for (int k = 0; k < matrix.depth; ++k) {
+      const auto load = [&](int vec) GEMMA_INLINE_LAMBDA {
+        if constexpr (sizeof(Element) == 2) prefetch<32>(matrix.later[run][vec] + k * Vec::kSize, 0);
+        return Vec::load(matrix.starts[run][vec] + k * Vec::kSize);
+      };
+      tile.add(load, x.data + run * matrix.depth + k, x.width);
     }
   }
-  GEMMA_UNROLL
-  for (int row = 0; row < kRows; ++row) sums[row].store(out[row]);
+  tile.store([&](int row, int vec) { return out[row] + vec * Vec::kSize; });
 }
 
-// The first 16 floats of each row of `out` become that row of `x` times the matrix.
-void multiply(ConstRows x, Runs<uint16_t> matrix, Rows out) {
-  auto with = [&](auto runs) {
-    for_row_tiles(x.count, [&](auto rows, int first) {
-      multiply_rows<rows>({x[first], rows, x.width}, runs, {out[first], rows, out.width});
+// The first 16 * kWide floats of each row of `out` become that row of `x` times the matrix.
+template <int kWide>
+void multiply_columns(ConstRows x, const Stretches<uint16_t>& matrix, Rows out) {
+  constexpr int kRows = std::min(8, isa::kTileSums / kWide);
+  auto with = [&](const auto& stretches) {
+    for_row_tiles<kRows>(x.count, [&](auto rows, int first) {
+      multiply_rows<rows, kWide>({x[first], rows, x.width}, stretches, {out[first], rows, out.width});
     });
   };
-  if (x.count <= 2 * isa::kTileRows) return with(matrix);
+  if (x.count <= 2 * kRows) return with(matrix);
 
   // Many queries repay a float32 copy, which is also free of the cache conflicts between aligned pages.
   thread_local Scratch memory;
-  float* floats = memory.get<float>(matrix.count * matrix.depth * Vec::kSize);
-  for (int run = 0; run < matrix.count; ++run) {
-    const uint16_t* from = matrix.starts[run] + matrix.offset;
-    float* to = floats + run * matrix.depth * Vec::kSize;
-    for (int i = 0; i < matrix.depth * Vec::kSize; i += Vec::kSize) Vec::load(from + i).store(to + i);
+  const int length = matrix.depth * Vec::kSize;
+  float* to = memory.get<float>(matrix.runs * kWide * length);
+  Stretches<float> copy{matrix.runs, matrix.depth, {}, {}};
+  for (int run = 0; run < matrix.runs; ++run) {
+    for (int vec = 0; vec < kWide; ++vec, to += length) {
+      for (int i = 0; i < length; i += Vec::kSize) {
+        prefetch<32>(matrix.later[run][vec] + i, 0);
+        Vec::load(matrix.starts[run][vec] + i).store(to + i);
+      }
+      copy.starts[run][vec] = to;
+    }
   }
-  with(Runs<float>{&floats, 1, 0, matrix.count * matrix.depth});
+  with(copy);
+}
+
+// The same for a matrix of any width, whose stretches and later ones `locate(run, vec)` gives.
+template <class Locate>
+void multiply(ConstRows x, int runs, int depth, int vecs, const Locate& locate, Rows out) {
+  for (int first = 0, wide; first < vecs; first += wide, out.data += wide * Vec::kSize) {
+    wide = vecs - first >= kVecs ? kVecs : 1;
+    Stretches<uint16_t> matrix{runs, depth, {}, {}};
+    for (int run = 0; run < runs; ++run) {
+      for (int vec = 0; vec < wide; ++vec) {
+        std::tie(matrix.starts[run][vec], matrix.later[run][vec]) = locate(run, first + vec);
+      }
+    }
+    (wide == 1 ? multiply_columns<1> : multiply_columns<kVecs>)(x, matrix, out);
+  }
 }
 
 class Attention {
@@ -88,11 +112,8 @@ class Attention {
   void run() const {
     parallel_for(qkv_.count, [&](int row) { store(row); });
     const std::vector<Tile> tiles = make_tiles();
-    size_t partials = 0;
-    for (const Tile& tile : tiles) partials += size_t(tile.segments) * queries(tile);
-    const bool few_tiles = threads() > 1 && tiles.size() < size_t(4 * threads());
-    if (few_tiles && partials * partial_lines() * sizeof(Partial) <= kMostSplitBytes) {
-      attend_by_segment(tiles, partials);
+    if (threads() > 1 && tiles.size() < size_t(4 * threads())) {
+      attend_by_segment(tiles);
     } else {
       parallel_for(tiles.size(), [&](int index) { attend_tile(tiles[index]); });
     }
@@ -150,39 +171,54 @@ class Attention {
     attend_segment(tile, scaled, tile.first_segment, merged);
     for (int segment = 1; segment < tile.segments; ++segment) {
       attend_segment(tile, scaled, tile.first_segment + segment, next);
-      merge(tile, merged, next);
+      for (int query = 0; query < queries(tile); ++query) merge(*nth(merged, query), *nth(next, query));
     }
-    finish(tile, merged);
+    for (int query = 0; query < queries(tile); ++query) finish(tile, query, *nth(merged, query));
   }
 
-  // For a few long sequences, which would leave most threads without a tile.
-  void attend_by_segment(const std::vector<Tile>& tiles, size_t partials) const {
-    struct Piece {
-      const Tile* tile;
-      int segment;
-      Partial* partials;
-    };
-    thread_local Scratch memory;
-    Partial* unused = memory.get<Partial>(partials * partial_lines());
-    std::vector<Piece> pieces;
-    std::vector<Partial*> merged;
+  // For a few long sequences, which would leave most threads without a tile. The segments go in waves, so
+  // that their partials take bounded memory however long the context.
+  void attend_by_segment(const std::vector<Tile>& tiles) const {
+    std::vector<int> first_query;
+    std::vector<std::pair<int, int>> all_queries;  // (tile, query)
+    int most_segments = 0;
     for (const Tile& tile : tiles) {
-      merged.push_back(unused);
-      for (int segment = 0; segment < tile.segments; ++segment, unused = nth(unused, queries(tile))) {
-        pieces.push_back({&tile, tile.first_segment + segment, unused});
-      }
+      first_query.push_back(all_queries.size());
+      for (int query = 0; query < queries(tile); ++query)
+        all_queries.emplace_back(first_query.size() - 1, query);
+      most_segments = std::max(most_segments, tile.segments);
     }
-    parallel_for(pieces.size(), [&](int index) {
-      const Piece& piece = pieces[index];
-      attend_segment(*piece.tile, gather_queries(*piece.tile), piece.segment, piece.partials);
-    });
-    parallel_for(tiles.size(), [&](int index) {
-      const Tile& tile = tiles[index];
-      for (int segment = 1; segment < tile.segments; ++segment) {
-        merge(tile, merged[index], nth(merged[index], size_t(segment) * queries(tile)));
+    const size_t count = all_queries.size(), bytes = count * partial_lines() * sizeof(Partial);
+    if (count == 0) return;
+    const int wave =
+        std::min<size_t>(most_segments, std::max<size_t>(threads() / tiles.size() + 1, kWaveBytes / bytes));
+    thread_local Scratch memory;
+    Partial* merged = memory.get<Partial>((1 + wave) * count * partial_lines());
+    // A tile's first segment goes straight to where the others are merged.
+    const auto place = [&](int segment, int query) {
+      return nth(merged, (segment ? 1 + segment % wave : 0) * count + query);
+    };
+
+    for (int first = 0; first < most_segments; first += wave) {
+      std::vector<std::pair<int, int>> pieces;  // (tile, segment)
+      for (size_t tile = 0; tile < tiles.size(); ++tile) {
+        for (int i = first; i < std::min(first + wave, tiles[tile].segments); ++i)
+          pieces.emplace_back(tile, i);
       }
-      finish(tile, merged[index]);
-    });
+      parallel_for(pieces.size(), [&](int index) {
+        const auto [which, segment] = pieces[index];
+        const Tile& tile = tiles[which];
+        attend_segment(tile, gather_queries(tile), tile.first_segment + segment,
+                       place(segment, first_query[which]));
+      });
+      parallel_for(count, [&](int index) {
+        const Tile& tile = tiles[all_queries[index].first];
+        for (int segment = std::max(1, first); segment < std::min(first + wave, tile.segments); ++segment) {
+          merge(*place(0, index), *place(segment, index));
+        }
+        if (first + wave >= most_segments) finish(tile, all_queries[index].second, *place(0, index));
+      });
+    }
   }
 
   const float* gather_queries(const Tile& tile) const {
@@ -200,19 +236,26 @@ class Attention {
   void attend_segment(const Tile& tile, const float* scaled, int segment, Partial* partials) const {
     const int size = heads_.size, first_position = cache_.positions[tile.first_row];
     const int first_page = std::max(segment * kSegment, cache_.first_key(first_position)) / kPage;
-    const int end_page =
-        std::min((segment + 1) * kSegmentPages, (first_position + tile.rows - 1) / kPage + 1);
-    const int pages = end_page - first_page;
-    const uint16_t* page_keys[kSegmentPages];
-    for (int page = 0; page < pages; ++page)
+    const int last_page = (first_position + tile.rows - 1) / kPage;
+    const int pages = std::min((segment + 1) * kSegmentPages, last_page + 1) - first_page;
+    // Pages lie far apart, where no hardware prefetcher follows. So reading the keys fetches the values, and
+    // reading those fetches the keys of the next segment.
+    const uint16_t *page_keys[kSegmentPages], *next_keys[kSegmentPages];
+    for (int page = 0; page < pages; ++page) {
       page_keys[page] = keys(tile.first_row, first_page + page, tile.kv_head);
+      next_keys[page] = keys(tile.first_row, std::min(first_page + pages + page, last_page), tile.kv_head);
+    }
+    const auto locate_keys = [&](int, int page) {
+      return std::pair(page_keys[page], page_keys[page] + size * kPage);
+    };
+    const auto locate_values = [&](int page, int vec) {
+      const int offset = vec * Vec::kSize * kPage;
+      return std::pair(page_keys[page] + size * kPage + offset, next_keys[page] + offset);
+    };
 
     thread_local Scratch memory;
     float* scores = memory.get<float>(queries(tile) * kSegment);
-    for (int page = 0; page < pages; ++page) {
-      multiply({scaled, queries(tile), size}, {page_keys + page, 1, 0, size},
-               {scores + page * kPage, queries(tile), kSegment});
-    }
+    multiply({scaled, queries(tile), size}, 1, size, pages, locate_keys, {scores, queries(tile), kSegment});
 
     for (int query = 0; query < queries(tile); ++query) {
       const int position = first_position + query / group_, origin = first_page * kPage;
@@ -220,10 +263,8 @@ class Attention {
                    position + 1 - origin, *nth(partials, query));
     }
 
-    for (int i = 0; i < size; i += Vec::kSize) {
-      multiply({scores, queries(tile), kSegment}, {page_keys, pages, (size + i) * kPage, kPage},
-               {partials->values() + i, queries(tile), partial_lines() * Vec::kSize});
-    }
+    multiply({scores, queries(tile), kSegment}, pages, kPage, size / Vec::kSize, locate_values,
+             {partials->values(), queries(tile), partial_lines() * Vec::kSize});
   }
 
   // Turns scores into weights: exp(score - peak) within [begin, end), and zero outside.
@@ -244,28 +285,22 @@ class Attention {
   }
 
   // A partial with no visible key has the lowest peak: its factor is exactly 0, and the other's exactly 1.
-  void merge(const Tile& tile, Partial* merged, Partial* next) const {
-    for (int query = 0; query < queries(tile); ++query) {
-      Partial &a = *nth(merged, query), &b = *nth(next, query);
-      const float peak = std::max(a.peak, b.peak);
-      const Vec a_factor = exp(Vec::all(a.peak - peak)), b_factor = exp(Vec::all(b.peak - peak));
-      for (int i = 0; i < heads_.size; i += Vec::kSize) {
-        fma(Vec::load(a.values() + i), a_factor, Vec::load(b.values() + i) * b_factor).store(a.values() + i);
-      }
-      a.total = a.total * a_factor.parts[0][0] + b.total * b_factor.parts[0][0];
-      a.peak = peak;
+  void merge(Partial& a, Partial& b) const {
+    const float peak = std::max(a.peak, b.peak);
+    const Vec a_factor = exp(Vec::all(a.peak - peak)), b_factor = exp(Vec::all(b.peak - peak));
+    for (int i = 0; i < heads_.size; i += Vec::kSize) {
+      fma(Vec::load(a.values() + i), a_factor, Vec::load(b.values() + i) * b_factor).store(a.values() + i);
     }
+    a.total = a.total * a_factor.parts[0][0] + b.total * b_factor.parts[0][0];
+    a.peak = peak;
   }
 
-  void finish(const Tile& tile, Partial* merged) const {
-    for (int query = 0; query < queries(tile); ++query) {
-      Partial& partial = *nth(merged, query);
-      float* to =
-          out_[tile.first_row + query / group_] + (tile.kv_head * group_ + query % group_) * heads_.size;
-      const float inverse = 1 / partial.total;
-      for (int i = 0; i < heads_.size; i += Vec::kSize)
-        (Vec::load(partial.values() + i) * inverse).store(to + i);
-    }
+  void finish(const Tile& tile, int query, Partial& partial) const {
+    float* to =
+        out_[tile.first_row + query / group_] + (tile.kv_head * group_ + query % group_) * heads_.size;
+    const float inverse = 1 / partial.total;
+    for (int i = 0; i < heads_.size; i += Vec::kSize)
+      (Vec::load(partial.values() + i) * inverse).store(to + i);
   }
 
   ConstRows qkv_;

@@ -3,7 +3,22 @@
 
 #include "kernels.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux keeps AMX's registers from a process until it asks for them.
+static bool can_use_amx() {
+  constexpr unsigned kBf16TileInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBf16TileInt8) == kBf16TileInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#elif defined(__x86_64__)
+static bool can_use_amx() { return false; }
+#elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -13,13 +28,17 @@ GEMMA_EXPORT bool gemma_cpu_runs(const char* name) {
 #if defined(__x86_64__)
   const bool avx2 =
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // F16C is older than both
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (variant == "avx2") return avx2;
-  if (variant == "avx512") {
-    return avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512vnni");
-  }
+  if (variant == "avx512bw") return avx512;
+  if (variant == "avx512") return vnni;
+  if (variant == "amx") return vnni && can_use_amx();
 #elif defined(__aarch64__) && defined(__linux__)
-  if (variant == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  constexpr unsigned long kI8mm = 1 << 13;  // older headers lack HWCAP2_I8MM
+  const bool dots = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (variant == "neon") return dots;
+  if (variant == "i8mm") return dots && getauxval(AT_HWCAP2) & kI8mm;
 #endif
   return variant == "portable";
 }

@@ -2,6 +2,9 @@
 //
 // Weights and the cache arrive whole, with a layer index, because XLA would copy a slice. Arrays of rows are
 // padded to a bucket and arrive with the true count; rows past it are neither read nor written.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <exception>
 #include <stdexcept>
@@ -17,6 +20,7 @@ namespace ffi = xla::ffi;
 using Int = ffi::BufferR0<ffi::S32>;
 using Ints = ffi::BufferR1<ffi::S32>;
 using IntTable = ffi::BufferR2<ffi::S32>;
+using IntTables = ffi::BufferR3<ffi::S32>;
 using BitTable = ffi::BufferR2<ffi::U16>;
 using Floats = ffi::BufferR1<ffi::F32>;
 using FloatTable = ffi::BufferR2<ffi::F32>;
@@ -61,11 +65,37 @@ const int32_t* per_row(Ints values, Int count) {
 }
 
 Matrix matrix(Packed stack, int layer) {
-  const int bytes = size(stack, 3);
-  require(bytes == kBf16 || bytes == kQ8 || bytes == kQ4, "the weights are not packed as bf16, q8 or q4");
-  Matrix result{stack.typed_data(), size(stack, 1), size(stack, 2), static_cast<Precision>(bytes)};
+  const auto precision = std::find(std::begin(kPrecisions), std::end(kPrecisions), size(stack, 3));
+  require(precision != std::end(kPrecisions), "the weights are not packed at a known precision");
+  Matrix result{stack.typed_data(), size(stack, 1), size(stack, 2), *precision};
   result.data = result.panel(index(layer, size(stack, 0), "layer") * result.panels);
   return result;
+}
+
+// The parts of one layer's matrix. `places` says which stack holds each, and where; or, empty, that there is
+// one stack of whole matrices.
+std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int layer) {
+  const auto stack = [&](int which) {
+    auto found = stacks.get<Packed>(index(which, stacks.size(), "stack"));
+    require(found.has_value(), "the weights are not a packed stack");
+    return found.value();
+  };
+  if (places.element_count() == 0) return {matrix(stack(0), value(layer))};
+  require(size(places, 2) == 2, "the places have the wrong shape");
+  const int32_t* place =
+      places.typed_data() + index(value(layer), size(places, 0), "layer") * size(places, 1) * 2;
+  std::vector<Matrix> parts;
+  for (int part = 0; part < size(places, 1); ++part, place += 2) {
+    parts.push_back(matrix(stack(place[0]), place[1]));
+    require(parts.back().inputs() == parts[0].inputs(), "the parts differ in their inputs");
+  }
+  return parts;
+}
+
+int outputs_of(const std::vector<Matrix>& parts) {
+  int outputs = 0;
+  for (const Matrix& part : parts) outputs += part.outputs();
+  return outputs;
 }
 
 // An empty stack stands for a norm that the model lacks.
@@ -95,22 +125,44 @@ void embed_op(Packed table, Ints tokens, Int count, float scale, Out<FloatTable>
   embed(embedding, ids, scale, rows(*out, count, embedding.inputs()));
 }
 
-void linear_op(FloatTable x, Packed stack, Int layer, Int count, Out<FloatTable> out) {
-  const Matrix weights = matrix(stack, value(layer));
-  linear(rows(x, count, weights.inputs()), weights, rows(*out, count, weights.outputs()));
+void linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs stacks,
+               Out<FloatTable> out) {
+  const auto parts = parts_of(stacks, places, layer);
+  linear(rows(x, count, parts[0].inputs()), parts, rows(*out, count, outputs_of(parts)));
 }
 
-void gated_linear_op(FloatTable x, Packed stack, Int layer, Int count, bool gelu, Out<FloatTable> out) {
-  const Matrix weights = matrix(stack, value(layer));
-  gated_linear(rows(x, count, weights.inputs()), weights, gelu ? Activation::kGelu : Activation::kSilu,
-               rows(*out, count, weights.outputs() / 2));
+void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs stacks,
+                     bool gelu, Out<FloatTable> out) {
+  const auto parts = parts_of(stacks, places, layer);
+  require(
+      parts.size() == 1 ? parts[0].panels % 2 == 0 : parts.size() == 2 && parts[0].panels == parts[1].panels,
+      "the weights are not a gate and an up of equal size");
+  gated_linear(rows(x, count, parts[0].inputs()), parts, gelu ? Activation::kGelu : Activation::kSilu,
+               rows(*out, count, outputs_of(parts) / 2));
+}
+
+// Zeros that take no memory until they are written: the system supplies each of its pages at first use.
+void new_pages_op(Out<Pages> pages) {
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(pages->typed_data()), end = begin + pages->size_bytes();
+  const uintptr_t page = sysconf(_SC_PAGESIZE), first = (begin + page - 1) / page * page,
+                  last = end / page * page;
+  const auto at = [](uintptr_t address) { return reinterpret_cast<char*>(address); };
+#ifdef __linux__
+  if (first < last && madvise(at(first), last - first, MADV_DONTNEED) == 0) {
+    madvise(at(first), last - first, MADV_HUGEPAGE);
+    std::fill(at(begin), at(first), 0);
+    return std::fill(at(last), at(end), 0);
+  }
+#endif
+  std::fill(at(begin), at(end), 0);
 }
 
 void best_tokens_op(FloatTable x, Packed head, Packed screen, BitTable allowed, Int count, int32_t rescored,
                     Out<IntTable> tokens, Out<FloatTable> logits) {
   const Matrix exact = matrix(head, 0), rough = matrix(screen, 0);
   const int kept = size(*logits, 1);
-  require(exact.panels == rough.panels && exact.blocks == rough.blocks, "the screen does not match the head");
+  require(exact.panels == rough.panels && exact.inputs() == rough.inputs(),
+          "the screen does not match the head");
   require(size(allowed, 1) == exact.panels, "the mask does not match the head");
   require(size(*tokens, 1) == kept && 0 < kept && kept <= rescored && kept <= exact.outputs(),
           "the number of tokens to keep is out of range");
@@ -237,8 +289,9 @@ auto takes(Binding&& binding = ffi::Ffi::Bind()) {
 
 // clang-format off
 GEMMA_OP(embed, (takes<Packed, Ints, Int>().Attr<float>("scale").Ret<FloatTable>()))
-GEMMA_OP(linear, (takes<FloatTable, Packed, Int, Int>().Ret<FloatTable>()))
-GEMMA_OP(gated_linear, (takes<FloatTable, Packed, Int, Int>().Attr<bool>("gelu").Ret<FloatTable>()))
+GEMMA_OP(linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs().Ret<FloatTable>()))
+GEMMA_OP(gated_linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
+    .Attr<bool>("gelu").Ret<FloatTable>()))
 GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, BitTable, Int>()
     .Attr<int32_t>("rescored").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(rms_norm, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
@@ -246,6 +299,7 @@ GEMMA_OP(add_residual, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().At
 GEMMA_OP(rotations, (takes<Ints, Floats, Int>().Ret<FloatTable>()))
 GEMMA_OP(rotate, (takes<FloatTable, FloatTable, FloatTable, FloatTable, Int, Int>()
     .Attr<int32_t>("kv_heads").Attr<float>("eps").Ret<FloatTable>()))
+GEMMA_OP(new_pages, (ffi::Ffi::Bind().Ret<Pages>()))
 GEMMA_OP(attend, (takes<FloatTable, Pages, IntTable, Ints, Ints, Int, Int, Int>()
     .Attr<int32_t>("window").Attr<float>("scale").Ret<FloatTable>().Ret<Pages>()))
 GEMMA_OP(edit, (takes<FloatTable, Ints, Ints, IntTable, FloatTables, Int, Int, Int>().Ret<FloatTable>()))

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #define GEMMA_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -14,12 +15,21 @@ constexpr int kPanel = 16;  // rows of a matrix that are stored, and multiplied,
 constexpr int kBlock = 32;  // columns that share a quantisation scale
 constexpr int kPage = 16;   // tokens in a page of the cache
 
-// The value is the size in bytes of one block of one panel. With r its row and k its column:
+// The value is the size in bytes of what one panel stores together: kBlock columns, or 256 for a K-quant.
+// With r the row and k the column:
 enum Precision : int {
   kBf16 = 1024,  // bfloat16 [k / 2][r][k % 2]
   kQ8 = 544,     // int8 [k / 4][r][k % 4], then float16 scales [r]
   kQ4 = 288,     // nibbles + 8 in uint8 [k / 8][r][k % 4], the low one first; then float16 scales [r]
+  // GGUF's own blocks, as 32-bit words [word][r], with their float16 fields moved to the end as [field][r]:
+  kQ5_0 = 352,  // the nibbles, and then a word with the fifth bit of k in bit k / 4 of byte k % 4
+  kQ4_K = 2304,
+  kQ5_K = 2816,
+  kQ6_K = 3360,
 };
+constexpr Precision kPrecisions[] = {kBf16, kQ8, kQ4, kQ5_0, kQ4_K, kQ5_K, kQ6_K};
+
+constexpr int stored_columns(Precision precision) { return precision > kBf16 ? 256 : kBlock; }
 
 // An (outputs, inputs) matrix, stored as [panels][blocks][precision].
 struct Matrix {
@@ -28,8 +38,9 @@ struct Matrix {
   Precision precision;
 
   int outputs() const { return panels * kPanel; }
-  int inputs() const { return blocks * kBlock; }
-  const uint8_t* panel(int64_t index) const { return data + index * blocks * precision; }
+  int inputs() const { return blocks * stored_columns(precision); }
+  int64_t panel_bytes() const { return int64_t{blocks} * precision; }
+  const uint8_t* panel(int64_t index) const { return data + index * panel_bytes(); }
 };
 
 // Row-major floats.
@@ -49,9 +60,10 @@ using ConstRows = RowsOf<const float>;
 enum class Activation { kSilu, kGelu };
 
 void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out);
-void linear(ConstRows x, const Matrix& weights, Rows out);
-// The panels of `weights` alternate between gate and up: out = activation(gate) * up.
-void gated_linear(ConstRows x, const Matrix& weights, Activation activation, Rows out);
+// The outputs of each part follow those of the one before.
+void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out);
+// out = activation(gate) * up. The parts are those two, or one matrix whose panels alternate between them.
+void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out);
 
 // head.cc
 

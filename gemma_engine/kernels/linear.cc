@@ -1,23 +1,34 @@
 // The layers that read a packed matrix.
+#include <optional>
+
+#include "formats.h"
 #include "product.h"
 #include "vec.h"
 
 namespace gemma {
 namespace {
 
-thread_local Scratch quantised_input;
+thread_local Scratch input_memory[2];
 
-template <Precision kPrecision>
-void unpack_row(const uint8_t* block, int row, float scale, float* out) {
-  if constexpr (kPrecision == kBf16) {
-    for (int k = 0; k < kBlock; ++k) {
-      const uint32_t bits = read<uint16_t>(block + k / 2 * 64 + row * 4 + k % 2 * 2);
-      out[k] = bit_cast<float>(bits << 16) * scale;
+void unpack_row(Bf16, const uint8_t* stored, int row, float* out) {
+  for (int k = 0; k < kBlock; ++k) {
+    out[k] = bit_cast<float>(uint32_t{read<uint16_t>(stored + k / 2 * 64 + row * 4 + k % 2 * 2)} << 16);
+  }
+}
+
+template <class Format>
+void unpack_row(Format, const uint8_t* stored, int row, float* out) {
+  const int own = row % isa::kLanes, lane = row - own;
+  for (int index = 0; index < Format::kBlocks; ++index) {
+    const Format block = block_at<Format>(stored, index);
+    for (int step = 0; step < kSteps; ++step) {
+      const uint32_t four = block.values(lane, step)[own];
+      const float scale = block.scale(lane, 4 * step / Format::kGroup)[own];
+      for (int k = 0; k < 4; ++k, ++out) {
+        *out = (int(four >> 8 * k & 255) - Format::kOffset) * scale;
+        if constexpr (Format::kHasMinimums) *out += block.minimum(lane)[own];
+      }
     }
-  } else {
-    float scales[kPanel];
-    Vec::load(block_scales<kPrecision>(block)).store(scales);
-    for (int k = 0; k < kBlock; ++k) out[k] = block_value<kPrecision>(block, row, k) * scales[row] * scale;
   }
 }
 
@@ -32,36 +43,62 @@ Vec activate(Vec x, Activation activation) {
 }  // namespace
 
 void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out) {
-  const auto unpack = table.precision == kQ8   ? unpack_row<kQ8>
-                      : table.precision == kQ4 ? unpack_row<kQ4>
-                                               : unpack_row<kBf16>;
   parallel_for(out.count, [&](int row) {
     const uint8_t* panel = table.panel(tokens[row] / kPanel);
-    for (int block = 0; block < table.blocks; ++block) {
-      unpack(panel + block * table.precision, tokens[row] % kPanel, scale, out[row] + block * kBlock);
-    }
+    with_format(table.precision, [&](auto format) {
+      for (int block = 0; block < table.blocks; ++block) {
+        float* to = out[row] + block * stored_columns(table.precision);
+        unpack_row(format, panel + block * table.precision, tokens[row] % kPanel, to);
+      }
+    });
+    for (int i = 0; i < out.width; ++i) out[row][i] *= scale;
   });
 }
 
-void linear(ConstRows x, const Matrix& weights, Rows out) {
-  const Product product(x, weights, quantised_input);
-  for_panels_and_rows(weights.panels, x.count, [&](int panel, int first, int count) {
-    alignas(64) float sums[kProductRows * kPanel];
-    product.multiply(panel, first, count, sums);
-    for (int row = 0; row < count; ++row)
-      Vec::load(sums + row * kPanel).store(out[first + row] + panel * kPanel);
-  });
+void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out) {
+  std::optional<Product> product;
+  for (const Matrix& weights : parts) {
+    if (!product || product->precision() != weights.precision)
+      product.emplace(x, weights.precision, input_memory[0]);
+    for_tasks(weights.panels, x.count, [&](Task task) {
+      Sums sums;
+      product->multiply(weights, task, sums);
+      for (int row = 0; row < task.rows; ++row) {
+        float* to = out[task.first_row + row] + task.first_panel * kPanel;
+        for (int panel = 0; panel < task.panels; ++panel)
+          Vec::load(sums.at(panel, row)).store(to + panel * kPanel);
+      }
+    });
+    out.data += weights.outputs();
+  }
 }
 
-void gated_linear(ConstRows x, const Matrix& weights, Activation activation, Rows out) {
-  const Product product(x, weights, quantised_input);
-  for_panels_and_rows(weights.panels / 2, x.count, [&](int pair, int first, int count) {
-    alignas(64) float gate[kProductRows * kPanel], up[kProductRows * kPanel];
-    product.multiply(2 * pair, first, count, gate);
-    product.multiply(2 * pair + 1, first, count, up);
-    for (int row = 0; row < count; ++row) {
-      const Vec gated = activate(Vec::load(gate + row * kPanel), activation) * Vec::load(up + row * kPanel);
-      gated.store(out[first + row] + pair * kPanel);
+void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out) {
+  const auto store = [&](const float* gate, const float* up, int panel, int row) {
+    (activate(Vec::load(gate), activation) * Vec::load(up)).store(out[row] + panel * kPanel);
+  };
+  const Product first(x, parts[0].precision, input_memory[0]);
+  if (parts.size() == 1) {
+    return for_tasks(parts[0].panels, x.count, [&](Task task) {
+      Sums sums;
+      first.multiply(parts[0], task, sums);
+      for (int row = 0; row < task.rows; ++row) {
+        for (int panel = 0; panel < task.panels; panel += 2) {
+          store(sums.at(panel, row), sums.at(panel + 1, row), (task.first_panel + panel) / 2,
+                task.first_row + row);
+        }
+      }
+    });
+  }
+  const Product second(x, parts[1].precision, input_memory[1]);
+  for_tasks(parts[0].panels, x.count, [&](Task task) {
+    Sums gates, ups;
+    first.multiply(parts[0], task, gates);
+    second.multiply(parts[1], task, ups);
+    for (int row = 0; row < task.rows; ++row) {
+      for (int panel = 0; panel < task.panels; ++panel) {
+        store(gates.at(panel, row), ups.at(panel, row), task.first_panel + panel, task.first_row + row);
+      }
     }
   });
 }

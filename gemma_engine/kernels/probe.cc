@@ -7,21 +7,26 @@
 
 #include "isa/common.h"
 #include "kernels.h"
+#include "sampling.h"
 
 namespace gemma {
 namespace {
 
 class Probe {
  public:
-  std::vector<float> run() {
-    for (Precision precision : {kBf16, kQ8, kQ4}) {
-      for (int rows : {1, 2, 3, 4, 5, 6, 7, 15, 259}) products(precision, rows);
+  std::vector<float> run(bool bf16) {
+    for (Precision precision : kPrecisions) {
+      if ((precision == kBf16) != bf16) continue;
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 15, 37}) products(precision, rows);
+      if (precision == kBf16 || precision == kQ8) products(precision, 259);
     }
+    if (bf16) return std::move(results_);
     for (int window : {0, 40}) {
       attention({6, 2, 32}, window);
       attention({1, 1, 64}, window);
     }
     rowwise();
+    sampling();
     return std::move(results_);
   }
 
@@ -41,22 +46,25 @@ class Probe {
   void keep(const Table& table) { results_.insert(results_.end(), table.values.begin(), table.values.end()); }
 
   void products(Precision precision, int rows) {
-    const int panels = 4, blocks = 3, best = 3;
+    const int panels = 6, blocks = precision > kBf16 ? 1 : 3, best = 3;
+    const int fields = precision == kQ4_K || precision == kQ5_K ? 2 : 1;  // of float16, at the end
     std::vector<uint8_t> bytes(panels * blocks * precision);
     for (size_t at = 0; at < bytes.size(); at += 2) {
       uint16_t word = random_();
-      if (precision == kBf16) word = (word & 0x80ff) | 0x3e00;
-      if (precision != kBf16 && at % precision >= size_t(precision - kScaleBytes))
-        word = (word & 0x83ff) | 0x1c00;
+      if (precision == kBf16) {
+        word = (word & 0x80ff) | 0x3e00;
+      } else if (int(at % precision) >= precision - fields * kPanel * 2) {
+        word = (word & 0x83ff) | (precision > kBf16 ? 0 : 0x1c00);
+      }
       write(&bytes[at], word);
     }
     const Matrix weights{bytes.data(), panels, blocks, precision};
     Table x = random_table(rows, weights.inputs()), out = random_table(rows, weights.outputs());
-    linear(x.rows(), weights, out.rows());
+    linear(x.rows(), {weights}, out.rows());
     keep(out);
     for (Activation activation : {Activation::kSilu, Activation::kGelu}) {
       out = random_table(rows, weights.outputs() / 2);
-      gated_linear(x.rows(), weights, activation, out.rows());
+      gated_linear(x.rows(), {weights}, activation, out.rows());
       keep(out);
     }
     std::vector<int32_t> tokens(rows * best);
@@ -74,14 +82,14 @@ class Probe {
 
   void attention(Heads heads, int window) {
     const int pages = 10;
-    std::vector<uint16_t> pool(pages * heads.kv * 2 * kPage * heads.size);
+    std::vector<uint16_t> cache_pages(pages * heads.kv * 2 * kPage * heads.size);
     std::vector<int32_t> page_table(pages), sequences(pages * kPage), positions(pages * kPage);
     std::iota(page_table.rbegin(), page_table.rend(), 0);
     std::iota(positions.begin(), positions.end(), 0);
     int first = 0;
     for (int rows : {141, 1, 5, 13}) {
       const PagedCache cache{
-          pool.data(), {page_table.data(), 1, pages}, sequences.data(), &positions[first], window};
+          cache_pages.data(), {page_table.data(), 1, pages}, sequences.data(), &positions[first], window};
       Table qkv = random_table(rows, (heads.queries + 2 * heads.kv) * heads.size);
       Table out = random_table(rows, heads.queries * heads.size);
       attend(qkv.rows(), heads, cache, 0.5f, out.rows());
@@ -103,6 +111,43 @@ class Probe {
     keep(x);
   }
 
+  void sampling() {
+    Table logits = random_table(4, 700);
+    const int32_t history[] = {5, 600, 5, 77};
+    int32_t best[4][3];
+    SampledRow rows[4] = {};
+    for (int i = 0; i < 4; ++i) {
+      rows[i] = {logits.rows()[i],
+                 nullptr,
+                 logits.width,
+                 3,
+                 best[i],
+                 0,
+                 0,
+                 nullptr,
+                 nullptr,
+                 history,
+                 1,
+                 4,
+                 1.5f,
+                 0.5f,
+                 0.25f,
+                 nullptr,
+                 0.1 + 0.25 * i,
+                 0.05,
+                 i < 2 ? 1 : 0.5,
+                 0.01,
+                 i % 2 * 40,
+                 0,
+                 0};
+    }
+    sample(rows, 4);
+    for (const SampledRow& row : rows) {
+      results_.insert(results_.end(),
+                      {float(row.log_total), float(row.best[2]), float(row.token), row.probability});
+    }
+  }
+
   std::minstd_rand random_;
   std::vector<float> results_;
 };
@@ -110,10 +155,11 @@ class Probe {
 }  // namespace
 }  // namespace gemma
 
+// Products of bf16 are apart, because some CPUs that agree on all else differ in those.
 // The results stay valid until the next call on this thread.
-GEMMA_EXPORT const float* gemma_probe(int64_t* count) {
+GEMMA_EXPORT const float* gemma_probe(bool bf16, int64_t* count) {
   thread_local std::vector<float> results;
-  results = gemma::Probe().run();
+  results = gemma::Probe().run(bf16);
   *count = results.size();
   return results.data();
 }

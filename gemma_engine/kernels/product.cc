@@ -1,88 +1,192 @@
 #include "product.h"
 
+#include "formats.h"
 #include "vec.h"
 
 namespace gemma {
 namespace {
 
-constexpr int kPrefetchDistance = 2048;
+constexpr int kPrefetchBytes = 8192;    // ahead, in all panels together
+constexpr int kInputBytes = 256 << 10;  // of activations, for a task to keep in the second-level cache
 
-QuantisedBlock quantise(const float* x) {
+GEMMA_INLINE QuantisedBlock quantise(const float* x) {
   // Compared as integers, NaN is the largest, and so reaches the result through the scale.
   int32_t peak_bits = 0;
+  _Pragma("GCC unroll 1")  // or the compiler would unroll these loops in place of vectorising them
   for (int k = 0; k < kBlock; ++k) peak_bits = std::max(peak_bits, bit_cast<int32_t>(x[k]) & 0x7fffffff);
   const float peak = bit_cast<float>(peak_bits), inverse = peak > 1e-30f ? 127 / peak : 0;
 
   QuantisedBlock block;
   block.scale = peak / 127;
-  block.sum = 0;
-  for (int k = 0; k < kBlock; ++k) block.values[k] = bit_cast<uint32_t>(x[k] * inverse + kRounder);
-  for (int k = 0; k < kBlock; ++k) block.sum += block.values[k];
+  int32_t rounded[kBlock];
+  for (int k = 0; k < kBlock; ++k) rounded[k] = bit_cast<uint32_t>(x[k] * inverse + kRounder) & 0xffff;
+  for (int k = 0; k < kBlock; ++k) block.values[k] = rounded[k];
+  for (int half = 0; half < 2; ++half) {
+    int32_t sum = 0;
+    _Pragma("GCC unroll 1")
+    for (int k = 0; k < kBlock / 2; ++k) sum += rounded[half * kBlock / 2 + k];
+    block.half_sums[half] = int16_t(sum);
+  }
   return block;
 }
 
-template <class Kernel>
-const void* quantise_rows(ConstRows x, Scratch& scratch) {
-  using Input = typename Kernel::Input;
-  const size_t blocks = x.width / kBlock;
-  Input* inputs = scratch.get<Input>(blocks * x.count);
-  parallel_for(x.count, [&](int row) {
-    for (size_t block = 0; block < blocks; ++block) {
-      new (inputs + block * x.count + row) Input(quantise(x[row] + block * kBlock));
-    }
-  });
-  return inputs;
-}
+#ifdef GEMMA_HAS_BF16_TILE
+using isa::Bf16Tile;
+#else
+// In float32, a column at a time.
+class Bf16Tile {
+ public:
+  struct alignas(64) Input {
+    float values[kBlock];
 
-template <class Kernel, Precision kPrecision>
-void multiply_quantised(const uint8_t* panel, int blocks, const void* inputs, int stride, int first,
-                        int count, float* sums) {
-  const auto* x = static_cast<const typename Kernel::Input*>(inputs) + first;
-  for (int row = 0; row < count; ++row) Vec::all(0).store(sums + row * kPanel);
-  for (size_t block = 0; block < static_cast<size_t>(blocks); ++block) {
-    prefetch<kPrecision>(panel + block * kPrecision, kPrefetchDistance);
-    Kernel::accumulate(panel + block * kPrecision, x + block * stride, count, sums);
-  }
-}
+    explicit Input(const float* x) { std::memcpy(values, x, sizeof values); }
+  };
 
-template <int kRows>
-void multiply_bf16(const uint8_t* panel, ConstRows x, float* sums) {
-  Vec totals[kRows] = {};
-  for (int k = 0; k < x.width; k += 2, panel += 64) {
-    prefetch<64>(panel, kPrefetchDistance);
-    const Vec first = Vec::load_bf16<0>(panel);
-    GEMMA_UNROLL
-    for (int row = 0; row < kRows; ++row) totals[row] = fma(first, Vec::all(x[row][k]), totals[row]);
-    const Vec second = Vec::load_bf16<1>(panel);
-    GEMMA_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      totals[row] = fma(second, Vec::all(x[row][k + 1]), totals[row]);
+  static constexpr int kMostPanels = std::max(2, isa::kTileVecs);
+
+  template <int kPanels>
+  GEMMA_INLINE void accumulate(const uint8_t* const (&blocks)[kPanels], int64_t ahead, const Input* x,
+                               int rows, float* sums) const {
+    // Prefetches are spread through the work, since a burst of them stalls it.
+    const auto stored = [&](int k, int panel) GEMMA_INLINE_LAMBDA {
+      if (k % 2 == 0) prefetch<64>(blocks[panel] + k / 2 * 64, ahead);
+      return Vec::load_bf16(blocks[panel] + k / 2 * 64, k % 2);
+    };
+    constexpr int kWide = std::min(kPanels, isa::kTileVecs), kNarrow = std::min(2, kWide);
+    if (rows < kRows<kWide> / 2) return multiply<kPanels, kWide, 2>(stored, x, rows, sums);
+    if (rows <= 2 * kRows<kNarrow>) return multiply<kPanels, kNarrow, 2>(stored, x, rows, sums);
+    Vec widened[kBlock][kPanels];
+    for (int k = 0; k < kBlock; k += 2) {
+      GEMMA_UNROLL
+      for (int i = 0; i < 2 * kPanels; ++i) widened[k + i % 2][i / 2] = stored(k + i % 2, i / 2);
+    }
+    multiply<kPanels, kWide, 1>([&](int k, int panel) { return widened[k][panel]; }, x, rows, sums);
+  }
+
+ private:
+  template <int kVecs>
+  static constexpr int kRows = std::min(8, isa::kTileSums / kVecs);
+
+  template <int kPanels, int kVecs, int kColumns, class Column>
+  static GEMMA_INLINE void multiply(const Column& column, const Input* x, int rows, float* sums) {
+    for (int panel = 0; panel < kPanels; panel += kVecs) {
+      for_row_tiles<kRows<kVecs> >(rows, [&](auto count, int first) GEMMA_INLINE_LAMBDA {
+        const auto at = [&](int row, int vec) { return sums + Sums::offset(panel + vec, first + row); };
+        FloatTile<count, kVecs> tile;
+        tile.load(at);
+        _Pragma("GCC unroll 1")  // in a longer body, GCC mixes up the columns' work and spills sums
+        for (int k = 0; k < kBlock; k += kColumns) {
+          GEMMA_UNROLL
+          for (int i = 0; i < kColumns; ++i) {
+            tile.add([&](int vec) { return column(k + i, panel + vec); }, x[first].values + k + i, kBlock);
+          }
+        }
+        tile.store(at);
+      });
     }
   }
-  GEMMA_UNROLL
-  for (int row = 0; row < kRows; ++row) totals[row].store(sums + row * kPanel);
+};
+#endif
+
+template <class Format>
+constexpr bool kIsFloat = std::is_same_v<Format, Bf16>;
+
+template <class Format>
+struct TileFor {
+  using Type = isa::Tile<Format>;
+  static constexpr int kMostPanels = 2;
+};
+template <>
+struct TileFor<Bf16> {
+  using Type = Bf16Tile;
+  static constexpr int kMostPanels = Bf16Tile::kMostPanels;
+};
+
+// Some stored blocks of some panels, and the rows that they meet.
+template <class Input>
+struct Strip {
+  const uint8_t* weights;  // the first panel
+  int64_t panel_bytes;     // 0 for one that has no partner, and so is multiplied twice
+  int begin, end;
+  int64_t jump;  // from each panel's `end` to what will be read next
+  const Input* x;
+  int stride, rows;
+};
+
+template <class Format, int kPanels, class Tile>
+__attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::Input> strip, float* sums) {
+  constexpr int kShare = Format::kBytes / Format::kBlocks;
+  for (int64_t stored = strip.begin; stored < strip.end; ++stored) {
+    const uint8_t* at[kPanels];
+    for (int i = 0; i < kPanels; ++i) at[i] = strip.weights + i * strip.panel_bytes + stored * Format::kBytes;
+    _Pragma("GCC unroll 2")
+    for (int block = 0; block < Format::kBlocks; ++block) {
+      int64_t ahead = block * kShare + kPrefetchBytes / kPanels;
+      if (ahead >= (strip.end - stored) * Format::kBytes) ahead += strip.jump;
+      const auto* x = strip.x + (stored * Format::kBlocks + block) * strip.stride;
+      if constexpr (kIsFloat<Format>) {
+        tile.accumulate(at, ahead, x, strip.rows, sums);
+      } else {
+        for (const uint8_t* each : at) prefetch<kShare>(each, ahead);
+        tile.accumulate(block_at<Format>(at[0], block), block_at<Format>(at[1], block), x, strip.rows, sums);
+      }
+    }
+  }
 }
 
 }  // namespace
 
-Product::Product(ConstRows x, const Matrix& weights, Scratch& scratch) : x_(x), weights_(weights) {
-  if (weights.precision == kQ8) quantised_ = quantise_rows<isa::Q8>(x, scratch);
-  if (weights.precision == kQ4) quantised_ = quantise_rows<isa::Q4>(x, scratch);
+Product::Product(ConstRows x, Precision precision, Scratch& scratch)
+    : precision_(precision), blocks_(x.width / kBlock), run_rows_(run_rows(x.count)) {
+  with_format(precision, [&](auto format) {
+    using Input = typename TileFor<decltype(format)>::Type::Input;
+    Input* inputs = scratch.get<Input>(size_t(blocks_) * (x.count + run_rows_) + kRowPadding);
+    parallel_for(x.count, [&](int row) {
+      Input* to = inputs + size_t(row / run_rows_) * run_rows_ * blocks_ + row % run_rows_;
+      for (int block = 0; block < blocks_; ++block, to += run_rows_) {
+        if constexpr (kIsFloat<decltype(format)>) {
+          new (to) Input(x[row] + block * kBlock);
+        } else {
+          new (to) Input(quantise(x[row] + block * kBlock));
+        }
+      }
+    });
+    inputs_ = inputs;
+  });
 }
 
-void Product::multiply(int panel, int first, int count, float* sums) const {
-  const uint8_t* data = weights_.panel(panel);
-  switch (weights_.precision) {
-    case kQ8:
-      return multiply_quantised<isa::Q8, kQ8>(data, weights_.blocks, quantised_, x_.count, first, count,
-                                              sums);
-    case kQ4:
-      return multiply_quantised<isa::Q4, kQ4>(data, weights_.blocks, quantised_, x_.count, first, count,
-                                              sums);
-    case kBf16:
-      return for_row_tiles(count, [&](auto rows, int row) {
-        multiply_bf16<rows>(data, {x_[first + row], rows, x_.width}, sums + row * kPanel);
-      });
+void Product::multiply(const Matrix& weights, Task task, Sums& sums) const {
+  with_format(precision_, [&](auto format) { multiply_as<decltype(format)>(weights, task, sums); });
+}
+
+template <class Format>
+void Product::multiply_as(const Matrix& weights, Task task, Sums& sums) const {
+  using Tile = typename TileFor<Format>::Type;
+  using Input = typename Tile::Input;
+  constexpr int kMostPanels = TileFor<Format>::kMostPanels;
+  const int run = task.first_row / run_rows_, stored = blocks_ / Format::kBlocks;
+  const Input* x =
+      static_cast<const Input*>(inputs_) + size_t(run) * run_rows_ * blocks_ + task.first_row % run_rows_;
+  for (int panel = 0; panel < task.panels; panel += 2)
+    std::fill_n(sums.at(panel, 0), task.rows * kPairSums, 0.f);
+
+  Tile tile;
+  const int depth = std::max<int>(1, kInputBytes / (task.rows * Format::kBlocks * sizeof(Input)));
+  for (int begin = 0; begin < stored; begin += depth) {
+    const int end = std::min(stored, begin + depth);
+    for (int panel = 0, count; panel < task.panels; panel += count) {
+      count = task.panels - panel >= kMostPanels ? kMostPanels : 2;
+      // Next come the following panels, or else these panels' next columns, or else the following task's
+      // panels.
+      const bool is_last = panel + count >= task.panels;
+      int64_t jump = count * weights.panel_bytes() - int64_t{end - (is_last ? 0 : begin)} * Format::kBytes;
+      if (is_last && end < stored) jump = -panel * weights.panel_bytes();
+      const int64_t apart = panel + 1 < task.panels ? weights.panel_bytes() : 0;
+      const Strip<Input> strip{
+          weights.panel(task.first_panel + panel), apart, begin, end, jump, x, run_rows_, task.rows};
+      (count == 2 ? multiply_strip<Format, 2, Tile>
+                  : multiply_strip<Format, kMostPanels, Tile>)(tile, strip, sums.at(panel, 0));
+    }
   }
 }
 

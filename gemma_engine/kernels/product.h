@@ -1,35 +1,75 @@
-// Rows of activations times one panel of a matrix: the inner loop of every linear layer and of the head.
+// Rows of activations times panels of a matrix: the inner loops of every linear layer and of the head.
+//
+// An instruction set supplies only a tile (isa/common.h). The blocking for the caches, the sharing among
+// threads and the order of the sums are here, and the same for all.
 #pragma once
 
-#include "kernels.h"
+#include <algorithm>
+
+#include "isa/common.h"
 #include "pool.h"
 #include "scratch.h"
 
 namespace gemma {
 
-constexpr int kProductRows = 256;  // their sums, 16 KiB a panel, stay in the first-level cache
+constexpr int kRunRows = 128;  // their sums for a pair of panels, 16 KiB, stay in the first-level cache
+constexpr int kTaskPanels =
+    8;  // take turns at the same activations, while those are in the second-level cache
+
+// Some panels of a matrix, and a run of the rows that it multiplies.
+struct Task {
+  int first_panel, panels, first_row, rows;
+};
+
+// What a task gives.
+struct alignas(64) Sums {
+  static constexpr int kPairStride =
+      (kRunRows + 1) * kPairSums;  // not a multiple of 4 KiB, which would alias
+
+  float values[kTaskPanels / 2 * kPairStride];
+
+  // Both count from the task's first.
+  static int offset(int panel, int row) {
+    return panel / 2 * kPairStride + row * kPairSums + panel % 2 * kPanel;
+  }
+  float* at(int panel, int row) { return values + offset(panel, row); }
+};
 
 class Product {
  public:
-  // Brings `x` into the form that this matrix is multiplied with, once for all its panels.
-  Product(ConstRows x, const Matrix& weights, Scratch& scratch);
+  // Brings `x` into the form that this precision is multiplied with, once for all panels.
+  Product(ConstRows x, Precision precision, Scratch& scratch);
 
-  // sums[row - first][kPanel] for `count` rows, at most kProductRows.
-  void multiply(int panel, int first, int count, float* sums) const;
+  Precision precision() const { return precision_; }
+
+  // The task's rows must lie in one of the runs of `for_tasks`.
+  void multiply(const Matrix& weights, Task task, Sums& sums) const;
 
  private:
-  ConstRows x_;
-  Matrix weights_;
-  const void* quantised_ = nullptr;  // [block][row], so that a block of weights meets one run of memory
+  template <class Format>
+  void multiply_as(const Matrix& weights, Task task, Sums& sums) const;
+
+  Precision precision_;
+  int blocks_, run_rows_;
+  const void* inputs_;  // [run][block][row], so that a block of weights meets one stretch of memory
 };
 
-// Calls body(panel, first row, row count) in parallel, for every panel and every run of rows.
+// Runs of nearly equal length, so that none is too short to repay unpacking the weights.
+inline int run_rows(int rows) {
+  const int runs = (rows + kRunRows - 1) / kRunRows;
+  return runs > 1 ? ((rows + runs - 1) / runs + 3) / 4 * 4 : rows;
+}
+
+// Calls body(task) in parallel, for tasks that cover all these panels and rows. Each starts at an even panel.
 template <class Body>
-void for_panels_and_rows(int panels, int rows, const Body& body) {
-  const int runs = (rows + kProductRows - 1) / kProductRows;
-  parallel_for(panels * runs, [&](int task) {
-    const int run = task / panels, first = rows * run / runs;
-    body(task % panels, first, rows * (run + 1) / runs - first);
+void for_tasks(int panels, int rows, const Body& body) {
+  if (rows == 0) return;
+  const int length = run_rows(rows), runs = (rows + length - 1) / length;
+  // Several tasks for each thread, so that all end together.
+  const int each = std::clamp(panels * runs / (8 * threads()) / 2 * 2, 2, kTaskPanels);
+  parallel_for((panels + each - 1) / each * runs, [&](int index) {
+    const int panel = index / runs * each, row = index % runs * length;
+    body(Task{panel, std::min(each, panels - panel), row, std::min(length, rows - row)});
   });
 }
 

@@ -2,6 +2,7 @@
 // size.
 #include <cmath>
 
+#include "elementary.h"
 #include "pool.h"
 #include "vec.h"
 
@@ -51,9 +52,10 @@ void rotations(const int32_t* positions, const float* frequencies, Rows out) {
   const int half = out.width / 2;
   parallel_for(out.count, [&](int row) {
     for (int i = 0; i < half; ++i) {
-      const float angle = positions[row] * frequencies[i];
-      out[row][i] = std::cos(angle);
-      out[row][half + i] = std::sin(angle);
+      const auto [cos, sin] =
+          cos_sin(positions[row] * frequencies[i]);  // rounded to a float, as in transformers
+      out[row][i] = cos;
+      out[row][half + i] = sin;
     }
   });
 }

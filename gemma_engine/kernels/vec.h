@@ -37,11 +37,10 @@ struct Vec {
     return of([&](int i) { return isa::from_half(float16 + i * isa::kLanes); });
   }
   // The first or the second of each of sixteen pairs of bfloat16.
-  template <int kWhich>
-  static GEMMA_INLINE Vec load_bf16(const uint8_t* pairs) {
+  static GEMMA_INLINE Vec load_bf16(const uint8_t* pairs, int which) {
     return of([&](int i) {
       const Words words = read<Words>(pairs + i * sizeof(Words));
-      return bit_cast<Floats>(kWhich == 0 ? words << 16 : words & 0xffff0000);
+      return bit_cast<Floats>(which == 0 ? words << 16 : words & 0xffff0000);
     });
   }
 
@@ -68,6 +67,7 @@ GEMMA_ELEMENTWISE(operator*, (a * b))
 GEMMA_ELEMENTWISE(operator/, (a / b))
 GEMMA_ELEMENTWISE(max, (a > b ? a : b))  // both give b if either is NaN
 GEMMA_ELEMENTWISE(min, (a < b ? a : b))
+GEMMA_ELEMENTWISE(zero_if_less, (a < b ? Vec::Floats{} : a))
 #undef GEMMA_ELEMENTWISE
 
 GEMMA_INLINE Vec operator*(Vec x, float y) { return x * Vec::all(y); }
@@ -92,9 +92,6 @@ GEMMA_INLINE float largest(Vec x) {
   return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// Adding this to a float below 2^22 rounds it to an integer, left in the low bits of the sum.
-constexpr float kRounder = 0x1.8p23f;
-
 // 2^n * e^r with |r| <= ln(2) / 2, within 3e-7. Exactly 0 below -88, which masks attention. NaN stays NaN.
 GEMMA_INLINE Vec exp(Vec x) {
   x = min(Vec::all(88), max(Vec::all(-88), x));
@@ -109,21 +106,51 @@ GEMMA_INLINE Vec exp(Vec x) {
          });
 }
 
+// Sums that stay in registers: kRows rows of kVecs Vecs.
+template <int kRows, int kVecs>
+struct FloatTile {
+  Vec sums[kRows][kVecs] = {};
+
+  // `at(row, vec)` gives the address of one Vec.
+  template <class At>
+  GEMMA_INLINE void load(const At& at) {
+    GEMMA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      GEMMA_UNROLL
+      for (int vec = 0; vec < kVecs; ++vec) sums[row][vec] = Vec::load(at(row, vec));
+    }
+  }
+
+  // Each row's sums += load(vec) * factors[row * stride].
+  template <class Load>
+  GEMMA_INLINE void add(const Load& load, const float* factors, int64_t stride) {
+    Vec entries[kVecs];
+    GEMMA_UNROLL
+    for (int vec = 0; vec < kVecs; ++vec) entries[vec] = load(vec);
+    GEMMA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Vec factor = Vec::all(factors[row * stride]);
+      GEMMA_UNROLL
+      for (int vec = 0; vec < kVecs; ++vec) sums[row][vec] = fma(entries[vec], factor, sums[row][vec]);
+    }
+  }
+
+  template <class At>
+  GEMMA_INLINE void store(const At& at) const {
+    GEMMA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      GEMMA_UNROLL
+      for (int vec = 0; vec < kVecs; ++vec) sums[row][vec].store(at(row, vec));
+    }
+  }
+};
+
 // Calls tile(count, first) over [0, rows), with `count` a compile-time constant, so that sums stay in
 // registers.
-template <int kMost = isa::kTileRows, class Tile>
+template <int kMost, class Tile>
 GEMMA_INLINE void for_row_tiles(int rows, const Tile& tile, int first = 0) {
   for (; first + kMost <= rows; first += kMost) tile(std::integral_constant<int, kMost>{}, first);
   if constexpr (kMost > 1) for_row_tiles<kMost - 1>(rows, tile, first);
-}
-
-// Hardware prefetchers stop at every 4 KiB page, and cannot see what follows a burst of arithmetic.
-template <int kBytes>
-GEMMA_INLINE void prefetch(const void* from, int distance = 0) {
-  GEMMA_UNROLL
-  for (int offset = 0; offset < kBytes; offset += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + distance + offset));
-  }
 }
 
 }  // namespace gemma

@@ -17,7 +17,7 @@ class Jacobians:
         self.digest = checksum(self.stack.reshape(-1)).hex(), file.layers
 
     def pull_back(self, vector: np.ndarray, layer: int) -> np.ndarray:
-        """`vector @ J`, without BLAS, which would choose the order of the sums by its thread count."""
+        """`vector @ J`, a row at a time: BLAS would choose the order of the sums by its CPU and threads."""
         if layer not in self.slots:
             return vector
-        return np.einsum("i,ij->j", vector, unpack_bf16(self.stack[self.slots[layer]]), optimize=False)
+        return (vector[:, None] * unpack_bf16(self.stack[self.slots[layer]])).sum(axis=0)

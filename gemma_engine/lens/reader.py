@@ -14,7 +14,8 @@ from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.probe import Probe
 from gemma_engine.lens.words import word_tokens
 from gemma_engine.ops import Int, Ops
-from gemma_engine.sampling import Scores
+from gemma_engine.sampling import Draw, Scores
+from gemma_engine.sampling.scores import best_of, exp
 from gemma_engine.text import Tokenizer
 from gemma_engine.types import Cell, Chunk, Column, ModelConfig, Watch
 
@@ -61,7 +62,8 @@ class LensReader:
             for layer in watch.layers
         ]
         hidden = self._head_inputs(states.copy(), np.array(slots))
-        scored = self._head.score(hidden, [LogitsRequest("all")] * len(hidden))
+        draws = (Draw(alternatives=watch.top_k) for _, watch, *_ in watched for _ in watch.layers)
+        scored = self._head.score(hidden, [LogitsRequest("all", draw) for draw in draws])
         for probe, watch, position, token in watched:
             cells = (self._cell(scores, watch) for scores in islice(scored, len(watch.layers)))
             probe.add(Column(position, token, tuple(cells)))
@@ -78,14 +80,12 @@ class LensReader:
 
     def _cell(self, scores: Scores, watch: Watch) -> Cell:
         logits = scores.logits
-        if watch.words_only:
-            places, best = Scores(logits[self._words]).best(watch.top_k)
-            tokens = self._words[places]
-        else:
-            tokens, best = scores.best(watch.top_k)
-        probabilities = np.exp(best.astype(np.float64) - scores.log_total())
+        tokens = list(scores.alternatives) if scores.is_finite else []
+        if watch.words_only and tokens:
+            tokens = self._words[best_of(logits[self._words], watch.top_k)].tolist()
+        probabilities = [exp(logit - scores.log_total) for logit in logits[tokens].tolist()]
         ranks = (int(np.count_nonzero(logits > logits[list(forms)].max())) for forms in watch.pinned)
-        return Cell(tuple(zip(tokens.tolist(), probabilities.tolist(), strict=True)), tuple(ranks))
+        return Cell(tuple(zip(tokens, probabilities, strict=True)), tuple(ranks))
 
     @cached_property
     def _words(self) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gemma_engine.cache.layout import CacheLayout, layout_for
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.loading.draft import draft_layout, draft_precision
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.packing.layout import packed_bytes
 from gemma_engine.system.memory import GIB, available_memory
@@ -20,7 +21,7 @@ class MemoryPlan:
     layout: CacheLayout
     weight_bytes: int
     cache_bytes: int
-    total_bytes: int  # the expected peak of one replica
+    total_bytes: int  # the expected peak of one replica, once its cache is full
 
     @property
     def context(self) -> int:
@@ -28,11 +29,17 @@ class MemoryPlan:
 
 
 def plan_memory(
-    checkpoint: Checkpoint, options: EngineOptions, available_bytes: int | None = None
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    available_bytes: int | None = None,
+    draft: Checkpoint | None = None,
 ) -> MemoryPlan:
     config, weights = checkpoint.config, packed_bytes(checkpoint, options.precision)
     available = available_memory() if available_bytes is None else available_bytes
     fixed = weights + _working_bytes(config, options)
+    if draft:
+        fixed += packed_bytes(draft, draft_precision(draft))
+        fixed += draft_layout(draft.config, config, options).size_in_bytes
     # Left to choose, leave a tenth of what remains to everything else on the machine.
     room = options.cache_bytes or int(0.9 * (available - fixed))
 

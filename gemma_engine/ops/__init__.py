@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
+from gemma_engine.kernels.layout import MixedStack
 from gemma_engine.types import Activation, LayerSpec
 
 if TYPE_CHECKING:  # families name these ops, and the router reads families without JAX
     from jax import Array
 
 Int: TypeAlias = "Array | int"
+Matrices: TypeAlias = "Array | MixedStack"
 
 
 class Edits(NamedTuple):
@@ -56,19 +58,25 @@ class PagedCache(NamedTuple):
 class Ops(Protocol):
     @property
     def name(self) -> str:
-        """Names the arithmetic: equal names give equal bits."""
+        """The instruction set in use, or "reference"."""
+
+    def arithmetic(self, bf16: bool) -> str:
+        """Equal names give equal bits, for a model that has bf16 matrices or has none."""
+
+    def new_pages(self, shape: tuple[int, ...]) -> Array:
+        """Zeros for a cache group."""
 
     def progress(self) -> int:
         """A number that keeps changing while any op advances. Safe to call from another thread."""
 
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array: ...
 
-    def linear(self, x: Array, weights: Array, layer: Int, rows: Int) -> Array: ...
+    def linear(self, x: Array, weights: Matrices, layer: Int, rows: Int) -> Array: ...
 
     def gated_linear(
-        self, x: Array, weights: Array, layer: Int, rows: Int, *, activation: Activation
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, *, activation: Activation
     ) -> Array:
-        """activation(gate) * up, where the panels of `weights` alternate between gate and up."""
+        """activation(gate) * up, of two parts. In an ordinary stack, their panels alternate."""
 
     def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array: ...
 

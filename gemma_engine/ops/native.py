@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from gemma_engine import kernels
-from gemma_engine.kernels.layout import BLOCK_COLUMNS, PANEL_ROWS
-from gemma_engine.ops import Batch, Captures, Edits, Int, PagedCache
+from gemma_engine.kernels.layout import PANEL_ROWS, MixedStack, stored_columns, type_of
+from gemma_engine.ops import Batch, Captures, Edits, Int, Matrices, PagedCache
 from gemma_engine.types import Activation, LayerSpec
 
 RESCORED_PANELS = 256  # docs/performance.md gives what this loses
@@ -32,6 +32,13 @@ def _or_empty(gains: Array | None) -> Array:
     return jnp.zeros((0, 0), jnp.float32) if gains is None else gains
 
 
+def _flatten(weights: Matrices) -> tuple[int, Array, list[Array]]:
+    """The count of outputs, and the places and stacks that a kernel takes."""
+    if isinstance(weights, MixedStack):
+        return PANEL_ROWS * sum(part[0].shape[1] for part in weights.parts), weights.places, weights.stacks
+    return PANEL_ROWS * weights.shape[1], jnp.zeros((0, 0, 0), jnp.int32), [weights]
+
+
 class NativeOps:
     def __init__(self, variant: str) -> None:
         self.name = variant
@@ -46,18 +53,27 @@ class NativeOps:
     def _kernel(self, kernel: str, results: Any, in_place: dict[int, int] | None = None) -> Any:
         return jax.ffi.ffi_call(_target(self.name, kernel), results, input_output_aliases=in_place)
 
+    def arithmetic(self, bf16: bool) -> str:
+        return kernels.arithmetic(self.name, bf16)
+
+    def new_pages(self, shape: tuple[int, ...]) -> Array:
+        """They take memory only as they are written."""
+        return self._kernel("new_pages", ShapeDtypeStruct(shape, jnp.float16))()
+
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
-        kernel = self._kernel("embed", _floats(len(tokens), table.shape[2] * BLOCK_COLUMNS))
+        kernel = self._kernel("embed", _floats(len(tokens), table.shape[2] * stored_columns(type_of(table))))
         return kernel(table, tokens, rows, scale=np.float32(scale))
 
-    def linear(self, x: Array, weights: Array, layer: Int, rows: Int) -> Array:
-        return self._kernel("linear", _floats(len(x), weights.shape[1] * PANEL_ROWS))(x, weights, layer, rows)
+    def linear(self, x: Array, weights: Matrices, layer: Int, rows: Int) -> Array:
+        outputs, places, stacks = _flatten(weights)
+        return self._kernel("linear", _floats(len(x), outputs))(x, places, layer, rows, *stacks)
 
     def gated_linear(
-        self, x: Array, weights: Array, layer: Int, rows: Int, *, activation: Activation
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, *, activation: Activation
     ) -> Array:
-        kernel = self._kernel("gated_linear", _floats(len(x), weights.shape[1] * PANEL_ROWS // 2))
-        return kernel(x, weights, layer, rows, gelu=activation == "gelu")
+        outputs, places, stacks = _flatten(weights)
+        kernel = self._kernel("gated_linear", _floats(len(x), outputs // 2))
+        return kernel(x, places, layer, rows, *stacks, gelu=activation == "gelu")
 
     def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
         return self._kernel("rms_norm", _floats(*x.shape))(x, gains, layer, rows, eps=np.float32(eps))

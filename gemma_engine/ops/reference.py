@@ -1,34 +1,19 @@
 """`Ops` in plain jax.numpy and float32: slow, differentiable, and the yardstick for the kernels."""
 
 import time
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gemma_engine.kernels.layout import PAGE_TOKENS
-from gemma_engine.ops import Batch, Captures, Edits, Int, PagedCache
+from gemma_engine.kernels.layout import PAGE_TOKENS, MixedStack
+from gemma_engine.ops import Batch, Captures, Edits, Int, Matrices, PagedCache
+from gemma_engine.ops.unpacking import unpack
 from gemma_engine.types import Activation, LayerSpec
 
 _PANELS_AT_ONCE = 1024  # bounds the float32 copy of a large matrix
 _KEYS_AT_ONCE = 128
-
-
-def unpack(panels: Array) -> Array:
-    """[..., blocks, bytes] packed as in kernels.h gives [..., 16, inputs] in float32."""
-    *outer, blocks, size = panels.shape
-
-    def cast(data: Array, dtype: jnp.dtype) -> Array:
-        return lax.bitcast_convert_type(data.reshape(*outer, blocks, -1, 2), dtype).astype(jnp.float32)
-
-    if size == 1024:
-        values = cast(panels, jnp.bfloat16).reshape(*outer, blocks, 16, 16, 2)
-    else:
-        values = panels[..., :-32].reshape(*outer, blocks, -1, 16, 4)
-        if size == 288:
-            values = jnp.concatenate([values & 15, values >> 4], axis=-1) - 8
-        values = values.astype(jnp.int8) * cast(panels[..., -32:], jnp.float16)[..., None, :, None]
-    return jnp.moveaxis(values, -2, -4).reshape(*outer, 16, blocks * 32)
 
 
 def _normalise(x: Array, gains: Array | None, layer: Int, eps: float) -> Array:
@@ -43,17 +28,32 @@ class ReferenceOps:
     def progress(self) -> int:
         return int(time.process_time() / 5)  # XLA gives no sign of life but the CPU time that it uses
 
+    def arithmetic(self, bf16: bool) -> str:
+        return self.name
+
+    def new_pages(self, shape: tuple[int, ...]) -> Array:
+        return jnp.zeros(shape, jnp.float16)
+
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
         return unpack(table[0, tokens // 16])[jnp.arange(len(tokens)), tokens % 16] * scale
 
-    def linear(self, x: Array, weights: Array, layer: Int, rows: Int) -> Array:
+    def linear(self, x: Array, weights: Matrices, layer: Int, rows: Int) -> Array:
+        if isinstance(weights, MixedStack):
+            outputs, first = [], 0
+            for stacks, (which, index) in zip(weights.parts, weights.places[layer], strict=True):
+                products = [partial(self.linear, x, stack) for stack in stacks]
+                outputs.append(lax.switch(which - first, products, index, rows))
+                first += len(stacks)
+            return jnp.concatenate(outputs, axis=1)
         by_panel = lax.map(lambda panel: unpack(panel) @ x.T, weights[layer], batch_size=_PANELS_AT_ONCE)
         return by_panel.reshape(-1, len(x)).T
 
     def gated_linear(
-        self, x: Array, weights: Array, layer: Int, rows: Int, *, activation: Activation
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, *, activation: Activation
     ) -> Array:
-        gate, up = jnp.unstack(self.linear(x, weights, layer, rows).reshape(len(x), -1, 2, 16), axis=2)
+        both = self.linear(x, weights, layer, rows)
+        turn = both.shape[1] // 2 if isinstance(weights, MixedStack) else 16
+        gate, up = jnp.unstack(both.reshape(len(x), -1, 2, turn), axis=2)
         activated = jax.nn.gelu(gate, approximate=True) if activation == "gelu" else jax.nn.silu(gate)
         return (activated * up).reshape(len(x), -1)
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from gemma_engine.readouts.codes import CodeHead
 from gemma_engine.sampling import Scores
+from gemma_engine.sampling.scores import exp
 from gemma_engine.types import Decision, Question
 
 
@@ -13,9 +14,9 @@ def decide(question: Question, head: CodeHead, scores: Scores) -> Decision | Non
     count = question.options
     # Not a matrix product: BLAS would choose the order of the sums by its thread count.
     logits = (head.weights[:count] * scores.hidden.astype(np.float64)).sum(axis=1) / head.temperature
-    if not np.isfinite(logits).all():
+    if not (scores.is_finite and np.isfinite(logits).all()):
         return None
-    weights, mass = np.exp(logits - logits.max()), None
+    weights, mass = np.array([exp(logit) for logit in logits - logits.max()]), None
     if question.reports_code_mass:
-        mass = float(np.exp(scores.log_softmax()[head.tokens[:count]], dtype=np.float64).sum())
+        mass = sum(exp(scores.logprob(token).value) for token in head.tokens[:count])
     return Decision(tuple((weights / weights.sum()).tolist()), mass)

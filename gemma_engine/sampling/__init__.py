@@ -1,7 +1,9 @@
-"""From one row's logits to a token. Works a row at a time, on the host, so that no batch can change it."""
+"""From rows of logits to tokens and logprobs. A row's result depends on no other, so no batch can change it.
 
-from gemma_engine.sampling.adjust import adjustments
-from gemma_engine.sampling.draw import draw, fits_shortlist, uniform
-from gemma_engine.sampling.scores import SHORTLIST, Scores
+Like the ops, a `Sampler` exists twice: `native` calls the kernels, and `reference` is plain NumPy.
+"""
 
-__all__ = ["SHORTLIST", "Scores", "adjustments", "draw", "fits_shortlist", "uniform"]
+from gemma_engine.sampling.draw import SHORTLIST, Draw, fits_shortlist, uniform
+from gemma_engine.sampling.scores import Sampler, Scores
+
+__all__ = ["SHORTLIST", "Draw", "Sampler", "Scores", "fits_shortlist", "uniform"]

@@ -1,11 +1,28 @@
-"""Temperature, then top-k, then top-p, then min-p, as in transformers."""
+"""What to do with one row's logits. All of it follows from a request and its tokens so far."""
+
+from __future__ import annotations
 
 import hashlib
+from array import array
+from typing import NamedTuple
 
 import numpy as np
 
-from gemma_engine.sampling.scores import SHORTLIST, Scores
-from gemma_engine.types import Sampling
+from gemma_engine.types import Penalties, Sampling
+
+SHORTLIST = 64  # Gemma's own top_k, and the largest that common clients send by default
+
+
+class Draw(NamedTuple):
+    sampling: Sampling | None = None  # None draws no token
+    chance: float = 0.0  # where in [0, 1) the token lies along the filtered distribution
+    alternatives: int | None = None  # normalise the logits, and find this many of the best
+    # These change the logits for the draw alone, in this order. A shortlist takes none of them.
+    bias: tuple[array[int], array[float]] | None = None  # tokens, each once, and amounts
+    penalties: Penalties | None = None
+    history: array[int] | None = None  # for the penalties: the prompt, and the reply so far
+    prompt_length: int = 0
+    allowed: np.ndarray | None = None  # uint16, a bit for each token. The head applies it to a shortlist
 
 
 def uniform(seed: int, position: int) -> float:
@@ -16,34 +33,3 @@ def uniform(seed: int, position: int) -> float:
 
 def fits_shortlist(sampling: Sampling) -> bool:
     return sampling.temperature == 0 or 0 < sampling.top_k <= SHORTLIST
-
-
-def draw(scores: Scores, sampling: Sampling, chance: float) -> int:
-    """The token at `chance`, in [0, 1), along the filtered distribution."""
-    if sampling.temperature == 0:
-        return int(scores.best(1)[0][0])
-    if sampling.top_k:
-        tokens, logits = scores.best(sampling.top_k)
-        weights = _weights(logits, sampling.temperature)
-        total = weights.sum()
-    else:
-        weights = _weights(scores.logits, sampling.temperature)
-        if sampling.top_p == 1:
-            return _pick(weights, sampling.min_p, chance)
-        # Sort only what can be in the nucleus: together, the lighter tokens weigh less than 1 - top_p.
-        total = weights.sum()
-        tokens, _ = scores.best(int(np.count_nonzero(weights >= (1 - sampling.top_p) * total / len(weights))))
-        weights = weights[tokens]
-    nucleus = weights[: weights.cumsum().searchsorted(sampling.top_p * total) + 1]
-    return int(tokens[_pick(nucleus, sampling.min_p, chance)])
-
-
-def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
-    # At 1e-30 every token but the best already weighs nothing; any lower, and the division overflows.
-    return np.exp((logits - logits.max()).astype(np.float64) / max(temperature, 1e-30))
-
-
-def _pick(weights: np.ndarray, lightest: float, chance: float) -> int:
-    """The best token weighs 1."""
-    cumulative = (np.where(weights >= lightest, weights, 0) if lightest else weights).cumsum()
-    return int(cumulative[:-1].searchsorted(chance * cumulative[-1], side="right"))

@@ -1,46 +1,49 @@
-"""What the output head says about one position."""
+"""What the output head and the sampler say about one position."""
 
+import math
+from collections.abc import Callable, Sequence
+from decimal import Context, Decimal
 from typing import NamedTuple
 
 import numpy as np
 
+from gemma_engine.sampling.draw import Draw
 from gemma_engine.types import Logprob
 
-SHORTLIST = 64  # Gemma's own top_k, and the largest that common clients send by default
+_DIGITS = Context(prec=18)
 
 
 class Scores(NamedTuple):
     logits: np.ndarray
     tokens: np.ndarray | None = None  # a shortlist's ids, best first; None when `logits` is the vocabulary
     hidden: np.ndarray | None = None  # the head's input
-
-    def are_finite(self) -> bool:
-        """NaN spreads through `max`. Minus infinity is a masked token, and fine unless they all are."""
-        return bool(np.isfinite(self.logits.max()))
-
-    def best(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and logits, best first. Ties go to the lower id, as they do in a shortlist."""
-        if self.tokens is not None:
-            return self.tokens[:count], self.logits[:count]
-        if not (count := min(count, len(self.logits))):
-            return np.empty(0, int), self.logits[:0]
-        bar = self.logits.max() if count == 1 else np.partition(self.logits, -count)[-count]
-        tokens = np.flatnonzero(self.logits >= bar)
-        tokens = tokens[np.argsort(-self.logits[tokens], kind="stable")[:count]]
-        return tokens, self.logits[tokens]
+    # From the sampler, as far as the `Draw` asked:
+    is_finite: bool = True  # minus infinity is a masked token, and fine unless they all are
+    token: int = 0
+    probability: float = 0.0  # of that token, among those that top_k left
+    log_total: float = math.nan
+    alternatives: Sequence[int] = ()  # best first
 
     def log_softmax(self) -> np.ndarray:
-        return self.logits - np.float32(self.log_total())
+        return self.logits - np.float32(self.log_total)
 
-    def logprob(self, token: int, alternatives: int) -> Logprob:
-        log_total = self.log_total()
-        top = zip(*self.best(alternatives), strict=True)
-        return Logprob(
-            float(self.logits[token]) - log_total,
-            tuple((int(other), float(logit) - log_total) for other, logit in top),
-        )
+    def logprob(self, token: int) -> Logprob:
+        tokens = [token, *self.alternatives]
+        own, *others = (logit - self.log_total for logit in self.logits[tokens].tolist())
+        return Logprob(own, tuple(zip(tokens[1:], others, strict=True)))
 
-    def log_total(self) -> float:
-        assert self.tokens is None, "a shortlist cannot be normalised"
-        peak = self.logits.max()
-        return float(peak) + float(np.log(np.exp(self.logits - peak).sum(dtype=np.float64)))
+
+Sampler = Callable[[Sequence[Scores], Sequence[Draw]], list[Scores]]
+
+
+def best_of(logits: np.ndarray, count: int) -> np.ndarray:
+    """Their indices, best first. Ties go to the lower, as they do in a shortlist."""
+    if not (count := min(count, len(logits))):
+        return np.empty(0, int)
+    found = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return found[np.argsort(-logits[found], kind="stable")[:count]]
+
+
+def exp(x: float) -> float:
+    """The same bits on every CPU, which neither NumPy's nor libm's gives."""
+    return float(_DIGITS.exp(Decimal(x)))

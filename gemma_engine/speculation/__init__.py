@@ -4,8 +4,9 @@ While a step waits for memory, a few more rows are nearly free. A draft is kept 
 that sampling gives, so the text is the same with or without drafts.
 """
 
-from gemma_engine.speculation.prompt_lookup import draft
+from gemma_engine.speculation.drafter import Drafter, DraftRequest
+from gemma_engine.speculation.prompt_lookup import PromptLookup
 
 SPARE_ROWS = 8  # past this many rows, a step is bound by arithmetic
 
-__all__ = ["SPARE_ROWS", "draft"]
+__all__ = ["SPARE_ROWS", "DraftRequest", "Drafter", "PromptLookup"]

@@ -1,5 +1,11 @@
 """The memory that this process can still take."""
 
+import fcntl
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
 import psutil
 
 from gemma_engine.system import cgroup
@@ -8,5 +14,44 @@ GIB = 2**30
 
 
 def available_memory() -> int:
+    """Less what this user's engines have reserved and not yet used."""
     free, left = psutil.virtual_memory().available, cgroup.memory_left()
-    return free if left is None else min(free, left)
+    reserved = sum(map(_reserved_in, _folder().glob("*.reserved")))
+    return max(0, (free if left is None else min(free, left)) - reserved)
+
+
+class Reservation:
+    """Memory that a cache will take as it fills, made known to engines that plan theirs later.
+
+    It is the size of an empty, locked file, so it ends with its process, however that dies.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size, self._file = 0, None
+        with suppress(OSError):  # with nowhere to write, it is as unknown as any other program's plans
+            _folder().mkdir(mode=0o700, exist_ok=True)
+            self._file = tempfile.NamedTemporaryFile(suffix=".reserved", dir=_folder())  # noqa: SIM115
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        if self._file and size != self._size:
+            self._size = size
+            with suppress(OSError):
+                self._file.truncate(size)
+
+
+def _folder() -> Path:
+    return Path(tempfile.gettempdir(), f"gemma-serve-memory-{os.getuid()}")
+
+
+def _reserved_in(path: Path) -> int:
+    with suppress(OSError), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return status.st_size if status.st_uid == os.getuid() else 0
+        if status.st_size:  # else it may be one that is about to be locked
+            path.unlink()
+    return 0

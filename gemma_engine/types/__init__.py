@@ -11,6 +11,7 @@ from gemma_engine.types.model import (
     ModelConfig,
     Precision,
     Rope,
+    WeightType,
 )
 from gemma_engine.types.request import Guidance, Penalties, Question, Request, Sampling
 from gemma_engine.types.step import Chunk, SequenceId, StepPlan
@@ -42,4 +43,5 @@ __all__ = [
     "StepPlan",
     "TokenEvent",
     "Watch",
+    "WeightType",
 ]

@@ -19,8 +19,10 @@ class EngineOptions:
     step_tokens: int = 256  # tokens in one step; longer prompts are read in chunks
     cache_bytes: int | None = None  # of all the cache's pages
     prefix_cache: bool = True
+    prefix_cache_tokens: int = 32_768  # of earlier prompts, that the cache takes more memory in order to keep
     screened_head: bool = True
     speculation: bool = True
+    draft_model: str | None = None  # a small model with the same tokenizer, named as the model is
     decision_head: str | None = None  # a folder with a trained readout; default: the output head's own rows
     introspection: bool = True  # whether requests may watch layers and intervene
     lens: str | None = None  # a file with a Jacobian lens
@@ -32,9 +34,20 @@ class EngineOptions:
         ):
             if getattr(self, name) not in choices:
                 raise ModelError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
-        for name in ("threads", "max_context", "max_batch", "step_tokens", "cache_bytes"):
+        for name in (
+            "threads",
+            "max_context",
+            "max_batch",
+            "step_tokens",
+            "cache_bytes",
+            "prefix_cache_tokens",
+        ):
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
                 raise ModelError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        if self.draft_model and not self.speculation:
+            raise ModelError(
+                "A draft model is of no use with speculation switched off. Leave out one of the two."
+            )
         if self.lens and not self.introspection:
             raise ModelError("A lens is of no use with introspection switched off. Leave out one of the two.")
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, get_args
 
 Precision = Literal["bf16", "q8", "q4"]
+WeightType = Precision | Literal["q5_0", "q4_k", "q5_k", "q6_k"]  # the others are only ever kept from a file
 Activation = Literal["silu", "gelu"]
 
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the widest first

@@ -10,7 +10,9 @@ from gemma_engine.core.loaded_model import load_model
 from gemma_engine.diagnosis.served import OPTIONS, Harness
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.loading import fetch, open_checkpoint
-from gemma_engine.sampling import SHORTLIST, Scores
+from gemma_engine.sampling import SHORTLIST, Draw, Scores
+from gemma_engine.sampling.scores import best_of
+from gemma_engine.types import Sampling
 
 
 class Report(NamedTuple):
@@ -23,7 +25,7 @@ class Report(NamedTuple):
 def compare_heads(source: str, tokens: list[int]) -> Report:
     model = load_model(source, OPTIONS)
     hidden = Harness(model.runner, model.layout).outputs(tokens)
-    screened = list(model.head.score(hidden, [LogitsRequest("best")] * len(hidden)))
+    screened = list(model.head.score(hidden, [LogitsRequest("best", Draw(Sampling()))] * len(hidden)))
     rows = []
     for rough, full in zip(
         screened, model.head.score(hidden, [LogitsRequest("all")] * len(hidden)), strict=True
@@ -36,7 +38,8 @@ def compare_heads(source: str, tokens: list[int]) -> Report:
 
 
 def _distribution(scores: Scores) -> dict[int, float]:
-    tokens, logits = scores.best(SHORTLIST)
+    best = best_of(scores.logits, SHORTLIST)
+    tokens, logits = best if scores.tokens is None else scores.tokens[best], scores.logits[best]
     weights = np.exp(logits.astype(np.float64) - logits[0])
     return dict(zip(tokens.tolist(), weights / weights.sum(), strict=True))
 

@@ -38,6 +38,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--lens", type=os.path.abspath, metavar="FILE", help="leave room for it, and serve it"
     )
+    parser.add_argument("--draft-model", metavar="M", help="leave room for it, and draft with it")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
 
 
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
         max_context=args.max_context,
         max_batch=args.max_batch,
         lens=args.lens,
+        draft_model=args.draft_model,
     )
     plan = _plan(model, args)
     if isinstance(plan, ModelError):
@@ -108,9 +110,8 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
 
 
 def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, Any]:
-    path = Path(model.model).expanduser()
     entry = {
-        "model": str(path.absolute()) if path.exists() else model.model,
+        "model": _portable(model.model),
         "precision": model.precision,
         "replicas": plan.replicas * nodes,
         "threads": plan.threads,
@@ -118,9 +119,16 @@ def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
         "max_context": plan.memory.context,
         "cache_bytes": plan.memory.cache_bytes,
     } | ({"lens": model.lens} if model.lens else {})
+    entry |= {"draft_model": _portable(model.draft_model)} if model.draft_model else {}
     return {
         "proxy_location": "HeadOnly",
         "http_options": {"host": "127.0.0.1", "port": 8000},
         "logging_config": {"enable_access_log": False},
         "applications": [{"name": "gemma", "import_path": BUILDER, "args": {"models": [entry]}}],
     }
+
+
+def _portable(name: str) -> str:
+    """A name that means the same model from any folder."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name

@@ -9,6 +9,7 @@ from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.lens.file import open_lens
 from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.loading.draft import open_draft
 from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.memory import available_memory
 from gemma_engine.text import Message, Tokenizer
@@ -60,10 +61,12 @@ def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSetti
         read_trained_head(model.decision_head, checkpoint.config, find_codes(checkpoint.tokenizer))
     if model.lens:
         open_lens(model.lens, checkpoint)
+    if draft := open_draft(model.draft_model, checkpoint):
+        model = model.model_copy(update={"draft_model": draft.source})
     plan = plan_replica(model, checkpoint, available_memory())
     say(
-        f"Each replica: {plan.weight_bytes >> 20} MiB of weights, {plan.cache_bytes >> 20} MiB of cache, "
-        f"a context of {plan.context} tokens, {kernels} kernels."
+        f"Each replica: {plan.weight_bytes >> 20} MiB of weights, "
+        f"up to {plan.cache_bytes >> 20} MiB of cache, a context of {plan.context} tokens, {kernels} kernels."
     )
     return pinned(model.model_copy(update={"model": source, "name": model.served_name}), plan), can_chat
 

@@ -69,6 +69,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(ModelSettings, "max-batch", "sequences running at once in each replica")
     flag(ModelSettings, "step-tokens", "tokens in one step; longer prompts are read in chunks")
     flag(ModelSettings, "cache-bytes", "each replica's attention cache, such as 4GiB", metavar="SIZE")
+    flag(ModelSettings, "prefix-cache-tokens", "of earlier prompts, that the cache grows in order to keep")
+    flag(ModelSettings, "draft-model", "a small model with the same tokenizer, to guess ahead", metavar="M")
     flag(
         ModelSettings,
         "decision-head",

@@ -1,12 +1,17 @@
-// What the instruction sets share. Each header beside this one defines, in namespace gemma::isa:
+// What the instruction sets share. Each variant's header defines, in namespace gemma::isa:
 //
-//   Floats, kLanes           its vector of floats
-//   kTileRows                how many rows of kPanel sums its registers hold
+//   Floats, Words, kLanes    its vectors
+//   kTileSums, kTileVecs     how many Vecs of sums its registers hold, and how many are best side by side
 //   fma, from_half, to_half  what the compiler's vector extensions cannot say
-//   Q8, Q4                   accumulate(block, x, rows, sums): for each row and each of the block's
-//                            kPanel outputs, sums = fma(exact integer dot, weight scale * x.scale, sums)
+//   Tile<Format>             the product of one block of two panels with any number of rows
 //
-// The dots are exact, so it does not matter how, or for how many rows at once, they are computed.
+// A Tile has an `Input`, made from a QuantisedBlock, and `accumulate(a, b, x, rows, sums)`, where a and b are
+// `Format`s and sums is [row][a, b][kPanel]. For each group of Format::kGroup columns in turn, it must do
+//
+//   sums = fma(float(dot) * weight scale, x.scale, sums)
+//
+// and then, if the format has minimums, sums = fma(minimum, x.scale * the sum of x's values, sums). The dots
+// are exact integers, so it does not matter how, or for how many rows at once, they are computed.
 #pragma once
 
 #include <cstdint>
@@ -15,28 +20,52 @@
 #include "../kernels.h"
 
 #define GEMMA_INLINE inline __attribute__((always_inline))
-#define GEMMA_UNROLL _Pragma("GCC unroll 16")
+#define GEMMA_INLINE_LAMBDA __attribute__((always_inline))
+#define GEMMA_UNROLL _Pragma("GCC unroll 32")
 
 namespace gemma {
+
+constexpr int kSteps = kBlock / 4;  // a 32-bit lane holds four columns of a row
+constexpr int kRowPadding = 16;  // a tile may read inputs, and spoil sums, up to a multiple of this many rows
+constexpr int kPairSums = 2 * kPanel;  // for each row of activations
 
 // kBlock activations, rounded as Q8_0 rounds weights.
 struct QuantisedBlock {
   int8_t values[kBlock];
   float scale;
-  int32_t sum;  // of the values: undoes the offset of unsigned weights
+  int32_t half_sums[2];  // of the values: they undo the offset of unsigned weights
+
+  int32_t sum() const { return half_sums[0] + half_sums[1]; }
 };
 
-constexpr int kScaleBytes = kPanel * sizeof(uint16_t);
+// The input of a tile that multiplies unsigned weights, whose dots start from kStart.
+template <class Format, int32_t kStart = 0>
+struct OffsetInput {
+  static constexpr int kGroups = kBlock / Format::kGroup;
 
-template <Precision kPrecision>
-GEMMA_INLINE const uint16_t* block_scales(const uint8_t* block) {
-  return reinterpret_cast<const uint16_t*>(block + kPrecision - kScaleBytes);
-}
+  int8_t values[kBlock];
+  float scale, scaled_sum;
+  int32_t starts[kGroups];  // less what the weights' offset will add
 
-template <Precision kPrecision>
-GEMMA_INLINE int block_value(const uint8_t* block, int row, int column) {
-  if constexpr (kPrecision == kQ8) return static_cast<int8_t>(block[column / 4 * 64 + row * 4 + column % 4]);
-  return (block[column / 8 * 64 + row * 4 + column % 4] >> (column & 4) & 15) - 8;
+  explicit OffsetInput(const QuantisedBlock& block) : scale(block.scale), scaled_sum(scale * block.sum()) {
+    std::memcpy(values, block.values, kBlock);
+    for (int group = 0; group < kGroups; ++group) {
+      starts[group] = kStart - Format::kOffset * (kGroups == 1 ? block.sum() : block.half_sums[group]);
+    }
+  }
+};
+
+// Adding this to a float below 2^22 rounds it to an integer, left in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+constexpr int32_t kRounderBits = 0x4b400000;
+
+// Hardware prefetchers stop at every 4 KiB page, and cannot see what follows a burst of arithmetic.
+template <int kBytes>
+GEMMA_INLINE void prefetch(const void* from, int64_t distance) {
+  GEMMA_UNROLL
+  for (int offset = 0; offset < kBytes; offset += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + distance + offset));
+  }
 }
 
 template <class T>

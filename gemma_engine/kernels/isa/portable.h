@@ -7,15 +7,14 @@
 
 namespace gemma::isa {
 
-constexpr int kLanes = 4;
-constexpr int kTileRows = 2;
+constexpr int kLanes = 4, kTileSums = 2, kTileVecs = 1;
 using Floats = float __attribute__((vector_size(16)));
+using Words = int32_t __attribute__((vector_size(16)));
 
 // Rounds twice: a true fused multiply-add in software would be fifty times slower.
 GEMMA_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 GEMMA_INLINE Floats from_half(const uint16_t* from) {
-  using Words = int32_t __attribute__((vector_size(16)));
   const Words half = {from[0], from[1], from[2], from[3]};
   const Words magnitude = half & 0x7fff;
   const Words normal = (magnitude << 13) + (112 << 23);
@@ -40,29 +39,39 @@ GEMMA_INLINE void to_half(uint16_t* to, Floats values) {
   }
 }
 
-template <Precision kPrecision>
-struct Plain {
-  using Input = QuantisedBlock;
+template <class Format>
+struct Tile {
+  using Input = OffsetInput<Format>;
 
-  static void accumulate(const uint8_t* block, const Input* x, int rows, float* sums) {
-    int16_t weights[kPanel][kBlock];
-    float scales[kPanel];
-    for (int output = 0; output < kPanel; ++output) {
-      for (int k = 0; k < kBlock; ++k) weights[output][k] = block_value<kPrecision>(block, output, k);
+  void accumulate(Format a, Format b, const Input* x, int rows, float* sums) const {
+    for (int lane = 0; lane < kPairSums; lane += kLanes)
+      outputs(lane < kPanel ? a : b, lane % kPanel, x, rows, sums + lane);
+  }
+
+ private:
+  static void outputs(Format block, int lane, const Input* x, int rows, float* sums) {
+    uint8_t weights[kLanes][kBlock];
+    for (int step = 0; step < kSteps; ++step) {
+      const Words values = block.values(lane, step);
+      for (int output = 0; output < kLanes; ++output) write(weights[output] + 4 * step, values[output]);
     }
-    for (int i = 0; i < kPanel; i += kLanes)
-      write(scales + i, from_half(block_scales<kPrecision>(block) + i));
-    for (int row = 0; row < rows; ++row) {
-      for (int output = 0; output < kPanel; ++output) {
-        int32_t dot = 0;
-        for (int k = 0; k < kBlock; ++k) dot += weights[output][k] * x[row].values[k];
-        sums[row * kPanel + output] += dot * (scales[output] * x[row].scale);
+    for (int group = 0; group < Input::kGroups; ++group) {
+      const Floats scales = block.scale(lane, group);
+      Floats minimums = {};
+      if constexpr (Format::kHasMinimums) minimums = block.minimum(lane);
+      for (int row = 0; row < rows; ++row) {
+        for (int output = 0; output < kLanes; ++output) {
+          int32_t dot = x[row].starts[group];
+          for (int k = group * Format::kGroup; k < (group + 1) * Format::kGroup; ++k) {
+            dot += weights[output][k] * x[row].values[k];
+          }
+          float& sum = sums[row * kPairSums + output];
+          sum += dot * scales[output] * x[row].scale;
+          if constexpr (Format::kHasMinimums) sum += minimums[output] * x[row].scaled_sum;
+        }
       }
     }
   }
 };
-
-using Q8 = Plain<kQ8>;
-using Q4 = Plain<kQ4>;
 
 }  // namespace gemma::isa

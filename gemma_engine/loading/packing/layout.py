@@ -1,57 +1,100 @@
-"""Which arrays a packed model has, at which precisions, and where each lies in one buffer."""
+"""Which arrays a packed model has, of which types, and where each lies in one buffer."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from gemma_engine.errors import ModelError
-from gemma_engine.kernels.layout import PANEL_ROWS
+from gemma_engine.kernels.layout import PANEL_ROWS, MixedStack, stored_columns, type_of
 from gemma_engine.layers import Weight
 from gemma_engine.layers.architecture import TABLES, Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.tensors import FLOAT_TYPES
-from gemma_engine.loading.packing.panels import BLOCK_BYTES, packed_shape
-from gemma_engine.types import Precision
+from gemma_engine.loading.packing.panels import packed_shape
+from gemma_engine.types import PRECISIONS, Precision, WeightType
 
 LAYOUT_VERSION = 1  # raise it whenever the same source would pack to other bytes
 ALIGNMENT = 64
+KEPT_TYPES: dict[str, WeightType] = {
+    "Q4_0": "q4",
+    "Q5_0": "q5_0",
+    "Q4_K": "q4_k",
+    "Q5_K": "q5_k",
+    "Q6_K": "q6_k",
+}
+SCREENED_SHARE = 0.1  # of the weights: a smaller q6_k head is not worth the memory of a screen
+
+Arrays = dict[str, Any]  # each a NumPy array, or a `MixedStack` of them
+
+
+class _Slot(NamedTuple):
+    """One array in the buffer. A mixed stack has several."""
+
+    name: str
+    shape: tuple[int, ...]
+    is_packed: bool = True  # else float32
+    part: int | None = None  # of a mixed stack
+
+    @property
+    def padded_bytes(self) -> int:
+        size = math.prod(self.shape) * (1 if self.is_packed else 4)
+        return size + -size % ALIGNMENT
 
 
 @dataclass(frozen=True)
 class PackedLayout:
-    shapes: dict[str, tuple[int, ...]]
-    precisions: dict[str, Precision]  # of the matrices; the other arrays are float32
+    slots: list[_Slot]
+    places: dict[str, list[list[tuple[int, int]]]]  # of the mixed stacks
 
     @property
     def size(self) -> int:
-        return sum(self._padded_bytes(name) for name in self.shapes)
+        return sum(slot.padded_bytes for slot in self.slots)
 
     @property
-    def precision(self) -> Precision:
-        """The precision of most of the layers' weights."""
-        blocks: Counter[Precision] = Counter()
-        for name, precision in self.precisions.items():
-            if name not in (*TABLES, "screen"):
-                blocks[precision] += math.prod(self.shapes[name][:-1])
-        return blocks.most_common(1)[0][0]
+    def types(self) -> set[WeightType]:
+        return {type_of(slot) for slot in self.slots if slot.is_packed}
 
-    def arrays(self, buffer: np.ndarray) -> dict[str, np.ndarray]:
+    @property
+    def layer_weights(self) -> Counter[WeightType]:
+        weights: Counter[WeightType] = Counter()
+        for slot in self.slots:
+            if slot.is_packed and slot.name not in (*TABLES, "screen"):
+                weights[type_of(slot)] += (
+                    math.prod(slot.shape[:-1]) * PANEL_ROWS * stored_columns(type_of(slot))
+                )
+        return weights
+
+    @property
+    def precision(self) -> WeightType:
+        """The type of most of the layers' weights."""
+        return self.layer_weights.most_common(1)[0][0]
+
+    def step_bytes(self, head: str) -> int:
+        """What a step reads: the layers, and the table of that name or else its screen."""
+        unread = set(TABLES) - ({head} if all(slot.name != "screen" for slot in self.slots) else set())
+        return sum(slot.padded_bytes for slot in self.slots if slot.name not in unread)
+
+    def arrays(self, buffer: np.ndarray) -> Arrays:
         """Views of `size` bytes."""
-        arrays, offset = {}, 0
-        for name, shape in self.shapes.items():
-            arrays[name] = np.ndarray(shape, self._dtype(name), buffer, offset)
-            offset += self._padded_bytes(name)
+        arrays: Arrays = {}
+        mixed: dict[str, dict[int, list[np.ndarray]]] = {name: {} for name in self.places}
+        offset = 0
+        for slot in self.slots:
+            arrays[slot.name] = np.ndarray(
+                slot.shape, np.uint8 if slot.is_packed else np.float32, buffer, offset
+            )
+            if slot.part is not None:
+                mixed[slot.name].setdefault(slot.part, []).append(arrays[slot.name])
+            offset += slot.padded_bytes
+        for name, parts in mixed.items():
+            arrays[name] = MixedStack(
+                tuple(map(tuple, parts.values())), np.array(self.places[name], np.int32)
+            )
         return arrays
-
-    def _dtype(self, name: str) -> np.dtype:
-        return np.dtype(np.uint8 if name in self.precisions else np.float32)
-
-    def _padded_bytes(self, name: str) -> int:
-        size = math.prod(self.shapes[name]) * self._dtype(name).itemsize
-        return size + -size % ALIGNMENT
 
 
 def packed_bytes(checkpoint: Checkpoint, precision: Precision | Literal["auto"]) -> int:
@@ -59,45 +102,72 @@ def packed_bytes(checkpoint: Checkpoint, precision: Precision | Literal["auto"])
     return plan_layout(checkpoint, precision).size
 
 
-def plan_layout(checkpoint: Checkpoint, precision: Precision | Literal["auto"]) -> PackedLayout:
-    if precision != "auto" and precision not in BLOCK_BYTES:
+def plan_layout(
+    checkpoint: Checkpoint, precision: Precision | Literal["auto"], uniform: bool = False
+) -> PackedLayout:
+    """With `uniform`, even "auto" gives each stack one of the `PRECISIONS`."""
+    if precision not in ("auto", *PRECISIONS):
         raise ModelError(f"There is no precision {precision!r}. Choose auto, bf16, q8 or q4.")
-    stacks, head = checkpoint.architecture.stacks, checkpoint.architecture.head
+    config, stacks = checkpoint.config, checkpoint.architecture.stacks
     matrices = {name: stack for name, stack in stacks.items() if stack.weight.is_matrix}
-    types = {name: _stored_types(checkpoint, stack) for name, stack in matrices.items()}
-    layer_types = {type for name in types if name not in TABLES for type in types[name]}
-    shapes: dict[str, tuple[int, ...]] = {}
-    precisions: dict[str, Precision] = {}
+    stored = {name: _stored_types(checkpoint, stack) for name, stack in matrices.items()}
+    in_layers = {type for name in stored if name not in TABLES for part in stored[name] for type in part}
+    kept = KEPT_TYPES if precision == "auto" and not uniform else {}
+    layout = PackedLayout([], {})
     for name, (weight, layers) in matrices.items():
-        precisions[name] = _choose_precision(precision, types[name], name in TABLES, layer_types)
-        shapes[name] = (len(layers), *packed_shape(weight.shape[0], weight.shape[1], precisions[name]))
-    if precisions[head] == "q8":
-        precisions["screen"], shapes["screen"] = "q4", (*shapes[head][:-1], BLOCK_BYTES["q4"])
-    shapes |= {
-        name: (len(layers), *weight.shape)
-        for name, (weight, layers) in stacks.items()
-        if name not in matrices
-    }
-    return PackedLayout(shapes, precisions)
+        common = _choose_precision(precision, set(chain(*stored[name])), name in TABLES, in_layers)
+        types = [[kept.get(type, common) for type in part] for part in stored[name]]
+        first, *others = set(chain(*types)) or {common}
+        if others:
+            _add_mixed(layout, name, weight, types)
+        else:
+            layout.slots.append(
+                _Slot(name, (len(layers), *packed_shape(weight.shape[0], weight.shape[1], first)))
+            )
+    head = next(slot for slot in layout.slots if slot.name == checkpoint.architecture.head)
+    if type_of(head) == "q8" or (
+        type_of(head) == "q6_k" and head.padded_bytes > SCREENED_SHARE * layout.size
+    ):
+        layout.slots.append(_Slot("screen", (1, *packed_shape(config.vocab_size, config.width, "q4"))))
+    for name, (weight, layers) in stacks.items():
+        if not weight.is_matrix:
+            layout.slots.append(_Slot(name, (len(layers), *weight.shape), is_packed=False))
+    return layout
 
 
-def part_panels(weight: Weight, matrix: np.ndarray) -> dict[str, np.ndarray]:
-    """The panels of one layer's packed matrix that hold each of its parts."""
+def part_panels(weight: Weight, stack: np.ndarray | MixedStack, index: int) -> dict[str, np.ndarray]:
+    """The panels that hold each part of one matrix of a stack."""
+    if isinstance(stack, MixedStack):
+        places = zip(weight.parts, stack.places[index], strict=True)
+        return {role: stack.stacks[which][at] for role, (which, at) in places}
     if weight.interleaved:
-        return {role: matrix[turn :: len(weight.parts)] for turn, role in enumerate(weight.parts)}
+        return {role: stack[index, turn :: len(weight.parts)] for turn, role in enumerate(weight.parts)}
     ends = np.cumsum([rows // PANEL_ROWS for rows, _ in weight.parts.values()])
-    return dict(zip(weight.parts, np.split(matrix, ends[:-1]), strict=True))
+    return dict(zip(weight.parts, np.split(stack[index], ends[:-1]), strict=True))
 
 
-def _stored_types(checkpoint: Checkpoint, stack: Stack) -> set[str]:
+def _add_mixed(layout: PackedLayout, name: str, weight: Weight, types: list[list[WeightType]]) -> None:
+    """`types` is by part and then by layer."""
+    own: list[tuple[int, WeightType]] = []
+    for part, ((rows, columns), by_layer) in enumerate(zip(weight.parts.values(), types, strict=True)):
+        for type, count in Counter(by_layer).items():
+            own.append((part, type))
+            layout.slots.append(_Slot(name, (count, *packed_shape(rows, columns, type)), part=part))
+    layout.places[name] = [
+        [(own.index((part, each[layer])), each[:layer].count(each[layer])) for part, each in enumerate(types)]
+        for layer in range(len(types[0]))
+    ]
+
+
+def _stored_types(checkpoint: Checkpoint, stack: Stack) -> list[list[str]]:
     roles = stack.weight.parts if checkpoint.tensors else ()
-    return {checkpoint.tensors[role][layer].type for role in roles for layer in stack.layers}
+    return [[checkpoint.tensors[role][layer].type for layer in stack.layers] for role in roles]
 
 
 def _choose_precision(
     asked: Precision | Literal["auto"], types: set[str], is_table: bool, layer_types: set[str]
 ) -> Precision:
-    """For a stack that is stored in these `types`."""
+    """For what is not kept as it is stored, in a stack that is stored in these `types`."""
     if asked == "q4" and is_table and types != {"Q4_0"}:
         return "q8"  # rounding the output head to four bits costs more than rounding the layers
     if asked != "auto":

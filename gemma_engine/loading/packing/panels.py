@@ -9,6 +9,7 @@ With r the row in the panel and k the column in the block, the B bytes are
           with the low nibble for k % 8 < 4 and the high one for the rest
 
 So each row of a panel is one 32-bit lane of a vector, and packing is a transposition of 32-bit words.
+GGUF's K-quants and Q5_0 are transposed in the same way, bits unchanged: `pack_blocks`.
 """
 
 from collections.abc import Iterator
@@ -16,11 +17,17 @@ from collections.abc import Iterator
 import numpy as np
 from ml_dtypes import bfloat16
 
-from gemma_engine.kernels.layout import BLOCK_COLUMNS, PANEL_ROWS
+from gemma_engine.kernels.layout import (
+    BLOCK_BYTES,
+    BLOCK_COLUMNS,
+    PANEL_ROWS,
+    half_fields,
+    stored_columns,
+    type_of,
+)
 from gemma_engine.loading.formats.tensors import Blocks
-from gemma_engine.types import Precision
+from gemma_engine.types import Precision, WeightType
 
-BLOCK_BYTES: dict[Precision, int] = {"bf16": 1024, "q8": 544, "q4": 288}
 SCALE_BYTES = 2 * PANEL_ROWS
 
 _CHUNK_WEIGHTS = 1 << 18  # a chunk's float32 temporaries stay in the processor's cache
@@ -28,13 +35,13 @@ _ALMOST_HALF = np.nextafter(np.float32(0.5), np.float32(0))  # adding 0.5 would 
 _SCREEN_LEVELS = (7.0, 7.5, 8.0, 8.6)  # where a block's largest weight may land, in steps of its scale
 
 
-def packed_shape(rows: int, columns: int, precision: Precision) -> tuple[int, int, int]:
-    return -(-rows // PANEL_ROWS), columns // BLOCK_COLUMNS, BLOCK_BYTES[precision]
+def packed_shape(rows: int, columns: int, type: WeightType) -> tuple[int, int, int]:
+    return -(-rows // PANEL_ROWS), columns // stored_columns(type), BLOCK_BYTES[type]
 
 
 def chunks(panels: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     """Cut a packed matrix into small runs of panels, each with the rows that it holds."""
-    step = max(1, _CHUNK_WEIGHTS // (panels.shape[1] * PANEL_ROWS * BLOCK_COLUMNS))
+    step = max(1, _CHUNK_WEIGHTS // (panels.shape[1] * PANEL_ROWS * stored_columns(type_of(panels))))
     for first in range(0, len(panels), step):
         run = panels[first : first + step]
         yield slice(first * PANEL_ROWS, (first + len(run)) * PANEL_ROWS), run
@@ -76,6 +83,25 @@ def pack_rows(rows: np.ndarray | Blocks, precision: Precision, panels: np.ndarra
     scales_of(panels)[...] = rows.scales.reshape(len(panels), PANEL_ROWS, -1).swapaxes(1, 2)
 
 
+def pack_blocks(stored: np.ndarray, panels: np.ndarray) -> None:
+    """Write rows of GGUF's own blocks into panels of the same type: Q5_0 or a K-quant."""
+    type = type_of(panels)
+    blocks, size = stored.reshape(len(stored), panels.shape[1], -1), 2 * half_fields(type)
+    halves, rest = (
+        (blocks[..., -2:], blocks[..., :-2]) if type == "q6_k" else np.split(blocks, [size], axis=-1)
+    )
+    if type == "q5_0":  # its fifth bits are in the order of the columns, and go to the bytes of their nibbles
+        fifth = np.unpackbits(rest[..., :4], axis=-1, bitorder="little").reshape(*rest.shape[:2], 8, 4)
+        rest = np.concatenate(
+            [rest[..., 4:], np.packbits(fifth, axis=2, bitorder="little")[:, :, 0]], axis=-1
+        )
+    _interleave(np.ascontiguousarray(rest), panels[..., : -size * PANEL_ROWS])
+    fields = (
+        np.ascontiguousarray(halves).view(np.float16).reshape(len(panels), PANEL_ROWS, panels.shape[1], -1)
+    )
+    scales_of(panels)[...] = fields.transpose(0, 2, 3, 1).reshape(*panels.shape[:2], -1)
+
+
 def pack_screen(q8_panels: np.ndarray, q4_panels: np.ndarray) -> None:
     """Write a 4-bit copy of q8 panels, taking for each block the best of a few least-squares scales."""
     count, blocks, _ = q8_panels.shape
@@ -102,12 +128,12 @@ def pack_screen(q8_panels: np.ndarray, q4_panels: np.ndarray) -> None:
 
 
 def scales_of(panels: np.ndarray) -> np.ndarray:
-    """A view of the scales of q8 or q4 panels: float16 [panels, in / 32, 16]."""
-    return panels[..., -SCALE_BYTES:].view(np.float16)
+    """A view of the scales of quantised panels: float16 [panels, blocks, 16 for each field]."""
+    return panels[..., -SCALE_BYTES * half_fields(type_of(panels)) :].view(np.float16)
 
 
-def is_finite(panels: np.ndarray, precision: Precision) -> bool:
-    if precision == "bf16":
+def is_finite(panels: np.ndarray) -> bool:
+    if type_of(panels) == "bf16":
         return bool((panels.view(np.uint16) & 0x7FFF).max() < 0x7F80)
     return bool(np.isfinite(scales_of(panels)).all())
 

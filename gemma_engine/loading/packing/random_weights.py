@@ -4,29 +4,28 @@ import zlib
 
 import numpy as np
 
-from gemma_engine.kernels.layout import BLOCK_COLUMNS
-from gemma_engine.loading.packing.layout import PackedLayout
+from gemma_engine.kernels.layout import BLOCK_COLUMNS, type_of
 from gemma_engine.loading.packing.panels import chunks, scales_of
-from gemma_engine.types import Precision
+from gemma_engine.types import WeightType
 
-_VALUE_RMS: dict[Precision, float] = {"q8": 73.9, "q4": 4.64}  # of uniformly random bytes and nibbles
+_VALUE_RMS: dict[WeightType, float] = {"q8": 73.9, "q4": 4.64}  # of uniformly random bytes and nibbles
 _MANTISSA_RMS = 1.53  # of a uniformly random number from 1 to 2
 
 
-def fill_random(layout: PackedLayout, arrays: dict[str, np.ndarray]) -> None:
+def fill_random(arrays: dict[str, np.ndarray]) -> None:
     """Write all but the screen, from random bits. Every matrix roughly keeps the variance of its input."""
     for name, array in arrays.items():
-        if name not in layout.precisions:
+        if array.dtype != np.uint8:
             array[...] = 1
         elif name != "screen":
             bits = np.random.SFC64(zlib.crc32(name.encode()))
             for _, panels in chunks(array.reshape(-1, *array.shape[2:])):
                 words = panels.view(np.uint64)
                 words[...] = bits.random_raw(words.shape)
-                _set_magnitudes(panels, layout.precisions[name])
+                _set_magnitudes(panels, type_of(array))
 
 
-def _set_magnitudes(panels: np.ndarray, precision: Precision) -> None:
+def _set_magnitudes(panels: np.ndarray, precision: WeightType) -> None:
     """Overwrite the bits that decide a weight's magnitude."""
     rms = (panels.shape[1] * BLOCK_COLUMNS) ** -0.5
     if precision == "bf16":

@@ -7,18 +7,19 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
 from gemma_engine.errors import ModelError
+from gemma_engine.kernels.layout import BLOCK_BYTES, PANEL_ROWS, type_of
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.tensors import Tensor
-from gemma_engine.loading.packing.layout import LAYOUT_VERSION, PackedLayout, part_panels, plan_layout
-from gemma_engine.loading.packing.panels import chunks, is_finite, pack_rows, pack_screen
+from gemma_engine.loading.packing.layout import LAYOUT_VERSION, Arrays, part_panels, plan_layout
+from gemma_engine.loading.packing.panels import chunks, is_finite, pack_blocks, pack_rows, pack_screen
 from gemma_engine.loading.packing.random_weights import fill_random
 from gemma_engine.loading.packing.weight_cache import checksum, load_cached
-from gemma_engine.types import Precision
+from gemma_engine.types import PRECISIONS, Precision, WeightType
 
 logger = logging.getLogger(__name__)
 
@@ -31,23 +32,28 @@ class Weights:
 
     There is one for each of `Architecture.stacks`. Vectors are float32 [layers, size], and gains include
     their offset. Matrices are stacks of what `panels` describes. `embedding` and an untied `head` are padded
-    with zero rows; `screen` is a q4 copy of a q8 output head.
+    with zero rows; `screen` is a q4 copy of the output head.
     """
 
-    arrays: dict[str, np.ndarray] = field(repr=False)
-    precision: Precision  # of the layers
+    arrays: Arrays = field(repr=False)
+    precision: WeightType  # of most of the layers
+    types: set[WeightType]
     digest: str  # of the packed bytes
 
 
 def load_weights(
-    checkpoint: Checkpoint, precision: Precision | Literal["auto"], numa_node: int = 0
+    checkpoint: Checkpoint,
+    precision: Precision | Literal["auto"],
+    numa_node: int = 0,
+    *,
+    uniform: bool = False,
 ) -> Weights:
     """Pack the weights, or map them from the cache, where each NUMA node has a copy of its own."""
-    layout = plan_layout(checkpoint, precision)
+    layout = plan_layout(checkpoint, precision, uniform)
 
     def fill(buffer: np.ndarray) -> None:
         logger.info("Packing %s at %s (%.2f GiB)", checkpoint.source, layout.precision, layout.size / 2**30)
-        _fill(checkpoint, layout, layout.arrays(buffer))
+        _fill(checkpoint, layout.arrays(buffer))
 
     cached = None
     if checkpoint.tensors:
@@ -60,7 +66,7 @@ def load_weights(
         fill(buffer)
         buffer.flags.writeable = False
         digest = checksum(buffer)
-    return Weights(layout.arrays(buffer), layout.precision, digest.hex())
+    return Weights(layout.arrays(buffer), layout.precision, layout.types, digest.hex())
 
 
 def _allocate(size: int) -> np.ndarray:
@@ -76,30 +82,41 @@ def _allocate(size: int) -> np.ndarray:
     return np.frombuffer(memory, np.uint8)
 
 
-def _fill(checkpoint: Checkpoint, layout: PackedLayout, arrays: dict[str, np.ndarray]) -> None:
+def _fill(checkpoint: Checkpoint, arrays: Arrays) -> None:
     if checkpoint.tensors:
-        _fill_from_tensors(checkpoint, layout, arrays)
-        _check_unchanged(checkpoint)
+        _fill_from_tensors(checkpoint, arrays)
     else:
-        fill_random(layout, arrays)
+        fill_random(arrays)
     if "screen" in arrays:
-        head, screen = arrays[checkpoint.architecture.head][0], arrays["screen"][0]
-        _in_threads(
-            pack_screen, ((q8, q4) for (_, q8), (_, q4) in zip(chunks(head), chunks(screen), strict=True))
-        )
+        _fill_screen(checkpoint, arrays[checkpoint.architecture.head][0], arrays["screen"][0])
+    _check_unchanged(checkpoint)
 
 
-def _fill_from_tensors(checkpoint: Checkpoint, layout: PackedLayout, arrays: dict[str, np.ndarray]) -> None:
+def _fill_from_tensors(checkpoint: Checkpoint, arrays: Arrays) -> None:
     # The tables come first: a format that must hold one whole does so while the rest takes no memory yet.
     for name, (weight, layers) in checkpoint.architecture.stacks.items():
-        for layer, array in zip(layers, arrays[name], strict=True):
+        for index, layer in enumerate(layers):
             parts = {role: checkpoint.tensors[role][layer] for role in weight.parts}
             if weight.is_matrix:
-                for role, panels in part_panels(weight, array).items():
-                    _pack(parts[role], weight.parts[role][0], layout.precisions[name], panels)
+                for role, matrix in part_panels(weight, arrays[name], index).items():
+                    _in_threads(_packer(parts[role], weight.parts[role][0]), chunks(matrix))
             else:
-                array[...] = np.concatenate([_finite_vector(tensor) for tensor in parts.values()])
-                array += checkpoint.gain_offset if weight.is_gain else 0
+                vector = np.concatenate([_finite_vector(tensor) for tensor in parts.values()])
+                arrays[name][index] = vector + (checkpoint.gain_offset if weight.is_gain else 0)
+
+
+def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -> None:
+    """It is made from q8 panels, which for any other head are packed for the purpose."""
+    name, size = checkpoint.architecture.head, checkpoint.config.vocab_size
+    pack = None if type_of(head) == "q8" else _packer(checkpoint.tensors[name][0], size)
+
+    def fill(rows: slice, panels: np.ndarray) -> None:
+        q8 = head[rows.start // PANEL_ROWS : rows.stop // PANEL_ROWS]
+        if pack:
+            pack(rows, q8 := np.empty((*panels.shape[:2], BLOCK_BYTES["q8"]), np.uint8))
+        pack_screen(q8, panels)
+
+    _in_threads(fill, chunks(screen))
 
 
 def _finite_vector(tensor: Tensor) -> np.ndarray:
@@ -108,18 +125,22 @@ def _finite_vector(tensor: Tensor) -> np.ndarray:
     return vector
 
 
-def _pack(tensor: Tensor, row_count: int, precision: Precision, matrix: np.ndarray) -> None:
+def _packer(tensor: Tensor, row_count: int) -> Callable[[slice, np.ndarray], None]:
+    """A function that packs some of the tensor's rows into the panels that it is given."""
     read = tensor.open()
 
-    def pack_chunk(rows: slice, panels: np.ndarray) -> None:
-        stored = read(slice(rows.start, min(rows.stop, row_count)))
+    def pack(rows: slice, panels: np.ndarray) -> None:
+        stored, type = read(slice(rows.start, min(rows.stop, row_count))), type_of(panels)
         if rows.stop > row_count:  # zero bytes are zero weights in every type
             stored = np.pad(stored, ((0, rows.stop - row_count), (0, 0)))
-        pack_rows(tensor.decode(stored), precision, panels)
-        if not is_finite(panels, precision):
+        if type in PRECISIONS:
+            pack_rows(tensor.decode(stored), cast(Precision, type), panels)
+        else:
+            pack_blocks(stored, panels)
+        if not is_finite(panels):
             raise _not_finite(tensor)
 
-    _in_threads(pack_chunk, chunks(matrix))
+    return pack
 
 
 def _in_threads(function: Callable[..., None], calls: Iterable[tuple]) -> None:

@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
-from gemma_engine import Engine, speculation
+from gemma_engine import Engine, kernels
+from gemma_engine.speculation import prompt_lookup
 from gemma_engine.types import Request, Sampling
 from tests.gemma_engine.running import GREEDY, answer, drain, run
 
@@ -69,8 +71,8 @@ def test_one_at_a_time_with_prefix_hits(load, alone):
 def test_with_drafts_that_are_accepted_and_drafts_that_are_not(load, monkeypatch):
     """Two favoured tokens make a reply that often repeats itself, and often seems about to."""
     request = Request("a", (2, 3), 120, Sampling(5.0), logprobs=2, logit_bias=((7, 100), (9, 96)))
-    engine, events, drafts, draft = load(), [], [], speculation.draft
-    monkeypatch.setattr(speculation, "draft", lambda *a: drafts.extend(found := draft(*a)) or found)
+    engine, events, drafts, draft = load(), [], [], prompt_lookup.look_up
+    monkeypatch.setattr(prompt_lookup, "look_up", lambda *a: drafts.extend(found := draft(*a)) or found)
     engine.add(request)
     while engine.busy:
         events += engine.step()
@@ -100,6 +102,19 @@ def test_beside_aborted_requests(load, alone):
     replies = drain(engine)
     assert [answer(replies.pop(request.id)) for request in REQUESTS] == alone
     assert not replies
+
+
+def test_every_vector_variant_gives_the_same_bits_and_fingerprint(k_quant_model, monkeypatch):
+    """On 1 to 128 threads. AMX differs only in bf16, which this model has none of."""
+    variants, results = kernels.runnable_variants()[:-1], []
+    if not variants:
+        pytest.skip("this CPU has only the portable kernels")
+    for variant, threads in zip([variants[0], *variants], cycle([1, 128, 5]), strict=False):
+        monkeypatch.setenv(kernels.VARIANT_VARIABLE, variant)
+        engine = Engine.load(k_quant_model, threads=threads, max_batch=8)
+        assert engine.card.kernels == variant
+        results.append((engine.card.fingerprint, [answer(reply) for reply in run(engine, *REQUESTS[:6])]))
+    assert results == results[:1] * len(results)
 
 
 def test_real_gemma_in_a_crowd_and_past_its_window(test_models):

@@ -58,7 +58,8 @@ def test_right_drafts_save_steps_and_wrong_ones_change_nothing(engine, monkeypat
     request = Request("a", (2, 9, 8), 25, seed=3, ignore_eos=True)
     whole = [*request.prompt, *run(engine, request)[0].tokens]
     monkeypatch.setattr(
-        "gemma_engine.speculation.draft", lambda tokens, limit: [*whole[len(tokens) :][:2], 0, 0][:limit]
+        "gemma_engine.speculation.prompt_lookup.look_up",
+        lambda tokens, limit: [*whole[len(tokens) :][:2], 0, 0][:limit],
     )
     engine.add(request)
     steps = [engine.step()[0].tokens for _ in range(9)]

@@ -9,7 +9,7 @@ from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.scheduler import Scheduler
 from gemma_engine.core.sequence import Sequence, Surcharge
 from gemma_engine.kernels.layout import PAGE_TOKENS
-from gemma_engine.types import CacheSpec, SequenceId
+from gemma_engine.types import CacheSpec, EngineOptions, SequenceId
 
 
 def next_token(tokens):
@@ -29,7 +29,8 @@ class Simulation:
         sizes = {0: global_pages} | (windows or {})
         self.groups = [GroupLayout(CacheSpec(1, 32, window), 1, pages) for window, pages in sizes.items()]
         self.cache = CacheManager(
-            CacheLayout(global_pages * PAGE_TOKENS, tuple(self.groups)), step_tokens, True
+            CacheLayout(global_pages * PAGE_TOKENS, tuple(self.groups)),
+            EngineOptions(step_tokens=step_tokens),
         )
         self.scheduler = Scheduler(self.cache, max_batch, step_tokens)
         self.slots, self.computed_tokens = [{} for _ in sizes], 0

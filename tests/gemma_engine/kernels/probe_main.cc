@@ -1,13 +1,14 @@
-// Writes the probe's results to standard output, for builds that Python cannot load.
+// Writes the probe's results to standard output, for builds that Python cannot load: probe BF16 THREADS
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 
 extern "C" void gemma_set_threads(int count);
-extern "C" const float* gemma_probe(int64_t* count);
+extern "C" const float* gemma_probe(bool bf16, int64_t* count);
 
-int main() {
-  gemma_set_threads(3);
+int main(int, char** arguments) {
+  gemma_set_threads(std::atoi(arguments[2]));
   int64_t count;
-  const float* results = gemma_probe(&count);
+  const float* results = gemma_probe(std::atoi(arguments[1]), &count);
   std::fwrite(results, sizeof(float), count, stdout);
 }

@@ -14,54 +14,86 @@ from gemma_engine import kernels
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "gemma_engine" / "kernels"
+OPTIONS = "-std=c++17 -O1 -pthread -ffp-contract=off -fno-strict-aliasing -Wno-psabi"
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
-def run_probe(folder, variant, flags, compiler="g++", emulator=()):
-    for tool in (compiler, *emulator):
+def build_probe(folder, variant, flags, compiler="g++", emulator=()):
+    """Gives a function that runs it."""
+    for tool in (compiler, *emulator[:1]):
         if not shutil.which(tool):
             pytest.skip(f"{tool} is not installed")
     sources = [path for path in SOURCES.glob("*.cc") if path.name not in ("ffi.cc", "limits.cc")]
-    options = [
-        "-std=c++17",
-        "-O1",
-        "-pthread",
-        "-ffp-contract=off",
-        "-fno-strict-aliasing",
-        "-Wno-psabi",
-        *flags,
-    ]
-    header = f'-DGEMMA_ISA_HEADER="isa/{variant}.h"'
-    subprocess.run(
-        [compiler, *options, header, *sources, HERE / "probe_main.cc", "-o", folder / "probe"], check=True
-    )
-    return np.frombuffer(subprocess.check_output([*emulator, folder / "probe"], timeout=120), np.float32)
+    command = [compiler, *OPTIONS.split(), *flags, f'-DGEMMA_ISA_HEADER="isa/{variant}.h"']
+    halves = [HERE / "probe_main.cc", *sorted(sources)[::2]], sorted(sources)[1::2]
+    for compiling in [subprocess.Popen([*command, "-c", *half], cwd=folder) for half in halves]:
+        assert compiling.wait() == 0
+    subprocess.run([*command, *folder.glob("*.o"), "-o", folder / "probe"], check=True)
+
+    def run(bf16, threads=3):
+        command = [*emulator, folder / "probe", str(int(bf16)), str(threads)]
+        return np.frombuffer(subprocess.check_output(command, timeout=120), np.float32)
+
+    return run
 
 
-def test_neon_under_qemu(tmp_path):
-    flags = ["-static", "-march=armv8.2-a+dotprod"]
-    results = run_probe(tmp_path, "neon", flags, "aarch64-linux-gnu-g++", ["qemu-aarch64"])
-    assert kernels.agrees_with_portable(results)
+def assert_same_bits(results, bf16):
+    """As the slowest vector kernels of this CPU give, if it has any."""
+    assert kernels.agrees_with_portable(results, bf16)
+    for variant in kernels.runnable_variants()[-2:-1]:
+        assert results.tobytes() == kernels.run_probe(variant, bf16).tobytes()
+
+
+@pytest.mark.parametrize(("variant", "features"), [("neon", "+dotprod"), ("i8mm", "+dotprod+i8mm")])
+def test_arm_under_qemu(tmp_path, variant, features):
+    flags = ["-static", f"-march=armv8.2-a{features}"]
+    run = build_probe(tmp_path, variant, flags, "aarch64-linux-gnu-g++", ["qemu-aarch64", "-cpu", "max"])
+    for bf16 in (False, True):
+        assert_same_bits(run(bf16), bf16)
 
 
 @pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="SIMDe is not installed")
-def test_avx512_on_emulated_intrinsics(tmp_path):
-    assert kernels.agrees_with_portable(run_probe(tmp_path, "avx512", [f"-I{HERE / 'emulated'}"]))
+@pytest.mark.parametrize("variant", ["avx512bw", "avx512", "amx"])
+def test_x86_on_emulated_intrinsics(tmp_path, variant):
+    if variant in kernels.runnable_variants() and "GEMMA_SERVE_TEST_EMULATE_ALL" not in os.environ:
+        pytest.skip("this CPU runs it")
+    run = build_probe(tmp_path, variant, [f"-I{HERE / 'emulated'}"])
+    assert_same_bits(run(False), False)
+    assert kernels.agrees_with_portable(run(True), True)
+    if variant != "amx":
+        assert_same_bits(run(True), True)
+
+
+def test_the_pool_has_no_race_and_no_thread_count_changes_a_bit(tmp_path):
+    # Without randomised addresses, which the sanitizer cannot cope with on newer kernels.
+    run = build_probe(tmp_path, "portable", ["-fsanitize=thread", "-Wno-tsan"], emulator=["setarch", "-R"])
+    for threads in (2, 11, 128):
+        assert run(False, threads).tobytes() == kernels.run_probe("portable", False).tobytes()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cmake"), reason="needs x86 and CMake")
+def test_a_compiler_without_amx_builds_the_rest(tmp_path):
+    compiler = tmp_path / "old-g++"
+    compiler.write_text('#!/bin/sh\ncase "$*" in *-mamx*) exit 1;; esac\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    defines = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_COMPILER={compiler}"]
+    subprocess.run(["cmake", "-S", SOURCES, "-B", tmp_path, *defines], check=True)
+    targets = {path.stem for path in tmp_path.glob("CMakeFiles/*.dir")}
+    assert targets == {"common", "portable", "avx2", "avx512bw", "avx512"}
 
 
 @pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cmake"), reason="needs Linux and CMake")
 def test_the_kernel_tests_run_clean_under_the_sanitizers(tmp_path):
     defines = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_FLAGS=-O1 {SANITIZERS}"]
     subprocess.run(["cmake", "-S", SOURCES, "-B", tmp_path, "-DCMAKE_CXX_COMPILER=g++", *defines], check=True)
-    subprocess.run(
-        ["cmake", "--build", tmp_path, "-j2", "--target", *kernels.runnable_variants()], check=True
-    )
+    variants = {kernels.runnable_variants()[0], "portable"}  # the others differ only in their tiles
+    subprocess.run(["cmake", "--build", tmp_path, "-j2", "--target", *variants], check=True)
 
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the second lets the first intercept exceptions
     ]
-    tests = [str(HERE.parent / "ops" / "test_ops.py"), str(HERE / "test_selection.py")]
+    tests = [str(HERE.parent / "ops" / "test_ops.py"), str(HERE.parent / "sampling" / "test_sampling.py")]
     program = (
         f"import sys, pytest; from gemma_engine import kernels; kernels.__path__ = [{str(tmp_path)!r}];"
         f"sys.exit(pytest.main(['-qs', *{tests!r}]))"

@@ -1,5 +1,6 @@
 """Each kernel against its reference op, for every instruction set that this CPU has."""
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +8,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemma_engine.kernels import runnable_variants
-from gemma_engine.loading.packing.panels import pack_matrix
+from gemma_engine.loading.packing.panels import pack_blocks, pack_matrix, packed_shape
 from gemma_engine.ops import Batch, Captures, Edits, PagedCache
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.types import LayerSpec, Rope
+from tests.k_quants import KINDS, random_blocks
 
 reference = ReferenceOps()
 precisions = pytest.mark.parametrize("precision", ["bf16", "q8", "q4"])
@@ -48,6 +50,33 @@ def test_linear_gives_the_same_bits_for_any_number_of_rows(native, precision):
     assert_allclose(whole, reference.linear(x, weights, 1, 260), atol=1e-5)
     for rows in (*range(14), 129):
         assert_array_equal(np.asarray(native.linear(x, weights, 1, rows))[:rows], np.asarray(whole)[:rows])
+
+
+def packed(kind, blocks, columns):
+    panels = np.empty(packed_shape(len(blocks), columns, kind.name.lower()), np.uint8)
+    pack_blocks(blocks, panels)
+    return panels[None]
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_k_quants_are_the_weights_that_gguf_reads(native, kind):
+    blocks, x = random_blocks(kind, 80, 768), on_the_int8_grid(normal(70, 768))
+    weights, matrix = packed(kind, blocks, 768), gguf.dequantize(blocks, kind)
+    tokens = np.arange(80, dtype=np.int32)
+    for ops in (native, reference):
+        assert_allclose(ops.embed(weights, tokens, 80, scale=1.0), matrix, rtol=1e-6, atol=1e-8)
+        assert_allclose(ops.linear(x, weights, 0, 70), x @ matrix.T, atol=2e-5)
+    whole = np.asarray(native.linear(x, weights, 0, 70))
+    for rows in (1, 2, 5, 17):
+        assert_array_equal(np.asarray(native.linear(x, weights, 0, rows))[:rows], whole[:rows])
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_the_largest_k_quant_values_do_not_saturate(native, kind):
+    blocks = np.full_like(random_blocks(kind, 16, 256), 0xFF)
+    blocks.view(np.float16).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1] // 2)[:, [0, 1, -1]] = 1
+    x = np.repeat(np.array([[127], [-127], [127], [-127], [127]], np.float32), 256, axis=1)
+    assert_array_equal(native.linear(x, packed(kind, blocks, 256), 0, 5), x @ gguf.dequantize(blocks, kind).T)
 
 
 @pytest.mark.parametrize(

@@ -1,31 +1,10 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from gemma_engine import Engine, RequestError
-from gemma_engine.sampling import adjustments
 from gemma_engine.types import Penalties, Request
 from tests.gemma_engine.running import GREEDY, run
-
-
-@pytest.mark.parametrize(
-    ("fields", "expected"),
-    [
-        ({}, [4, -4, 2, 1]),
-        ({"logit_bias": ((3, 5.0), (0, -1.0))}, [3, -4, 2, 6]),
-        ({"penalties": Penalties(presence=0.5)}, [4, -4.5, 1.5, 1]),
-        ({"penalties": Penalties(frequency=0.5)}, [4, -4.5, 1, 1]),
-        ({"penalties": Penalties(repetition=2)}, [2, -8, 1, 1]),
-        ({"min_tokens": 4}, [4, -4, 2, -np.inf]),
-        ({"min_tokens": 3}, [4, -4, 2, 1]),
-    ],
-)
-def test_after_the_prompt_0_and_the_reply_2_1_2(fields, expected):
-    logits = np.array([4, -4, 2, 1], np.float32)
-    for adjust in adjustments(Request("a", (0,), 9, **fields), stop_tokens=[3]):
-        adjust(logits, np.array([0, 2, 1, 2]))
-    assert logits.tolist() == expected
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,5 @@
-// Stands in for the compiler's header, so that the AVX-512 kernels' logic can run on a CPU without it.
+// Stands in for the compiler's header, so that the AVX-512 and AMX kernels' logic can run on a CPU without
+// them.
 #pragma once
 
 #define SIMDE_NO_NATIVE
@@ -6,18 +7,32 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 
-// Older releases of SIMDe have these two only at half the width.
-#undef _mm512_cvtph_ps
-#undef _mm512_cvtps_ph
+#include "amx.h"
 
-inline __m512 _mm512_cvtph_ps(__m256i halves) {
+// Older releases of SIMDe lack the first two, and round twice in the third.
+#undef _mm512_maskz_cvtph_ps
+#undef _mm512_maskz_cvtps_ph
+#undef _mm512_fmadd_ps
+
+inline __m512 _mm512_maskz_cvtph_ps(int, __m256i halves) {
   __m512 floats;
   for (int i = 0; i < 16; ++i) floats[i] = reinterpret_cast<_Float16*>(&halves)[i];
   return floats;
 }
 
-inline __m256i _mm512_cvtps_ph(__m512 floats, int) {
+inline __m256i _mm512_maskz_cvtps_ph(int, __m512 floats, int) {
   __m256i halves;
   for (int i = 0; i < 16; ++i) reinterpret_cast<_Float16*>(&halves)[i] = floats[i];
   return halves;
+}
+
+inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+// Called, not copied into each unrolled loop, which would take minutes to compile.
+#undef _mm512_dpbusd_epi32
+[[gnu::noinline]] inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  return simde_mm512_dpbusd_epi32(sums, a, b);
 }

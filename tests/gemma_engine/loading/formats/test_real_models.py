@@ -46,13 +46,13 @@ def test_every_form_describes_the_same_model(form):
 
 
 def test_every_form_holds_the_same_weights():
-    def load(form):
-        return load_weights(open_form(form), "auto")
+    def load(form, precision="auto"):
+        return load_weights(open_form(form), precision)
 
     exact, q8, q4 = load("hf"), load("q8_0.gguf"), load("q4_0.gguf")
     assert (exact.precision, q8.precision, q4.precision) == ("bf16", "q8", "q4")
     assert load("orbax").digest == exact.digest
-    assert load("q4_k_m.gguf").digest == q8.digest  # the Q8_0 file was made from it by the gguf package
+    assert load("q4_k_m.gguf", "q8").digest == q8.digest  # the gguf package made the Q8_0 file from it
     for rounded, tolerance in ((q8, 0.01), (q4, 0.12)):
         for name, stack in exact.arrays.items():
             ours, theirs = rounded.arrays[name][-1], stack[-1]

@@ -147,10 +147,10 @@ def test_every_type_that_gguf_dequantises(tmp_path, kind):
     rows = blocks[: WIDTH * FFN // block_weights].reshape(WIDTH, -1)
     file = write_gguf(tmp_path / "m.gguf", raw={"blk.3.ffn_down.weight": (rows, kind)})
 
-    expected = gguf.quants.dequantize(rows, kind)
+    expected, precision = gguf.quants.dequantize(rows, kind), "auto" if kind == Quant.BF16 else "q8"
     if kind not in (Quant.BF16, Quant.Q8_0, Quant.Q4_0):
         expected = gguf.quants.dequantize(gguf.quants.quantize(expected, Quant.Q8_0), Quant.Q8_0)
-    np.testing.assert_array_equal(unpack(load(file).arrays["down"][3]), expected)
+    np.testing.assert_array_equal(unpack(load(file, precision).arrays["down"][3]), expected)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_every_type_that_gguf_dequantises(tmp_path, kind):
         ({"": Quant.F32}, "auto", "bf16", "bf16", "bf16"),
         ({"": Quant.F16}, "auto", "bf16", "bf16", "bf16"),
         ({"": Quant.F16}, "q4", "q4", "q4", "q8"),
-        ({"": Quant.Q5_0}, "auto", "q8", "q8", "q8"),
+        ({"": Quant.Q5_1}, "auto", "q8", "q8", "q8"),
         ({"": Quant.Q8_0}, "bf16", "bf16", "bf16", "bf16"),
         ({"": Quant.Q8_0}, "q4", "q4", "q4", "q8"),
         ({"": Quant.Q4_0}, "auto", "q4", "q4", "q4"),
@@ -167,7 +167,7 @@ def test_every_type_that_gguf_dequantises(tmp_path, kind):
         ({"": Quant.Q4_0}, "q8", "q8", "q8", "q8"),
         ({"blk": Quant.Q4_0, "": Quant.F16}, "auto", "q4", "q4", "q8"),
         ({"blk": Quant.Q4_0, "": Quant.BF16}, "auto", "q4", "q4", "bf16"),
-        ({"0.ffn_down": Quant.Q4_1, "": Quant.Q4_0}, "auto", "q4", "q8", "q4"),
+        ({"ffn_down": Quant.Q4_1, "": Quant.Q4_0}, "auto", "q4", "q8", "q4"),
     ],
 )
 def test_precision_is_chosen_per_stack(tmp_path, types, asked, layers, down, embedding):

@@ -1,0 +1,78 @@
+// The vectors of Arm, and the tile for NEON's dot products.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "common.h"
+
+namespace gemma::isa {
+
+constexpr int kLanes = 4, kTileSums = 4, kTileVecs = 1;
+using Floats = float __attribute__((vector_size(16)));
+using Words = int32_t __attribute__((vector_size(16)));
+
+GEMMA_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+GEMMA_INLINE Floats from_half(const uint16_t* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+GEMMA_INLINE void to_half(uint16_t* to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+
+// One block of kLanes outputs, as signed bytes.
+template <class Format>
+struct Quarter {
+  using Input = OffsetInput<Format>;
+  static constexpr int kGroupSteps = Format::kGroup / 4;
+
+  int8x16_t values[kSteps];
+  Floats scales[Input::kGroups], minimum;
+
+  GEMMA_INLINE Quarter(Format block, int lane) {
+    GEMMA_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      values[step] = int8x16_t(vsubq_u8(uint8x16_t(block.values(lane, step)), vdupq_n_u8(Format::kOffset)));
+    }
+    GEMMA_UNROLL
+    for (int group = 0; group < Input::kGroups; ++group) scales[group] = block.scale(lane, group);
+    if constexpr (Format::kHasMinimums) minimum = block.minimum(lane);
+  }
+
+  GEMMA_INLINE void add(int32x4_t dots, int group, const Input& x, float* sums) const {
+    Floats sum = fma(vcvtq_f32_s32(dots) * scales[group], x.scale - Floats{}, read<Floats>(sums));
+    if constexpr (Format::kHasMinimums) sum = fma(minimum, x.scaled_sum - Floats{}, sum);
+    write(sums, sum);
+  }
+
+  GEMMA_INLINE void multiply(const Input& x, float* sums) const {
+    GEMMA_UNROLL
+    for (int group = 0; group < Input::kGroups; ++group) {
+      int32x4_t dots = vdupq_n_s32(0);
+      GEMMA_UNROLL
+      for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; step += 4) {
+        const int8x16_t sixteen = vld1q_s8(x.values + 4 * step);
+        dots = vdotq_laneq_s32(dots, values[step], sixteen, 0);
+        dots = vdotq_laneq_s32(dots, values[step + 1], sixteen, 1);
+        dots = vdotq_laneq_s32(dots, values[step + 2], sixteen, 2);
+        dots = vdotq_laneq_s32(dots, values[step + 3], sixteen, 3);
+      }
+      add(dots, group, x, sums);
+    }
+  }
+};
+
+// A quarter of each panel at a time: their weights fill 16 of the 32 registers.
+template <class Format>
+struct DotTile {
+  using Input = OffsetInput<Format>;
+
+  GEMMA_INLINE void accumulate(Format a, Format b, const Input* x, int rows, float* sums) const {
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      const Quarter<Format> first(a, lane), second(b, lane);
+      for (int row = 0; row < rows; ++row) {
+        first.multiply(x[row], sums + row * kPairSums + lane);
+        second.multiply(x[row], sums + row * kPairSums + kPanel + lane);
+      }
+    }
+  }
+};
+
+}  // namespace gemma::isa

@@ -1,0 +1,26 @@
+// The vectors of AVX-512. One register holds a whole panel.
+#pragma once
+
+#include <immintrin.h>
+
+#include "common.h"
+
+namespace gemma::isa {
+
+constexpr int kLanes = 16, kTileSums = 24, kTileVecs = 4;
+using Floats = float __attribute__((vector_size(64)));
+using Words = int32_t __attribute__((vector_size(64)));
+
+GEMMA_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// With masks that keep everything: GCC 12 warns that the plain forms read an uninitialised value.
+GEMMA_INLINE Floats from_half(const uint16_t* from) {
+  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+}
+GEMMA_INLINE void to_half(uint16_t* to, Floats x) {
+  write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+GEMMA_INLINE Words splat(const void* word) { return read<int32_t>(word) - Words{}; }
+
+}  // namespace gemma::isa

@@ -1,0 +1,42 @@
+"""Which model may draft for another, and what it takes."""
+
+from typing import Literal
+
+from gemma_engine.cache.layout import CacheLayout, layout_for
+from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.detect import open_checkpoint
+from gemma_engine.loading.hubs.sources import fetch
+from gemma_engine.loading.packing.layout import plan_layout
+from gemma_engine.types import EngineOptions, ModelConfig
+
+MOST_DRAFTED_SEQUENCES = 4
+MOST_DRAFTED_TOKENS = 32_768
+
+
+def open_draft(name: str | None, target: Checkpoint) -> Checkpoint | None:
+    if not name:
+        return None
+    draft = open_checkpoint(fetch(str(name)))
+    # Either may have a few tokens that the other lacks, or has given another use.
+    shared = range(min(draft.config.vocab_size, target.config.vocab_size))
+    differing = sum(
+        draft.tokenizer.token_bytes(token) != target.tokenizer.token_bytes(token) for token in shared
+    )
+    if differing > len(shared) // 100:
+        raise ModelError(
+            f"{draft.source} cannot draft for {target.source}: their tokenizers differ in {differing:,} of "
+            f"{len(shared):,} tokens. Choose a small model of the same family."
+        )
+    return draft
+
+
+def draft_precision(draft: Checkpoint) -> Literal["auto", "q8"]:
+    """Its guesses are checked, so bf16 would only make them slower."""
+    return "q8" if plan_layout(draft, "auto").precision == "bf16" else "auto"
+
+
+def draft_layout(draft: ModelConfig, target: ModelConfig, options: EngineOptions) -> CacheLayout:
+    """It drafts for no sequence that is longer than this context."""
+    context = min(draft.context, options.max_context or target.context, MOST_DRAFTED_TOKENS)
+    return layout_for(draft, context, options.step_tokens, MOST_DRAFTED_SEQUENCES)

@@ -1,0 +1,21 @@
+"""What the engine asks of anything that guesses tokens."""
+
+from array import array
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from gemma_engine.types import Request, SequenceId
+
+
+class DraftRequest(NamedTuple):
+    request: Request
+    tokens: "array[int]"  # all that are known, which a drafter may read but not change
+    limit: int  # of guesses, 1 or more
+
+
+class Drafter(Protocol):
+    def propose(self, wanted: Mapping[SequenceId, DraftRequest]) -> dict[SequenceId, list[int]]:
+        """Guesses for any of these sequences."""
+
+    def forget(self, id: SequenceId) -> None:
+        """That sequence has ended."""

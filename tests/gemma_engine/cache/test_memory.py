@@ -1,0 +1,45 @@
+"""A cache takes memory as it is used, and is planned for as if it were full."""
+
+import psutil
+import pytest
+
+from gemma_engine import Engine
+from gemma_engine.cache.allocator import PageAllocator
+from gemma_engine.system import memory
+from gemma_engine.types import Request
+from tests.gemma_engine.running import run
+
+
+def test_fresh_pages_are_taken_only_to_spare_the_allowed_prefixes():
+    allocator, taken = PageAllocator(size=9, prefix_pages=2), []
+    for key in (None, None, b"a", b"b", b"c", b"d", b"e"):
+        taken.append(page := allocator.allocate())
+        if key:
+            allocator.remember(page, key)
+        allocator.release(page)
+    assert taken == [0, 0, 0, 1, 2, 0, 1]
+    assert [allocator.find(key) for key in (b"a", b"b", b"c", b"d", b"e")] == [None, None, 2, 0, 1]
+    assert sorted(allocator.allocate() for _ in range(allocator.free)) == list(range(9))
+
+
+def test_a_large_cache_is_not_resident_but_is_reserved(tiny_model, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    process = psutil.Process()
+    before = process.memory_info().rss
+    engine = Engine.load(tiny_model("qwen3"), cache_bytes=2 * memory.GIB, max_batch=2)
+    run(engine, Request("a", tuple(range(300)), 9))
+    assert process.memory_info().rss - before < memory.GIB / 2
+    monkeypatch.setattr("gemma_engine.system.cgroup.memory_left", lambda: 2 * memory.GIB)
+    assert memory.available_memory() == pytest.approx(0, abs=memory.GIB / 100)
+
+
+def test_a_reservation_ends_with_its_owner(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("gemma_engine.system.cgroup.memory_left", lambda: 1000)
+    reservation = memory.Reservation(300)
+    (memory._folder() / "of-a-killed-process.reserved").write_bytes(bytes(200))
+    assert memory.available_memory() == 700
+    reservation.resize(100)
+    assert memory.available_memory() == 900
+    del reservation
+    assert (memory.available_memory(), list(memory._folder().iterdir())) == (1000, [])
