@@ -9,5 +9,6 @@ from typing import Any
 def call(url: str, body: dict[str, Any]) -> tuple[dict[str, Any], float]:
     """The reply, and the seconds that it took."""
     start = time.perf_counter()
-    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as response:
         return json.load(response), time.perf_counter() - start

@@ -41,6 +41,7 @@ class Launch:
 class Running:
     pid: int
     complete: Callable[[list[list[int]], int], list[Reply]]  # prompts and max_tokens
+    url: str = ""
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def started(launch: Launch, logs: Path) -> Iterator[Running]:
                 yield Running(process.pid, partial(_ask_engine, process))
             else:
                 _wait_until_healthy(process, port)
-                yield Running(process.pid, partial(complete_together, f"http://{HOST}:{port}"))
+                url = f"http://{HOST}:{port}"
+                yield Running(process.pid, partial(complete_together, url), url)
         except RaceError as error:
             raise RaceError(f"{launch.contender}: {error}. Its output is in {log_path}") from error
         finally:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from gemma_engine.types import ModelConfig
-from loadtest.race.rows import Q4_270M, Row
+from loadtest.race.rows import MODELS, Row
 
-Q8_BYTES, Q4_BYTES = 34 / 32, 18 / 32  # for each weight, its block's scale included
 CACHE_BYTES = 2  # for each element of a key or value
 
 
@@ -39,8 +38,9 @@ def least_work(config: ModelConfig, row: Row, screened_head: bool) -> Work:
             own = min(position + 1 - row.shared, seen)
             cache_bytes += (seen - own + row.clients * own) * kv_width * CACHE_BYTES
 
-    layer_bytes = layer_weights * (Q4_BYTES if row.model == Q4_270M else Q8_BYTES)
-    head_bytes = head_weights * (Q4_BYTES if screened_head else Q8_BYTES)
+    model = MODELS[row.model]
+    layer_bytes = layer_weights * model.layer_bytes
+    head_bytes = head_weights * (model.screened_head_bytes if screened_head else model.head_bytes)
     # One pass over the weights for the prompts and the first token, and one for each token after it.
     return Work(row.output * (layer_bytes + head_bytes) + cache_bytes, multiply_adds)
 

@@ -2,14 +2,34 @@
 
 import random
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gemma_engine.types import Sampling
 
 SAMPLING = Sampling(temperature=1.0, top_k=64, top_p=0.95)
-BOS = 2  # sent by the client, so that no server adds one and all see the same tokens
-ORDINARY_TOKENS = range(1_000, 250_000)
 
 Q8_270M, Q4_270M, Q8_1B = "gemma-3-270m-q8_0.gguf", "gemma-3-270m-q4_0.gguf", "random-1b-q8_0.gguf"
+K_SMOL, Q8_SMOL, BF16_SMOL = (f"smol-1.7b-{type}.gguf" for type in ("q4_k_m", "q8_0", "bf16"))
+Q4, Q6_K, Q8, BF16 = 18 / 32, 210 / 256, 34 / 32, 2  # bytes for each weight, its block's scales included
+
+
+class Model(NamedTuple):
+    bos: int  # sent by the client, so that no server adds one and all see the same tokens
+    ordinary_tokens: range
+    layer_bytes: float  # this and the rest are for each weight
+    head_bytes: float
+    screened_head_bytes: float
+
+
+GEMMA, SMOL = (2, range(1_000, 250_000)), (1, range(1_000, 49_000))
+MODELS = {
+    Q8_270M: Model(*GEMMA, Q8, Q8, Q4),
+    Q4_270M: Model(*GEMMA, Q4, Q8, Q4),
+    Q8_1B: Model(*GEMMA, Q8, Q8, Q4),
+    K_SMOL: Model(*SMOL, 0.603, Q6_K, Q6_K),
+    Q8_SMOL: Model(*SMOL, Q8, Q8, Q4),
+    BF16_SMOL: Model(*SMOL, BF16, BF16, BF16),
+}
 
 
 @dataclass(frozen=True)
@@ -29,9 +49,10 @@ class Row:
     def prompts(self, round_number: int) -> list[list[int]]:
         """Equal for every contender, and unlike those of any other row or round."""
         draw = random.Random(f"{self.name} {round_number}")
-        prefix = draw.choices(ORDINARY_TOKENS, k=self.shared)
-        prompts = (prefix + draw.choices(ORDINARY_TOKENS, k=self.own) for _ in range(self.clients))
-        return [[BOS, *prompt[1:]] for prompt in prompts]
+        bos, tokens, *_ = MODELS[self.model]
+        prefix = draw.choices(tokens, k=self.shared)
+        prompts = (prefix + draw.choices(tokens, k=self.own) for _ in range(self.clients))
+        return [[bos, *prompt[1:]] for prompt in prompts]
 
     def warm_up(self) -> "Row":
         """Enough to touch every weight, slot and connection."""
@@ -51,8 +72,22 @@ TABLE = (
     Row("1b-batch", Q8_1B, clients=8, own=48, output=24, target=1.6),
     Row("q4-batch", Q4_270M, clients=16, own=128, output=48, target=1.5),
 )
+SMOL_TABLE = tuple(
+    row
+    for name, model, decode, others in (
+        ("q4_k_m", K_SMOL, 1.6, 2.5),
+        ("q8_0", Q8_SMOL, 1.1, 2.5),
+        ("bf16", BF16_SMOL, 1.2, 2.0),
+    )
+    for row in (
+        Row(f"{name}-decode", model, clients=1, own=8, output=48, target=decode),
+        Row(f"{name}-batch", model, clients=8, own=64, output=24, target=others),
+        Row(f"{name}-prefill", model, clients=1, own=1000, output=1, target=others),
+    )
+)
 GROUPS = {
     "table": TABLE,
+    "1.7b": SMOL_TABLE,
     "clients": tuple(Row(f"clients-{n}", Q8_270M, n, own=32, output=32) for n in (1, 2, 4, 8, 16, 32, 64)),
     "lengths": tuple(Row(f"length-{n}", Q8_270M, 1, own=n, output=16) for n in (512, 2048, 8192, 16384)),
 }
