@@ -7,6 +7,7 @@ namespace gemma {
 namespace {
 
 constexpr int kPrefetchBytes = 8192;    // ahead, in all panels together
+constexpr int kFewRows = 16;            // with more, a product is bound by arithmetic
 constexpr int kInputBytes = 256 << 10;  // of activations, for a task to keep in the second-level cache
 
 GEMMA_INLINE QuantisedBlock quantise(const float* x) {
@@ -44,23 +45,30 @@ class Bf16Tile {
 
   static constexpr int kMostPanels = std::max(2, isa::kTileVecs);
 
+  // Whose widened weights fill half the first-level cache. The sums are loaded and stored once for all of
+  // them.
+  static constexpr int kMostBlocks = 3;
+
+  // `count` consecutive blocks, whose inputs are `stride` apart. For few rows it is 1.
   template <int kPanels>
-  GEMMA_INLINE void accumulate(const uint8_t* const (&blocks)[kPanels], int64_t ahead, const Input* x,
-                               int rows, float* sums) const {
+  GEMMA_INLINE void accumulate(const uint8_t* const (&blocks)[kPanels], int count, int64_t ahead,
+                               const Input* x, int stride, int rows, float* sums) const {
     // Prefetches are spread through the work, since a burst of them stalls it.
     const auto stored = [&](int k, int panel) GEMMA_INLINE_LAMBDA {
       if (k % 2 == 0) prefetch<64>(blocks[panel] + k / 2 * 64, ahead);
       return Vec::load_bf16(blocks[panel] + k / 2 * 64, k % 2);
     };
     constexpr int kWide = std::min(kPanels, isa::kTileVecs), kNarrow = std::min(2, kWide);
-    if (rows < kRows<kWide> / 2) return multiply<kPanels, kWide, 2>(stored, x, rows, sums);
-    if (rows <= 2 * kRows<kNarrow>) return multiply<kPanels, kNarrow, 2>(stored, x, rows, sums);
-    Vec widened[kBlock][kPanels];
-    for (int k = 0; k < kBlock; k += 2) {
+    if (rows < kRows<kWide> / 2) return multiply<kPanels, kWide, 2>(stored, 1, x, stride, rows, sums);
+    if (rows <= 2 * kRows<kNarrow>) return multiply<kPanels, kNarrow, 2>(stored, 1, x, stride, rows, sums);
+    static_assert(2 * kRows<kNarrow> <= kFewRows);
+    Vec widened[kMostBlocks * kBlock][kPanels];
+    for (int k = 0; k < count * kBlock; k += 2) {
       GEMMA_UNROLL
       for (int i = 0; i < 2 * kPanels; ++i) widened[k + i % 2][i / 2] = stored(k + i % 2, i / 2);
     }
-    multiply<kPanels, kWide, 1>([&](int k, int panel) { return widened[k][panel]; }, x, rows, sums);
+    multiply<kPanels, kWide, 1>([&](int k, int panel) { return widened[k][panel]; }, count, x, stride, rows,
+                                sums);
   }
 
  private:
@@ -68,17 +76,23 @@ class Bf16Tile {
   static constexpr int kRows = std::min(8, isa::kTileSums / kVecs);
 
   template <int kPanels, int kVecs, int kColumns, class Column>
-  static GEMMA_INLINE void multiply(const Column& column, const Input* x, int rows, float* sums) {
+  static GEMMA_INLINE void multiply(const Column& column, int blocks, const Input* x, int stride, int rows,
+                                    float* sums) {
     for (int panel = 0; panel < kPanels; panel += kVecs) {
       for_row_tiles<kRows<kVecs> >(rows, [&](auto count, int first) GEMMA_INLINE_LAMBDA {
         const auto at = [&](int row, int vec) { return sums + Sums::offset(panel + vec, first + row); };
         FloatTile<count, kVecs> tile;
         tile.load(at);
-        _Pragma("GCC unroll 1")  // in a longer body, GCC mixes up the columns' work and spills sums
-        for (int k = 0; k < kBlock; k += kColumns) {
-          GEMMA_UNROLL
-          for (int i = 0; i < kColumns; ++i) {
-            tile.add([&](int vec) { return column(k + i, panel + vec); }, x[first].values + k + i, kBlock);
+        for (int block = 0; block < blocks; ++block) {
+          const float* factors = x[block * stride + first].values;
+          if (kColumns == 1) prefetch<count * sizeof(Input)>(factors, count * sizeof(Input));
+          _Pragma("GCC unroll 1")  // in a longer body, GCC mixes up the columns' work and spills sums
+          for (int k = 0; k < kBlock; k += kColumns) {
+            GEMMA_UNROLL
+            for (int i = 0; i < kColumns; ++i) {
+              tile.add([&](int vec) { return column(block * kBlock + k + i, panel + vec); }, factors + k + i,
+                       kBlock);
+            }
           }
         }
         tile.store(at);
@@ -94,7 +108,7 @@ constexpr bool kIsFloat = std::is_same_v<Format, Bf16>;
 template <class Format>
 struct TileFor {
   using Type = isa::Tile<Format>;
-  static constexpr int kMostPanels = 2;
+  static constexpr int kMostPanels = 4;  // for few rows: a core reads four streams a tenth faster than two
 };
 template <>
 struct TileFor<Bf16> {
@@ -115,20 +129,28 @@ struct Strip {
 
 template <class Format, int kPanels, class Tile>
 __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::Input> strip, float* sums) {
-  constexpr int kShare = Format::kBytes / Format::kBlocks;
-  for (int64_t stored = strip.begin; stored < strip.end; ++stored) {
+  constexpr int kShare = Format::kBytes / Format::kBlocks,
+                kAtOnce = kIsFloat<Format> ? Bf16Tile::kMostBlocks : 1;
+  const int at_once = strip.rows > kFewRows ? kAtOnce : 1;
+  for (int64_t stored = strip.begin; stored < strip.end; stored += at_once) {
     const uint8_t* at[kPanels];
     for (int i = 0; i < kPanels; ++i) at[i] = strip.weights + i * strip.panel_bytes + stored * Format::kBytes;
     _Pragma("GCC unroll 2")
     for (int block = 0; block < Format::kBlocks; ++block) {
-      int64_t ahead = block * kShare + kPrefetchBytes / kPanels;
+      // Counted from the end of a K-quant's block, because its scales lie there and are read first.
+      int64_t ahead = (block + Format::kBlocks - 1) * kShare + at_once * kPrefetchBytes / kPanels;
       if (ahead >= (strip.end - stored) * Format::kBytes) ahead += strip.jump;
       const auto* x = strip.x + (stored * Format::kBlocks + block) * strip.stride;
       if constexpr (kIsFloat<Format>) {
-        tile.accumulate(at, ahead, x, strip.rows, sums);
+        tile.accumulate(at, std::min<int>(at_once, strip.end - stored), ahead, x, strip.stride, strip.rows,
+                        sums);
       } else {
-        for (const uint8_t* each : at) prefetch<kShare>(each, ahead);
-        tile.accumulate(block_at<Format>(at[0], block), block_at<Format>(at[1], block), x, strip.rows, sums);
+        GEMMA_UNROLL
+        for (int i = 0; i < kPanels; i += 2) {
+          for (const uint8_t* each : {at[i], at[i + 1]}) prefetch<kShare>(each, ahead);
+          tile.accumulate(block_at<Format>(at[i], block), block_at<Format>(at[i + 1], block), x, strip.rows,
+                          sums + Sums::offset(i, 0));
+        }
       }
     }
   }
@@ -175,7 +197,8 @@ void Product::multiply_as(const Matrix& weights, Task task, Sums& sums) const {
   for (int begin = 0; begin < stored; begin += depth) {
     const int end = std::min(stored, begin + depth);
     for (int panel = 0, count; panel < task.panels; panel += count) {
-      count = task.panels - panel >= kMostPanels ? kMostPanels : 2;
+      count =
+          task.panels - panel >= kMostPanels && (kIsFloat<Format> || task.rows <= kFewRows) ? kMostPanels : 2;
       // Next come the following panels, or else these panels' next columns, or else the following task's
       // panels.
       const bool is_last = panel + count >= task.panels;

@@ -114,10 +114,10 @@ class Bf16Tile {
     }
   };
 
-  static constexpr int kMostPanels = 2;
+  static constexpr int kMostPanels = 2, kMostBlocks = 1;
 
-  GEMMA_INLINE void accumulate(const uint8_t* const (&blocks)[2], int64_t ahead, const Input* x, int rows,
-                               float* sums) const {
+  GEMMA_INLINE void accumulate(const uint8_t* const (&blocks)[2], int, int64_t ahead, const Input* x, int,
+                               int rows, float* sums) const {
     for (const uint8_t* block : blocks) prefetch<kPanel * kBlock * 2>(block, ahead);
     flush_to_memory(sums);
     _tile_loadd(2, blocks[0], 64);
