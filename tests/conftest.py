@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.downloads import download_templates
 from tests.k_quants import write_mixed_gguf
 from tests.tiny_models import write_tiny_model
 
@@ -22,6 +23,11 @@ def test_models():
     if not folder:
         pytest.skip("GEMMA_SERVE_TEST_MODELS does not name a folder with Gemma 3 270M")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def templates(tmp_path_factory):
+    return download_templates(tmp_path_factory.mktemp("trl"))
 
 
 @pytest.fixture(scope="session")

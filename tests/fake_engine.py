@@ -16,10 +16,10 @@ from deployments.replica.engine_thread import EngineThread
 from deployments.router.dispatcher import Dispatcher
 from deployments.settings import Settings
 from gemma_engine.core.card import ModelCard
-from gemma_engine.models import FAMILIES
+from gemma_engine.loading import open_checkpoint
 from gemma_engine.types import EngineStats, Logprob, Sampling, TokenEvent
 
-TOKENIZER = FAMILIES["gemma3"].byte_tokenizer()
+TOKENIZER = open_checkpoint("random:270m").tokenizer
 BOS, EOS, END_OF_TURN = 2, 1, 106
 CARD = ModelCard(
     tokenizer=TOKENIZER,

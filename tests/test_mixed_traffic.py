@@ -18,9 +18,17 @@ from serve_app.cli import main
 from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
 from tests.serve_app.api.client import serving
+from tests.tiny_models import ASSISTANT
 
-SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 4))
+SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 3))
 REQUESTS = 24
+DRAFTERS = {
+    "gemma-27b-like": "gemma-27b-like",
+    "gemma-e2b-like": ASSISTANT,
+    "gemma-26b-like": "gemma-26b-like",
+}
+CACHE_BYTES = {"gemma-27b-like": 700_000, "gemma-e2b-like": 300_000, "gemma-26b-like": 270_000}
+TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1, "x"]}}}}}]
 PREFIXES = ("", "Once upon a time, and a very good time it was, ", "ab ab ab ab " * 8)
 SCHEMA = {"properties": {"n": {"type": "integer"}, "tags": {"items": {"enum": ["x", "y"]}, "minItems": 4}}}
 GRAMMARS = (
@@ -30,11 +38,11 @@ GRAMMARS = (
 EDITS = (
     {"kind": "steer", "target": "q", "alpha": 0.3},
     {"kind": "ablate", "source": "a", "lens": "logit"},
-    {"kind": "swap", "source": "a", "target": "z", "layers": [4, 12]},
+    {"kind": "swap", "source": "a", "target": "z", "layers": [1, 3], "lens": "logit"},
 )
 
 
-def random_request(chance):
+def random_request(chance, card):
     def maybe(share, fields):
         return fields if chance.random() < share else {}
 
@@ -56,7 +64,7 @@ def random_request(chance):
     body |= maybe(0.3, {"guidance_scale": 1.5}) | maybe(0.2, {"service_tier": "flex"})
     body |= maybe(0.3, {"interventions": chance.sample(EDITS, chance.randint(1, 2))})
     lens = {
-        "type": chance.choice(["logit", "jacobian"]),
+        "type": chance.choice(["logit", "jacobian"] if card.lens.jacobian_layers else ["logit"]),
         "prompt_positions": chance.choice(["last", "all", 20]),
     }
     body |= maybe(0.3, {"lens": lens | {"pinned": ["a"], "top_k": 2}})
@@ -65,6 +73,10 @@ def random_request(chance):
         return "/v1/completions", body | {"prompt": text, "negative_prompt": chance.choice(PREFIXES)}
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
     body |= maybe(0.4, {"logprobs": True, "top_logprobs": 2})
+    if card.tokenizer.thoughts:  # with a liking for the markers of thoughts and calls
+        body |= maybe(0.5, {"reasoning_effort": "low", "logit_bias": {"100": 6, "101": 4}})
+        if "min_tokens" not in body:
+            body |= maybe(0.4, {"tools": TOOLS, "tool_choice": chance.choice(["auto", "required"])})
     return "/v1/chat/completions", body | {"messages": messages, "show_schema": False}
 
 
@@ -74,20 +86,22 @@ async def answer(api, route, body):
     return reply.get("answers") or (reply["choices"], reply["usage"])
 
 
-@pytest.fixture(scope="module")
-def engines(tiny_model, tmp_path_factory):
-    model, lens = str(tiny_model("gemma-27b-like")), str(tmp_path_factory.mktemp("lens") / "lens")
-    main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
+@pytest.fixture(scope="module", params=DRAFTERS)
+def engines(request, tiny_model, tmp_path_factory):
+    model, draft, lens = str(tiny_model(request.param)), tiny_model(DRAFTERS[request.param]), None
+    if request.param == "gemma-27b-like":
+        lens = str(tmp_path_factory.mktemp("lens") / "lens")
+        main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
     common = {"precision": "q8", "lens": lens, "max_context": 320}
     calm = Engine.load(model, **common, prefix_cache=False, speculation=False)
-    busy = common | {"cache_bytes": 700_000, "max_batch": 8}
+    busy = common | {"cache_bytes": CACHE_BYTES[request.param], "max_batch": 8}
     first = Engine.load(model, **busy, step_tokens=19, prefix_cache_tokens=64)
     with pytest.MonkeyPatch.context() as patch:
         # A lens is bf16, in which AMX has bits of its own.
         same = kernels.arithmetic(calm.card.kernels, bf16=True)
         others = [each for each in kernels.runnable_variants() if kernels.arithmetic(each, bf16=True) == same]
         patch.setenv(kernels.VARIANT_VARIABLE, others[-1])
-        return calm, [first, Engine.load(model, **busy, step_tokens=48, draft_model=model)]
+        return calm, [first, Engine.load(model, **busy, step_tokens=48, draft_model=draft)]
 
 
 async def in_a_crowd(engines, requests, chance, seen):
@@ -129,12 +143,15 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines
     monkeypatch.setattr("deployments.router.replica_set.RECONNECT_S", 0.01)
     for seed in range(SEEDS):
         chance = random.Random(seed)
-        requests = [random_request(chance) for _ in range(REQUESTS)]
+        requests = [random_request(chance, calm.card) for _ in range(REQUESTS)]
         async with fake_dispatcher(calm) as (dispatcher, _), serving(dispatcher) as api:
             alone = [await answer(api, *request) for request in requests]
         for request, ours, expected in zip(
             requests, await in_a_crowd(busy, requests, chance, seen), alone, strict=True
         ):
             assert ours == expected, (seed, request)
+        seen.update(part for part in ("reasoning_content", "tool_calls") if f"'{part}':" in str(alone))
     seen["preemptions"] = sum(engine.stats.preemptions for engine in busy)
-    assert set(+seen) == {"accepted_drafts", "hits", "preemptions", "resumes"}
+    assert set(+seen) == {"accepted_drafts", "hits", "preemptions", "resumes"} | (
+        {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
+    )

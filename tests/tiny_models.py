@@ -117,6 +117,90 @@ CONFIGS = {
         "eos_token_id": 2,
     },
 }
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+GEMMA4 = {
+    "vocab_size": 512,
+    "hidden_size": 96,
+    "intermediate_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "sliding_window": 32,
+    "max_position_embeddings": 1024,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "moe_intermediate_size": None,
+    "rms_norm_eps": 1e-6,
+    "final_logit_softcapping": 6.0,  # low enough to matter
+    "rope_parameters": {
+        LOCAL: {"rope_type": "default", "rope_theta": 1e4},
+        GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+}
+CONFIGS |= {
+    "gemma-e2b-like": {
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "model_type": "gemma4",
+        "text_config": GEMMA4
+        | {
+            "model_type": "gemma4_text",
+            "num_hidden_layers": 9,
+            "layer_types": [LOCAL, LOCAL, GLOBAL] * 3,
+            "global_head_dim": 64,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": 512,
+            "num_kv_shared_layers": 4,  # which read layers 2 and 4
+            "use_double_wide_mlp": True,
+        },
+    },
+    "gemma-12b-like": {
+        "architectures": ["Gemma4UnifiedForConditionalGeneration"],
+        "model_type": "gemma4_unified",
+        "text_config": GEMMA4
+        | {
+            "model_type": "gemma4_unified_text",
+            "num_hidden_layers": 3,
+            "layer_types": [LOCAL, LOCAL, GLOBAL],
+            "global_head_dim": 64,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+        },
+    },
+    # As transformers saves a fine-tune: the text model alone, with its global layers' sizes listed.
+    "gemma-26b-like": GEMMA4
+    | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": [LOCAL, GLOBAL] * 2,
+        "per_layer_config": {layer: {"head_dim": 64, "num_key_value_heads": 1} for layer in "13"},
+        "attention_k_eq_v": True,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
+    "gemma-e2b-like-assistant": {
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": 96,
+        "text_config": GEMMA4
+        | {
+            "model_type": "gemma4_text",
+            "hidden_size": 64,
+            "num_attention_heads": 2,
+            "num_hidden_layers": 3,
+            "num_kv_shared_layers": 3,
+            "layer_types": [LOCAL, LOCAL, GLOBAL],
+            "global_head_dim": 64,
+            "vocab_size_per_layer_input": 0,
+            "final_logit_softcapping": None,
+        },
+    },
+}
+GEMMA4_MODELS = ("gemma-e2b-like", "gemma-12b-like", "gemma-26b-like")
+ASSISTANT = "gemma-e2b-like-assistant"
+BANNED = [400, 401]  # by the 12B
 SPECIAL_TOKENS = {
     "gemma-27b-like": {
         0: "<pad>",
@@ -135,7 +219,15 @@ TOKENIZER_CONFIGS = {
     "llama3": {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>", "chat_template": LLAMA3_CHAT},
 }
 SPECIAL_TOKENS["qwen2.5"], TOKENIZER_CONFIGS["qwen2.5"] = SPECIAL_TOKENS["qwen3"], TOKENIZER_CONFIGS["qwen3"]
-TINY_MODELS = tuple(CONFIGS)
+for each in (*GEMMA4_MODELS, ASSISTANT):
+    SPECIAL_TOKENS[each] = {
+        **dict(enumerate(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"])),
+        **dict(enumerate(["<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>"], 46)),
+        **{50: "<|tool_response>", 51: "<tool_response|>", 52: '<|"|>', 98: "<|think|>"},
+        **{100: "<|channel>", 101: "<channel|>", 105: "<|turn>", 106: "<turn|>"},
+    }
+    TOKENIZER_CONFIGS[each] = TOKENIZER_CONFIGS["gemma-27b-like"] | {"tokenizer_class": "TokenizersBackend"}
+TINY_MODELS = tuple(name for name in CONFIGS if name != ASSISTANT)
 
 
 def write_tiny_model(name, folder, vocab_size=None):
@@ -149,13 +241,20 @@ def write_tiny_model(name, folder, vocab_size=None):
     decoder = config.get("text_config", config)
     settings = TOKENIZER_CONFIGS[name]
     tokenizer = _tokenizer(decoder["vocab_size"], SPECIAL_TOKENS[name], settings["bos_token"])
+    is_gemma4 = config["model_type"].startswith("gemma4")
+    if is_gemma4:  # llama.cpp wants a merge
+        pieces = [*list(tokenizer["model"]["vocab"])[:-4], "\u2581", "t", "h", "th"]
+        tokenizer["model"] |= {"vocab": {piece: i for i, piece in enumerate(pieces)}, "merges": [["t", "h"]]}
+        tokenizer["normalizer"] = {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}
+    if name == "gemma-12b-like":
+        (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": BANNED}))
     decoder["vocab_size"] = vocab_size or decoder["vocab_size"]
     for file, content in {"config": config, "tokenizer": tokenizer, "tokenizer_config": settings}.items():
         (folder / f"{file}.json").write_text(json.dumps(content, indent=1))
 
     # RandomState's stream is frozen across NumPy's releases; default_rng's is not.
-    random = np.random.RandomState(TINY_MODELS.index(name))
-    tensors = _decoder_tensors(decoder, random)
+    random = np.random.RandomState(list(CONFIGS).index(name))
+    tensors = _gemma4_tensors(config, random) if is_gemma4 else _decoder_tensors(decoder, random)
     if "vision_config" in config:
         tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
         tensors |= _vision_tensors(config["vision_config"]["hidden_size"], decoder["hidden_size"], random)
@@ -201,6 +300,88 @@ def _decoder_tensors(config, random):
         if config["model_type"] == "qwen2":
             for part, size in {"q": queries, "k": keys, "v": keys}.items():
                 tensors[f"model.layers.{layer}.self_attn.{part}_proj.bias"] = random.normal(0, 0.3, size)
+    return tensors
+
+
+def _gemma4_tensors(outer, random):
+    config = outer.get("text_config", outer)
+    vocab, width, depth = (config[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers"))
+    own, target = config["hidden_size_per_layer_input"], outer.get("backbone_hidden_size")
+
+    def matrix(*shape, size=1.0):
+        return random.standard_normal(shape) * size / np.sqrt(shape[-1])
+
+    def gain(length):
+        return random.uniform(0.5, 1.5, length)
+
+    weights = {
+        "embed_tokens": matrix(vocab, width, size=2),
+        "norm": gain(width) * random.choice([-1, 1], width),
+    }
+    others = {}
+    if own:
+        weights["embed_tokens_per_layer"] = matrix(vocab, depth * own, size=2)
+        weights["per_layer_model_projection"] = matrix(depth * own, width, size=0.01)  # so that eps counts
+        weights["per_layer_projection_norm"] = gain(own)
+    for layer, kind in enumerate(config["layer_types"]):
+        is_tied = kind == GLOBAL and config.get("attention_k_eq_v")
+        is_shared = layer >= depth - config["num_kv_shared_layers"]
+        head = 64 if kind == GLOBAL else 32
+        queries, keys = config["num_attention_heads"] * head, (1 if is_tied else 2) * head
+        ffn = config["intermediate_size"] * (2 if is_shared and config.get("use_double_wide_mlp") else 1)
+        norms = [
+            "input_layernorm",
+            "post_attention_layernorm",
+            "pre_feedforward_layernorm",
+            "post_feedforward_layernorm",
+        ]
+        parts = {
+            "self_attn.q_proj": matrix(queries, width),
+            "self_attn.q_norm": gain(head) / np.sqrt(head),
+            "self_attn.o_proj": matrix(width, queries),
+            "mlp.gate_proj": matrix(ffn, width),
+            "mlp.up_proj": matrix(ffn, width),
+            "mlp.down_proj": matrix(width, ffn),
+        }
+        bare = {"layer_scalar": random.uniform(0.7, 1.1, 1)}
+        if not target:  # the published files have these even for layers that share
+            parts |= {"self_attn.k_proj": matrix(keys, width), "self_attn.k_norm": gain(head)}
+            parts |= {} if is_tied else {"self_attn.v_proj": matrix(keys, width)}
+        if own:
+            parts |= {"per_layer_input_gate": matrix(own, width), "per_layer_projection": matrix(width, own)}
+            norms += ["post_per_layer_input_norm"]
+        if experts := config.get("num_experts"):
+            parts["router.proj"] = matrix(experts, width, size=10)
+            norms += [
+                "pre_feedforward_layernorm_2",
+                "post_feedforward_layernorm_1",
+                "post_feedforward_layernorm_2",
+            ]
+            bare |= {
+                "router.scale": gain(width),
+                "router.per_expert_scale": gain(experts),
+                "experts.gate_up_proj": matrix(experts, 2 * config["moe_intermediate_size"], width),
+                "experts.down_proj": matrix(experts, width, config["moe_intermediate_size"]),
+            }
+        weights |= {
+            f"layers.{layer}.{name}": each
+            for name, each in (parts | {name: gain(width) for name in norms}).items()
+        }
+        others |= {f"layers.{layer}.{name}": each for name, each in bare.items()}
+
+    is_wrapped = "Conditional" in outer["architectures"][0]
+    named = {f"{name}.weight": each for name, each in weights.items()} | others
+    tensors = {f"model.{'language_model.' * is_wrapped}{name}": each for name, each in named.items()}
+    if is_wrapped:
+        tensors |= {
+            f"model.embed_{sense}.embedding_projection.weight": matrix(width, 8)
+            for sense in ("vision", "audio")
+        }
+    if target:
+        tensors |= {
+            "pre_projection.weight": matrix(width, 2 * target),
+            "post_projection.weight": matrix(target, width),
+        }
     return tensors
 
 

@@ -43,6 +43,11 @@ class PageAllocator:
             self._free[page] = None
             self._free.move_to_end(page, last=page in self._key_by_page)  # what nobody can find goes first
 
+    def refresh(self, key: bytes) -> None:
+        """Make that page, if it is free and still here, the last to be reused."""
+        if (page := self._page_by_key.get(key, -1)) in self._free:
+            self._free.move_to_end(page)
+
     def remember(self, page: int, key: bytes) -> None:
         """Of two sequences that computed the same page, the first one's is kept."""
         if self._page_by_key.setdefault(key, page) == page:

@@ -92,6 +92,23 @@ class SlidingWindowGroup(CacheGroup):
     def missing(self, sequence: CachedTokens, end: int) -> int:
         return pages_for(end) - len(self.tables[sequence])
 
+    def trim(self, sequence: CachedTokens, computed: int) -> None:
+        """A chat's next turn leaves out this reply's thinking, and so needs the window at the prompt's end.
+
+        However long the reply, its own pages must not push that window out.
+        """
+        super().trim(sequence, computed)
+        if (
+            sequence.shares_pages
+            and computed > sequence.given
+            and computed // PAGE_TOKENS > sequence.computed // PAGE_TOKENS
+        ):
+            end = sequence.given // PAGE_TOKENS
+            for index in range(
+                self._first_page((end - 1) * PAGE_TOKENS), end
+            ):  # its last tokens may differ too
+                self.allocator.refresh(sequence.page_key(index))
+
     def _first_page(self, position: int) -> int:
         return max(0, position - self.layout.spec.window + 1) // PAGE_TOKENS
 

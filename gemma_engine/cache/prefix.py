@@ -12,6 +12,7 @@ class CachedTokens:
         """Pages are shared only within one `scope`. With None, its tokens do not tell what they hold."""
         self.tokens = array("i", tokens)
         self.output_from = output_from  # the first position whose output is still wanted, so no hit passes it
+        self.given = len(self.tokens)  # at the start; any later ones were generated
         self.computed = 0  # tokens whose keys and values are in the cache
         self.shares_pages = scope is not None
         self._keys = [hashlib.blake2b(scope or b"").digest()]

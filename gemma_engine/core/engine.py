@@ -133,7 +133,7 @@ class Engine:
 
     def _reserve_unused_memory(self) -> None:
         draft = self._model.draft
-        self._model.reservation.resize(self._cache.unused_bytes + (draft.cache.unused_bytes if draft else 0))
+        self._model.reservation.resize(self._cache.unused_bytes + (draft.unused_bytes if draft else 0))
 
     def _draft_requests(self) -> dict[SequenceId, DraftRequest]:
         """The spare rows are shared out, so a large batch drafts nothing."""
@@ -142,7 +142,8 @@ class Engine:
         for sequence in running:
             reply = self._replies[sequence.id.request]
             if sequence.is_decoding and (limit := min(spare, reply.most_drafts)) > 0:
-                wanted[sequence.id] = DraftRequest(reply.request, sequence.tokens, limit)
+                tables = self._cache.page_tables(sequence)
+                wanted[sequence.id] = DraftRequest(reply.request, sequence.tokens, limit, reply.state, tables)
         return wanted
 
     def _run(self, plan: StepPlan) -> np.ndarray:

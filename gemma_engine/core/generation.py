@@ -8,7 +8,8 @@ from typing import Protocol
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.text import Message, Transcript
+from gemma_engine.text import ChatOptions, Message, Transcript
+from gemma_engine.text.chat import THINKING_SWITCH
 from gemma_engine.types import FinishReason, Request, TokenEvent
 
 
@@ -32,6 +33,7 @@ class Generation:
     error: str | None = None  # set when `finish_reason` is "error"
     time_to_first_token: float = 0.0  # seconds from the call
     tokens_per_second: float = 0.0  # after the first token
+    thinking: str = ""  # what came before the text of a chat's reply
 
 
 def generate(
@@ -39,6 +41,7 @@ def generate(
     prompts: list[str],
     *,
     chat: bool = False,
+    thinking: bool | None = None,
     max_tokens: int = 128,
     stop: str | Sequence[str] = (),
     seed: int | None = None,
@@ -46,21 +49,25 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
 ) -> list[Generation]:
-    """With `chat`, each prompt is a user's message. Sampling that is left out is the model's own."""
+    """With `chat`, each prompt is a user's message. Settings that are left out are the model's own."""
     if engine.busy:
         raise RequestError("generate needs an idle engine: it would swallow the events of other requests")
     tokenizer = engine.card.tokenizer
     given: dict = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     sampling = replace(engine.card.sampling, **{k: v for k, v in given.items() if v is not None})
     stops = [stop] if isinstance(stop, str) else stop
-    transcripts = {str(index): Transcript(tokenizer, stops) for index in range(len(prompts))}
+    options = ChatOptions(variables={} if thinking is None else {THINKING_SWITCH: thinking})
+    encoded = {
+        str(index): tokenizer.encode_chat([Message("user", text)], options)
+        if chat
+        else tokenizer.encode_prompt(text).tokens
+        for index, text in enumerate(prompts)
+    }
+    transcripts = {id: Transcript(tokenizer, stops, prompt if chat else ()) for id, prompt in encoded.items()}
     results = {id: Generation(tokens=transcript.tokens) for id, transcript in transcripts.items()}
     started = time.perf_counter()
     try:
-        for id, text in zip(results, prompts, strict=True):
-            prompt = (
-                tokenizer.encode_chat([Message("user", text)]) if chat else tokenizer.encode_prompt(text)[0]
-            )
+        for id, prompt in encoded.items():
             engine.add(
                 Request(id, prompt, max_tokens, sampling, secrets.randbits(63) if seed is None else seed)
             )
@@ -79,6 +86,7 @@ def generate(
 def _record(result: Generation, transcript: Transcript, event: TokenEvent, elapsed: float) -> None:
     is_first = not result.tokens
     result.text += transcript.read(event)
+    result.thinking += transcript.thoughts.take() if transcript.thoughts else ""
     result.finish_reason, result.error = transcript.finish_reason, event.error
     if is_first:
         result.time_to_first_token = elapsed

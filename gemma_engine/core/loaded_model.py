@@ -16,20 +16,22 @@ from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.core.card import ModelCard
 from gemma_engine.execution.head import Head
 from gemma_engine.execution.runner import ModelRunner
-from gemma_engine.layers.decoder import distinct_specs, rope_frequencies
+from gemma_engine.layers.decoder import rope_frequencies
 from gemma_engine.lens.editor import Editor
 from gemma_engine.lens.file import describe_lens, open_lens
 from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.reader import LensReader
-from gemma_engine.loading import Checkpoint, Weights, fetch, load_weights, open_checkpoint, packed_bytes
+from gemma_engine.loading import Checkpoint, Weights, fetch, load_weights, open_checkpoint
 from gemma_engine.loading.draft import MOST_DRAFTED_SEQUENCES, draft_layout, draft_precision, open_draft
 from gemma_engine.loading.memory_plan import plan_memory
+from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.readouts.codes import CodeHead, find_codes, read_trained_head
 from gemma_engine.sampling import Sampler, native, reference
 from gemma_engine.sampling.constraint import grammar_vocabulary
+from gemma_engine.speculation.assistant import Assistant
 from gemma_engine.speculation.draft_model import DraftModel
 from gemma_engine.system.cores import physical_cores, usable_cores
 from gemma_engine.system.memory import Reservation
@@ -49,16 +51,16 @@ class LoadedModel(NamedTuple):
     lens: LensReader
     editor: Editor
     grammar_vocabulary: llguidance.LLTokenizer
-    draft: DraftModel | None
+    draft: DraftModel | Assistant | None
     reservation: Reservation
 
 
 def load_model(model: str, options: EngineOptions) -> LoadedModel:
     ops, sampler = _start_kernels(options)
     checkpoint = open_checkpoint(fetch(model))
-    config, tokenizer = checkpoint.config, checkpoint.tokenizer
     draft = open_draft(options.draft_model, checkpoint)
     layout = plan_memory(checkpoint, options, draft=draft).layout
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
     reservation = Reservation(layout.size_in_bytes)
     if layout.context < (options.max_context or config.context):
         logger.warning(
@@ -75,7 +77,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     identity = (
         (__version__, np.__version__, llguidance.__version__, screened),
         ops.arithmetic(bf16="bf16" in packed.types or jacobians is not None),
-        [np.asarray(rope_frequencies(spec)).tobytes() for spec in distinct_specs(config)],  # from libm
+        [np.asarray(rope_frequencies(spec)).tobytes() for spec in config.distinct_specs],  # from libm
         trained and (trained.weights.tobytes(), trained.temperature),
         (options.introspection, jacobians and jacobians.digest),
         (
@@ -105,9 +107,11 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         arrays = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
         runner = ModelRunner(checkpoint.architecture, arrays, ops, layout, options)
         head = Head(checkpoint.architecture, arrays, ops, sampler, screened)
-        code_head = trained or CodeHead(list(codes.values()), head.rows(list(codes.values())))
+        code_head = trained or CodeHead(
+            list(codes.values()), head.rows(list(codes.values())), logit_cap=config.logit_cap
+        )
         lens = LensReader(config, arrays["final_norm"], ops, head, tokenizer, jacobians)
-        drafter = _load_draft(draft, checkpoint, ops, sampler, options) if draft else None
+        drafter = _load_draft(draft, checkpoint, runner, ops, sampler, options) if draft else None
     editor = Editor(packed.arrays["final_norm"][0], head, jacobians)
     # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
     vocabulary = grammar_vocabulary(tokenizer, config.vocab_size, checkpoint.stop_tokens or {0})
@@ -117,17 +121,26 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
 
 
 def _load_draft(
-    draft: Checkpoint, target: Checkpoint, ops: Ops, sampler: Sampler, options: EngineOptions
-) -> DraftModel:
-    precision, layout = draft_precision(draft), draft_layout(draft.config, target.config, options)
+    draft: Checkpoint,
+    target: Checkpoint,
+    target_runner: ModelRunner,
+    ops: Ops,
+    sampler: Sampler,
+    options: EngineOptions,
+) -> DraftModel | Assistant:
+    precision = draft_precision(draft)
     arrays = jax.device_put(load_weights(draft, precision, physical_cores()[0].numa_node).arrays)
+    head = Head(draft.architecture, arrays, ops, sampler, "screen" in arrays)
     # A step takes as long as reading the weights does, and a guess also costs the target a row. With drafts,
     # about two tokens come of each of the target's steps.
-    share = packed_bytes(draft, precision) / packed_bytes(target, options.precision)
-    cost = min(2 * (share + 0.03), 0.5)
+    own_bytes = plan_layout(draft, precision).step_bytes(draft.architecture.head)
+    target_bytes = plan_layout(target, options.precision).step_bytes(target.architecture.head)
+    cost = min(2 * (own_bytes / target_bytes + 0.03), 0.5)
+    if draft.config.target_width:
+        return Assistant(draft.architecture, arrays, ops, head, target_runner, cost)
+    layout = draft_layout(draft.config, target.config, options)
     options = replace(options, max_batch=MOST_DRAFTED_SEQUENCES, introspection=False, lens=None)
     runner = ModelRunner(draft.architecture, arrays, ops, layout, options)
-    head = Head(draft.architecture, arrays, ops, sampler, "screen" in arrays)
     vocab_size = min(draft.config.vocab_size, target.config.vocab_size)
     return DraftModel(runner, head, layout, options, vocab_size, cost)
 

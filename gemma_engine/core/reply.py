@@ -8,6 +8,8 @@ from array import array
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from gemma_engine.core.sequence import Sequence, Surcharge
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.probe import Probe
@@ -28,6 +30,7 @@ class Reply:
         self.request = request
         self.scheduled = [SequenceId(request.id)]  # the sequences that the scheduler should hold
         self.constraint: Constraint | None = None
+        self.state: np.ndarray | None = None  # the head's input from which its last token was drawn
         self._tokens = array("i", request.prompt + request.generated)
         # An earlier attempt has sent all that it read before its last token.
         self._unsent_from = len(self._tokens) - 1 if request.generated else 0
@@ -129,6 +132,7 @@ class Reply:
     def _extend(self, token: int, scores: Scores) -> None:
         request, event = self.request, self._event
         self._tokens.append(token)
+        self.state = scores.hidden
         event.tokens.append(token)
         if request.logprobs is not None:
             event.logprobs.append(scores.logprob(token))

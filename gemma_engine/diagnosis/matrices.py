@@ -27,6 +27,13 @@ class Matrix(NamedTuple):
         for first in range(0, self.rows, ROWS_AT_ONCE):
             yield self.read(slice(first, min(first + ROWS_AT_ONCE, self.rows)))
 
+    def share(self, index: int, count: int) -> "Matrix":
+        """One of so many matrices that lie end to end."""
+        rows, first = self.rows // count, self.rows // count * index
+        return Matrix(
+            lambda span: self.read(slice(first + span.start, first + span.stop)), rows, self.precision
+        )
+
 
 Matrices = Callable[[str, int], Matrix]  # by role and layer
 

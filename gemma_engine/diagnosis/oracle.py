@@ -3,16 +3,35 @@
 It shares the family's order of blocks with the decoder, but none of the arithmetic.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
 
 from gemma_engine.diagnosis.matrices import Matrices, Matrix
 from gemma_engine.layers import Architecture, LayerContext
+from gemma_engine.layers.architecture import LAYER_TABLE
+from gemma_engine.layers.context import TokenInputs
 from gemma_engine.ops import Ops, PagedCache
-from gemma_engine.types import Activation, LayerSpec
+from gemma_engine.types import Activation, CacheSpec, LayerSpec
+
+CLOSE_CALL = (
+    0.05  # of the spread of a row's scores: rounding may choose another expert than one so little ahead
+)
+
+
+@dataclass
+class Trace:
+    """One text on its way through the layers."""
+
+    tokens: list[int]
+    embedded: np.ndarray
+    x: np.ndarray  # the next layer's input
+    # By cache group, the last layer that wrote to it: its index and input, and its keys and values.
+    writers: dict[CacheSpec, tuple[int, np.ndarray]] = field(default_factory=dict)
+    cached: dict[CacheSpec, list[np.ndarray]] = field(default_factory=dict)
+    close_calls: np.ndarray | bool = False  # the rows for which the last layer's router hardly chose
 
 
 @dataclass(frozen=True)
@@ -23,15 +42,17 @@ class Oracle:
     matrices: Matrices
     vectors: Mapping[str, np.ndarray]
 
-    def embed(self, tokens: list[int]) -> np.ndarray:
-        table = self.matrices("embedding", 0)
-        rows = {token: table.read(slice(token // 16 * 16, token + 1))[-1] for token in set(tokens)}
-        return np.stack([rows[token] for token in tokens]) * np.float32(
-            self.architecture.config.embedding_scale
+    def embed(self, tokens: list[int]) -> Trace:
+        x = _look_up(self.matrices("embedding", 0), tokens, self.architecture.config.embedding_scale)
+        return Trace(tokens, x, x)
+
+    def layer_embeddings(self, tokens: list[int], index: int) -> np.ndarray:
+        return _look_up(
+            self.matrices(LAYER_TABLE, 0), np.array(tokens) * len(self.architecture.config.layers) + index, 1
         )
 
-    def layer(self, x: np.ndarray, index: int) -> np.ndarray:
-        architecture, config = self.architecture, self.architecture.config
+    def layer(self, trace: Trace, index: int) -> Trace:
+        architecture, config, x = self.architecture, self.architecture.config, trace.x
         spec = config.layers[index]
         weights: dict[str, Any] = {}
         for name, array in architecture.arrays_of(spec).items():
@@ -45,40 +66,90 @@ class Oracle:
             1 / spec.rope.base ** np.linspace(0, 1, spec.head_dim // 2, endpoint=False) / spec.rope.divisors
         )
         angles = np.arange(len(x), dtype=np.float32)[:, None] * frequencies.astype(np.float32)
+        ops = _NumpyOps(rounds_cache=self.matrices("embedding", 0).precision is not None)
         unused: Any = None
+        given: Any = spec.embedding_width and (
+            trace.embedded,
+            self.layer_embeddings(trace.tokens, index),
+            unused,
+        )
         context = LayerContext(
             config=config,
             spec=spec,
-            ops=cast(Ops, _NumpyOps(rounds_cache=self.matrices("embedding", 0).precision is not None)),
+            ops=cast(Ops, ops),
             batch=unused,
             rotations=np.exp(1j * angles),
             weights=weights,
             index=architecture.index_in_stack[index],
-            cache=PagedCache(unused, unused),
+            cache=PagedCache(cast(Any, trace.cached.get(spec.cache)), unused),
             index_in_cache=0,
             rows=len(x),
             output_rows=len(x),
+            tokens=TokenInputs(*given) if given else None,
         )
-        return np.asarray(architecture.layer(context, cast(Any, x)))
+        output = np.asarray(architecture.layer(context, cast(Any, x)))
+        writers = trace.writers if spec.kv == "shared" else trace.writers | {spec.cache: (index, x)}
+        cached = trace.cached | {spec.cache: cast(Any, context.cache.pages)}
+        return Trace(trace.tokens, trace.embedded, output, writers, cached, ops.close_calls)
 
     def logits(self, x: np.ndarray) -> np.ndarray:
-        normed = _norm(x, self.vectors["final_norm"][0], self.architecture.config.norm_eps)
-        return _product(normed, self.matrices(self.architecture.head, 0))
+        config = self.architecture.config
+        logits = _product(
+            _norm(x, self.vectors["final_norm"][0], config.norm_eps), self.matrices(self.architecture.head, 0)
+        )
+        return config.logit_cap * np.tanh(logits / config.logit_cap) if config.logit_cap else logits
 
 
-@dataclass(frozen=True)
+@dataclass
 class _NumpyOps:
     """The `Ops` that a layer calls. All rows are one text, and a matrix is the list of its parts."""
 
     rounds_cache: bool
+    close_calls: np.ndarray | bool = False
+
+    def embed(self, rows: np.ndarray, *_: object, scale: float) -> np.ndarray:
+        return rows * np.float32(scale)  # they have been looked up
 
     def linear(self, x: np.ndarray, parts: list[Matrix], *_: int) -> np.ndarray:
         return np.concatenate([_product(x, part) for part in parts], axis=1)
 
     def gated_linear(self, x: np.ndarray, parts: list[Matrix], *_: int, activation: Activation) -> np.ndarray:
-        gate, up = (_product(x, part) for part in parts)
+        return self.gate(_product(x, parts[0]), _product(x, parts[1]), activation=activation)
+
+    def gate(self, gate: np.ndarray, up: np.ndarray, *_: int, activation: Activation) -> np.ndarray:
         inner = 0.7978845608 * (gate + 0.044715 * gate * gate * gate) if activation == "gelu" else gate / 2
         return gate / 2 * (1 + np.tanh(inner)) * up
+
+    def route(
+        self, scores: np.ndarray, scales: np.ndarray, layer: int, _: int, *, chosen: int, scale: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        ranking = np.argsort(-scores, axis=1)
+        ranked = np.take_along_axis(scores, ranking, axis=1) * np.float32(scale)
+        if chosen < scores.shape[1]:
+            self.close_calls = ranked[:, chosen - 1] - ranked[:, chosen] < CLOSE_CALL * ranked.std(axis=1)
+        weights = np.exp(ranked[:, :chosen] - ranked[:, :1])
+        return ranking[:, :chosen], weights / weights.sum(axis=1, keepdims=True) * scales[
+            layer, ranking[:, :chosen]
+        ]
+
+    def mix_experts(
+        self,
+        x: np.ndarray,
+        routes: tuple[np.ndarray, np.ndarray],
+        gate_up: list[Matrix],
+        down: list[Matrix],
+        *_: int,
+        experts: int,
+        activation: Activation,
+    ) -> np.ndarray:
+        (chosen, shares), total = routes, np.zeros_like(x)
+        for expert in np.unique(chosen).tolist():
+            rows, ranks = np.nonzero(chosen == expert)
+            gated = self.gated_linear(
+                x[rows], [part.share(expert, experts) for part in gate_up], activation=activation
+            )
+            total[rows] += shares[rows, ranks, None] * _product(gated, down[0].share(expert, experts))
+        return total
 
     def rms_norm(self, x: np.ndarray, gains: np.ndarray, layer: int, _: int, *, eps: float) -> np.ndarray:
         return _norm(x, gains[layer], eps)
@@ -97,6 +168,7 @@ class _NumpyOps:
         _: int,
         *,
         kv_heads: int,
+        normalises_values: bool,
         eps: float,
     ) -> np.ndarray:
         def turned(heads: np.ndarray, which: int) -> np.ndarray:
@@ -105,10 +177,14 @@ class _NumpyOps:
             return np.concatenate([pairs.real, pairs.imag], axis=-1)
 
         queries, keys, values = _heads(qkv, kv_heads, 2 * turns.shape[1])
+        values = _norm(values, 1, eps) if normalises_values else values
         return np.concatenate([*turned(queries, 0), *turned(keys, 1), *values], axis=1)
 
-    def attend(self, qkv: np.ndarray, *_: object, spec: LayerSpec) -> tuple[np.ndarray, None]:
-        queries, keys, values = _heads(qkv, spec.kv_heads, spec.head_dim)
+    def attend(
+        self, qkv: np.ndarray, cache: Any, *_: object, spec: LayerSpec
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        queries, *own = _heads(qkv, 0 if spec.kv == "shared" else spec.kv_heads, spec.head_dim)
+        keys, values = cache.pages if spec.kv == "shared" else own
         if self.rounds_cache:
             keys, values = (part.astype(np.float16).astype(np.float32) for part in (keys, values))
         distance = np.subtract.outer(range(len(qkv)), range(len(qkv)))
@@ -119,12 +195,18 @@ class _NumpyOps:
             scores = np.where(visible, query @ keys[shared].T * spec.query_scale, -np.inf)
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             outputs.append(weights @ values[shared] / weights.sum(axis=1, keepdims=True))
-        return np.concatenate(outputs, axis=1), None
+        return np.concatenate(outputs, axis=1), [keys, values]
 
 
 def _heads(qkv: np.ndarray, kv_heads: int, head_dim: int) -> list[np.ndarray]:
     """Queries, keys and values, each [heads, rows, head size]."""
-    return np.split(qkv.reshape(len(qkv), -1, head_dim).swapaxes(0, 1), [-2 * kv_heads, -kv_heads])
+    heads = qkv.reshape(len(qkv), -1, head_dim).swapaxes(0, 1)
+    return np.split(heads, [len(heads) - 2 * kv_heads, len(heads) - kv_heads])
+
+
+def _look_up(table: Matrix, tokens: Collection[int], scale: float) -> np.ndarray:
+    rows = {token: table.read(slice(token // 16 * 16, token + 1))[-1] for token in set(tokens)}
+    return np.stack([rows[token] for token in tokens]) * np.float32(scale)
 
 
 def _product(x: np.ndarray, matrix: Matrix) -> np.ndarray:
@@ -135,5 +217,5 @@ def _product(x: np.ndarray, matrix: Matrix) -> np.ndarray:
     return np.concatenate([x @ part.T for part in matrix.parts()], axis=1)
 
 
-def _norm(x: np.ndarray, gains: np.ndarray, eps: float) -> np.ndarray:
+def _norm(x: np.ndarray, gains: np.ndarray | int, eps: float) -> np.ndarray:
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * gains

@@ -11,13 +11,15 @@ from gemma_engine.cache.layout import CacheLayout, GroupLayout, pages_for
 from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.scheduler import Scheduler
 from gemma_engine.core.sequence import Sequence
+from gemma_engine.diagnosis.oracle import Oracle, Trace
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.kernels.layout import MixedStack
-from gemma_engine.layers import Architecture
+from gemma_engine.layers import Architecture, LayerContext, Weight
+from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.loading.packing.layout import Arrays
 from gemma_engine.ops import Int
 from gemma_engine.ops.native import NativeOps
-from gemma_engine.types import EngineOptions, SequenceId
+from gemma_engine.types import EngineOptions, LayerSpec, SequenceId
 
 OPTIONS = EngineOptions(max_batch=4)
 
@@ -60,18 +62,44 @@ class Harness:
 
 class _GivenInput(NativeOps):
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
-        return table[tokens]
+        return table[tokens] * scale
 
 
 def layer_runner(
-    architecture: Architecture, arrays: Arrays, variant: str, layer: int, x: np.ndarray
+    oracle: Oracle, arrays: Arrays, variant: str, layer: int, trace: Trace
 ) -> tuple[ModelRunner, CacheLayout]:
-    """A model of that layer alone, whose token i stands for x[i], and which has no final norm."""
-    spec, index = architecture.config.layers[layer], architecture.index_in_stack[layer]
-    alone = replace(architecture, config=replace(architecture.config, layers=(spec,)))
-    own = {name: _only(arrays[array], index) for name, array in architecture.arrays_of(spec).items()}
-    own |= {"embedding": x, "final_norm": np.zeros((0, 0), np.float32)}
-    layout = CacheLayout(len(x), (GroupLayout(spec.cache, 1, OPTIONS.max_batch * pages_for(len(x))),))
+    """A model of that layer alone, whose token i stands for row i of the trace, and which has no final norm.
+
+    A layer that shares keys and values comes after the one that writes them, which has its own input.
+    """
+    architecture, config = oracle.architecture, oracle.architecture.config
+    spec, length = config.layers[layer], len(trace.x)
+    inputs = dict([trace.writers[spec.cache]] if spec.kv == "shared" else []) | {layer: trace.x}
+
+    def layer_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
+        return architecture.layer_weights(width, spec) | {"input": Weight({"input": (length, width)})}
+
+    def on_given_input(context: LayerContext, _: Array) -> Array:
+        return architecture.layer(context, context.weights["input"][0, context.batch.tokens])
+
+    alone = Architecture(
+        replace(config, embedding_scale=1.0, layers=tuple(config.layers[i] for i in inputs)),
+        layer_weights,
+        on_given_input,
+    )
+    own: Arrays = {"embedding": trace.embedded, "final_norm": np.zeros((0, 0), np.float32)}
+    for index, x in inputs.items():
+        stacks = architecture.arrays_of(config.layers[index])
+        for name, array in alone.arrays_of(config.layers[index]).items():
+            own[array] = (
+                x[None]
+                if name == "input"
+                else _only(arrays[stacks[name]], architecture.index_in_stack[index])
+            )
+    if spec.embedding_width:
+        rows = np.stack([oracle.layer_embeddings(trace.tokens, index) for index in inputs], axis=1)
+        own[LAYER_TABLE] = rows.reshape(-1, spec.embedding_width)
+    layout = CacheLayout(length, (GroupLayout(spec.cache, 1, OPTIONS.max_batch * pages_for(length)),))
     return ModelRunner(alone, jax.device_put(own), _GivenInput(variant), layout, OPTIONS), layout
 
 

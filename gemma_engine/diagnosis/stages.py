@@ -11,14 +11,15 @@ import numpy as np
 
 from gemma_engine.core.loaded_model import LoadedModel, load_model
 from gemma_engine.diagnosis.matrices import Matrices, packed_matrices, stored_matrices
-from gemma_engine.diagnosis.oracle import Oracle
+from gemma_engine.diagnosis.oracle import Oracle, Trace
 from gemma_engine.diagnosis.served import OPTIONS, Harness, layer_runner
-from gemma_engine.errors import ModelError
+from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.kernels.layout import BLOCK_BYTES
 from gemma_engine.layers.architecture import TABLES
 from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.sampling.reference import log_total
+from gemma_engine.text import NO_THINKING, Message
 from gemma_engine.types import EngineOptions, ModelConfig
 
 STAGES = (
@@ -31,7 +32,8 @@ STAGES = (
     "past the window",
     "logits",
 )
-SHORT, PAST_WINDOW, MOST_LOGITS = 128, 64, 256  # tokens
+SHORT, PAST_WINDOW, MOST_LOGITS, PASSAGE = 128, 64, 256, 64  # tokens
+TRAINED_COPIES = 0.8
 
 # As a share of its block's largest weight. Q4_0 has no +8, so it can miss by a whole step.
 WORST_WEIGHT = {"bf16": 0.005, "q8": 0.006, "q4": 0.14}
@@ -62,6 +64,12 @@ class Report:
     tokens: int
     kl_divergence: float
     same_best_token: float
+    # The oracle shares our reading of the architecture. That the model can copy is evidence from outside it.
+    copied: float  # the share of a passage's tokens that it gives back when asked to
+
+    @property
+    def copies(self) -> bool:
+        return self.copied >= TRAINED_COPIES
 
     @property
     def first_off(self) -> Finding | None:
@@ -89,23 +97,23 @@ def diagnose(
     findings = [
         _check_weights(exact.matrices, packed, None, [t for t in TABLES if t in model.weights.arrays])
     ]
-    x, drifted = exact.embed(tokens), rounded.embed(tokens[:scored])
+    trace, drifted = exact.embed(tokens), rounded.embed(tokens[:scored])
     for layer in range(len(config.layers)):
         weights = architecture.layer_weights(config.width, config.layers[layer]).values()
         roles = [role for weight in weights if weight.is_matrix for role in weight.parts]
         findings.append(_check_weights(exact.matrices, packed, layer, roles))
-        findings += _check_layer(model, rounded, layer, x)
-        x, drifted = exact.layer(x, layer), rounded.layer(drifted, layer)
+        findings += _check_layer(model, rounded, layer, trace)
+        trace, drifted = exact.layer(trace, layer), rounded.layer(drifted, layer)
         on_layer(len(config.layers))
 
     hidden = Harness(model.runner, model.layout).outputs(tokens[:scored])
-    divergence, _ = _compare_logits(model, hidden, rounded.logits(drifted))
+    divergence, _ = _compare_logits(model, hidden, rounded.logits(drifted.x))
     findings.append(
         Finding("logits", None, divergence, not divergence <= WORST_DIVERGENCE[model.card.precision])
     )
     findings.sort(key=lambda finding: STAGES.index(finding.stage))
-    cost = _compare_logits(model, hidden, exact.logits(x[:scored]))
-    return Report(model.card.precision, model.card.kernels, findings, scored, *cost)
+    cost = _compare_logits(model, hidden, exact.logits(trace.x[:scored]))
+    return Report(model.card.precision, model.card.kernels, findings, scored, *cost, _copied(model, text))
 
 
 def _check_weights(stored: Matrices, packed: Matrices, layer: int | None, roles: list[str]) -> Finding:
@@ -119,19 +127,19 @@ def _check_weights(stored: Matrices, packed: Matrices, layer: int | None, roles:
     return Finding("weights", layer, max(errors), is_off)
 
 
-def _check_layer(model: LoadedModel, oracle: Oracle, layer: int, x: np.ndarray) -> Iterator[Finding]:
-    config = oracle.architecture.config
+def _check_layer(model: LoadedModel, oracle: Oracle, layer: int, trace: Trace) -> Iterator[Finding]:
+    config, x = oracle.architecture.config, trace.x
     window = _widest_window(config)
-    runner, layout = layer_runner(oracle.architecture, model.weights.arrays, model.card.kernels, layer, x)
-    expected, short = (
-        oracle.layer(x, layer),
-        range(min(SHORT, len(x), window - 2 if window else SHORT)),
-    )
+    runner, layout = layer_runner(oracle, model.weights.arrays, model.card.kernels, layer, trace)
+    after, short = oracle.layer(trace, layer), range(min(SHORT, len(x), window - 2 if window else SHORT))
+    is_clear = ~np.broadcast_to(after.close_calls, len(x))
     limit = WORST_UPDATE[model.card.precision]
 
     def compare(stage: str, outputs: np.ndarray, end: int, twin: np.ndarray | None = None) -> Finding:
         rows = slice(end - len(outputs), end)
-        got, wanted, given = (part.astype(np.float64) for part in (outputs, expected[rows], x[rows]))
+        got, wanted, given = (
+            part[is_clear[rows]].astype(np.float64) for part in (outputs, after.x[rows], x[rows])
+        )
         cosines, misses = _cosines(got, wanted), np.linalg.norm(got - wanted, axis=1)
         error = float(np.max(misses / np.linalg.norm(wanted - given, axis=1)))
         # However a token is batched or cached, its bits are promised to be those of a plain prefill.
@@ -161,6 +169,25 @@ def _check_layer(model: LoadedModel, oracle: Oracle, layer: int, x: np.ndarray) 
         if config.layers[layer].window == window and not _window_is_exact(from_edge, outputs, len(x)):
             finding = replace(finding, is_off=True)
         yield finding
+
+
+def _copied(model: LoadedModel, text: str) -> float:
+    """A trained model, base or tuned, can repeat what it has just read, unless it is run wrongly."""
+    tokenizer = model.card.tokenizer
+    passage = tokenizer.decode(tokenizer.encode(text)[: min(PASSAGE, model.layout.context // 4)]).strip()
+    request = f"Repeat this exactly:\n\n{passage}"
+    try:
+        prompt = tokenizer.encode_chat([Message("user", request)], NO_THINKING)
+    except RequestError:
+        prompt = tokenizer.encode_prompt(f"{request}\n\n").tokens
+    copy = tokenizer.encode(passage)
+    tokens = (*prompt, *copy)[-model.layout.context :]
+    wanted = copy[len(copy) // 4 :]  # by when even a base model has seen what is going on
+    hidden = Harness(model.runner, model.layout).outputs(tokens[:-1], len(tokens) - len(wanted) - 1)
+    best = [
+        scores.logits.argmax() for scores in model.head.score(hidden, [LogitsRequest("all")] * len(hidden))
+    ]
+    return float(np.mean(np.equal(best, wanted)))
 
 
 def _widest_window(config: ModelConfig) -> int:

@@ -12,7 +12,7 @@ from jax import Array
 from gemma_engine.execution.programs import aligned_zeros, compile_for
 from gemma_engine.kernels.layout import PANEL_ROWS
 from gemma_engine.layers import Architecture
-from gemma_engine.ops import Ops
+from gemma_engine.ops import Int, Ops
 from gemma_engine.sampling import SHORTLIST, Draw, Sampler, Scores
 
 ROWS_AT_ONCE = 32  # all the logits of one Gemma row are 1 MiB, and a prompt may want thousands
@@ -36,26 +36,33 @@ class Head:
         screened: bool,
     ) -> None:
         config = architecture.config
-        self.sample = sampler
+        self._sampler = sampler
+        self._bans = bool(config.banned_tokens)
         self._vocab_size = config.vocab_size
         self._width = config.width
         self._head = arrays[architecture.head]
         self._screen = arrays["screen"] if screened else None
         panels = self._head.shape[1]
-        self._real_tokens = np.packbits(np.arange(16 * panels) < config.vocab_size, bitorder="little").view(
-            np.uint16
-        )
+        drawable = np.arange(PANEL_ROWS * panels) < config.vocab_size
+        drawable[list(config.banned_tokens)] = False
+        self._drawable = np.packbits(drawable, bitorder="little").view(np.uint16)
         self._input = aligned_zeros((ROWS_AT_ONCE, config.width), np.float32)
         self._allowed = aligned_zeros((ROWS_AT_ONCE, panels), np.uint16)
 
-        count, rows = min(SHORTLIST, config.vocab_size), 0
-        self._shortlist = compile_for(
-            partial(ops.best_tokens, count=count), self._input, self._head, self._screen, self._allowed, rows
-        )
+        def capped(logits: Array, rows: Int) -> Array:
+            return ops.soft_cap(logits, rows, cap=config.logit_cap) if config.logit_cap else logits
+
+        def shortlist(x: Array, head: Array, screen: Array, allowed: Array, rows: Int) -> tuple[Array, Array]:
+            count = min(SHORTLIST, config.vocab_size)
+            tokens, logits = ops.best_tokens(x, head, screen, allowed, rows, count=count)
+            return tokens, capped(logits, rows)
+
+        rows = 0
+        self._shortlist = compile_for(shortlist, self._input, self._head, self._screen, self._allowed, rows)
         # Each product writes over the last: fresh memory for the logits would cost as much as sampling them.
         self._logits = jnp.zeros((ROWS_AT_ONCE, PANEL_ROWS * panels))
         self._project = compile_for(
-            lambda x, head, rows, _: ops.linear(x, head, 0, rows),
+            lambda x, head, rows, _: capped(ops.linear(x, head, 0, rows), rows),
             self._input,
             self._head,
             rows,
@@ -76,6 +83,13 @@ class Head:
             draws = [request.draw for request in requests if request.kind == kind]
             sources[kind] = self._in_groups(compute, hidden[kinds == kind], draws)
         return (next(sources[request.kind]) for request in requests)
+
+    def sample(self, scores: Sequence[Scores], draws: Sequence[Draw]) -> list[Scores]:
+        if self._bans:  # a grammar's own mask allows no special token that it does not name
+            draws = [
+                draw._replace(allowed=self._drawable) if draw.allowed is None else draw for draw in draws
+            ]
+        return self._sampler(scores, draws)
 
     def rows(self, tokens: Sequence[int]) -> np.ndarray:
         """These tokens' rows of the head, in float32. Any thread may call this."""
@@ -105,6 +119,6 @@ class Head:
 
     def _shortlists(self, hidden: np.ndarray, draws: list[Draw]) -> list[Scores]:
         for bits, draw in zip(self._allowed, draws, strict=False):
-            bits[:] = self._real_tokens if draw.allowed is None else draw.allowed[: len(bits)]
+            bits[:] = self._drawable if draw.allowed is None else draw.allowed[: len(bits)]
         tokens, logits = self._shortlist(self._input, self._head, self._screen, self._allowed, len(hidden))
         return list(map(Scores, np.asarray(logits), np.asarray(tokens), hidden))

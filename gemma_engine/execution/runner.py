@@ -39,10 +39,12 @@ class ModelRunner:
         layout: CacheLayout,
         options: EngineOptions,
     ) -> None:
+        self.config, self.embedding = architecture.config, arrays["embedding"]
         self._variables = decoder_variables(architecture, arrays)
-        self._pages = tuple(ops.new_pages(group.shape) for group in layout.groups)
-        table_shape = options.max_batch, pages_for(layout.context)
-        self._page_tables = tuple(aligned_zeros(table_shape, np.int32) for _ in layout.groups)
+        # A program is given these to keep, so whoever runs one must put back those that it returns.
+        self.pages = tuple(ops.new_pages(group.shape) for group in layout.groups)
+        self._longest_table = pages_for(layout.context)
+        self._page_tables = self.new_page_tables(options.max_batch)
         small, has_hooks = min(SMALL_STEP, options.step_tokens), options.introspection
         if has_hooks:
             self._hook_tables = HookTables(architecture.config, options)
@@ -59,14 +61,17 @@ class ModelRunner:
         rows = sum(len(chunk.tokens) for chunk in plan)
         bucket = min(each for each in self.programs if each.rows >= rows and each.has_hooks >= bool(hooks))
         batch = self._batch(plan, hooks, bucket)
-        _, hidden, self._pages, captured = self.programs[bucket](*self._arguments(batch))
+        _, hidden, self.pages, captured = self.programs[bucket](*self._arguments(batch))
         return StepOutput(
             np.asarray(hidden)[: batch.output_rows],
             np.asarray(captured)[: batch.captures.real] if batch.captures else np.empty(0),
         )
 
+    def new_page_tables(self, sequences: int) -> tuple[np.ndarray, ...]:
+        return tuple(aligned_zeros((sequences, self._longest_table), np.int32) for _ in self.pages)
+
     def _arguments(self, batch: Batch) -> tuple[object, ...]:
-        return self._variables, batch, self._page_tables, self._pages
+        return self._variables, batch, self._page_tables, self.pages
 
     def _batch(self, plan: StepPlan, hooks: Mapping[SequenceId, Hooks], bucket: _Bucket) -> Batch:
         outputs: list[tuple[int, int, int]] = []

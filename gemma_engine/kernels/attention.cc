@@ -110,7 +110,7 @@ class Attention {
       : qkv_(qkv), out_(out), heads_(heads), cache_(cache), scale_(scale), group_(heads.queries / heads.kv) {}
 
   void run() const {
-    parallel_for(qkv_.count, [&](int row) { store(row); });
+    if (qkv_.width > out_.width) parallel_for(qkv_.count, [&](int row) { store(row); });
     const std::vector<Tile> tiles = make_tiles();
     if (threads() > 1 && tiles.size() < size_t(4 * threads())) {
       attend_by_segment(tiles);

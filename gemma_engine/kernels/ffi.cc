@@ -73,10 +73,10 @@ Matrix matrix(Packed stack, int layer) {
 }
 
 // The parts of one layer's matrix. `places` says which stack holds each, and where; or, empty, that there is
-// one stack of whole matrices.
-std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int layer) {
+// one stack of whole matrices. Its stacks begin at `first`.
+std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int layer, int first = 0) {
   const auto stack = [&](int which) {
-    auto found = stacks.get<Packed>(index(which, stacks.size(), "stack"));
+    auto found = stacks.get<Packed>(index(first + which, stacks.size(), "stack"));
     require(found.has_value(), "the weights are not a packed stack");
     return found.value();
   };
@@ -98,6 +98,15 @@ int outputs_of(const std::vector<Matrix>& parts) {
   return outputs;
 }
 
+int gated_outputs(const std::vector<Matrix>& parts) {
+  require(
+      parts.size() == 1 ? parts[0].panels % 2 == 0 : parts.size() == 2 && parts[0].panels == parts[1].panels,
+      "the weights are not a gate and an up of equal size");
+  return outputs_of(parts) / 2;
+}
+
+Activation activation(bool gelu) { return gelu ? Activation::kGelu : Activation::kSilu; }
+
 // An empty stack stands for a norm that the model lacks.
 const float* gain(FloatTable stack, Int layer, int width) {
   if (stack.element_count() == 0) return nullptr;
@@ -110,11 +119,11 @@ void require_in_place(Buffer input, Out<Buffer> output) {
   require(input.typed_data() == output->typed_data(), "an output is not aliased to its input");
 }
 
+// With no `kv_heads`, the rows hold only queries.
 Heads split_heads(FloatTable qkv, int kv_heads, int head_size) {
-  require(kv_heads > 0 && head_size > 0 && head_size % 32 == 0, "the head size is not a multiple of 32");
+  require(kv_heads >= 0 && head_size > 0 && head_size % 32 == 0, "the head size is not a multiple of 32");
   const int queries = size(qkv, 1) / head_size - 2 * kv_heads;
-  require(size(qkv, 1) % head_size == 0 && queries > 0 && queries % kv_heads == 0,
-          "qkv does not split into heads");
+  require(size(qkv, 1) % head_size == 0 && queries > 0, "qkv does not split into heads");
   return {queries, kv_heads, head_size};
 }
 
@@ -134,11 +143,38 @@ void linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::Remain
 void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs stacks,
                      bool gelu, Out<FloatTable> out) {
   const auto parts = parts_of(stacks, places, layer);
-  require(
-      parts.size() == 1 ? parts[0].panels % 2 == 0 : parts.size() == 2 && parts[0].panels == parts[1].panels,
-      "the weights are not a gate and an up of equal size");
-  gated_linear(rows(x, count, parts[0].inputs()), parts, gelu ? Activation::kGelu : Activation::kSilu,
-               rows(*out, count, outputs_of(parts) / 2));
+  gated_linear(rows(x, count, parts[0].inputs()), parts, activation(gelu),
+               rows(*out, count, gated_outputs(parts)));
+}
+
+void gate_op(FloatTable gates, FloatTable ups, Int count, bool gelu, Out<FloatTable> out) {
+  const int width = size(gates, 1);
+  gate(rows(gates, count, width), rows(ups, count, width), activation(gelu), rows(*out, count, width));
+}
+
+void route_op(FloatTable scores, FloatTable scales, Int layer, Int count, float scale, Out<IntTable> chosen,
+              Out<FloatTable> shares) {
+  const int experts = size(scales, 1), kept = size(*chosen, 1);
+  require(0 < kept && kept <= experts && experts <= size(scores, 1) && size(*shares, 1) == kept,
+          "the number of experts to choose is out of range");
+  route(rows(scores, count), scale, gain(scales, layer, experts), experts, rows(*chosen, count),
+        rows(*shares, count));
+}
+
+void mix_experts_op(FloatTable x, IntTable chosen, FloatTable shares, IntTables gate_up_places,
+                    IntTables down_places, Int layer, Int count, ffi::RemainingArgs stacks,
+                    int32_t first_down_stack, int32_t experts, bool gelu, Out<FloatTable> out) {
+  const ExpertWeights weights{experts, parts_of(stacks, gate_up_places, layer),
+                              parts_of(stacks, down_places, layer, first_down_stack)[0]};
+  const int width = weights.gate_up[0].inputs();
+  require(gated_outputs(weights.gate_up) == int64_t{experts} * weights.down.inputs() &&
+              weights.down.outputs() == int64_t{experts} * width,
+          "the weights do not split into experts");
+  require(size(shares, 1) == size(chosen, 1), "the shares do not match the chosen experts");
+  const auto picks = rows(chosen, count);
+  for (int pick = 0; pick < picks.count * picks.width; ++pick) index(picks.data[pick], experts, "expert");
+  mix_experts(rows(x, count, width), picks, rows(shares, count), weights, activation(gelu),
+              rows(*out, count, width));
 }
 
 // Zeros that take no memory until they are written: the system supplies each of its pages at first use.
@@ -187,11 +223,16 @@ void rotations_op(Ints positions, Floats frequencies, Int count, Out<FloatTable>
 }
 
 void rotate_op(FloatTable qkv, FloatTable rotations, FloatTable query_gains, FloatTable key_gains, Int layer,
-               Int count, int32_t kv_heads, float eps, Out<FloatTable> out) {
+               Int count, int32_t kv_heads, bool normalises_values, float eps, Out<FloatTable> out) {
   const Heads heads = split_heads(qkv, kv_heads, size(rotations, 1));
   require_in_place(qkv, out);
   rotate(rows(qkv, count), heads, rows(rotations, count), gain(query_gains, layer, heads.size),
-         gain(key_gains, layer, heads.size), eps);
+         gain(key_gains, layer, heads.size), normalises_values, eps);
+}
+
+void soft_cap_op(FloatTable x, Int count, float cap, Out<FloatTable> out) {
+  require_in_place(x, out);
+  soft_cap(rows(x, count, size(x, 1)), cap);
 }
 
 void check_pages(const PagedCache& cache, int count, int pages) {
@@ -208,13 +249,16 @@ void check_pages(const PagedCache& cache, int count, int pages) {
 }
 
 void attend_op(FloatTable qkv, Pages pages, IntTable page_tables, Ints sequences, Ints positions, Int count,
-               Int layer, Int queries, int32_t window, float scale, Out<FloatTable> out, Out<Pages> written) {
+               Int layer, Int queries, int32_t window, float scale, bool stores, Out<FloatTable> out,
+               Out<Pages> written) {
   require_in_place(pages, written);
   require(size(pages, 3) == 2 && size(pages, 4) == kPage, "the cache does not hold pages of keys and values");
   require(window >= 0, "the window is negative");
   index(value(queries), value(count) + 1, "query count");
 
-  const Heads heads = split_heads(qkv, size(pages, 2), size(pages, 5));
+  Heads heads = split_heads(qkv, stores ? size(pages, 2) : 0, size(pages, 5));
+  heads.kv = size(pages, 2);
+  require(heads.kv > 0 && heads.queries % heads.kv == 0, "the queries do not share the keys evenly");
   const int64_t layer_size = pages.element_count() / size(pages, 0);
   const PagedCache cache{pages.typed_data() + index(value(layer), size(pages, 0), "layer") * layer_size,
                          {page_tables.typed_data(), size(page_tables, 0), size(page_tables, 1)},
@@ -292,16 +336,21 @@ GEMMA_OP(embed, (takes<Packed, Ints, Int>().Attr<float>("scale").Ret<FloatTable>
 GEMMA_OP(linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs().Ret<FloatTable>()))
 GEMMA_OP(gated_linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
     .Attr<bool>("gelu").Ret<FloatTable>()))
+GEMMA_OP(gate, (takes<FloatTable, FloatTable, Int>().Attr<bool>("gelu").Ret<FloatTable>()))
+GEMMA_OP(route, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("scale").Ret<IntTable>().Ret<FloatTable>()))
+GEMMA_OP(mix_experts, (takes<FloatTable, IntTable, FloatTable, IntTables, IntTables, Int, Int>().RemainingArgs()
+    .Attr<int32_t>("first_down_stack").Attr<int32_t>("experts").Attr<bool>("gelu").Ret<FloatTable>()))
 GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, BitTable, Int>()
     .Attr<int32_t>("rescored").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(rms_norm, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(add_residual, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(rotations, (takes<Ints, Floats, Int>().Ret<FloatTable>()))
 GEMMA_OP(rotate, (takes<FloatTable, FloatTable, FloatTable, FloatTable, Int, Int>()
-    .Attr<int32_t>("kv_heads").Attr<float>("eps").Ret<FloatTable>()))
+    .Attr<int32_t>("kv_heads").Attr<bool>("normalises_values").Attr<float>("eps").Ret<FloatTable>()))
+GEMMA_OP(soft_cap, (takes<FloatTable, Int>().Attr<float>("cap").Ret<FloatTable>()))
 GEMMA_OP(new_pages, (ffi::Ffi::Bind().Ret<Pages>()))
 GEMMA_OP(attend, (takes<FloatTable, Pages, IntTable, Ints, Ints, Int, Int, Int>()
-    .Attr<int32_t>("window").Attr<float>("scale").Ret<FloatTable>().Ret<Pages>()))
+    .Attr<int32_t>("window").Attr<float>("scale").Attr<bool>("stores").Ret<FloatTable>().Ret<Pages>()))
 GEMMA_OP(edit, (takes<FloatTable, Ints, Ints, IntTable, FloatTables, Int, Int, Int>().Ret<FloatTable>()))
 GEMMA_OP(capture, (takes<FloatTable, FloatTable, IntTable, Int, Int, Int>().Ret<FloatTable>()))
 // clang-format on

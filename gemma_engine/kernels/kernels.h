@@ -41,6 +41,10 @@ struct Matrix {
   int inputs() const { return blocks * stored_columns(precision); }
   int64_t panel_bytes() const { return int64_t{blocks} * precision; }
   const uint8_t* panel(int64_t index) const { return data + index * panel_bytes(); }
+  // One of so many equal matrices that lie one above the other.
+  Matrix share(int index, int count) const {
+    return {panel(int64_t{index} * (panels / count)), panels / count, blocks, precision};
+  }
 };
 
 // Row-major floats.
@@ -64,6 +68,24 @@ void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out);
 void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out);
 // out = activation(gate) * up. The parts are those two, or one matrix whose panels alternate between them.
 void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out);
+void gate(ConstRows gates, ConstRows ups, Activation activation, Rows out);
+
+// experts.cc
+
+// Each matrix holds those of all the experts, one above the other.
+struct ExpertWeights {
+  int count;
+  std::vector<Matrix> gate_up;  // as for `gated_linear`
+  Matrix down;
+};
+
+// The best `chosen.width` experts of each row, best first and ties by index. Their shares are the softmax of
+// `scale` times their scores, each times its expert's scale.
+void route(ConstRows scores, float scale, const float* expert_scales, int experts, RowsOf<int32_t> chosen,
+           Rows shares);
+// The sum of the chosen experts' gated MLPs, each times its share.
+void mix_experts(ConstRows x, RowsOf<const int32_t> chosen, ConstRows shares, const ExpertWeights& weights,
+                 Activation activation, Rows out);
 
 // head.cc
 
@@ -84,9 +106,12 @@ void rms_norm(ConstRows x, const float* gain, float eps, Rows out);
 void add_residual(Rows x, ConstRows update, const float* gain, float eps);
 // Each row of `out` becomes the cosines, then the sines, of position * frequencies.
 void rotations(const int32_t* positions, const float* frequencies, Rows out);
-// RoPE on the query and key heads, each normalised first unless the gains are null.
+// RoPE on the query and key heads, each normalised first unless the gains are null. The value heads may
+// be normalised too, without a gain.
 void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain, const float* key_gain,
-            float eps);
+            bool normalises_values, float eps);
+// x = cap * tanh(x / cap), but minus infinity stays.
+void soft_cap(Rows x, float cap);
 // h += (h . u) * w, or |h| * w where `u` is null.
 void edit(float* h, int width, const float* u, const float* w);
 
@@ -103,7 +128,8 @@ struct PagedCache {
   int first_key(int position) const { return window && position >= window ? position - window + 1 : 0; }
 };
 
-// Stores the keys and values of every row of `qkv`, then attends for the first `out.count` of them.
+// Stores the keys and values of every row of `qkv`, then attends for the first `out.count` of them. Rows
+// that hold only queries store nothing, and read what another layer has stored.
 void attend(ConstRows qkv, Heads heads, const PagedCache& cache, float scale, Rows out);
 
 }  // namespace gemma

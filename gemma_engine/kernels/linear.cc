@@ -1,8 +1,7 @@
 // The layers that read a packed matrix.
-#include <optional>
+#include "linear.h"
 
 #include "formats.h"
-#include "product.h"
 #include "vec.h"
 
 namespace gemma {
@@ -55,51 +54,55 @@ void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out) {
   });
 }
 
+void store_product(const Product& product, const Matrix& weights, Task task, Rows out) {
+  Sums sums;
+  product.multiply(weights, task, sums);
+  for (int row = 0; row < task.rows; ++row) {
+    float* to = out[task.first_row + row] + task.first_panel * kPanel;
+    for (int panel = 0; panel < task.panels; ++panel)
+      Vec::load(sums.at(panel, row)).store(to + panel * kPanel);
+  }
+}
+
 void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out) {
   std::optional<Product> product;
   for (const Matrix& weights : parts) {
     if (!product || product->precision() != weights.precision)
       product.emplace(x, weights.precision, input_memory[0]);
-    for_tasks(weights.panels, x.count, [&](Task task) {
-      Sums sums;
-      product->multiply(weights, task, sums);
-      for (int row = 0; row < task.rows; ++row) {
-        float* to = out[task.first_row + row] + task.first_panel * kPanel;
-        for (int panel = 0; panel < task.panels; ++panel)
-          Vec::load(sums.at(panel, row)).store(to + panel * kPanel);
-      }
-    });
+    for_tasks(weights.panels, x.count, [&](Task task) { store_product(*product, weights, task, out); });
     out.data += weights.outputs();
   }
 }
 
-void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out) {
-  const auto store = [&](const float* gate, const float* up, int panel, int row) {
-    (activate(Vec::load(gate), activation) * Vec::load(up)).store(out[row] + panel * kPanel);
-  };
-  const Product first(x, parts[0].precision, input_memory[0]);
-  if (parts.size() == 1) {
-    return for_tasks(parts[0].panels, x.count, [&](Task task) {
-      Sums sums;
-      first.multiply(parts[0], task, sums);
-      for (int row = 0; row < task.rows; ++row) {
-        for (int panel = 0; panel < task.panels; panel += 2) {
-          store(sums.at(panel, row), sums.at(panel + 1, row), (task.first_panel + panel) / 2,
-                task.first_row + row);
-        }
-      }
-    });
-  }
-  const Product second(x, parts[1].precision, input_memory[1]);
-  for_tasks(parts[0].panels, x.count, [&](Task task) {
-    Sums gates, ups;
-    first.multiply(parts[0], task, gates);
-    second.multiply(parts[1], task, ups);
-    for (int row = 0; row < task.rows; ++row) {
-      for (int panel = 0; panel < task.panels; ++panel) {
-        store(gates.at(panel, row), ups.at(panel, row), task.first_panel + panel, task.first_row + row);
-      }
+GatedProduct::GatedProduct(ConstRows x, const int* sources, const Runs& runs,
+                           const std::vector<Matrix>& parts, Activation activation)
+    : parts_(parts), activation_(activation), first_(x, sources, runs, parts[0].precision, input_memory[0]) {
+  if (parts.size() == 2) second_.emplace(x, sources, runs, parts[1].precision, input_memory[1]);
+}
+
+void GatedProduct::store(Task task, Rows out, int expert, int experts) const {
+  Sums first, second;
+  first_.multiply(parts_[0].share(expert, experts), task, first);
+  if (second_) second_->multiply(parts_[1].share(expert, experts), task, second);
+  const int step = second_ ? 1 : 2;
+  for (int row = 0; row < task.rows; ++row) {
+    for (int panel = 0; panel < task.panels; panel += step) {
+      const float* up = second_ ? second.at(panel, row) : first.at(panel + 1, row);
+      float* to = out[task.first_row + row] + (task.first_panel + panel) / step * kPanel;
+      (activate(Vec::load(first.at(panel, row)), activation_) * Vec::load(up)).store(to);
     }
+  }
+}
+
+void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out) {
+  const GatedProduct product(x, nullptr, Runs(x.count), parts, activation);
+  for_tasks(parts[0].panels, x.count, [&](Task task) { product.store(task, out); });
+}
+
+void gate(ConstRows gates, ConstRows ups, Activation activation, Rows out) {
+  parallel_for(out.count, [&](int row) {
+    for (int i = 0; i < out.width; i += Vec::kSize)
+      (activate(Vec::load(gates[row] + i), activation) * Vec::load(ups[row] + i)).store(out[row] + i);
   });
 }
 

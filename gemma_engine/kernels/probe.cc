@@ -20,7 +20,10 @@ class Probe {
       for (int rows : {1, 2, 3, 4, 5, 6, 7, 15, 37}) products(precision, rows);
       if (precision == kBf16 || precision == kQ8) products(precision, 259);
     }
-    if (bf16) return std::move(results_);
+    if (bf16) {
+      experts();
+      return std::move(results_);
+    }
     for (int window : {0, 40}) {
       attention({6, 2, 32}, window);
       attention({1, 1, 64}, window);
@@ -45,8 +48,7 @@ class Probe {
 
   void keep(const Table& table) { results_.insert(results_.end(), table.values.begin(), table.values.end()); }
 
-  void products(Precision precision, int rows) {
-    const int panels = 6, blocks = precision > kBf16 ? 1 : 3, best = 3;
+  std::vector<uint8_t> random_panels(Precision precision, int panels, int blocks) {
     const int fields = precision == kQ4_K || precision == kQ5_K ? 2 : 1;  // of float16, at the end
     std::vector<uint8_t> bytes(panels * blocks * precision);
     for (size_t at = 0; at < bytes.size(); at += 2) {
@@ -58,6 +60,12 @@ class Probe {
       }
       write(&bytes[at], word);
     }
+    return bytes;
+  }
+
+  void products(Precision precision, int rows) {
+    const int panels = 6, blocks = precision > kBf16 ? 1 : 3, best = 3;
+    const std::vector<uint8_t> bytes = random_panels(precision, panels, blocks);
     const Matrix weights{bytes.data(), panels, blocks, precision};
     Table x = random_table(rows, weights.inputs()), out = random_table(rows, weights.outputs());
     linear(x.rows(), {weights}, out.rows());
@@ -78,6 +86,20 @@ class Probe {
     for (int32_t& token : tokens) token = random_() % weights.outputs();
     embed(weights, tokens.data(), 2, x.rows());
     keep(x);
+  }
+
+  // Not in int8, where the second product would round the first one's last bits to whole steps.
+  void experts() {
+    const int count = 5, rows = 9, kept = 2;
+    const std::vector<uint8_t> gate_up = random_panels(kBf16, 4 * count, 1),
+                               down = random_panels(kBf16, 2 * count, 1);
+    const ExpertWeights weights{
+        count, {{gate_up.data(), 4 * count, 1, kBf16}}, {down.data(), 2 * count, 1, kBf16}};
+    Table x = random_table(rows, kBlock), shares = random_table(rows, kept), out = random_table(rows, kBlock);
+    std::vector<int32_t> chosen(rows * kept);
+    route(x.rows(), 2, out.values.data(), count, {chosen.data(), rows, kept}, shares.rows());
+    mix_experts(x.rows(), {chosen.data(), rows, kept}, shares.rows(), weights, Activation::kGelu, out.rows());
+    keep(out);
   }
 
   void attention(Heads heads, int window) {
@@ -105,9 +127,12 @@ class Probe {
     rms_norm(update.rows(), gain.values.data(), 1e-6f, x.rows());
     add_residual(x.rows(), update.rows(), gain.values.data(), 1e-6f);
     rotations(positions, gain.values.data(), turns.rows());
-    rotate(x.rows(), {2, 1, 32}, turns.rows(), gain.values.data(), nullptr, 1e-6f);
+    rotate(x.rows(), {2, 1, 32}, turns.rows(), gain.values.data(), nullptr, true, 1e-6f);
     edit(x.rows()[0], x.width, update.rows()[0], gain.values.data());
     edit(x.rows()[1], x.width, nullptr, gain.values.data());
+    keep(x);
+    gate(x.rows(), update.rows(), Activation::kGelu, x.rows());
+    soft_cap(x.rows(), 1.5f);
     keep(x);
   }
 

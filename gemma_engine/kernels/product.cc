@@ -158,18 +158,20 @@ __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::I
 
 }  // namespace
 
-Product::Product(ConstRows x, Precision precision, Scratch& scratch)
-    : precision_(precision), blocks_(x.width / kBlock), run_rows_(run_rows(x.count)) {
+Product::Product(ConstRows x, const int* sources, Runs runs, Precision precision, Scratch& scratch)
+    : precision_(precision), blocks_(x.width / kBlock), runs_(std::move(runs)) {
   with_format(precision, [&](auto format) {
     using Input = typename TileFor<decltype(format)>::Type::Input;
-    Input* inputs = scratch.get<Input>(size_t(blocks_) * (x.count + run_rows_) + kRowPadding);
-    parallel_for(x.count, [&](int row) {
-      Input* to = inputs + size_t(row / run_rows_) * run_rows_ * blocks_ + row % run_rows_;
-      for (int block = 0; block < blocks_; ++block, to += run_rows_) {
+    Input* inputs = scratch.get<Input>(size_t(blocks_) * runs_.starts.back() + kRowPadding);
+    parallel_for(runs_.starts.back(), [&](int row) {
+      const int run = runs_.run_of(row), first = runs_.starts[run], stride = runs_.length(run);
+      const float* from = x[sources ? sources[row] : row];
+      Input* to = inputs + size_t(first) * blocks_ + row - first;
+      for (int block = 0; block < blocks_; ++block, to += stride) {
         if constexpr (kIsFloat<decltype(format)>) {
-          new (to) Input(x[row] + block * kBlock);
+          new (to) Input(from + block * kBlock);
         } else {
-          new (to) Input(quantise(x[row] + block * kBlock));
+          new (to) Input(quantise(from + block * kBlock));
         }
       }
     });
@@ -186,9 +188,8 @@ void Product::multiply_as(const Matrix& weights, Task task, Sums& sums) const {
   using Tile = typename TileFor<Format>::Type;
   using Input = typename Tile::Input;
   constexpr int kMostPanels = TileFor<Format>::kMostPanels;
-  const int run = task.first_row / run_rows_, stored = blocks_ / Format::kBlocks;
-  const Input* x =
-      static_cast<const Input*>(inputs_) + size_t(run) * run_rows_ * blocks_ + task.first_row % run_rows_;
+  const int run = runs_.run_of(task.first_row), first = runs_.starts[run], stored = blocks_ / Format::kBlocks;
+  const Input* x = static_cast<const Input*>(inputs_) + size_t(first) * blocks_ + task.first_row - first;
   for (int panel = 0; panel < task.panels; panel += 2)
     std::fill_n(sums.at(panel, 0), task.rows * kPairSums, 0.f);
 
@@ -206,7 +207,7 @@ void Product::multiply_as(const Matrix& weights, Task task, Sums& sums) const {
       if (is_last && end < stored) jump = -panel * weights.panel_bytes();
       const int64_t apart = panel + 1 < task.panels ? weights.panel_bytes() : 0;
       const Strip<Input> strip{
-          weights.panel(task.first_panel + panel), apart, begin, end, jump, x, run_rows_, task.rows};
+          weights.panel(task.first_panel + panel), apart, begin, end, jump, x, runs_.length(run), task.rows};
       (count == 2 ? multiply_strip<Format, 2, Tile>
                   : multiply_strip<Format, kMostPanels, Tile>)(tile, strip, sums.at(panel, 0));
     }

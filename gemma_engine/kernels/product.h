@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "isa/common.h"
 #include "pool.h"
@@ -35,14 +36,38 @@ struct alignas(64) Sums {
   float* at(int panel, int row) { return values + offset(panel, row); }
 };
 
+// Rows cut into runs, which a task multiplies together.
+struct Runs {
+  std::vector<int> starts{0};  // and last, the count of rows
+
+  Runs() = default;
+  explicit Runs(int rows) { add(rows); }
+
+  int count() const { return starts.size() - 1; }
+  int length(int run) const { return starts[run + 1] - starts[run]; }
+  int run_of(int row) const {
+    return std::upper_bound(starts.begin(), starts.end(), row) - starts.begin() - 1;
+  }
+
+  // In runs of nearly equal length, so that none is too short to repay unpacking the weights.
+  void add(int rows) {
+    const int runs = (rows + kRunRows - 1) / kRunRows, end = starts.back() + rows;
+    const int length = runs > 1 ? ((rows + runs - 1) / runs + 3) / 4 * 4 : rows;
+    while (starts.back() < end) starts.push_back(std::min(end, starts.back() + length));
+  }
+};
+
 class Product {
  public:
   // Brings `x` into the form that this precision is multiplied with, once for all panels.
-  Product(ConstRows x, Precision precision, Scratch& scratch);
+  Product(ConstRows x, Precision precision, Scratch& scratch)
+      : Product(x, nullptr, Runs(x.count), precision, scratch) {}
+  // The same for other runs, whose row i is x[sources[i]] unless `sources` is null.
+  Product(ConstRows x, const int* sources, Runs runs, Precision precision, Scratch& scratch);
 
   Precision precision() const { return precision_; }
 
-  // The task's rows must lie in one of the runs of `for_tasks`.
+  // The task's rows must lie in one run.
   void multiply(const Matrix& weights, Task task, Sums& sums) const;
 
  private:
@@ -50,26 +75,25 @@ class Product {
   void multiply_as(const Matrix& weights, Task task, Sums& sums) const;
 
   Precision precision_;
-  int blocks_, run_rows_;
+  int blocks_;
+  Runs runs_;
   const void* inputs_;  // [run][block][row], so that a block of weights meets one stretch of memory
 };
 
-// Runs of nearly equal length, so that none is too short to repay unpacking the weights.
-inline int run_rows(int rows) {
-  const int runs = (rows + kRunRows - 1) / kRunRows;
-  return runs > 1 ? ((rows + runs - 1) / runs + 3) / 4 * 4 : rows;
+// Several tasks for each thread, so that all end together.
+inline int task_panels(int all_panels) {
+  return std::clamp(all_panels / (8 * threads()) / 2 * 2, 2, kTaskPanels);
 }
 
-// Calls body(task) in parallel, for tasks that cover all these panels and rows. Each starts at an even panel.
+// Calls body(task) in parallel, for tasks that cover all these panels in every run. Each starts at an even
+// panel.
 template <class Body>
 void for_tasks(int panels, int rows, const Body& body) {
-  if (rows == 0) return;
-  const int length = run_rows(rows), runs = (rows + length - 1) / length;
-  // Several tasks for each thread, so that all end together.
-  const int each = std::clamp(panels * runs / (8 * threads()) / 2 * 2, 2, kTaskPanels);
-  parallel_for((panels + each - 1) / each * runs, [&](int index) {
-    const int panel = index / runs * each, row = index % runs * length;
-    body(Task{panel, std::min(each, panels - panel), row, std::min(length, rows - row)});
+  const Runs runs(rows);
+  const int each = task_panels(panels * runs.count());
+  parallel_for((panels + each - 1) / each * runs.count(), [&](int index) {
+    const int panel = index / runs.count() * each, run = index % runs.count();
+    body(Task{panel, std::min(each, panels - panel), runs.starts[run], runs.length(run)});
   });
 }
 

@@ -1,5 +1,5 @@
-// Norms, the residual sum, RoPE and edits: cheap, but XLA would choose their order of summation by batch
-// size.
+// Norms, the residual sum, RoPE, caps and edits: cheap, but XLA would choose their order of summation by
+// batch size.
 #include <cmath>
 
 #include "elementary.h"
@@ -15,11 +15,13 @@ float dot(const float* a, const float* b, int size) {
   return sum(total);
 }
 
+float inverse_rms(const float* x, int size, float eps) { return 1 / std::sqrt(dot(x, x, size) / size + eps); }
+
 // A vector with RMSNorm applied as it is read, or as it is if there is no gain.
 class Normalised {
  public:
   Normalised(const float* x, int size, const float* gain, float eps) : x_(x), gain_(gain) {
-    if (gain) inverse_rms_ = 1 / std::sqrt(dot(x, x, size) / size + eps);
+    if (gain) inverse_rms_ = inverse_rms(x, size, eps);
   }
 
   Vec at(int i) const {
@@ -61,7 +63,7 @@ void rotations(const int32_t* positions, const float* frequencies, Rows out) {
 }
 
 void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain, const float* key_gain,
-            float eps) {
+            bool normalises_values, float eps) {
   const int half = heads.size / 2;
   parallel_for(qkv.count, [&](int row) {
     for (int head = 0; head < heads.queries + heads.kv; ++head) {
@@ -73,6 +75,24 @@ void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain,
         (first * cos - second * sin).store(x + i);
         (second * cos + first * sin).store(x + half + i);
       }
+    }
+    for (int head = 0; normalises_values && head < heads.kv; ++head) {
+      float* x = qkv[row] + (heads.queries + heads.kv + head) * heads.size;
+      const float factor = inverse_rms(x, heads.size, eps);
+      for (int i = 0; i < heads.size; i += Vec::kSize) (Vec::load(x + i) * factor).store(x + i);
+    }
+  });
+}
+
+void soft_cap(Rows x, float cap) {
+  constexpr int kPiece = 16384;  // so that threads share even one row of a large vocabulary
+  const int pieces = (x.width + kPiece - 1) / kPiece;
+  parallel_for(x.count * pieces, [&](int index) {
+    float* row = x[index / pieces];
+    for (int i = index % pieces * kPiece, end = std::min(x.width, i + kPiece); i < end; i += Vec::kSize) {
+      const Vec raw = Vec::load(row + i);
+      const Vec capped = Vec::all(cap) - Vec::all(2 * cap) / (exp(raw * (2 / cap)) + Vec::all(1));
+      min(capped, raw + Vec::all(std::numeric_limits<float>::max())).store(row + i);
     }
   });
 }

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from jax import Array
 
 
-TABLES = ("embedding", "head")  # matrices with a row for each token
+LAYER_TABLE = "layer_embeddings"  # its row for a token and a layer is token * layers + layer
+TABLES = ("embedding", "head", LAYER_TABLE)  # matrices with rows for each token
 
 
 class Stack(NamedTuple):
@@ -40,17 +41,24 @@ class Architecture:
         return "embedding" if self.config.tied_head else "head"
 
     @cached_property
+    def outer_weights(self) -> dict[str, Weight]:
+        """Those that belong to no layer."""
+        config, shapes = self.config, {}
+        if columns := config.layers[0].embedding_width:
+            shapes[LAYER_TABLE] = config.vocab_size * len(config.layers), columns
+        shapes |= dict.fromkeys(("embedding", self.head), (config.vocab_size, config.width))
+        if config.target_width:
+            shapes["from_target"] = config.width, 2 * config.target_width
+            shapes["to_target"] = config.target_width, config.width
+        matrices = {name: Weight({name: shape}) for name, shape in shapes.items()}
+        return matrices | norm_weights(config.width, "final_norm")
+
+    @cached_property
     def stacks(self) -> dict[str, Stack]:
         """Every array of the model, by name."""
         config = self.config
-        tables = {
-            name: Weight({name: (config.vocab_size, config.width)}) for name in ("embedding", self.head)
-        }
-        stacks = {
-            name: Stack(weight)
-            for name, weight in (tables | norm_weights(config.width, "final_norm")).items()
-        }
-        for spec in dict.fromkeys(config.layers):
+        stacks = {name: Stack(weight) for name, weight in self.outer_weights.items()}
+        for spec in config.distinct_specs:
             layers = tuple(
                 i for i, other in enumerate(config.layers) if self._shape_of[other] == self._shape_of[spec]
             )
@@ -69,14 +77,13 @@ class Architecture:
 
     @cached_property
     def index_in_cache(self) -> list[int]:
+        """Of the layers that write to it, which come before any that share."""
         return _count_earlier_equals([spec.cache for spec in self.config.layers])
 
     @cached_property
     def _shape_of(self) -> dict[LayerSpec, int]:
         """Equal numbers for specs with equal weights, counting from 0."""
-        weights = {
-            spec: self.layer_weights(self.config.width, spec) for spec in dict.fromkeys(self.config.layers)
-        }
+        weights = {spec: self.layer_weights(self.config.width, spec) for spec in self.config.distinct_specs}
         declared = list(weights.values())
         distinct = [each for i, each in enumerate(declared) if each not in declared[:i]]
         return {spec: distinct.index(each) for spec, each in weights.items()}

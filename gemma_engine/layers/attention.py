@@ -15,17 +15,29 @@ if TYPE_CHECKING:
 
 def attention_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    # A tied matrix is packed twice. It is a hundredth of its layer, and every kernel then sees one layout.
+    roles = {"own": ("key", "value"), "tied": ("key", "key_as_value"), "shared": ()}[spec.kv]
     return {
-        "qkv": Weight({"query": (queries, width), "key": (keys, width), "value": (keys, width)}),
+        "qkv": Weight({"query": (queries, width)} | dict.fromkeys(roles, (keys, width))),
         "attention_out": Weight({"attention_out": (width, queries)}),
     }
 
 
-def attention(layer: LayerContext, qkv: Array, norms: tuple[str, str] | None = None) -> Array:
+def attention(
+    layer: LayerContext, qkv: Array, norms: tuple[str, str] | None = None, normalises_values: bool = False
+) -> Array:
     """From the product with "qkv" to that with "attention_out". `norms` names the queries' and the keys'."""
-    ops, spec, eps = layer.ops, layer.spec, layer.config.norm_eps
-    gains = (layer.weights[norms[0]], layer.weights[norms[1]]) if norms else None
-    qkv = ops.rotate(qkv, layer.rotations, gains, layer.index, layer.rows, kv_heads=spec.kv_heads, eps=eps)
+    ops, spec = layer.ops, layer.spec
+    qkv = ops.rotate(
+        qkv,
+        layer.rotations,
+        (layer.weights[norms[0]], layer.weights[norms[1]]) if norms else None,
+        layer.index,
+        layer.rows,
+        kv_heads=0 if spec.kv == "shared" else spec.kv_heads,
+        normalises_values=normalises_values,
+        eps=layer.config.norm_eps,
+    )
 
     layer.rows = layer.output_rows  # the other rows have only to leave their keys and values
     attended, pages = ops.attend(qkv, layer.cache, layer.batch, layer.index_in_cache, layer.rows, spec=spec)

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gemma_engine.ops import Batch, Int, Ops, PagedCache
 from gemma_engine.types import LayerSpec, ModelConfig
 
 if TYPE_CHECKING:
     from jax import Array
+
+
+class TokenInputs(NamedTuple):
+    """What a layer with embeddings of its own reads of the step's tokens."""
+
+    embedded: Array  # [T, D], the input of the first layer
+    table: Array
+    table_rows: Array  # [T]
 
 
 @dataclass
@@ -28,3 +36,4 @@ class LayerContext:
     index_in_cache: Int
     rows: Int  # those that the next block must compute
     output_rows: Int  # those whose output of this layer is used
+    tokens: TokenInputs | None = None

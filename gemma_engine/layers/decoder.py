@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gemma_engine.layers.architecture import Architecture
-from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.architecture import LAYER_TABLE, Architecture
+from gemma_engine.layers.context import LayerContext, TokenInputs
 from gemma_engine.ops import Batch, Ops, PagedCache
 from gemma_engine.types import LayerSpec, ModelConfig
 
@@ -32,6 +32,8 @@ class Inputs(NamedTuple):
     batch: Batch
     page_tables: tuple[Array, ...]  # of each cache group
     rotations: tuple[Array, ...]  # for each distinct spec
+    embedded: Array | None = None  # these two for layers that have embeddings of their own
+    layer_table: Array | None = None
 
 
 class DecoderLayer(nn.Module):
@@ -44,21 +46,27 @@ class DecoderLayer(nn.Module):
         architecture, config, ops = self.architecture, self.architecture.config, self.ops
         (index, x, pages, captured), batch = carry, inputs.batch
         group = list(config.cache_groups).index(spec.cache)
+        in_cache, tokens = jnp.asarray(architecture.index_in_cache)[index], None
+        if inputs.embedded is not None and inputs.layer_table is not None:
+            tokens = TokenInputs(
+                inputs.embedded, inputs.layer_table, batch.tokens * len(config.layers) + index
+            )
         layer = LayerContext(
             config=config,
             spec=spec,
             ops=ops,
             batch=batch,
-            rotations=inputs.rotations[distinct_specs(config).index(spec)],
+            rotations=inputs.rotations[config.distinct_specs.index(spec)],
             weights={
                 name: self.get_variable("params", array)
                 for name, array in architecture.arrays_of(spec).items()
             },
             index=jnp.asarray(architecture.index_in_stack)[index],
             cache=PagedCache(pages[group], inputs.page_tables[group]),
-            index_in_cache=jnp.asarray(architecture.index_in_cache)[index],
-            rows=batch.rows,
-            output_rows=jnp.where(index == len(config.layers) - 1, batch.output_rows, batch.rows),
+            index_in_cache=len(pages[group]) - 1 if spec.kv == "shared" else in_cache,
+            rows=batch.output_rows if spec.kv == "shared" else batch.rows,
+            output_rows=jnp.where(index >= config.last_writer, batch.output_rows, batch.rows),
+            tokens=tokens,
         )
         x = architecture.layer(layer, x)
         if batch.edits and batch.captures and captured is not None:
@@ -83,7 +91,7 @@ class Repeat(nn.Module):
 
             return nn.while_loop(is_within, lambda layer, carry: layer(spec, carry, inputs), layer, carry)
 
-        for spec, end in zip(distinct_specs(self.architecture.config), ends, strict=True):
+        for spec, end in zip(self.architecture.config.distinct_specs, ends, strict=True):
             carry = run(spec, end, carry)
         return carry, None
 
@@ -99,34 +107,31 @@ class Decoder(nn.Module):
         config, ops, weights = self.architecture.config, self.ops, self.variables["params"]
         x = ops.embed(weights["embedding"], batch.tokens, batch.rows, scale=config.embedding_scale)
         captured = jnp.zeros((len(batch.captures.places), config.width)) if batch.captures else None
-        inputs = Inputs(batch, page_tables, rotations(config, ops, batch))
-
-        repeats = nn.scan(
-            Repeat,
-            variable_broadcast="params",
-            in_axes=(0, nn.broadcast),
-            check_constancy_invariants=False,
-        )(self.architecture, ops, name="repeats")
-        carry, _ = repeats(Carry(jnp.int32(0), x, pages, captured), jnp.asarray(run_ends(config)), inputs)
-
+        turns = rotations(config, ops, batch.positions, batch.rows)
+        inputs = Inputs(batch, page_tables, turns, x, weights.get(LAYER_TABLE))
+        carry = scan_layers(self.architecture, ops, Carry(jnp.int32(0), x, pages, captured), inputs)
         x = ops.rms_norm(carry.x, weights["final_norm"], 0, batch.output_rows, eps=config.norm_eps)
         return carry._replace(x=x)
 
 
+def scan_layers(architecture: Architecture, ops: Ops, carry: Carry, inputs: Inputs) -> Carry:
+    """Call it in a compact method of a module that is applied to `decoder_variables`."""
+    repeats = nn.scan(
+        Repeat, variable_broadcast="params", in_axes=(0, nn.broadcast), check_constancy_invariants=False
+    )(architecture, ops, name="repeats")
+    return repeats(carry, jnp.asarray(run_ends(architecture.config)), inputs)[0]
+
+
 def layer_parameters(architecture: Architecture, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Those of `DecoderLayer`, out of all of a model's arrays."""
-    specs = distinct_specs(architecture.config)
+    specs = architecture.config.distinct_specs
     return {array: arrays[array] for spec in specs for array in architecture.arrays_of(spec).values()}
 
 
 def decoder_variables(architecture: Architecture, arrays: Mapping[str, Array]) -> dict[str, dict]:
     """A model's flat arrays, as the tree that `Decoder.apply` takes."""
-    own = {name: arrays[name] for name in ("embedding", "final_norm")}
+    own = {name: arrays[name] for name in architecture.outer_weights if name != "head"}
     return {"params": {**own, "repeats": {"layer": layer_parameters(architecture, arrays)}}}
-
-
-def distinct_specs(config: ModelConfig) -> list[LayerSpec]:
-    return list(dict.fromkeys(config.layers))
 
 
 def run_ends(config: ModelConfig) -> list[list[int]]:
@@ -135,16 +140,16 @@ def run_ends(config: ModelConfig) -> list[list[int]]:
     index = 0
     while index < len(config.layers):
         repeats.append([])
-        for spec in distinct_specs(config):
+        for spec in config.distinct_specs:
             while config.layers[index : index + 1] == (spec,):
                 index += 1
             repeats[-1].append(index)
     return repeats
 
 
-def rotations(config: ModelConfig, ops: Ops, batch: Batch) -> tuple[Array, ...]:
-    frequencies = map(rope_frequencies, distinct_specs(config))
-    return tuple(ops.rotations(batch.positions, each, batch.rows) for each in frequencies)
+def rotations(config: ModelConfig, ops: Ops, positions: Array, rows: Array) -> tuple[Array, ...]:
+    frequencies = map(rope_frequencies, config.distinct_specs)
+    return tuple(ops.rotations(positions, each, rows) for each in frequencies)
 
 
 def rope_frequencies(spec: LayerSpec) -> Array:

@@ -11,6 +11,9 @@ class Weight:
     parts: Mapping[str, tuple[int, ...]]  # shapes, by the role that a family's `tensor_names` knows
     interleaved: bool = False  # the parts take turns, a panel of rows each
     is_gain: bool = False  # of a norm, which a family may store less one
+    is_sensitive: bool = False  # it stays bf16 at every precision
+    share_read: float = 1.0  # by one token
+    typical: float = 1.0  # what a random model has in a vector
 
     @property
     def shape(self) -> tuple[int, ...]:

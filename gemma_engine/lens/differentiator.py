@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import Array
 
 from gemma_engine.execution.programs import XLA_OPTIONS
 from gemma_engine.layers import Architecture
+from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.layers.decoder import (
     Carry,
     DecoderLayer,
@@ -31,9 +33,22 @@ class _UncachedOps(ReferenceOps):
         self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
     ) -> tuple[Array, Array]:
         visible = is_visible(batch.positions[:, None] - batch.positions, spec.window)
-        queries, keys, values = split_heads(qkv, spec.kv_heads, spec.head_dim)
+        queries, *own = split_heads(qkv, 0 if spec.kv == "shared" else spec.kv_heads, spec.head_dim)
+        keys, values = cache.pages if spec.kv == "shared" else own
         attended = jax.nn.dot_product_attention(queries, keys, values, mask=visible, scale=spec.query_scale)
-        return attended.reshape(len(qkv), -1), cache.pages
+        return attended.reshape(len(qkv), -1), jnp.stack([keys, values]) if len(cache.pages) else cache.pages
+
+
+class State(NamedTuple):
+    """What a layer takes from those before it."""
+
+    x: Array  # [T, D]
+    shared: tuple[Array, ...]  # each cache group's last keys and values, if any layer shares them
+
+
+class Forward(NamedTuple):
+    tokens: Array
+    states: list[State]  # after each layer
 
 
 class Differentiator:
@@ -42,43 +57,57 @@ class Differentiator:
     def __init__(self, architecture: Architecture, arrays: dict[str, np.ndarray]) -> None:
         self._architecture, self._config = architecture, architecture.config
         self._ops = _UncachedOps()
-        self._embedding = jax.device_put(arrays["embedding"])
-        self._weights = layer_parameters(architecture, jax.device_put(arrays))
+        tables = {name: arrays[name] for name in ("embedding", LAYER_TABLE) if name in arrays}
+        self._weights = layer_parameters(architecture, jax.device_put(arrays)) | jax.device_put(tables)
         self._forward = jax.jit(self._layer, static_argnums=0, compiler_options=XLA_OPTIONS)
         self._backward = jax.jit(self._pull_back, static_argnums=0, compiler_options=XLA_OPTIONS)
 
-    def outputs(self, tokens: Sequence[int]) -> list[Array]:
-        """Each layer's, [T, D]."""
-        scale = self._config.embedding_scale
-        outputs = [self._ops.embed(self._embedding, jnp.asarray(tokens), len(tokens), scale=scale)]
-        for index, spec in enumerate(self._config.layers):
-            outputs.append(self._forward(spec, self._weights, index, outputs[-1]))
-        return outputs[1:]
+    def outputs(self, tokens: Sequence[int]) -> Forward:
+        config, ids = self._config, jnp.asarray(tokens)
+        shares = 2 if any(spec.kv == "shared" for spec in config.layers) else 0
+        shared = (jnp.zeros((shares, len(ids), each.kv_heads, each.head_dim)) for each in config.cache_groups)
+        states = [State(self._embed(self._weights, ids), tuple(shared))]
+        for index, spec in enumerate(config.layers):
+            states.append(self._forward(spec, self._weights, index, ids, states[-1]))
+        return Forward(ids, states[1:])
 
-    def rows(self, outputs: list[Array], dimensions: range, first_layer: int) -> np.ndarray:
+    def rows(self, outputs: Forward, dimensions: range, first_layer: int) -> np.ndarray:
         """Those rows of J, for the layers from `first_layer` to the last but one: [layers, B, D]."""
-        positions = slice(FIRST_POSITION, len(outputs[0]) - 1)
-        cotangents = np.zeros((len(dimensions), *outputs[0].shape), np.float32)
-        cotangents[:, positions] = np.eye(len(dimensions), self._config.width, dimensions.start)[:, None]
+        tokens, states = outputs
+        positions = slice(FIRST_POSITION, len(tokens) - 1)
+        cotangents = jax.tree.map(
+            lambda part: np.zeros((len(dimensions), *part.shape), np.float32), states[0]
+        )
+        cotangents.x[:, positions] = np.eye(len(dimensions), self._config.width, dimensions.start)[:, None]
         rows = []
-        for index in range(len(outputs) - 1, first_layer, -1):
+        for index in range(len(states) - 1, first_layer, -1):
             spec = self._config.layers[index]
-            cotangents = np.asarray(
-                self._backward(spec, self._weights, index, outputs[index - 1], cotangents)
-            )
-            rows.append(cotangents[:, positions].mean(axis=1))
+            cotangents = self._backward(spec, self._weights, index, tokens, states[index - 1], cotangents)
+            rows.append(np.asarray(cotangents.x)[:, positions].mean(axis=1))
         return np.stack(rows[::-1])
 
-    def _layer(self, spec: LayerSpec, weights: dict[str, Array], index: Array, x: Array) -> Array:
-        positions, count = jnp.arange(len(x)), jnp.int32(len(x))
-        batch = Batch(positions, positions, positions, count, count)
-        no_cache = (jnp.zeros(0),) * len(self._config.cache_groups)
-        inputs = Inputs(batch, no_cache, rotations(self._config, self._ops, batch))
+    def _embed(self, weights: dict[str, Array], tokens: Array) -> Array:
+        return self._ops.embed(weights["embedding"], tokens, len(tokens), scale=self._config.embedding_scale)
+
+    def _layer(
+        self, spec: LayerSpec, weights: dict[str, Array], index: Array, tokens: Array, state: State
+    ) -> State:
+        positions, count = jnp.arange(len(tokens)), jnp.int32(len(tokens))
+        batch = Batch(tokens, positions, positions, count, count)
+        turns = rotations(self._config, self._ops, positions, count)
+        inputs = Inputs(batch, state.shared, turns, self._embed(weights, tokens), weights.get(LAYER_TABLE))
         layer = DecoderLayer(self._architecture, self._ops).bind({"params": weights})
-        return layer(spec, Carry(index, x, no_cache, None), inputs).x
+        carry = layer(spec, Carry(index, *state, None), inputs)
+        return State(carry.x, carry.pages)
 
     def _pull_back(
-        self, spec: LayerSpec, weights: dict[str, Array], index: Array, x: Array, cotangents: Array
-    ) -> Array:
-        _, transposed = jax.vjp(partial(self._layer, spec, weights, index), x)
+        self,
+        spec: LayerSpec,
+        weights: dict[str, Array],
+        index: Array,
+        tokens: Array,
+        state: State,
+        cotangents: State,
+    ) -> State:
+        _, transposed = jax.vjp(partial(self._layer, spec, weights, index, tokens), state)
         return jax.vmap(transposed)(cotangents)[0]

@@ -4,8 +4,8 @@ import numpy as np
 
 from gemma_engine.execution.programs import aligned_zeros
 from gemma_engine.lens.file import LensFile
+from gemma_engine.loading.packing.file_pages import checksum
 from gemma_engine.loading.packing.panels import pack_matrix, packed_shape, unpack_bf16
-from gemma_engine.loading.packing.weight_cache import checksum
 
 
 class Jacobians:

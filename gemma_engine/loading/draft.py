@@ -18,6 +18,9 @@ def open_draft(name: str | None, target: Checkpoint) -> Checkpoint | None:
     if not name:
         return None
     draft = open_checkpoint(fetch(str(name)))
+    if draft.config.target_width:
+        _check_assistant(draft, target)
+        return draft
     # Either may have a few tokens that the other lacks, or has given another use.
     shared = range(min(draft.config.vocab_size, target.config.vocab_size))
     differing = sum(
@@ -29,6 +32,20 @@ def open_draft(name: str | None, target: Checkpoint) -> Checkpoint | None:
             f"{len(shared):,} tokens. Choose a small model of the same family."
         )
     return draft
+
+
+def _check_assistant(assistant: Checkpoint, target: Checkpoint) -> None:
+    own, other = assistant.config, target.config
+    faults = {
+        f"it reads a model of width {own.target_width}, not {other.width}": own.target_width != other.width,
+        f"it has {own.vocab_size:,} tokens, not {other.vocab_size:,}": own.vocab_size != other.vocab_size,
+        "it reads keys and values of another shape": not own.cache_groups.keys() <= other.cache_groups.keys(),
+    }
+    if fault := next((fault for fault, is_present in faults.items() if is_present), None):
+        raise ModelError(
+            f"{assistant.source} cannot draft for {target.source}: {fault}. "
+            "Choose the assistant that was published with this size."
+        )
 
 
 def draft_precision(draft: Checkpoint) -> Literal["auto", "q8"]:

@@ -35,6 +35,11 @@ def plan_memory(
     draft: Checkpoint | None = None,
 ) -> MemoryPlan:
     config, weights = checkpoint.config, packed_bytes(checkpoint, options.precision)
+    if config.target_width:
+        raise ModelError(
+            f"{checkpoint.source} is an assistant, which can only draft for another model. "
+            "Give it as --draft-model, and the model that it assists as --model."
+        )
     available = available_memory() if available_bytes is None else available_bytes
     fixed = weights + _working_bytes(config, options)
     if draft:
@@ -73,7 +78,11 @@ def plan_memory(
 
 def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
     """The process itself, a step's activations, and at most a matrix for each layer of a lens."""
-    widest = max(each.ffn_width + (each.heads + each.kv_heads) * each.head_dim for each in config.layers)
-    row = 4 * config.width + 2 * widest
+    specs = config.distinct_specs
+    widest = max(each.ffn_width + (each.heads + each.kv_heads) * each.head_dim for each in specs)
+    routed = max(
+        each.experts.chosen * (2 * config.width + each.experts.width) if each.experts else 0 for each in specs
+    )
+    row = 4 * config.width + 2 * widest + routed
     lens = 2 * len(config.layers) * config.width**2 if options.lens else 0
     return PROCESS_BYTES + 4 * row * options.step_tokens + lens

@@ -1,4 +1,4 @@
-"""One file for each family of models. A file here is found by itself, and nothing else names a family."""
+"""One file or package for each family of models. Each is found by itself, and nothing else names a family."""
 
 import pkgutil
 from importlib import import_module
@@ -10,7 +10,7 @@ from gemma_engine.types import ModelConfig
 FAMILIES: dict[str, Family] = {
     family.name: family
     for module in pkgutil.iter_modules(__path__)
-    if not module.ispkg
+    if module.name != "common"
     for family in [import_module(f"{__name__}.{module.name}").FAMILY]
 }
 PRESETS: dict[str, Preset] = {

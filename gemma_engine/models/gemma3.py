@@ -21,18 +21,18 @@ from gemma_engine.layers import (
     rms_norm,
 )
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames
-from gemma_engine.text import Message, Tokenizer
+from gemma_engine.models.common.gemma_tokenizer import gemma_tokenizer
+from gemma_engine.text import ChatOptions, Message, Tokenizer
 from gemma_engine.text.byte_vocabulary import ByteVocabulary
 from gemma_engine.text.chat import take_turns
-from gemma_engine.text.json_vocabulary import JsonVocabulary
-from gemma_engine.text.loading import reading, tokenizer_files
+from gemma_engine.text.loading import folder_template, folder_vocabulary, gguf_template, reading
 from gemma_engine.text.sentencepiece_vocabulary import (
     Kind,
     SentencePieceVocabulary,
     bpe_model,
     gguf_pieces,
-    parse_model,
 )
+from gemma_engine.text.template import JinjaFormat
 from gemma_engine.text.vocabulary import BYTE_PIECE, SPACE, Vocabulary
 from gemma_engine.types import LayerSpec, ModelConfig, Rope, Sampling
 
@@ -52,8 +52,8 @@ SPECIAL_TOKENS = {
     "<start_of_turn>": 105,
     "<end_of_turn>": 106,
 }
-CHAT_MARKERS = ("<bos>", "<start_of_turn>", "<end_of_turn>")
-MARKERS = (*CHAT_MARKERS, "<pad>", "<eos>", "<start_of_image>", "<end_of_image>")
+TURN_MARKERS = ("<start_of_turn>", "<end_of_turn>")
+MARKERS = (*TURN_MARKERS, "<bos>", "<pad>", "<eos>", "<start_of_image>", "<end_of_image>")
 # The pieces that are matched whole, before any merge: runs of white space, and tags.
 WHOLE_PIECE = re.compile(rf"\n+|\t+|{SPACE}{{2,}}|</?\w+>|\[multimodal\]")
 
@@ -158,29 +158,26 @@ class Gemma3(Family):
         """Multimodal checkpoints have 64 more rows than tokens, and those are random."""
         return VOCAB_SIZE if embedding_rows == VOCAB_SIZE + 64 else embedding_rows
 
-    def tokenizer_from_folder(self, folder: Path) -> Tokenizer:
-        model_file, json_file = tokenizer_files(folder)
+    def tokenizer_from_folder(self, folder: Path, config: ModelConfig) -> Tokenizer:
         with reading(f"the tokenizer in {folder}"):
-            if model_file.is_file():
-                return _tokenizer(SentencePieceVocabulary(parse_model(model_file.read_bytes()), MARKERS))
-            return _tokenizer(JsonVocabulary(json_file.read_text("utf-8"), MARKERS))
+            return _tokenizer(folder_vocabulary(folder, MARKERS, prefers_json=False), folder_template(folder))
 
-    def tokenizer_from_gguf(self, metadata: Mapping[str, Any]) -> Tokenizer:
+    def tokenizer_from_gguf(self, metadata: Mapping[str, Any], config: ModelConfig) -> Tokenizer:
         with reading("the GGUF file's tokenizer"):
             stored = gguf_pieces(metadata)[:VOCAB_SIZE]
             pieces = ((piece, score, _piece_kind(piece, kind)) for piece, score, kind in stored)
             model = bpe_model(pieces, metadata.get("tokenizer.ggml.add_space_prefix", False))
-            return _tokenizer(SentencePieceVocabulary(model, MARKERS))
+            return _tokenizer(SentencePieceVocabulary(model, MARKERS), gguf_template(metadata))
 
-    def byte_tokenizer(self) -> Tokenizer:
+    def byte_tokenizer(self, config: ModelConfig) -> Tokenizer:
         return _tokenizer(ByteVocabulary(SPECIAL_TOKENS))
 
 
 @dataclass(frozen=True)
 class GemmaFormat:
-    """Gemma has two roles that take turns; a system message is part of the user's turn."""
+    """For checkpoints with no template. Two roles take turns, and a system message is part of the user's."""
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
         turns = "".join(
             f"<start_of_turn>{'model' if turn.role == 'assistant' else 'user'}\n{turn.content}<end_of_turn>\n"
             for turn in take_turns(messages)
@@ -241,11 +238,8 @@ def _preset(
     )
 
 
-def _tokenizer(vocabulary: Vocabulary) -> Tokenizer:
-    for marker in CHAT_MARKERS:
-        if marker not in vocabulary.specials:
-            raise ValueError(f"it has no {marker}, so it is not Gemma's")
-    return Tokenizer(vocabulary, vocabulary.specials["<bos>"], GemmaFormat())
+def _tokenizer(vocabulary: Vocabulary, template: JinjaFormat | None = None) -> Tokenizer:
+    return gemma_tokenizer(vocabulary, TURN_MARKERS, template, GemmaFormat())
 
 
 def _piece_kind(piece: str, declared: int) -> int:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemma_engine.layers import LayerContext, Weight
 from gemma_engine.models.common import TensorNames
+from gemma_engine.models.common.qwen_markup import QWEN_MARKUP
 from gemma_engine.models.llama import Llama
 from gemma_engine.types import LayerSpec
 
@@ -33,6 +34,7 @@ class Qwen2(Llama):
         "value_bias": TensorNames("layers.{}.self_attn.v_proj.bias", "blk.{}.attn_v.bias"),
     }
     gguf_pairs_rope_rows = False
+    markup = QWEN_MARKUP
 
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:
         weights = super().layer_weights(width, spec)

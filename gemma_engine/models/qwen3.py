@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemma_engine.layers import LayerContext, Weight, attention, norm_weights
 from gemma_engine.models.common import TensorNames
+from gemma_engine.models.common.qwen_markup import QWEN_MARKUP
 from gemma_engine.models.llama import Llama
 from gemma_engine.types import LayerSpec
 
@@ -33,6 +34,7 @@ class Qwen3(Llama):
         "key_norm": TensorNames("layers.{}.self_attn.k_norm.weight", "blk.{}.attn_k_norm.weight"),
     }
     gguf_pairs_rope_rows = False
+    markup = QWEN_MARKUP
 
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:
         return super().layer_weights(width, spec) | norm_weights(spec.head_dim, "query_norm", "key_norm")

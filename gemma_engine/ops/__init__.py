@@ -55,6 +55,13 @@ class PagedCache(NamedTuple):
     page_tables: Array  # [sequences, position // PAGE_TOKENS]
 
 
+class Routes(NamedTuple):
+    """Each row's experts, the best first."""
+
+    chosen: Array  # [T, K]
+    shares: Array  # [T, K]
+
+
 class Ops(Protocol):
     @property
     def name(self) -> str:
@@ -78,6 +85,28 @@ class Ops(Protocol):
     ) -> Array:
         """activation(gate) * up, of two parts. In an ordinary stack, their panels alternate."""
 
+    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Activation) -> Array:
+        """activation(gates) * ups"""
+
+    def route(
+        self, scores: Array, scales: Array, layer: Int, rows: Int, *, chosen: int, scale: float
+    ) -> Routes:
+        """Shares are a softmax over the best of `scores * scale`, times those experts' own `scales`."""
+
+    def mix_experts(
+        self,
+        x: Array,
+        routes: Routes,
+        gate_up: Matrices,
+        down: Matrices,
+        layer: Int,
+        rows: Int,
+        *,
+        experts: int,
+        activation: Activation,
+    ) -> Array:
+        """The chosen experts' gated MLPs, summed by their shares. Each matrix is all experts', end to end."""
+
     def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array: ...
 
     def add_residual(
@@ -97,20 +126,30 @@ class Ops(Protocol):
         rows: Int,
         *,
         kv_heads: int,
+        normalises_values: bool,
         eps: float,
     ) -> Array:
-        """RoPE on the query and key heads, each normalised first if there are gains for the two."""
+        """RoPE on the query and key heads, each normalised first if there are gains for the two.
+
+        The values' norm has no gain. With no `kv_heads`, the rows hold only queries.
+        """
 
     def attend(
         self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
     ) -> tuple[Array, Array]:
-        """Cache the keys and values of the whole batch, and attend for `rows`. Also gives the new pages."""
+        """Cache the keys and values of the whole batch, and attend for `rows`. Also gives the new pages.
+
+        The rows of a layer that shares another's keys and values hold only queries.
+        """
 
     def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:
         """x after the edits of this layer."""
 
     def capture(self, states: Array, x: Array, captures: Captures, layer: Int, rows: Int) -> Array:
         """`states`, [C, D], with the captures of this layer taken from x."""
+
+    def soft_cap(self, logits: Array, rows: Int, *, cap: float) -> Array:
+        """cap * tanh(logits / cap), except that -inf stays."""
 
     def best_tokens(
         self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Int, *, count: int

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from gemma_engine import kernels
 from gemma_engine.kernels.layout import PANEL_ROWS, MixedStack, stored_columns, type_of
-from gemma_engine.ops import Batch, Captures, Edits, Int, Matrices, PagedCache
+from gemma_engine.ops import Batch, Captures, Edits, Int, Matrices, PagedCache, Routes
 from gemma_engine.types import Activation, LayerSpec
 
 RESCORED_PANELS = 256  # docs/performance.md gives what this loses
@@ -75,6 +75,37 @@ class NativeOps:
         kernel = self._kernel("gated_linear", _floats(len(x), outputs // 2))
         return kernel(x, places, layer, rows, *stacks, gelu=activation == "gelu")
 
+    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Activation) -> Array:
+        return self._kernel("gate", _floats(*gates.shape))(gates, ups, rows, gelu=activation == "gelu")
+
+    def route(
+        self, scores: Array, scales: Array, layer: Int, rows: Int, *, chosen: int, scale: float
+    ) -> Routes:
+        shape = len(scores), chosen
+        kernel = self._kernel("route", (ShapeDtypeStruct(shape, jnp.int32), _floats(*shape)))
+        return Routes(*kernel(scores, scales, layer, rows, scale=np.float32(scale)))
+
+    def mix_experts(
+        self,
+        x: Array,
+        routes: Routes,
+        gate_up: Matrices,
+        down: Matrices,
+        layer: Int,
+        rows: Int,
+        *,
+        experts: int,
+        activation: Activation,
+    ) -> Array:
+        (_, up_places, up_stacks), (_, down_places, down_stacks) = _flatten(gate_up), _flatten(down)
+        arguments = x, *routes, up_places, down_places, layer, rows, *up_stacks, *down_stacks
+        return self._kernel("mix_experts", _floats(*x.shape))(
+            *arguments,
+            first_down_stack=np.int32(len(up_stacks)),
+            experts=np.int32(experts),
+            gelu=activation == "gelu",
+        )
+
     def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
         return self._kernel("rms_norm", _floats(*x.shape))(x, gains, layer, rows, eps=np.float32(eps))
 
@@ -97,11 +128,21 @@ class NativeOps:
         rows: Int,
         *,
         kv_heads: int,
+        normalises_values: bool,
         eps: float,
     ) -> Array:
         kernel = self._kernel("rotate", _floats(*qkv.shape), in_place={0: 0})
         both = map(_or_empty, gains or (None, None))
-        return kernel(qkv, rotations, *both, layer, rows, kv_heads=np.int32(kv_heads), eps=np.float32(eps))
+        return kernel(
+            qkv,
+            rotations,
+            *both,
+            layer,
+            rows,
+            kv_heads=np.int32(kv_heads),
+            normalises_values=normalises_values,
+            eps=np.float32(eps),
+        )
 
     def attend(
         self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
@@ -119,6 +160,7 @@ class NativeOps:
             rows,
             window=np.int32(spec.window),
             scale=np.float32(spec.query_scale),
+            stores=spec.kv != "shared",
         )
 
     def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:
@@ -129,6 +171,10 @@ class NativeOps:
         return self._kernel("capture", _floats(*states.shape), in_place={0: 0})(
             states, x, *captures, layer, rows
         )
+
+    def soft_cap(self, logits: Array, rows: Int, *, cap: float) -> Array:
+        kernel = self._kernel("soft_cap", _floats(*logits.shape), in_place={0: 0})
+        return kernel(logits, rows, cap=np.float32(cap))
 
     def best_tokens(
         self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Int, *, count: int

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gemma_engine.kernels.layout import PAGE_TOKENS, MixedStack
-from gemma_engine.ops import Batch, Captures, Edits, Int, Matrices, PagedCache
+from gemma_engine.ops import Batch, Captures, Edits, Int, Matrices, PagedCache, Routes
 from gemma_engine.ops.unpacking import unpack
 from gemma_engine.types import Activation, LayerSpec
 
@@ -17,9 +17,22 @@ _KEYS_AT_ONCE = 128
 
 
 def _normalise(x: Array, gains: Array | None, layer: Int, eps: float) -> Array:
-    if gains is None:
-        return x
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gains[layer]
+    return x if gains is None else _unit_rms(x, eps) * gains[layer]
+
+
+def _unit_rms(x: Array, eps: float) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def _by_expert(weights: Matrices, experts: int) -> Matrices:
+    """The same panels as a stack of single experts, indexed by layer * experts + expert."""
+    stacks = weights.parts if isinstance(weights, MixedStack) else weights
+    split = jax.tree.map(lambda stack: stack.reshape(len(stack) * experts, -1, *stack.shape[2:]), stacks)
+    if not isinstance(weights, MixedStack):
+        return split
+    which, index = jnp.unstack(jnp.repeat(weights.places, experts, axis=0), axis=-1)
+    expert = jnp.arange(len(index))[:, None] % experts
+    return MixedStack(split, jnp.stack([which, index * experts + expert], axis=-1))
 
 
 class ReferenceOps:
@@ -54,8 +67,39 @@ class ReferenceOps:
         both = self.linear(x, weights, layer, rows)
         turn = both.shape[1] // 2 if isinstance(weights, MixedStack) else 16
         gate, up = jnp.unstack(both.reshape(len(x), -1, 2, turn), axis=2)
-        activated = jax.nn.gelu(gate, approximate=True) if activation == "gelu" else jax.nn.silu(gate)
-        return (activated * up).reshape(len(x), -1)
+        return self.gate(gate, up, rows, activation=activation).reshape(len(x), -1)
+
+    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Activation) -> Array:
+        return (jax.nn.gelu(gates, approximate=True) if activation == "gelu" else jax.nn.silu(gates)) * ups
+
+    def route(
+        self, scores: Array, scales: Array, layer: Int, rows: Int, *, chosen: int, scale: float
+    ) -> Routes:
+        best, experts = lax.top_k(scores[:, : scales.shape[1]] * scale, chosen)
+        return Routes(experts, jax.nn.softmax(best) * scales[layer, experts])
+
+    def mix_experts(
+        self,
+        x: Array,
+        routes: Routes,
+        gate_up: Matrices,
+        down: Matrices,
+        layer: Int,
+        rows: Int,
+        *,
+        experts: int,
+        activation: Activation,
+    ) -> Array:
+        gate_up, down = _by_expert(gate_up, experts), _by_expert(down, experts)
+
+        @jax.checkpoint  # or a backward pass would keep every expert unpacked
+        def add_expert(total: Array, expert: Array) -> tuple[Array, None]:
+            index, is_chosen = layer * experts + expert, routes.chosen == expert
+            gated = self.gated_linear(x, gate_up, index, rows, activation=activation)
+            share = jnp.sum(routes.shares, axis=1, where=is_chosen, keepdims=True)
+            return total + share * self.linear(gated, down, index, rows), None
+
+        return lax.scan(add_expert, jnp.zeros_like(x), jnp.arange(experts))[0]
 
     def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
         return _normalise(x, gains, layer, eps)
@@ -78,6 +122,7 @@ class ReferenceOps:
         rows: Int,
         *,
         kv_heads: int,
+        normalises_values: bool,
         eps: float,
     ) -> Array:
         cos, sin = jnp.split(rotations[:, None], 2, axis=-1)
@@ -88,22 +133,25 @@ class ReferenceOps:
 
         queries, keys, values = split_heads(qkv, kv_heads, rotations.shape[-1])
         query_gains, key_gains = gains or (None, None)
+        values = _unit_rms(values, eps) if normalises_values else values
         turned = turn(queries, query_gains), turn(keys, key_gains), values
         return jnp.concatenate(turned, axis=1).reshape(qkv.shape)
 
     def attend(
         self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
     ) -> tuple[Array, Array]:
-        queries, keys, values = split_heads(qkv, spec.kv_heads, spec.head_dim)
+        queries, keys, values = split_heads(qkv, 0 if spec.kv == "shared" else spec.kv_heads, spec.head_dim)
         queries = queries.reshape(len(qkv), spec.kv_heads, -1, spec.head_dim) * spec.query_scale
         real = jnp.arange(len(qkv)) < batch.rows
 
         def pages_at(positions: Array) -> Array:
             return cache.page_tables[batch.sequences[:, None], positions // PAGE_TOKENS]
 
-        written = jnp.where(real, pages_at(batch.positions[:, None])[:, 0], cache.pages.shape[1])
-        entries = jnp.stack([keys, values], axis=2).astype(cache.pages.dtype)
-        pages = cache.pages.at[layer, written, :, :, batch.positions % PAGE_TOKENS].set(entries, mode="drop")
+        pages = cache.pages
+        if spec.kv != "shared":
+            written = jnp.where(real, pages_at(batch.positions[:, None])[:, 0], pages.shape[1])
+            entries = jnp.stack([keys, values], axis=2).astype(pages.dtype)
+            pages = pages.at[layer, written, :, :, batch.positions % PAGE_TOKENS].set(entries, mode="drop")
 
         # The context may be far too long to gather at once, so the softmax is accumulated over runs of keys.
         def add_keys(state: tuple[Array, Array, Array], first: Array) -> tuple[Array, Array, Array]:
@@ -143,6 +191,9 @@ class ReferenceOps:
     def capture(self, states: Array, x: Array, captures: Captures, layer: Int, rows: Int) -> Array:
         layers, sources = captures.places.T
         return jnp.where((layers == layer)[:, None], x[sources], states)
+
+    def soft_cap(self, logits: Array, rows: Int, *, cap: float) -> Array:
+        return jnp.where(logits == -jnp.inf, logits, cap * jnp.tanh(logits / cap))
 
     def best_tokens(
         self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Int, *, count: int

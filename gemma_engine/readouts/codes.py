@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from gemma_engine.errors import ModelError, RequestError
-from gemma_engine.text import Message, Tokenizer
+from gemma_engine.text import NO_THINKING, Message, Tokenizer
 from gemma_engine.types import ModelConfig
 
 MOST_CODES = 255
@@ -25,18 +25,19 @@ class CodeHead:
     weights: np.ndarray  # float32 [codes, width]
     temperature: float = 1.0
     max_length: int | None = None  # of the prompts that it was trained on
+    logit_cap: float = 0.0
 
 
 def find_codes(tokenizer: Tokenizer) -> dict[str, int]:
     """Those of A to Z and AA to ZZ that start a reply with one token of their own."""
     chat = [Message("user", "?")]
     try:
-        opening = tokenizer.encode_chat(chat)
+        opening = tokenizer.encode_chat(chat, NO_THINKING)
     except RequestError:
         return {}
     codes: dict[str, int] = {}
     for code in [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]:
-        *before, token = tokenizer.encode_chat(chat, code)
+        *before, token = tokenizer.encode_chat(chat, NO_THINKING, Message("assistant", code))
         if tuple(before) == opening and token not in codes.values():
             codes[code] = token
         if len(codes) == MOST_CODES:

@@ -16,6 +16,8 @@ def decide(question: Question, head: CodeHead, scores: Scores) -> Decision | Non
     logits = (head.weights[:count] * scores.hidden.astype(np.float64)).sum(axis=1) / head.temperature
     if not (scores.is_finite and np.isfinite(logits).all()):
         return None
+    if cap := head.logit_cap:
+        logits = np.array([cap - 2 * cap / (exp(2 * logit / cap) + 1) for logit in logits])  # cap * tanh
     weights, mass = np.array([exp(logit) for logit in logits - logits.max()]), None
     if question.reports_code_mass:
         mass = sum(exp(scores.logprob(token).value) for token in head.tokens[:count])

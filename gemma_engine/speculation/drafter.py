@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from gemma_engine.types import Request, SequenceId
 
 
@@ -11,6 +13,9 @@ class DraftRequest(NamedTuple):
     request: Request
     tokens: "array[int]"  # all that are known, which a drafter may read but not change
     limit: int  # of guesses, 1 or more
+    # For a drafter that reads the target's own work:
+    state: np.ndarray | None = None  # the head's input from which the last token was drawn
+    page_tables: tuple[memoryview, ...] = ()
 
 
 class Drafter(Protocol):

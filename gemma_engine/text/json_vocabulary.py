@@ -1,4 +1,4 @@
-"""Vocabularies run by `tokenizers`: from a tokenizer.json, or byte-level BPE rebuilt from a GGUF."""
+"""Vocabularies run by `tokenizers`: from a tokenizer.json, or BPE rebuilt from a GGUF."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from gemma_engine.text.vocabulary import Vocabulary, sentencepiece_bytes
+from gemma_engine.text.vocabulary import SPACE, Vocabulary, sentencepiece_bytes
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -110,24 +110,42 @@ def json_from_gguf(metadata: Mapping[str, Any]) -> str:
     name = metadata["tokenizer.ggml.pre"]
     if name not in PRE_TOKENIZERS:
         raise ValueError(f"its pre-tokenizer {name!r} is not one of {', '.join(PRE_TOKENIZERS)}")
+    return _bpe_json(
+        metadata,
+        special_kinds=(GGUF_CONTROL,),
+        options={"ignore_merges": name in LLAMA3_NAMES},
+        normalizer={"type": "NFC"} if name in QWEN_NAMES else None,
+        pre_tokenizer={"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name]},
+        decoder=_byte_level(use_regex=False),
+    )
+
+
+def unsplit_json_from_gguf(metadata: Mapping[str, Any]) -> str:
+    """Likewise for BPE that merges across words, and writes spaces and bytes as SentencePiece does."""
+    return _bpe_json(
+        metadata,
+        special_kinds=(
+            GGUF_CONTROL,
+            GGUF_USER_DEFINED,
+        ),  # the converter makes markers that it parses the latter
+        options={"byte_fallback": True},
+        normalizer={"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
+    )
+
+
+def _bpe_json(
+    metadata: Mapping[str, Any], special_kinds: Collection[int], options: Mapping[str, bool], **stages: Any
+) -> str:
     pieces, kinds = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
     exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return json.dumps(
-        {
-            "version": "1.0",
-            "added_tokens": [
-                {"id": token, "content": piece, "special": kind == GGUF_CONTROL, **exact}
-                for token, (piece, kind) in enumerate(zip(pieces, map(int, kinds), strict=True))
-                if kind in (GGUF_CONTROL, GGUF_USER_DEFINED)
-            ],
-            "normalizer": {"type": "NFC"} if name in QWEN_NAMES else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name]},
-            "decoder": _byte_level(use_regex=False),
-            "model": {
-                "type": "BPE",
-                "vocab": {piece: token for token, piece in enumerate(pieces)},
-                "merges": list(metadata["tokenizer.ggml.merges"]),
-                "ignore_merges": name in LLAMA3_NAMES,
-            },
-        }
+    added = [
+        {"id": token, "content": piece, "special": kind in special_kinds, **exact}
+        for token, (piece, kind) in enumerate(zip(pieces, map(int, kinds), strict=True))
+        if kind in (GGUF_CONTROL, GGUF_USER_DEFINED)
+    ]
+    vocab, merges = (
+        {piece: token for token, piece in enumerate(pieces)},
+        list(metadata["tokenizer.ggml.merges"]),
     )
+    model = {"type": "BPE", "vocab": vocab, "merges": merges, **options}
+    return json.dumps({"version": "1.0", "added_tokens": added, **stages, "model": model})

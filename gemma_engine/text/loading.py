@@ -1,19 +1,20 @@
 """Tokenizers from the places where models keep them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gemma_engine.errors import ModelError
-from gemma_engine.text.chat import JinjaFormat
 from gemma_engine.text.json_vocabulary import LLAMA3_NAMES, JsonVocabulary, json_from_gguf
+from gemma_engine.text.markup import Markup
 from gemma_engine.text.sentencepiece_vocabulary import (
     SentencePieceVocabulary,
     model_from_gguf,
     parse_model,
 )
+from gemma_engine.text.template import JinjaFormat
 from gemma_engine.text.tokenizer import Tokenizer
 from gemma_engine.text.vocabulary import Vocabulary
 
@@ -22,64 +23,85 @@ NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", 
 
 
 def tokenizer_files(folder: Path) -> tuple[Path, Path]:
-    """Its tokenizer.model and tokenizer.json, of which at least one exists."""
-    files = folder / "tokenizer.model", folder / "tokenizer.json"
-    if not any(file.is_file() for file in files):
-        raise ModelError(
-            f"{folder} has no tokenizer: copy the model's tokenizer.model or tokenizer.json there"
-        )
-    return files
+    """Where its tokenizer.model and tokenizer.json would be. Google adds the family's name to the first."""
+    plain = folder / "tokenizer.model"
+    model_file = plain if plain.is_file() else min(folder.glob("tokenizer*.model"), default=plain)
+    return model_file, folder / "tokenizer.json"
 
 
-def tokenizer_from_folder(folder: Path) -> Tokenizer:
-    """The tokenizer of a Hugging Face folder, with its own chat template."""
+def folder_vocabulary(folder: Path, markers: Collection[str], prefers_json: bool = True) -> Vocabulary:
     model_file, json_file = tokenizer_files(folder)
+    if json_file.is_file() and (prefers_json or not model_file.is_file()):
+        return JsonVocabulary(json_file.read_text("utf-8"), markers)
+    if model_file.is_file():
+        return SentencePieceVocabulary(parse_model(model_file.read_bytes()), set(markers))
+    raise ModelError(f"{folder} has no tokenizer: copy the model's tokenizer.model or tokenizer.json there")
+
+
+def tokenizer_from_folder(folder: Path, markup: Markup) -> Tokenizer:
+    """The tokenizer of a Hugging Face folder, with its own chat template."""
     with reading(f"the tokenizer in {folder}"):
-        settings = _read_json(folder / "special_tokens_map.json") | _read_json(
-            folder / "tokenizer_config.json"
-        )
-        named = {name: _spelling(settings[name]) for name in NAMED_TOKENS if settings.get(name)}
-        vocabulary: Vocabulary
-        if json_file.is_file():
-            vocabulary = JsonVocabulary(json_file.read_text("utf-8"), named.values())
+        settings = _folder_settings(folder)
+        named = _named_in_folder(settings)
+        vocabulary = folder_vocabulary(folder, [*named.values(), *markup.markers])
+        if isinstance(vocabulary, JsonVocabulary):
             bos_token = vocabulary.leading_token()
         else:
-            vocabulary = SentencePieceVocabulary(parse_model(model_file.read_bytes()), set(named.values()))
             adds_bos = settings.get("add_bos_token", True)
             bos_token = vocabulary.token_id(named.get("bos_token", "<s>")) if adds_bos else None
-        template = _folder_template(folder, settings)
-        return Tokenizer(vocabulary, bos_token, JinjaFormat(template, named) if template else None)
+        return Tokenizer(vocabulary, bos_token, folder_template(folder), markup)
 
 
-def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+def tokenizer_from_gguf(metadata: Mapping[str, Any], markup: Markup) -> Tokenizer:
     """The tokenizer that a GGUF file's keys describe."""
     with reading("the GGUF file's tokenizer"):
-        kind, pieces = metadata["tokenizer.ggml.model"], metadata["tokenizer.ggml.tokens"]
-        named = {
-            name: pieces[token]
-            for name, key in NAMED_TOKENS.items()
-            if (token := metadata.get(f"tokenizer.ggml.{key}_token_id", -1)) in range(len(pieces))
-        }
+        kind, markers = (
+            metadata["tokenizer.ggml.model"],
+            [*_named_in_gguf(metadata).values(), *markup.markers],
+        )
         vocabulary: Vocabulary
         if kind == "llama":
-            vocabulary = SentencePieceVocabulary(model_from_gguf(metadata), set(named.values()))
+            vocabulary = SentencePieceVocabulary(model_from_gguf(metadata), set(markers))
         elif kind == "gpt2":
-            vocabulary = JsonVocabulary(json_from_gguf(metadata), named.values())
+            vocabulary = JsonVocabulary(json_from_gguf(metadata), markers)
         else:
             raise ValueError(f"its kind is {kind!r}, not 'llama' or 'gpt2'")
         usually_adds_bos = kind == "llama" or metadata["tokenizer.ggml.pre"] in LLAMA3_NAMES
         adds_bos = metadata.get("tokenizer.ggml.add_bos_token", usually_adds_bos)
         bos_token = int(metadata["tokenizer.ggml.bos_token_id"]) if adds_bos else None
-        template = metadata.get("tokenizer.chat_template")
-        return Tokenizer(vocabulary, bos_token, JinjaFormat(template, named) if template else None)
+        return Tokenizer(vocabulary, bos_token, gguf_template(metadata), markup)
 
 
-def _folder_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    file = folder / "chat_template.jinja"
-    template = file.read_text("utf-8") if file.is_file() else settings.get("chat_template")
+def folder_template(folder: Path) -> JinjaFormat | None:
+    """From the newest of the three places in which transformers has kept it."""
+    settings, file = _folder_settings(folder), folder / "chat_template.jinja"
+    older = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
+    template = file.read_text("utf-8-sig") if file.is_file() else older
     if isinstance(template, list):
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return JinjaFormat(template, _named_in_folder(settings)) if template else None
+
+
+def gguf_template(metadata: Mapping[str, Any]) -> JinjaFormat | None:
+    template = metadata.get("tokenizer.chat_template")
+    return JinjaFormat(template, _named_in_gguf(metadata)) if template else None
+
+
+def _folder_settings(folder: Path) -> dict[str, Any]:
+    return _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+
+
+def _named_in_folder(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {name: _spelling(settings[name]) for name in NAMED_TOKENS if settings.get(name)}
+
+
+def _named_in_gguf(metadata: Mapping[str, Any]) -> dict[str, str]:
+    pieces = metadata["tokenizer.ggml.tokens"]
+    return {
+        name: pieces[token]
+        for name, key in NAMED_TOKENS.items()
+        if (token := metadata.get(f"tokenizer.ggml.{key}_token_id", -1)) in range(len(pieces))
+    }
 
 
 def _read_json(file: Path) -> dict[str, Any]:

@@ -2,18 +2,16 @@
 
 import codecs
 import hashlib
-import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text.chat import ChatFormat, Message
+from gemma_engine.text.chat import THINKING_SWITCH, Call, ChatFormat, ChatOptions, Message
+from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
+from gemma_engine.text.masking import MASK, Masker, check_unicode
 from gemma_engine.text.vocabulary import Vocabulary
-
-# Put inside a special token that a message spells, it hides that token while the chat is rendered and
-# split. It is a lone surrogate, which no accepted text contains.
-MASK = "\ud800"
 
 
 class Prompt(NamedTuple):
@@ -24,15 +22,49 @@ class Prompt(NamedTuple):
 class Tokenizer:
     """A vocabulary with its model's BOS rule and chat format. It can be pickled and shared by threads."""
 
-    def __init__(self, vocabulary: Vocabulary, bos_token: int | None, chat_format: ChatFormat | None) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        bos_token: int | None,
+        chat_format: ChatFormat | None,
+        markup: Markup = Markup(),
+    ) -> None:
         self.bos_token = bos_token  # the id that a prompt must start with, if the model has one
         self.max_token_bytes = vocabulary.max_token_bytes
         self.special_tokens = frozenset(vocabulary.specials.values())
         self.digest = hashlib.sha256(repr((vocabulary.digest, bos_token, chat_format)).encode()).hexdigest()
         self._vocabulary = vocabulary
         self._chat_format = chat_format
-        # The first character of each special token, even where two overlap.
-        self._special_start = re.compile(f"(?={vocabulary.special_pattern.pattern}).", re.DOTALL)
+        self._markup = markup
+        self._mask = Masker(vocabulary)
+
+    @cached_property
+    def thoughts(self) -> ThoughtSyntax | None:
+        """How the model marks its thinking, if it has the tokens for that."""
+        syntax = self._markup.thoughts
+        return syntax if syntax and self._vocabulary.specials.keys() >= {syntax.open, syntax.close} else None
+
+    @cached_property
+    def thinks_by_default(self) -> bool | None:
+        """None if its template has no switch for thinking."""
+        default, on, off = (
+            self._try_format([Message("user", "?")], ChatOptions(variables=variables))
+            for variables in ({}, {THINKING_SWITCH: True}, {THINKING_SWITCH: False})
+        )
+        return default == on if self.thoughts and on != off else None
+
+    @cached_property
+    def calls(self) -> CallSyntax | None:
+        """The family's own format for calls, if this model's template shows tools and uses that format."""
+        syntax = self._markup.calls
+        if not (syntax and self._vocabulary.specials.keys() >= set(syntax.markers)):
+            return None
+        call = Call("called", {"key": "value"})
+        messages = [Message("user", "?"), Message("assistant", "", calls=[call]), Message("tool", "answered")]
+        function = {"name": "declared", "description": "", "parameters": {"type": "object", "properties": {}}}
+        text = self._try_format(messages, ChatOptions([{"type": "function", "function": function}]))
+        parts = "declared", syntax.write(call.name, syntax.write_value(call.arguments)), "answered"
+        return syntax if all(part in text for part in parts) else None
 
     def encode(self, text: str) -> list[int]:
         """Encode raw text, adding nothing. A special token's spelling is that token."""
@@ -46,7 +78,12 @@ class Tokenizer:
             return Prompt((self.bos_token, *tokens), supplied=1)
         return Prompt(tokens, supplied=0)
 
-    def encode_chat(self, messages: Sequence[Message], reply_so_far: str = "") -> tuple[int, ...]:
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions = ChatOptions(),
+        reply_so_far: Message | None = None,
+    ) -> tuple[int, ...]:
         """Encode a conversation up to where the assistant goes on. No message can forge a special token."""
         if self._chat_format is None:
             raise RequestError(
@@ -56,8 +93,11 @@ class Tokenizer:
             )
         if not messages:
             raise RequestError("messages must hold at least one message", "messages")
-        text = self._chat_format.render([self._mask(message) for message in messages])
-        text += self._mask(Message("assistant", reply_so_far)).content
+        options = ChatOptions(
+            self._mask(options.tools, "tools"), self._mask(options.variables, "chat_template_kwargs")
+        )
+        text = self._chat_format.render([self._prepared(message) for message in messages], options)
+        text += self._start_of_reply(text, options, self._prepared(reply_so_far or Message("assistant", "")))
         if MASK not in text:
             return tuple(self._vocabulary.encode(text))
         spans = self._vocabulary.special_pattern.split(text)
@@ -67,6 +107,9 @@ class Tokenizer:
         """Special tokens are spelt out; an id that the vocabulary lacks has no bytes."""
         return self._vocabulary.token_bytes(token)
 
+    def special_id(self, marker: str) -> int:
+        return self._vocabulary.specials[marker]
+
     def token_id(self, piece: str) -> int | None:
         """The id of a piece, spelt as the vocabulary spells it."""
         return self._vocabulary.token_id(piece)
@@ -75,20 +118,39 @@ class Tokenizer:
         """The text that `TextStream` gives for these tokens: an unfinished last character is left out."""
         return utf8_decoder().decode(b"".join(map(self.token_bytes, tokens)))
 
-    def _mask(self, message: Message) -> Message:
-        check_unicode(message.content, "messages")
-        return replace(message, content=self._special_start.sub(rf"\g<0>{MASK}", message.content))
+    def _prepared(self, message: Message) -> Message:
+        """Some clients send a reply back with its thought still in front. Masking would make that text."""
+        syntax, content = self.thoughts, message.content
+        if (
+            syntax
+            and message.role == "assistant"
+            and content.startswith(syntax.open)
+            and not message.thinking
+        ):
+            thought, _, content = content.removeprefix(syntax.open).partition(syntax.close)
+            thought = thought.removeprefix(syntax.label).removesuffix("\n")
+            message = replace(message, thinking=thought, content=content.removeprefix(syntax.gap))
+        calls = [Call(*self._mask([call.name, call.arguments], "messages")) for call in message.calls]
+        content, thinking = self._mask([message.content, message.thinking], "messages")
+        return replace(message, content=content, thinking=thinking, calls=calls)
+
+    def _start_of_reply(self, prompt: str, options: ChatOptions, reply: Message) -> str:
+        """A template may have opened a thought, even one that has no switch."""
+        if not (syntax := self.thoughts):
+            return reply.content
+        opening, closing = syntax.open + syntax.label, f"\n{syntax.close}{syntax.gap}"
+        is_open = prompt.endswith(opening)
+        if not (is_open or reply.thinking):
+            return reply.content
+        is_over = reply.content or options.thinking is False
+        return ("" if is_open else opening) + reply.thinking + (closing + reply.content if is_over else "")
+
+    def _try_format(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        try:
+            return self._chat_format.render(messages, options) if self._chat_format else ""
+        except RequestError:
+            return ""
 
 
 def utf8_decoder() -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-
-def check_unicode(text: str, param: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        code_point = ord(text[error.start])
-        raise RequestError(
-            f"{param} holds U+{code_point:04X}, half of a surrogate pair: send valid Unicode", param
-        ) from None

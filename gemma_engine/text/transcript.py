@@ -1,24 +1,34 @@
 """One request's token events, read as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gemma_engine.text.stream import TextStream
+from gemma_engine.text.thoughts import ThoughtReader
 from gemma_engine.text.tokenizer import Tokenizer
 from gemma_engine.types import FinishReason, TokenEvent
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        chat_prompt: Sequence[int] = (),
+        stand_ins: Mapping[int, str] = {},
+    ) -> None:
+        """After a chat's prompt, thinking goes to `thoughts`, where no stop string applies."""
+        self.thoughts = ThoughtReader(tokenizer, chat_prompt) if chat_prompt and tokenizer.thoughts else None
         self.tokens: list[int] = []  # the stop token included, though it is not in the text
         self.finish_reason: FinishReason | None = None
-        self._stream = TextStream(tokenizer, stop)
+        self._stream = TextStream(tokenizer, stop, stand_ins)
 
     def read(self, event: TokenEvent) -> str:
         """The text that is now safe to send. A stop string ends the reply, however many tokens follow it."""
         text = ""
         for count, token in enumerate(event.tokens, 1):
             self.tokens.append(token)
-            if not (event.finish_reason == "stop" and count == len(event.tokens)):
+            is_stop = event.finish_reason == "stop" and count == len(event.tokens)
+            if not (is_stop or (self.thoughts and self.thoughts.push(token))):
                 text += self._stream.push(token)
             if self._stream.stopped:
                 self.finish_reason = "stop"

@@ -8,6 +8,9 @@ from typing import Literal, get_args
 Precision = Literal["bf16", "q8", "q4"]
 WeightType = Precision | Literal["q5_0", "q4_k", "q5_k", "q6_k"]  # the others are only ever kept from a file
 Activation = Literal["silu", "gelu"]
+# Where a layer's keys and values come from: a matrix each, one matrix for both, or the cache of the last
+# layer that has the same `CacheSpec` and computes its own.
+KvSource = Literal["own", "tied", "shared"]
 
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the widest first
 
@@ -17,7 +20,7 @@ class Rope:
     """Pair `i` of a head turns by `position * base ** (-2i / head_dim) / divisors[i]`."""
 
     base: float
-    divisors: tuple[float, ...] = (1.0,)  # one for all pairs (linear scaling), or one each
+    divisors: tuple[float, ...] = (1.0,)  # one for all pairs, or one each; infinity holds a pair still
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # for each token
+    width: int
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     heads: int
     kv_heads: int
@@ -38,6 +48,9 @@ class LayerSpec:
     query_scale: float  # multiplies q . k
     rope: Rope
     window: int = 0  # a query sees keys at distances 0 to window - 1; with 0, all of them
+    kv: KvSource = "own"
+    experts: Experts | None = None
+    embedding_width: int = 0  # of an embedding that each token has for this layer alone
 
     @property
     def cache(self) -> CacheSpec:
@@ -55,8 +68,21 @@ class ModelConfig:
     embedding_scale: float = 1.0
     activation: Activation = "silu"
     tied_head: bool = True
+    logit_cap: float = 0.0  # if not 0, logits are cap * tanh(x / cap)
+    banned_tokens: tuple[int, ...] = ()  # are never drawn
+    target_width: int = 0  # if not 0, it only drafts, from the state and cache of a model of that width
 
     @cached_property
-    def cache_groups(self) -> Counter[CacheSpec]:
-        """How many layers each group has, in the order of their first layers."""
-        return Counter(layer.cache for layer in self.layers)
+    def distinct_specs(self) -> tuple[LayerSpec, ...]:
+        return tuple(dict.fromkeys(self.layers))
+
+    @cached_property
+    def cache_groups(self) -> dict[CacheSpec, int]:
+        """How many layers write to each group, in the order of their first layers."""
+        writers = Counter(layer.cache for layer in self.layers if layer.kv != "shared")
+        return {layer.cache: writers[layer.cache] for layer in self.layers}
+
+    @cached_property
+    def last_writer(self) -> int:
+        """Once this layer has cached their keys and values, only the rows that need logits go on."""
+        return max((index for index, layer in enumerate(self.layers) if layer.kv != "shared"), default=-1)

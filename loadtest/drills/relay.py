@@ -14,7 +14,7 @@ from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.core.card import ModelCard
-from gemma_engine.models import FAMILIES
+from gemma_engine.loading import open_checkpoint
 from gemma_engine.types import EngineStats, Request, Sampling, TokenEvent
 from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session
@@ -25,7 +25,14 @@ STEP_S, REPLY_TOKENS = 0.05, 200
 
 class IdleEngine:
     card = ModelCard(
-        FAMILIES["gemma3"].byte_tokenizer(), 512, 4096, Sampling(), frozenset(), "q8", "none", "idle"
+        open_checkpoint("random:270m").tokenizer,
+        512,
+        4096,
+        Sampling(),
+        frozenset(),
+        "q8",
+        "none",
+        "idle",
     )
     stats, progress = EngineStats(0, 0, 0, 0, 0), 0
 

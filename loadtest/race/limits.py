@@ -21,15 +21,20 @@ def least_work(config: ModelConfig, row: Row, screened_head: bool) -> Work:
     draws = row.clients * row.output
     head_weights = config.width * config.vocab_size
     multiply_adds, layer_weights, cache_bytes = draws * head_weights, 0, 0
-    for layer, spec in enumerate(config.layers, 1):
+    for layer, spec in enumerate(config.layers):
         query_width, kv_width = spec.heads * spec.head_dim, 2 * spec.kv_heads * spec.head_dim
-        kv_weights = config.width * kv_width
-        other_weights = config.width * (2 * query_width + 3 * spec.ffn_width)
+        kv_weights = config.width * kv_width * {"own": 2, "tied": 1, "shared": 0}[spec.kv] // 2
+        other_weights = config.width * (2 * query_width + 3 * spec.ffn_width + 3 * spec.embedding_width)
+        if experts := spec.experts:  # a step reads those that any client chose, here at random
+            one = 3 * config.width * experts.width
+            chosen = experts.count * (1 - (1 - experts.chosen / experts.count) ** row.clients)
+            other_weights += experts.chosen * one + experts.count * config.width
+            layer_weights += round(chosen - experts.chosen) * one
         reach = spec.window or end
-        if layer < len(config.layers):
+        if layer < config.last_writer:
             queries = tokens
             pairs = _keys_seen(0, row.shared, reach) + row.clients * _keys_seen(row.shared, end, reach)
-        else:  # past its keys and values, the last layer matters only where a token is drawn
+        else:  # past the last keys and values, a layer matters only where a token is drawn
             queries, pairs = draws, row.clients * _keys_seen(row.prompt - 1, end, reach)
         multiply_adds += tokens * kv_weights + queries * other_weights + pairs * 2 * query_width
         layer_weights += kv_weights + other_weights

@@ -10,6 +10,7 @@ SAMPLING = Sampling(temperature=1.0, top_k=64, top_p=0.95)
 
 Q8_270M, Q4_270M, Q8_1B = "gemma-3-270m-q8_0.gguf", "gemma-3-270m-q4_0.gguf", "random-1b-q8_0.gguf"
 K_SMOL, Q8_SMOL, BF16_SMOL = (f"smol-1.7b-{type}.gguf" for type in ("q4_k_m", "q8_0", "bf16"))
+Q8_E2B, Q8_EXPERTS = "random-e2b-q8_0.gguf", "random-26b-a4b-q8_0.gguf"
 Q4, Q6_K, Q8, BF16 = 18 / 32, 210 / 256, 34 / 32, 2  # bytes for each weight, its block's scales included
 
 
@@ -26,6 +27,8 @@ MODELS = {
     Q8_270M: Model(*GEMMA, Q8, Q8, Q4),
     Q4_270M: Model(*GEMMA, Q4, Q8, Q4),
     Q8_1B: Model(*GEMMA, Q8, Q8, Q4),
+    Q8_E2B: Model(*GEMMA, Q8, Q8, Q4),
+    Q8_EXPERTS: Model(*GEMMA, Q8, Q8, Q4),
     K_SMOL: Model(*SMOL, 0.603, Q6_K, Q6_K),
     Q8_SMOL: Model(*SMOL, Q8, Q8, Q4),
     BF16_SMOL: Model(*SMOL, BF16, BF16, BF16),
@@ -85,9 +88,18 @@ SMOL_TABLE = tuple(
         Row(f"{name}-prefill", model, clients=1, own=1000, output=1, target=others),
     )
 )
+GEMMA4_TABLE = (
+    Row("e2b-decode", Q8_E2B, clients=1, own=8, output=48, target=1.2),
+    Row("e2b-batch", Q8_E2B, clients=8, own=64, output=24, target=2.0),
+    Row("e2b-prefill", Q8_E2B, clients=1, own=2048, output=1, target=3.0),
+    Row("experts-decode", Q8_EXPERTS, clients=1, own=8, output=48),
+    Row("experts-batch", Q8_EXPERTS, clients=8, own=64, output=24, target=1.5),
+    Row("experts-prefill", Q8_EXPERTS, clients=1, own=1000, output=1),
+)
 GROUPS = {
     "table": TABLE,
     "1.7b": SMOL_TABLE,
+    "gemma-4": GEMMA4_TABLE,
     "clients": tuple(Row(f"clients-{n}", Q8_270M, n, own=32, output=32) for n in (1, 2, 4, 8, 16, 32, 64)),
     "lengths": tuple(Row(f"length-{n}", Q8_270M, 1, own=n, output=16) for n in (512, 2048, 8192, 16384)),
 }

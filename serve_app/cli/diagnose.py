@@ -91,6 +91,12 @@ def _verdict(report: Report) -> str:
         f"{report.precision} costs a KL divergence of {report.kl_divergence:.4f} nats from float32, "
         f"and keeps the best token at {report.same_best_token:.1%} of {report.tokens} positions."
     )
+    cost += f"\nAsked to repeat a passage, the model gets {report.copied:.0%} of its tokens right"
+    cost += (
+        ", as a trained one does."
+        if report.copies
+        else (". A trained one gets over 80%: these weights are untrained, damaged or misread.")
+    )
     if off := report.first_off:
         return f"{cost}\nThe {report.kernels} path is off. First at: {off.stage}, {_place(off)}."
     return f"{cost}\nThe {report.kernels} path is right at every stage."

@@ -76,8 +76,9 @@ def _plan(model: ModelSettings, args: argparse.Namespace) -> NodePlan | ModelErr
 
 def _nearest_choices(model: ModelSettings, args: argparse.Namespace) -> Iterator[str]:
     """The first that fits of each kind of change: a shorter context, a lower precision, a smaller size."""
-    sizes = list(PRESETS)
-    smaller = sizes[: sizes.index(model.model.lower())] if model.model.lower() in sizes else []
+    preset = PRESETS.get(model.model.lower())
+    sizes = [name for name, each in PRESETS.items() if preset and each.config.family == preset.config.family]
+    smaller = sizes[: sizes.index(model.model.lower())] if preset else []
     lower = PRECISIONS[1 if model.precision == "auto" else PRECISIONS.index(model.precision) + 1 :]
     kinds: list[list[dict[str, Any]]] = [
         [{}] if model.max_context else [],

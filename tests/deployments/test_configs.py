@@ -13,6 +13,7 @@ from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicati
 
 from deployments.router.metrics import Meter, replica_metrics
 from deployments.settings import Batching
+from gemma_engine.models import PRESETS
 from serve_app.app import build
 from serve_app.cli import main
 
@@ -41,10 +42,16 @@ def deployments_of(text):
     return deployments
 
 
-@pytest.mark.parametrize("size", ["270m", "1b", "4b", "12b", "27b"])
-def test_each_size_has_a_config(size):
-    deployments = deployments_of((FOLDER / f"gemma-3-{size}.yaml").read_text())
-    assert set(deployments) == {"Router", f"model-gemma-3-{size}-it"}
+@pytest.mark.parametrize("size", PRESETS)
+def test_each_size_has_a_config_that_fits_the_nodes_it_names(size):
+    name = PRESETS[size].served_name
+    text = (FOLDER / f"{name.removesuffix('-it')}.yaml").read_text()
+    deployments = deployments_of(text)
+    assert set(deployments) == {"Router", f"model-{name}"}
+    assert (
+        deployments[f"model-{name}"].ray_actor_options["memory"] + GIB
+        < int(re.search(r"(\d+) GiB", text)[1]) * GIB
+    )
 
 
 def test_several_variants_behind_one_endpoint():

@@ -31,7 +31,7 @@ def explaining_faults(source: Path | str) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        *others, last = (family.title for family in FAMILIES.values())
+        *others, last = dict.fromkeys(family.title for family in FAMILIES.values())
         raise ModelError(
             f"{source} uses {error}, which is not supported. Choose a {', '.join(others)} or {last} model."
         ) from None

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gemma_engine.loading.formats.checkpoint import END_PIECES, Checkpoint, select_tensors, stamps
+from gemma_engine.loading.formats.checkpoint import END_PIECES, Checkpoint, stamps, with_bans
 from gemma_engine.loading.formats.gguf_file import read_gguf, split_parts
+from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family, GgufHeader, UnsupportedError
@@ -28,8 +29,10 @@ def open_gguf(path: Path) -> Checkpoint:
         embedding_rows=stored[family.tensor_names["embedding"].gguf].shape[0],
         has_head=family.tensor_names["head"].gguf in stored,
         rope_divisors=divisors.read_vector() if divisors else None,
+        tensors=stored.keys(),
     )
     config = family.config_from_gguf(header)
+    config = with_bans(config, metadata.get("tokenizer.ggml.suppress_tokens", ()))
     tensors = select_tensors(path, config, stored, "gguf")
     for role in ("query", "key") if family.gguf_pairs_rope_rows else ():
         tensors[role] = {
@@ -40,7 +43,7 @@ def open_gguf(path: Path) -> Checkpoint:
         config=config,
         sampling=_sampling(metadata, family.sampling),
         stop_tokens=_stop_tokens(metadata, family, config.vocab_size),
-        load_tokenizer=lambda: family.tokenizer_from_gguf(metadata),
+        load_tokenizer=lambda: family.tokenizer_from_gguf(metadata, config),
         tensors=tensors,
         files=files,
     )

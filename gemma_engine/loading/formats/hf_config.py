@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gemma_engine.errors import ModelError
-from gemma_engine.loading.formats.checkpoint import END_PIECES
+from gemma_engine.loading.formats.checkpoint import END_PIECES, with_bans
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family, HfSettings, UnsupportedError
 from gemma_engine.types import ModelConfig, Sampling
@@ -25,7 +25,8 @@ def read_json(path: Path, *, optional: bool = False) -> Settings:
 
 def read_config(folder: Path) -> ModelConfig:
     family, settings = _settings(folder)
-    return family.config_from_hf(settings)
+    generation = read_json(folder / "generation_config.json", optional=True)
+    return with_bans(family.config_from_hf(settings), generation.get("suppress_tokens") or ())
 
 
 def read_sampling(folder: Path, config: ModelConfig) -> Sampling:

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 from gemma_engine.errors import ModelError
-from gemma_engine.loading.formats.checkpoint import Checkpoint, select_tensors, stamps
+from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.hf_config import read_config, read_json, read_sampling, read_stop_tokens
+from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import (
     FLOAT_TYPES,
     Tensor,
@@ -18,7 +19,18 @@ from gemma_engine.models import FAMILIES
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _WRAPPERS = {"model", "language_model"}
-_SKIPPED = {"vision_tower", "multi_modal_projector", "rotary_emb"}
+_SKIPPED = {
+    *(
+        "vision_tower",
+        "vision_embedder",
+        "embed_vision",
+        "multi_modal_projector",
+        "audio_tower",
+        "embed_audio",
+    ),
+    "rotary_emb",
+    "masked_embedding",  # a drafter's shortcut through its head, for which we have the screen
+}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -35,7 +47,7 @@ def open_hf(folder: Path) -> Checkpoint:
         config=config,
         sampling=read_sampling(folder, config),
         stop_tokens=read_stop_tokens(folder, config),
-        load_tokenizer=lambda: family.tokenizer_from_folder(folder),
+        load_tokenizer=lambda: family.tokenizer_from_folder(folder, config),
         tensors=select_tensors(folder, config, stored, "hf"),
         gain_offset=family.gain_offset,
         files=files,

@@ -9,21 +9,31 @@ import numpy as np
 from tensorstore import TensorStore
 
 from gemma_engine.errors import ModelError
-from gemma_engine.loading.formats.checkpoint import Checkpoint, select_tensors, stamps
+from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.orbax_store import open_arrays
+from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import FLOAT_TYPES, RowReader, Tensor
 from gemma_engine.models import FAMILIES, PRESETS
-from gemma_engine.models.common import Family
 from gemma_engine.text import Tokenizer
+from gemma_engine.text.loading import tokenizer_files
 from gemma_engine.types import ModelConfig
 
-_AXES = {  # the stored axes that make a matrix's rows, and those that make its columns
-    "q_einsum": ((0, 2), (1,)),  # heads, width, head size
-    "kv_einsum": ((0, 2), (1,)),
-    "attn_vec_einsum": ((2,), (0, 1)),  # heads, head size, width
-    "linear": ((1,), (0,)),
+# By kind and rank: the stored axes that make a matrix's rows, and those that make its columns.
+_AXES = {
+    ("q_einsum", 3): ((0, 2), (1,)),  # heads, width, head size
+    ("k_einsum", 3): ((0, 2), (1,)),
+    ("kv_einsum", 3): ((0, 2), (1,)),
+    ("attn_vec_einsum", 3): ((2,), (0, 1)),  # heads, head size, width
+    ("gating_einsum", 3): ((0, 1), (2,)),  # experts, their width, width
+    ("linear", 3): ((0, 2), (1,)),
+    ("per_layer_embeddings", 3): ((0, 1), (2,)),  # tokens, layers, size
+    ("per_layer_model_projection", 3): ((1, 2), (0,)),  # width, layers, size
+    **{
+        (kind, 2): ((1,), (0,))
+        for kind in ("linear", "router_logits", "per_layer_input_gate", "per_layer_projection")
+    },
 }
-_PAIRS = ("kv_einsum", "gating_einsum")  # two matrices along the first axis
+_TEXT = ("layer_", "embedder/per_layer_")
 _LEAVES = ("w", "scale", "input_embedding")
 _TYPES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
@@ -38,7 +48,7 @@ def open_orbax(folder: Path) -> Checkpoint:
         config=config,
         sampling=family.sampling,
         stop_tokens=family.stop_tokens,
-        load_tokenizer=lambda: _tokenizer(folder, family),
+        load_tokenizer=lambda: _tokenizer(folder, config),
         tensors=select_tensors(folder, config, stored, "orbax"),
         gain_offset=family.gain_offset,
         files=files,
@@ -51,11 +61,12 @@ def _text_tensors(folder: Path) -> Iterator[Tensor]:
         name = path.removeprefix("params/").removeprefix("transformer/")
         parent, _, leaf = name.rpartition("/")
         name = parent if leaf in _LEAVES else name
-        if not (name in ("embedder", "final_norm") or name.startswith("layer_")):
+        if not (name in ("embedder", "final_norm") or name.startswith(_TEXT)):
             continue
         kind = name.rpartition("/")[2]
-        if kind in _PAIRS:
-            yield from (_tensor(folder, f"{name}[{half}]", kind, array[half]) for half in (0, 1))
+        if kind in ("kv_einsum", "gating_einsum"):  # two matrices, of which experts have a pair each
+            halves = (array[half] if kind == "kv_einsum" else array[..., half, :, :] for half in (0, 1))
+            yield from (_tensor(folder, f"{name}[{i}]", kind, half) for i, half in enumerate(halves))
         else:
             yield _tensor(folder, name, kind, array)
 
@@ -63,7 +74,7 @@ def _text_tensors(folder: Path) -> Iterator[Tensor]:
 def _tensor(folder: Path, name: str, kind: str, array: TensorStore) -> Tensor:
     if array.dtype.numpy_dtype not in _TYPES:
         raise ModelError(f"{folder}: {name} is stored as {array.dtype.name}. Use an unquantised checkpoint.")
-    groups = _AXES.get(kind) or tuple((axis,) for axis in range(array.ndim))
+    groups = _AXES.get((kind, array.ndim)) or tuple((axis,) for axis in range(array.ndim))
     shape = tuple(math.prod(array.shape[axis] for axis in group) for group in groups)
 
     def load() -> RowReader:
@@ -83,8 +94,10 @@ def _config(folder: Path, stored: dict[str, Tensor]) -> ModelConfig:
         rows, width = stored["embedder"].shape
         layers = len({name.partition("/")[0] for name in stored if name.startswith("layer_")})
         for config in (preset.config for preset in PRESETS.values()):
-            if (len(config.layers), config.width) == (layers, width):
-                return replace(config, vocab_size=FAMILIES[config.family].vocab_size(rows))
+            family = FAMILIES[config.family]  # two may have a size of the same depth and width
+            query_norm = str(family.tensor_names["query_norm"].orbax).format(0)
+            if (len(config.layers), config.width) == (layers, width) and query_norm in stored:
+                return replace(config, vocab_size=family.vocab_size(rows))
     known = "; ".join(f"{each.title} {', '.join(each.presets)}" for each in FAMILIES.values() if each.presets)
     raise ModelError(
         f"{folder} is an Orbax checkpoint, but not of {known}. "
@@ -92,10 +105,11 @@ def _config(folder: Path, stored: dict[str, Tensor]) -> ModelConfig:
     )
 
 
-def _tokenizer(folder: Path, family: Family) -> Tokenizer:
+def _tokenizer(folder: Path, config: ModelConfig) -> Tokenizer:
+    family = FAMILIES[config.family]
     for place in (folder, folder.parent):
-        if (place / "tokenizer.model").exists():
-            return family.tokenizer_from_folder(place)
+        if any(file.is_file() for file in tokenizer_files(place)):
+            return family.tokenizer_from_folder(place, config)
     raise ModelError(
         f"{folder} has no tokenizer. Put {family.title}'s tokenizer.model in that folder or beside it."
     )

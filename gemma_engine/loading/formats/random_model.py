@@ -12,4 +12,10 @@ def open_random(source: str) -> Checkpoint:
         choices = ", ".join(RANDOM_PREFIX + name for name in PRESETS)
         raise ModelError(f"There is no model {source!r}. Choose one of {choices}.")
     family = FAMILIES[preset.config.family]
-    return Checkpoint(source, preset.config, family.sampling, family.stop_tokens, family.byte_tokenizer)
+    return Checkpoint(
+        source,
+        preset.config,
+        family.sampling,
+        family.stop_tokens,
+        lambda: family.byte_tokenizer(preset.config),
+    )

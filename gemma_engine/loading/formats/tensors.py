@@ -1,8 +1,8 @@
 """A stored tensor, of whatever format, read a few rows at a time."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
@@ -32,7 +32,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A matrix (out, in), or a vector, which counts as one row."""
+    """A matrix (out, in), a stack of them, or a vector, which counts as one row."""
 
     name: str  # as its file spells it
     shape: tuple[int, ...]
@@ -54,6 +54,43 @@ class Tensor:
     def read_vector(self) -> np.ndarray:
         rows = self.decode(self.open()(slice(0, 1)))
         return (rows.dequantise() if isinstance(rows, Blocks) else rows)[0].astype(np.float32)
+
+    def flattened(self) -> "Tensor":
+        """A stack of matrices as one tall one."""
+        return replace(self, shape=(math.prod(self.shape[:-1]), self.shape[-1])) if self.shape[2:] else self
+
+    def piece(self, index: int, rows: int) -> "Tensor":
+        """Of each matrix that it stacks, that piece of so many rows."""
+        whole = self.shape[-2]
+
+        def open_piece() -> RowReader:
+            read = self.open()
+
+            def read_runs(wanted: slice) -> Iterator[np.ndarray]:
+                for matrix in range(wanted.start // rows, -(-wanted.stop // rows)):
+                    start, stop = max(wanted.start, matrix * rows), min(wanted.stop, (matrix + 1) * rows)
+                    shift = matrix * (whole - rows) + index * rows
+                    yield read(slice(start + shift, stop + shift))
+
+            return lambda wanted: np.concatenate(list(read_runs(wanted)))
+
+        return replace(self, shape=(*self.shape[:-2], rows, self.shape[-1]), open=open_piece)
+
+    def narrowed(self, columns: int) -> "Tensor":
+        """With each row cut into rows of that length, which must be whole blocks of its type."""
+        cuts = self.shape[1] // columns
+
+        def open_narrowed() -> RowReader:
+            read = self.open()
+
+            def read_rows(wanted: slice) -> np.ndarray:
+                first, skipped = divmod(wanted.start, cuts)
+                stored = read(slice(first, -(-wanted.stop // cuts)))
+                return stored.reshape(len(stored) * cuts, -1)[skipped:][: wanted.stop - wanted.start]
+
+            return read_rows
+
+        return replace(self, shape=(self.shape[0] * cuts, columns), open=open_narrowed)
 
 
 def file_tensor(name: str, shape: tuple[int, ...], type: str, path: Path, offset: int) -> Tensor:

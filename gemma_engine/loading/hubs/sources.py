@@ -54,7 +54,7 @@ def _fetch_preset(short_name: str) -> Path:
         return path
     failures = []
     for name, available, download in (
-        (repo, hf_hub.has_token, hf_hub.download),
+        (repo, lambda: not preset.is_gated or hf_hub.has_token(), hf_hub.download),
         (handle, kaggle_hub.has_credentials, kaggle_hub.download),
         (preset.gguf_repo, lambda: True, hf_hub.download),
     ):
@@ -65,9 +65,12 @@ def _fetch_preset(short_name: str) -> Path:
         except ModelError as error:
             failures.append(str(error))
     else:
+        terms = f"Accept its terms at https://huggingface.co/{repo} and set HF_TOKEN"
+        remedy = (
+            f"{terms} (or on Kaggle, and set KAGGLE_API_TOKEN)" if preset.is_gated else "Check the network"
+        )
         raise ModelError(
-            f"Cannot get {title} {short_name}. Accept its terms at https://huggingface.co/{repo} and set "
-            "HF_TOKEN (or on Kaggle, and set KAGGLE_API_TOKEN), or give the path of a copy. "
+            f"Cannot get {title} {short_name}. {remedy}, or give the path of a copy. "
             "What was tried:\n  " + "\n  ".join(failures)
         )
     if failures:

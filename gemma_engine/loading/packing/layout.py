@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import PANEL_ROWS, MixedStack, stored_columns, type_of
 from gemma_engine.layers import Weight
-from gemma_engine.layers.architecture import TABLES, Stack
+from gemma_engine.layers.architecture import LAYER_TABLE, TABLES, Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.tensors import FLOAT_TYPES
 from gemma_engine.loading.packing.panels import packed_shape
@@ -49,10 +49,16 @@ class _Slot(NamedTuple):
 class PackedLayout:
     slots: list[_Slot]
     places: dict[str, list[list[tuple[int, int]]]]  # of the mixed stacks
+    shares_read: dict[str, float] = field(repr=False)  # of each stack, by one token
 
     @property
     def size(self) -> int:
         return sum(slot.padded_bytes for slot in self.slots)
+
+    @property
+    def sparse_bytes(self) -> int:
+        """The start of the buffer: a table of which only the rows that are read take memory."""
+        return sum(slot.padded_bytes for slot in self.slots if slot.name == LAYER_TABLE)
 
     @property
     def types(self) -> set[WeightType]:
@@ -60,12 +66,12 @@ class PackedLayout:
 
     @property
     def layer_weights(self) -> Counter[WeightType]:
+        """That one token meets."""
         weights: Counter[WeightType] = Counter()
         for slot in self.slots:
             if slot.is_packed and slot.name not in (*TABLES, "screen"):
-                weights[type_of(slot)] += (
-                    math.prod(slot.shape[:-1]) * PANEL_ROWS * stored_columns(type_of(slot))
-                )
+                stored = math.prod(slot.shape[:-1]) * PANEL_ROWS * stored_columns(type_of(slot))
+                weights[type_of(slot)] += round(stored * self.shares_read[slot.name])
         return weights
 
     @property
@@ -74,9 +80,15 @@ class PackedLayout:
         return self.layer_weights.most_common(1)[0][0]
 
     def step_bytes(self, head: str) -> int:
-        """What a step reads: the layers, and the table of that name or else its screen."""
+        """What a step of one token reads: the layers, and the table of that name or else its screen."""
         unread = set(TABLES) - ({head} if all(slot.name != "screen" for slot in self.slots) else set())
-        return sum(slot.padded_bytes for slot in self.slots if slot.name not in unread)
+        return round(
+            sum(
+                slot.padded_bytes * self.shares_read.get(slot.name, 1)
+                for slot in self.slots
+                if slot.name not in unread
+            )
+        )
 
     def arrays(self, buffer: np.ndarray) -> Arrays:
         """Views of `size` bytes."""
@@ -99,7 +111,8 @@ class PackedLayout:
 
 def packed_bytes(checkpoint: Checkpoint, precision: Precision | Literal["auto"]) -> int:
     """The memory that `load_weights` will take."""
-    return plan_layout(checkpoint, precision).size
+    layout = plan_layout(checkpoint, precision)
+    return layout.size - layout.sparse_bytes
 
 
 def plan_layout(
@@ -113,11 +126,12 @@ def plan_layout(
     stored = {name: _stored_types(checkpoint, stack) for name, stack in matrices.items()}
     in_layers = {type for name in stored if name not in TABLES for part in stored[name] for type in part}
     kept = KEPT_TYPES if precision == "auto" and not uniform else {}
-    layout = PackedLayout([], {})
+    layout = PackedLayout([], {}, {name: stack.weight.share_read for name, stack in matrices.items()})
     for name, (weight, layers) in matrices.items():
         common = _choose_precision(precision, set(chain(*stored[name])), name in TABLES, in_layers)
         types = [[kept.get(type, common) for type in part] for part in stored[name]]
-        first, *others = set(chain(*types)) or {common}
+        found: set[WeightType] = {"bf16"} if weight.is_sensitive else set(chain(*types))
+        first, *others = found or {common}
         if others:
             _add_mixed(layout, name, weight, types)
         else:
@@ -126,7 +140,7 @@ def plan_layout(
             )
     head = next(slot for slot in layout.slots if slot.name == checkpoint.architecture.head)
     if type_of(head) == "q8" or (
-        type_of(head) == "q6_k" and head.padded_bytes > SCREENED_SHARE * layout.size
+        type_of(head) == "q6_k" and head.padded_bytes > SCREENED_SHARE * layout.step_bytes(head.name)
     ):
         layout.slots.append(_Slot("screen", (1, *packed_shape(config.vocab_size, config.width, "q4"))))
     for name, (weight, layers) in stacks.items():

@@ -5,6 +5,8 @@ import zlib
 import numpy as np
 
 from gemma_engine.kernels.layout import BLOCK_COLUMNS, type_of
+from gemma_engine.layers.architecture import LAYER_TABLE, Architecture
+from gemma_engine.loading.packing.file_pages import release
 from gemma_engine.loading.packing.panels import chunks, scales_of
 from gemma_engine.types import WeightType
 
@@ -12,17 +14,20 @@ _VALUE_RMS: dict[WeightType, float] = {"q8": 73.9, "q4": 4.64}  # of uniformly r
 _MANTISSA_RMS = 1.53  # of a uniformly random number from 1 to 2
 
 
-def fill_random(arrays: dict[str, np.ndarray]) -> None:
+def fill_random(architecture: Architecture, arrays: dict[str, np.ndarray]) -> None:
     """Write all but the screen, from random bits. Every matrix roughly keeps the variance of its input."""
-    for name, array in arrays.items():
-        if array.dtype != np.uint8:
-            array[...] = 1
-        elif name != "screen":
-            bits = np.random.SFC64(zlib.crc32(name.encode()))
-            for _, panels in chunks(array.reshape(-1, *array.shape[2:])):
-                words = panels.view(np.uint64)
-                words[...] = bits.random_raw(words.shape)
-                _set_magnitudes(panels, type_of(array))
+    for name, stack in architecture.stacks.items():
+        weight, array = stack.weight, arrays[name]
+        if not weight.is_matrix:
+            array[...] = weight.typical
+            continue
+        bits = np.random.SFC64(zlib.crc32(name.encode()))
+        for _, panels in chunks(array.reshape(-1, *array.shape[2:])):
+            words = panels.view(np.uint64)
+            words[...] = bits.random_raw(words.shape)
+            _set_magnitudes(panels, type_of(array))
+            if name == LAYER_TABLE:
+                release(panels)
 
 
 def _set_magnitudes(panels: np.ndarray, precision: WeightType) -> None:

@@ -17,6 +17,8 @@ import xxhash
 from filelock import FileLock
 
 from gemma_engine.errors import ModelError
+from gemma_engine.loading.packing.file_pages import checksum, map_new
+from gemma_engine.loading.packing.layout import PackedLayout
 from gemma_engine.system.paths import cache_dir
 
 logger = logging.getLogger(__name__)
@@ -28,11 +30,9 @@ _HASH_BYTES = 16
 Entry = tuple[np.ndarray, bytes]  # the packed bytes and their checksum
 
 
-def checksum(buffer: np.ndarray) -> bytes:
-    return xxhash.xxh3_128_digest(buffer.data)
-
-
-def load_cached(key: str, state: str, size: int, fill: Callable[[np.ndarray], None]) -> Entry | None:
+def load_cached(
+    key: str, state: str, layout: PackedLayout, fill: Callable[[np.ndarray], None]
+) -> Entry | None:
     """Map the entry for `key`; `fill` writes it first if it is absent, damaged or of another `state`.
 
     Gives None if the cache cannot hold it.
@@ -43,21 +43,22 @@ def load_cached(key: str, state: str, size: int, fill: Callable[[np.ndarray], No
     folder = cache_dir() / "weights"
     path = folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}.packed"
     stamp = xxhash.xxh3_128_digest(os.fsencode(state))
-    if entry := _read(path, stamp, size):
+    if entry := _read(path, stamp, layout):
         return entry
+    size = layout.size
     file_size = size + 2 * _HASH_BYTES
     try:
         if file_size > limit:
             raise OSError(f"they need {size / 2**30:.2f} GiB, more than {_LIMIT_VARIABLE} allows")
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):  # one for all entries, so that two writers cannot overrun the limit
-            if entry := _read(path, stamp, size):
+            if entry := _read(path, stamp, layout):
                 return entry
             if path.exists():
                 logger.warning("The cached weights in %s are stale or damaged; packing them again", path)
                 path.unlink()
             _evict(folder, keep_bytes=limit - file_size)
-            return _write(path, stamp, size, fill)
+            return _write(path, stamp, layout, fill)
     except OSError as error:
         logger.warning(
             "Cannot cache the packed weights in %s: %s. Loading them into memory, where replicas cannot "
@@ -81,14 +82,15 @@ def _map(path: Path) -> np.ndarray:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
-def _read(path: Path, stamp: bytes, size: int) -> Entry | None:
+def _read(path: Path, stamp: bytes, layout: PackedLayout) -> Entry | None:
+    size = layout.size
     try:
         contents = _map(path)
     except (OSError, ValueError):  # absent, or empty
         return None
     if len(contents) != size + 2 * _HASH_BYTES or contents[-_HASH_BYTES:].tobytes() != stamp:
         return None
-    digest = checksum(contents[:size])
+    digest = checksum(contents[:size], layout.sparse_bytes)
     if contents[size:-_HASH_BYTES].tobytes() != digest:
         return None
     with contextlib.suppress(OSError):  # a read-only cache is still good to read
@@ -96,28 +98,20 @@ def _read(path: Path, stamp: bytes, size: int) -> Entry | None:
     return contents[:size], digest
 
 
-def _write(path: Path, stamp: bytes, size: int, fill: Callable[[np.ndarray], None]) -> Entry:
+def _write(path: Path, stamp: bytes, layout: PackedLayout, fill: Callable[[np.ndarray], None]) -> Entry:
     """Nothing is synced: what a power cut leaves fails its checksum."""
     partial = path.with_suffix(".partial")
     try:
         with partial.open("x+b") as file:
-            _reserve(file.fileno(), size)
-            buffer = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+            buffer = map_new(file, layout.size, spare=2 * _HASH_BYTES)
             fill(buffer)
-            digest = checksum(buffer)
-            file.seek(size)
+            digest = checksum(buffer, layout.sparse_bytes)
+            file.seek(layout.size)
             file.write(digest + stamp)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return _map(path)[:size], digest
-
-
-def _reserve(descriptor: int, size: int) -> None:
-    """Claim the disk space now: running out of it behind a memory map would kill the process."""
-    if not hasattr(os, "posix_fallocate"):
-        raise OSError("this system cannot reserve disk space")
-    os.posix_fallocate(descriptor, 0, size + 2 * _HASH_BYTES)
+    return _map(path)[: layout.size], digest
 
 
 def _evict(folder: Path, keep_bytes: int) -> None:

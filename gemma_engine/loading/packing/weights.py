@@ -4,6 +4,7 @@ import contextlib
 import logging
 import mmap
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,12 +14,14 @@ import numpy as np
 
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import BLOCK_BYTES, PANEL_ROWS, type_of
+from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.tensors import Tensor
+from gemma_engine.loading.packing.file_pages import checksum, expect_scattered_reads, map_new, release
 from gemma_engine.loading.packing.layout import LAYOUT_VERSION, Arrays, part_panels, plan_layout
 from gemma_engine.loading.packing.panels import chunks, is_finite, pack_blocks, pack_rows, pack_screen
 from gemma_engine.loading.packing.random_weights import fill_random
-from gemma_engine.loading.packing.weight_cache import checksum, load_cached
+from gemma_engine.loading.packing.weight_cache import load_cached
 from gemma_engine.types import PRECISIONS, Precision, WeightType
 
 logger = logging.getLogger(__name__)
@@ -58,14 +61,15 @@ def load_weights(
     cached = None
     if checkpoint.tensors:
         key = f"{LAYOUT_VERSION} {os.path.realpath(checkpoint.source)} {layout} {numa_node}"
-        cached = load_cached(key, f"{checkpoint.files} {checkpoint.config}", layout.size, fill)
+        cached = load_cached(key, f"{checkpoint.files} {checkpoint.config}", layout, fill)
     if cached:
         buffer, digest = cached
     else:
-        buffer = _allocate(layout.size)
+        buffer = (_allocate_in_file if layout.sparse_bytes else _allocate)(layout.size)
         fill(buffer)
         buffer.flags.writeable = False
-        digest = checksum(buffer)
+        digest = checksum(buffer, layout.sparse_bytes)
+    expect_scattered_reads(buffer[: layout.sparse_bytes])
     return Weights(layout.arrays(buffer), layout.precision, layout.types, digest.hex())
 
 
@@ -82,11 +86,22 @@ def _allocate(size: int) -> np.ndarray:
     return np.frombuffer(memory, np.uint8)
 
 
+def _allocate_in_file(size: int) -> np.ndarray:
+    try:
+        with tempfile.TemporaryFile() as file:
+            return map_new(file, size)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot keep {size / 2**30:.1f} GiB of weights in {tempfile.gettempdir()}: "
+            f"{error.strerror or error}. This model's embeddings stay on disk: set TMPDIR to a larger folder."
+        ) from error
+
+
 def _fill(checkpoint: Checkpoint, arrays: Arrays) -> None:
     if checkpoint.tensors:
         _fill_from_tensors(checkpoint, arrays)
     else:
-        fill_random(arrays)
+        fill_random(checkpoint.architecture, arrays)
     if "screen" in arrays:
         _fill_screen(checkpoint, arrays[checkpoint.architecture.head][0], arrays["screen"][0])
     _check_unchanged(checkpoint)
@@ -99,7 +114,9 @@ def _fill_from_tensors(checkpoint: Checkpoint, arrays: Arrays) -> None:
             parts = {role: checkpoint.tensors[role][layer] for role in weight.parts}
             if weight.is_matrix:
                 for role, matrix in part_panels(weight, arrays[name], index).items():
-                    _in_threads(_packer(parts[role], weight.parts[role][0]), chunks(matrix))
+                    _in_threads(
+                        _packer(parts[role], weight.parts[role][0], role == LAYER_TABLE), chunks(matrix)
+                    )
             else:
                 vector = np.concatenate([_finite_vector(tensor) for tensor in parts.values()])
                 arrays[name][index] = vector + (checkpoint.gain_offset if weight.is_gain else 0)
@@ -125,7 +142,7 @@ def _finite_vector(tensor: Tensor) -> np.ndarray:
     return vector
 
 
-def _packer(tensor: Tensor, row_count: int) -> Callable[[slice, np.ndarray], None]:
+def _packer(tensor: Tensor, row_count: int, releases: bool = False) -> Callable[[slice, np.ndarray], None]:
     """A function that packs some of the tensor's rows into the panels that it is given."""
     read = tensor.open()
 
@@ -139,6 +156,8 @@ def _packer(tensor: Tensor, row_count: int) -> Callable[[slice, np.ndarray], Non
             pack_blocks(stored, panels)
         if not is_finite(panels):
             raise _not_finite(tensor)
+        if releases:
+            release(panels)
 
     return pack
 

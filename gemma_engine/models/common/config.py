@@ -9,7 +9,11 @@ class UnsupportedError(Exception):
     """A model needs a feature that its family lacks. The message names it: "a mixture of experts"."""
 
 
-def equal_layers(spec: LayerSpec, count: int) -> tuple[LayerSpec, ...]:
+def check_depth(count: int) -> int:
     if not (isinstance(count, int) and 0 < count <= MOST_LAYERS):
         raise ValueError(f"it claims {count!r} layers")
-    return (spec,) * count
+    return count
+
+
+def equal_layers(spec: LayerSpec, count: int) -> tuple[LayerSpec, ...]:
+    return (spec,) * check_depth(count)

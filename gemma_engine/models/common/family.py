@@ -12,6 +12,7 @@ from gemma_engine import text
 from gemma_engine.layers import LayerContext, Weight
 from gemma_engine.models.common.gguf_header import GgufHeader
 from gemma_engine.models.common.hf_settings import HfSettings
+from gemma_engine.text.markup import Markup
 from gemma_engine.types import LayerSpec, ModelConfig, Sampling
 
 if TYPE_CHECKING:
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
 
 
 class TensorNames(NamedTuple):
-    """What each format calls one tensor, with {} for its layer."""
+    """What each format calls one tensor, with {} for its layer.
+
+    "a|b" is the first of them that a file has. "a[1]" is the second piece of a matrix that joins several.
+    """
 
     hf: str  # less the wrappers, such as "model."
     gguf: str
@@ -35,7 +39,8 @@ class Preset:
     hf_repo: str
     kaggle_handle: str
     gguf_repo: str  # a conversion that needs no account
-    lens: str  # OWNER/REPOSITORY/FILE of a published Jacobian lens
+    lens: str | None = None  # OWNER/REPOSITORY/FILE of a published Jacobian lens
+    is_gated: bool = True  # `hf_repo` needs an account
 
 
 class Family(ABC):
@@ -51,6 +56,7 @@ class Family(ABC):
     stop_tokens: frozenset[int] = (
         frozenset()
     )  # besides those declared; if none, ends of turns are found by name
+    markup = Markup()
     presets: Mapping[str, Preset] = {}
     lens_bands: Mapping[tuple[int, int], tuple[int, int]] = {}  # by depth and width, where one is published
 
@@ -72,13 +78,13 @@ class Family(ABC):
         """How many of the rows are tokens that may be drawn."""
         return embedding_rows
 
-    def tokenizer_from_folder(self, folder: Path) -> text.Tokenizer:
+    def tokenizer_from_folder(self, folder: Path, config: ModelConfig) -> text.Tokenizer:
         """By default, with the chat template that the model's files hold."""
-        return text.tokenizer_from_folder(folder)
+        return text.tokenizer_from_folder(folder, self.markup)
 
-    def tokenizer_from_gguf(self, metadata: Mapping[str, Any]) -> text.Tokenizer:
-        return text.tokenizer_from_gguf(metadata)
+    def tokenizer_from_gguf(self, metadata: Mapping[str, Any], config: ModelConfig) -> text.Tokenizer:
+        return text.tokenizer_from_gguf(metadata, self.markup)
 
-    def byte_tokenizer(self) -> text.Tokenizer:
+    def byte_tokenizer(self, config: ModelConfig) -> text.Tokenizer:
         """For random weights, which come with no files. Only a family with presets needs one."""
         raise NotImplementedError

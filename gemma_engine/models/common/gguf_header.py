@@ -1,6 +1,6 @@
 """A GGUF file's keys, by llama.cpp's conventions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ class GgufHeader:
     embedding_rows: int
     has_head: bool
     rope_divisors: np.ndarray | None = None
+    tensors: Collection[str] = ()
 
     def config(self, family: str, default_rope_base: float = 10_000.0) -> ModelConfig:
         """From the keys that most families share, with all layers alike."""

@@ -57,6 +57,13 @@ class HfSettings(dict[str, Any]):
         newer = self.get("rope_parameters") or {}
         rope = older | ((newer.get(layer_type) or {}) if layer_type else newer)
         base, kind = float(rope["rope_theta"]), rope.get("rope_type", rope.get("type", "default"))
+        if (
+            kind == "proportional"
+        ):  # the first pairs turn as they would in a whole head, and the rest not at all
+            turning = int(rope.get("partial_rotary_factor", 1) * head_dim // 2)
+            return Rope(
+                base, (float(rope.get("factor", 1)),) * turning + (np.inf,) * (head_dim // 2 - turning)
+            )
         if (self | rope).get("partial_rotary_factor") not in (None, 1):
             raise UnsupportedError("RoPE on part of a head")
         if kind == "default":

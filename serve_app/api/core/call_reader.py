@@ -1,38 +1,55 @@
-"""Splits a reply that follows `call_grammar`, as it arrives, into text and calls."""
+"""Splits a reply that follows `reply_grammar`, as it arrives, into text and calls."""
 
 import re
 from collections.abc import Callable, Iterator
 
+from gemma_engine.text import Tokenizer
+from serve_app.api.core.argument_readers import CLOSE, OPEN, QUOTE, BareReader, JsonReader
 from serve_app.api.core.events import CallArguments, CallStart, Text
-from serve_app.api.core.tools import OPEN
-
-_HEADER = re.compile(OPEN + r'\{"name": "([^"]+)", "arguments": ')
+from serve_app.api.core.tools import OUR_CALLS
 
 
 class CallReader:
-    def __init__(self, call_id: Callable[[int], str], calls_only_at_start: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, call_id: Callable[[int], str], calls_only_at_start: bool
+    ) -> None:
+        own, syntax = tokenizer.calls, tokenizer.calls or OUR_CALLS
         self.calls = 0
+        # The text that it reads must have these in place of those tokens.
+        self.stand_ins = dict(
+            zip(map(tokenizer.special_id, own.markers if own else ()), (OPEN, CLOSE, QUOTE), strict=False)
+        )
+        self._open = OPEN if own else syntax.open
+        self._lead = syntax.separator if own else ""  # which the template puts between text and a call
+        self._header = re.compile(
+            rf"{self._open}{re.escape(syntax.before_name)}([\w.-]+){re.escape(syntax.after_name)}(?=\{{)"
+        )
+        self._new_arguments = BareReader if syntax.quote else JsonReader
+        self._arguments: BareReader | JsonReader | None = None
         self._call_id = call_id
         self._calls_only_at_start = calls_only_at_start
         self._is_answer = False
         self._held = ""
-        self._depth: int | None = None  # of braces in the arguments; None outside them
-        self._in_string = self._escaped = False
 
     @property
     def is_inside_call(self) -> bool:
-        return self._depth is not None or self._held.lstrip().startswith(OPEN)
+        return self._arguments is not None or self._open in self._held
+
+    @property
+    def cut_call(self) -> int | None:
+        """The number of the call whose arguments have begun and not ended."""
+        return self.calls - 1 if self._arguments else None
 
     def read(self, text: str, is_last: bool) -> Iterator[Text | CallStart | CallArguments]:
         self._held += text
         while self._held:
-            if self._depth is not None:
-                yield CallArguments(self.calls - 1, self._take(self._arguments_length()))
+            if self._arguments:
+                yield CallArguments(self.calls - 1, self._read_arguments(self._arguments))
             elif not self.calls and (length := self._text_length(is_last)):
                 yield Text(self._take(length))
-            elif header := _HEADER.search(self._held):
+            elif header := self._header.search(self._held):
                 self._take(header.end())
-                self.calls, self._depth = self.calls + 1, 0
+                self.calls, self._arguments = self.calls + 1, self._new_arguments()
                 yield CallStart(self.calls - 1, self._call_id(self.calls - 1), header[1])
             else:
                 return
@@ -43,24 +60,20 @@ class CallReader:
 
     def _text_length(self, is_last: bool) -> int:
         """How much of what is held cannot belong to a call."""
-        held = self._held
-        self._is_answer |= self._calls_only_at_start and not OPEN.startswith(held[: len(OPEN)])
-        if OPEN in held and not self._is_answer:
-            return held.index(OPEN)
-        tail = held.rfind("<")
-        could_open = tail >= 0 and OPEN.startswith(held[tail:]) and not (is_last or self._is_answer)
+        held, opening = self._held, self._lead + self._open
+        self._is_answer |= self._calls_only_at_start and not self._open.startswith(held[: len(self._open)])
+        if self._open in held and not self._is_answer:
+            return len(held.partition(self._open)[0].removesuffix(self._lead))
+        tail = held.rfind(opening[0])
+        could_open = tail >= 0 and opening.startswith(held[tail:]) and not (is_last or self._is_answer)
         return tail if could_open else len(held)
 
-    def _arguments_length(self) -> int:
-        assert self._depth is not None
-        for length, character in enumerate(self._held, 1):
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
-            else:
-                self._in_string = character == '"'
-                self._depth += (character == "{") - (character == "}")
-                if self._depth == 0:
-                    self._depth = None
-                    return length
-        return len(self._held)
+    def _read_arguments(self, reader: BareReader | JsonReader) -> str:
+        pieces = []
+        for character in self._held:
+            pieces.append(reader.read(character))
+            if not reader.depth:
+                self._arguments = None
+                break
+        self._take(len(pieces))
+        return "".join(pieces)

@@ -8,24 +8,34 @@ from gemma_engine.text import Tokenizer, Transcript
 from gemma_engine.types import FinishReason, Request, TokenEvent
 from serve_app.api.core.body import off_loop
 from serve_app.api.core.call_reader import CallReader
-from serve_app.api.core.conversation import Conversation, chat_prompt, negative_conversation
+from serve_app.api.core.conversation import Conversation, chat_prompt, negative_conversation, thought_after
 from serve_app.api.core.errors import ApiError
-from serve_app.api.core.events import End, Event, LensColumn, ScoredPrompt, ScoredToken, Text
+from serve_app.api.core.events import End, Event, LensColumn, ScoredPrompt, ScoredToken, Text, Thinking
 from serve_app.api.core.options import Options
+from serve_app.api.core.reply_grammar import reply_grammar
 from serve_app.api.core.requests import INLINE_CHARACTERS, make_requests
 
 
 class Choice:
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, options: Options, may_call: bool = False
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        options: Options,
+        conversation: Conversation | None = None,
     ) -> None:
         self.request = request
         self.cached_tokens = 0
         self._pinned = options.lens.pinned if options.lens else []
-        self._transcript = Transcript(tokenizer, options.stop)
         self._owes_prompt = request.prompt_logprobs
         # A structured answer may itself spell the tag that opens a call.
-        self._calls = CallReader(self._call_id, options.output_format is not None) if may_call else None
+        may_call, is_structured = conversation and conversation.toolset, options.output_format is not None
+        self._calls = CallReader(tokenizer, self._call_id, is_structured) if may_call else None
+        stand_ins = self._calls.stand_ins if self._calls else {}
+        self._transcript = Transcript(
+            tokenizer, options.stop, request.prompt if conversation else (), stand_ins
+        )
+        self.thoughts = self._transcript.thoughts
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -48,6 +58,8 @@ class Choice:
             yield from (
                 LensColumn(each, watch.layers, self._pinned) for each in event.columns if each.position < end
             )
+        if self.thoughts and (thinking := self.thoughts.take()):
+            yield Thinking(thinking)
         if self._calls:
             yield from self._calls.read(text, is_last=self.finish_reason is not None)
         elif text:
@@ -65,7 +77,7 @@ class Choice:
     def _end(self) -> End:
         # A stop string may have cut a call short.
         if self.finish_reason == "length" or (self._calls and self._calls.is_inside_call):
-            return End("length")
+            return End("length", self._calls.cut_call if self._calls else None)
         return End("tool_calls" if self._calls and self._calls.calls else "stop")
 
     def _call_id(self, number: int) -> str:
@@ -81,10 +93,10 @@ def text_choices(
     options: Options,
 ) -> list[Choice]:
     """`n` for each prompt, in order."""
-    return [
-        Choice(each, card.tokenizer, options)
-        for each in make_requests(card, options, prompts, negative_prompt)
-    ]
+    requests = make_requests(
+        card, options, prompts, negative_prompt, reply_grammar(card.tokenizer, options.output_format)
+    )
+    return [Choice(each, card.tokenizer, options) for each in requests]
 
 
 async def chat_choices(card: ModelCard, conversation: Conversation, options: Options) -> list[Choice]:
@@ -93,11 +105,19 @@ async def chat_choices(card: ModelCard, conversation: Conversation, options: Opt
     def prepare() -> list[Choice]:
         prompt, is_guided = chat_prompt(card, conversation, form), options.guidance_scale != 1
         negative = chat_prompt(card, negative_conversation(conversation), form) if is_guided else None
-        requests = make_requests(card, options, [prompt], negative, toolset)
-        return [Choice(each, card.tokenizer, options, toolset is not None) for each in requests]
+        grammar = reply_grammar(
+            card.tokenizer, form, toolset, thought_after(card, conversation, form, prompt)
+        )
+        requests = make_requests(card, options, [prompt], negative, grammar)
+        return [Choice(each, card.tokenizer, options, conversation) for each in requests]
 
     turns = conversation.turns
-    is_plain = not (form or toolset or conversation.negative_turns or any(turn.calls for turn in turns))
-    return await off_loop(
-        prepare, not is_plain or sum(len(turn.text) + 16 for turn in turns) > INLINE_CHARACTERS
+    is_plain = not (
+        form
+        or toolset
+        or conversation.negative_turns
+        or conversation.variables
+        or any(turn.calls for turn in turns)
     )
+    characters = sum(len(turn.text) + len(turn.thinking) + 64 for turn in turns)
+    return await off_loop(prepare, not is_plain or characters > INLINE_CHARACTERS)

@@ -1,16 +1,22 @@
 """A conversation in no protocol's words, and the prompt that the model reads for it."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby, takewhile
+from typing import Any, Literal
+
+from pydantic_core import from_json
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.text import Message
+from gemma_engine.text import Call, ChatOptions, Message
+from gemma_engine.text.chat import THINKING_SWITCH
+from gemma_engine.text.thoughts import leaves_thought_open
 from serve_app.api.core import tools
 from serve_app.api.core.output_format import JsonFormat, OutputFormat
+from serve_app.api.core.reply_grammar import Thought
 from serve_app.api.core.requests import check_length
 from serve_app.api.core.tools import ToolCall, Toolset
 
@@ -19,7 +25,9 @@ from serve_app.api.core.tools import ToolCall, Toolset
 class Turn:
     role: Literal["system", "user", "assistant", "tool"]  # a tool's turn is the result of a call
     text: str
-    calls: Sequence[ToolCall] = ()  # the assistant's
+    calls: Sequence[ToolCall] = ()  # this and the thinking are the assistant's alone
+    thinking: str = ""
+    call_id: str = ""  # of the call that a result answers
 
 
 @dataclass(frozen=True)
@@ -28,28 +36,44 @@ class Conversation:
     toolset: Toolset | None = None
     continues: bool = False  # the reply goes on from the last turn, which is the assistant's
     negative_turns: Sequence[Turn] | None = None  # for guidance; by default, all but the system's
+    thinking: bool | None = None  # whether the reply should start with it
+    variables: Mapping[str, Any] = field(default_factory=dict)  # others for the chat template
 
 
 def chat_prompt(
     card: ModelCard, conversation: Conversation, output_format: OutputFormat | None
 ) -> tuple[int, ...]:
-    messages = []
-    for are_results, run in groupby(conversation.turns, lambda turn: turn.role == "tool"):
-        if are_results:
-            messages.append(Message("user", "\n".join(tools.write_result(result.text) for result in run)))
-        else:
-            messages += map(_message, run)
-    reply_so_far = ""
+    toolset, has_own_calls = conversation.toolset, card.tokenizer.calls is not None
+    messages = list(_messages(conversation.turns, has_own_calls))
+    reply_so_far = None
     if conversation.continues:
-        _check_continuable(conversation, output_format)
-        reply_so_far = messages.pop().content
+        _check_continuable(conversation, output_format, has_own_calls)
+        reply_so_far = messages.pop()
 
     # First, so that requests with the same tools or schema share a cached prefix.
-    if instructions := _instructions(conversation.toolset, output_format):
+    if instructions := _instructions(None if has_own_calls else toolset, output_format):
         own = [messages.pop(0).content] if messages and messages[0].role == "system" else []
         messages.insert(0, Message("system", "\n\n".join(own + instructions)))
-    check_length(card, len(reply_so_far) + sum(len(message.content) + 1 for message in messages), "messages")
-    return card.tokenizer.encode_chat(messages, reply_so_far)
+    declared = [tool.declaration for tool in toolset.tools] if toolset and has_own_calls else []
+    thinking = _thinking(card, conversation, output_format)
+    variables = {**conversation.variables, **({} if thinking is None else {THINKING_SWITCH: thinking})}
+    check_length(card, _characters(conversation, messages, declared), "messages")
+    return card.tokenizer.encode_chat(messages, ChatOptions(declared, variables), reply_so_far)
+
+
+def thought_after(
+    card: ModelCard, conversation: Conversation, output_format: OutputFormat | None, prompt: tuple[int, ...]
+) -> Thought:
+    tokenizer, asked = card.tokenizer, _thinking(card, conversation, output_format)
+    if not (syntax := tokenizer.thoughts):
+        return "none"
+    if leaves_thought_open(tokenizer, prompt):
+        return "open"
+    if tokenizer.thinks_by_default is None or tokenizer.decode(prompt[-3:]).endswith(
+        syntax.close + syntax.gap
+    ):
+        return "none"
+    return "optional" if (tokenizer.thinks_by_default if asked is None else asked) else "empty"
 
 
 def negative_conversation(conversation: Conversation) -> Conversation:
@@ -59,17 +83,66 @@ def negative_conversation(conversation: Conversation) -> Conversation:
     return replace(conversation, turns=turns)
 
 
-def _message(turn: Turn) -> Message:
-    assert turn.role != "tool"
-    calls = turn.calls if turn.role == "assistant" else ()
-    return Message(turn.role, turn.text + "\n".join(map(tools.write_call, calls)))
+def _thinking(card: ModelCard, conversation: Conversation, output_format: OutputFormat | None) -> bool | None:
+    """None leaves it to the template."""
+    if conversation.thinking is not None or not card.tokenizer.thoughts:
+        return conversation.thinking
+    if conversation.continues:
+        last = conversation.turns[-1]
+        return bool(last.thinking) or last.text.startswith(card.tokenizer.thoughts.open)
+    # Whoever asks for a set form and says nothing of thinking has seldom left tokens for it.
+    is_set = output_format or (conversation.toolset and conversation.toolset.required)
+    return False if is_set and card.tokenizer.thinks_by_default else None
 
 
-def _check_continuable(conversation: Conversation, output_format: OutputFormat | None) -> None:
+def _messages(turns: Sequence[Turn], has_own_calls: bool) -> Iterator[Message]:
+    calls: Sequence[ToolCall] = ()  # that results would answer
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if not are_results:
+            for turn in run:
+                yield _message(turn, has_own_calls)
+                calls = turn.calls
+        elif has_own_calls and calls:
+            numbers = {call.id: number for number, call in enumerate(calls)}
+            for place, result in enumerate(run):
+                in_order = min(place, len(calls) - 1)  # for clients whose ids are missing or all alike
+                number = numbers.get(result.call_id, in_order) if len(numbers) == len(calls) else in_order
+                yield Message("tool", result.text, answers=number)
+        else:  # a template would silently skip a result that answers no call
+            yield Message("user", "\n".join(tools.write_result(result.text) for result in run))
+
+
+def _message(turn: Turn, has_own_calls: bool) -> Message:
+    if not has_own_calls:
+        return Message(turn.role, turn.text + "\n".join(map(tools.write_call, turn.calls)), turn.thinking)
+    return Message(
+        turn.role, turn.text, turn.thinking, [Call(c.name, _parsed(c.arguments)) for c in turn.calls]
+    )
+
+
+def _parsed(arguments: str) -> dict[str, Any] | str:
+    with suppress(ValueError):
+        if isinstance(value := from_json(arguments.strip() or "{}"), dict):
+            return value
+    return arguments
+
+
+def _characters(conversation: Conversation, messages: list[Message], declared: Sequence[object]) -> int:
+    """About how many the prompt has. Of thoughts, templates keep only those since the user last spoke."""
+    recent = list(takewhile(lambda turn: turn.role != "user", reversed(conversation.turns)))
+    texts = [message.content for message in messages] + [turn.thinking for turn in recent]
+    texts += [str(call.arguments) for message in messages for call in message.calls]
+    texts += [conversation.turns[-1].text] * conversation.continues + list(map(str, declared))
+    return sum(len(text) + 1 for text in texts)
+
+
+def _check_continuable(
+    conversation: Conversation, output_format: OutputFormat | None, has_own_calls: bool
+) -> None:
     param = "continue_final_message"
     if conversation.turns[-1].role != "assistant":
         raise RequestError(f"{param} needs the last message to be the assistant's", param)
-    if output_format or conversation.toolset:
+    if output_format or conversation.toolset or (conversation.turns[-1].calls and has_own_calls):
         raise RequestError(f"{param} cannot be combined with structured output or tools", param)
 
 

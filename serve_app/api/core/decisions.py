@@ -14,7 +14,7 @@ from starlette.types import Send
 from deployments.router.dispatcher import Dispatcher
 from gemma_engine import types
 from gemma_engine.errors import RequestError
-from gemma_engine.text import Message
+from gemma_engine.text import NO_THINKING, Message
 from serve_app.api.core.body import off_loop
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.models import find_dispatcher
@@ -109,7 +109,7 @@ async def decide(
         check_length(card, len(text), question.param)
         sequence = types.Request(
             id=uuid.uuid4().hex,
-            prompt=card.tokenizer.encode_chat([Message("user", text)]),
+            prompt=card.tokenizer.encode_chat([Message("user", text)], NO_THINKING),
             max_tokens=0,
             cache_scope=cache_scope(request.state.client, body.cache_salt),
             question=types.Question(len(question.options), body.code_mass),

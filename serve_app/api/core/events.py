@@ -13,6 +13,11 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True)
+class Thinking:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class CallStart:
     number: int  # among the choice's tool calls
     id: str
@@ -52,9 +57,10 @@ class LensColumn:
 @dataclass(frozen=True, slots=True)
 class End:
     reason: Literal["stop", "length", "tool_calls"]
+    cut_call: int | None = None  # the number of a call whose arguments were not finished
 
 
-Event = Text | CallStart | CallArguments | ScoredPrompt | ScoredToken | LensColumn | End
+Event = Text | Thinking | CallStart | CallArguments | ScoredPrompt | ScoredToken | LensColumn | End
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +68,7 @@ class Usage:
     prompt_tokens: int  # a prompt counts once, however many choices it has
     cached_tokens: int  # among those
     completion_tokens: int
+    thinking_tokens: int | None  # among those; None for a model that cannot think
 
 
 @dataclass(frozen=True, slots=True)

@@ -102,10 +102,12 @@ class GeneratingResponse(RunningResponse):
 
     def _usage(self) -> Usage:
         firsts = self._choices[:: self._n]
+        thoughts = [choice.thoughts for choice in self._choices if choice.thoughts]
         return Usage(
             prompt_tokens=sum(len(choice.request.prompt) for choice in firsts),
             cached_tokens=sum(choice.cached_tokens for choice in firsts),
             completion_tokens=sum(choice.completion_tokens for choice in self._choices),
+            thinking_tokens=sum(each.tokens for each in thoughts) if thoughts else None,
         )
 
 

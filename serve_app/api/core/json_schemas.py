@@ -17,18 +17,22 @@ _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "al
 
 def for_llguidance(schema: JsonSchema, strict: bool, param: str) -> str:
     """Unless `strict`, what cannot be enforced is ignored. Separators are fixed, so a reply cannot idle."""
-    if _depth(schema) > MAX_SCHEMA_DEPTH:
-        raise RequestError(f"{param} is nested beyond the limit of {MAX_SCHEMA_DEPTH} levels", param)
     options = {
         "whitespace_flexible": False,
         "item_separator": ", ",
         "key_separator": ": ",
         "lenient": not strict,
     }
-    text = json.dumps(_closed(schema) | {"x-guidance": options})
-    if text.count('"$ref"') > MAX_SCHEMA_REFERENCES:
+    return json.dumps(checked(schema, param) | {"x-guidance": options})
+
+
+def checked(schema: JsonSchema, param: str) -> JsonSchema:
+    """The schema as it is to be enforced, if it is within the limits."""
+    if _depth(schema) > MAX_SCHEMA_DEPTH:
+        raise RequestError(f"{param} is nested beyond the limit of {MAX_SCHEMA_DEPTH} levels", param)
+    if json.dumps(schema).count('"$ref"') > MAX_SCHEMA_REFERENCES:
         raise RequestError(f"{param} has more than the limit of {MAX_SCHEMA_REFERENCES} references", param)
-    return text
+    return _closed(schema)
 
 
 def blamed_field(schema: JsonSchema, complaint: str) -> str | None:

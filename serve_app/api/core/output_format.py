@@ -4,6 +4,7 @@ A `rule` is an expression in llguidance's Lark, known to compile. Checking that 
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -63,7 +64,10 @@ def compiled(rule: str, param: str, schema: JsonSchema | None = None, rules: Map
     grammar = lark(rule, rules)
     if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
         raise RequestError(f"{param} is larger than the limit of {MAX_GRAMMAR_BYTES >> 10} KiB", param)
-    matcher = llguidance.LLMatcher(_bytes(), grammar, log_level=0, limits=LIMITS)
+    # The model's special tokens lie beyond the vocabulary that this is checked with.
+    matcher = llguidance.LLMatcher(
+        _bytes(), re.sub(r"<\[\d+\]>", "<[256]>", grammar), log_level=0, limits=LIMITS
+    )
     matcher.compute_bitmask()
     if matcher.is_error():
         complaint = matcher.get_error().strip().splitlines()[0][:500]

@@ -12,7 +12,6 @@ from gemma_engine.errors import RequestError
 from gemma_engine.types import Guidance, Request, Sampling
 from serve_app.api.core.lens import check_cells, interventions_for, longest_reply, watches_for
 from serve_app.api.core.options import Options
-from serve_app.api.core.tools import Toolset, call_grammar
 
 INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
 
@@ -39,9 +38,11 @@ def make_requests(
     options: Options,
     prompts: Sequence[tuple[int, ...]],
     negative_prompt: tuple[int, ...] | None,
-    toolset: Toolset | None = None,
+    grammar: str | None,
 ) -> list[Request]:
     """The `n` sequences of each prompt."""
+    if options.output_format and any(options.stop):
+        raise RequestError("stop could cut a structured reply short: leave it out", "stop")
     template = Request(
         id="",
         prompt=(),
@@ -51,7 +52,7 @@ def make_requests(
         min_tokens=options.min_tokens,
         penalties=options.penalties,
         logit_bias=tuple(options.logit_bias.items()),
-        grammar=_grammar(options, toolset),
+        grammar=grammar,
         guidance=None if negative_prompt is None else Guidance(options.guidance_scale, negative_prompt),
         interventions=interventions_for(card, options.interventions),
         cache_scope=options.cache_scope,
@@ -77,14 +78,6 @@ def make_requests(
         requests += [replace(request, id=uuid.uuid4().hex, seed=seed + (n << 64)) for n in range(options.n)]
     check_cells(requests)
     return requests
-
-
-def _grammar(options: Options, toolset: Toolset | None) -> str | None:
-    if options.output_format and any(options.stop):
-        raise RequestError("stop could cut a structured reply short: leave it out", "stop")
-    if toolset:
-        return call_grammar(toolset, options.output_format)
-    return f"start: {options.output_format.rule()}" if options.output_format else None
 
 
 def _sampling(card: ModelCard, options: Options) -> Sampling:

@@ -1,20 +1,17 @@
-"""The tool format, which is ours because Gemma 3's template has none. docs/api.md shows it.
-
-Every model gets the same one: how tools are described, and the grammar of a call.
-"""
+"""The tools that a reply may call, and our format for models that have none. docs/api.md shows it."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from gemma_engine.errors import RequestError
-from serve_app.api.core.output_format import OutputFormat, compiled, json_rule, lark, literal
+from gemma_engine.text.markup import CallSyntax
 from serve_app.api.core.schema import JsonSchema
 
-MAX_CALLS = 16  # in one reply; a small model may otherwise repeat itself to the end of the context
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+# Its markers are plain text.
+OUR_CALLS = CallSyntax("<tool_call>", '{"name": "', '", "arguments": ', "}", "</tool_call>", separator="\n")
 
 _TAG = re.compile(r"<(?=/?tool_(?:call|response)>)")
 
@@ -24,13 +21,15 @@ class Tool:
     name: str
     description: str
     parameters: JsonSchema
-    strict: bool = False
+    strict: bool
+    declaration: Mapping[str, Any]  # for a chat template, which may show any field, in the order given
 
 
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: str  # JSON
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,11 @@ class Toolset:
     tools: Sequence[Tool]
     required: bool = False  # whether it must
     parallel: bool = True  # whether it may make several calls
+    only: str | None = None
+
+    @property
+    def callable(self) -> list[Tool]:
+        return [tool for tool in self.tools if self.only in (None, tool.name)]
 
 
 def offer(
@@ -48,16 +52,16 @@ def offer(
     """With `only`, the reply may make one call, to the tool of that name."""
     if len({tool.name for tool in tools}) < len(tools):
         raise RequestError("two tools have the same name", "tools")
-    tools = [tool for tool in tools if only in (None, tool.name)]
-    if not tools and choice == "required":
+    toolset = Toolset(tools, choice == "required", parallel and not only, only)
+    if not toolset.callable and choice == "required":
         raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
-    return Toolset(tools, choice == "required", parallel and not only) if tools and choice != "none" else None
+    return toolset if tools and choice != "none" else None
 
 
 def instructions(toolset: Toolset) -> str:
     """With no word of <tool_response>: a small model that has heard of it writes one in place of a call."""
     fields = (
-        {"name": t.name, "description": t.description, "parameters": t.parameters} for t in toolset.tools
+        {"name": t.name, "description": t.description, "parameters": t.parameters} for t in toolset.callable
     )
     described = (_as_text(json.dumps(each, ensure_ascii=False)) for each in fields)
     example = write_call(ToolCall("tool_name", "{...}"))
@@ -65,36 +69,11 @@ def instructions(toolset: Toolset) -> str:
 
 
 def write_call(call: ToolCall) -> str:
-    return f"{_header(call.name)}{_as_text(call.arguments)}}}{CLOSE}"
+    return OUR_CALLS.write(call.name, _as_text(call.arguments))
 
 
 def write_result(content: str) -> str:
     return f"<tool_response>\n{_as_text(content)}\n</tool_response>"
-
-
-def call_grammar(toolset: Toolset, answer: OutputFormat | None) -> str:
-    """`answer` is the form of a reply that calls nothing."""
-    calls = []
-    for tool in toolset.tools:
-        param = f"tools.{tool.name}.parameters"
-        arguments = json_rule({"properties": {}} | tool.parameters | {"type": "object"}, tool.strict, param)
-        calls.append(f"{literal(_header(tool.name).removeprefix(OPEN))} {arguments} {literal('}' + CLOSE)}")
-    more = f" ({literal(chr(10) + OPEN)} call){{0,{MAX_CALLS - 1}}}" if toolset.parallel else ""
-    rules = {"call": " | ".join(calls), "calls": f"call{more}"}
-
-    answer_rule = answer and answer.rule()
-    if toolset.required:
-        start = f"{literal(OPEN)} calls"
-    elif answer_rule:
-        start = f"{literal(OPEN)} calls | {answer_rule}"
-    else:  # free text, until the model opens a call
-        start = "TEXT | opening calls"
-        rules |= {"TEXT": r"/(.|\n)*/", "opening[lazy]": f"TEXT {literal(OPEN)}"}
-    return lark(compiled(start, "tools", rules=rules), rules)
-
-
-def _header(name: str) -> str:
-    return f'{OPEN}{{"name": "{name}", "arguments": '
 
 
 def _as_text(text: str) -> str:

@@ -65,7 +65,7 @@ async def render_chat(request: Request) -> dict[str, Any]:
     """The prompt that this body would give /v1/chat/completions."""
     body = await read_body(request, ChatBody)
     card = find_dispatcher(request, body.model).card
-    tokens = await off_loop(lambda: chat_prompt(card, conversation_of(body), output_format_of(body)))
+    tokens = await off_loop(lambda: chat_prompt(card, conversation_of(body, card), output_format_of(body)))
     return {
         "prompt": await off_loop(lambda: card.tokenizer.decode(tokens)),
         "tokens": tokens,

@@ -6,11 +6,13 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from deployments.router.dispatcher import Dispatcher
+from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
+from gemma_engine.text.chat import THINKING_SWITCH
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
 from serve_app.api.core.conversation import Conversation, Turn
-from serve_app.api.core.events import CallArguments, CallStart, Event, ScoredToken, Text
+from serve_app.api.core.events import CallArguments, CallStart, End, Event, ScoredToken, Text, Thinking
 from serve_app.api.core.models import find_dispatcher
 from serve_app.api.core.tools import Tool, ToolCall, offer
 from serve_app.api.openai.logprobs import chat_logprob
@@ -19,6 +21,8 @@ from serve_app.api.openai.reply import ChoicesTranslator, respond
 from serve_app.api.openai.schemas import ChatBody, ChatMessage, NamedTool
 
 routes = APIRouter()
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # the models know only off and on
 
 
 @routes.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
@@ -33,28 +37,46 @@ async def chat(request: Request) -> Response:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    choices = await chat_choices(dispatcher.card, conversation_of(body), options)
+    choices = await chat_choices(dispatcher.card, conversation_of(body, dispatcher.card), options)
     return respond(dispatcher, choices, ChatTranslator(dispatcher, body), body)
 
 
-def conversation_of(body: ChatBody) -> Conversation:
+def conversation_of(body: ChatBody, card: ModelCard) -> Conversation:
     if not (body.add_generation_prompt or body.continue_final_message):
         param = "add_generation_prompt"
         raise RequestError(f"{param} can be false only with continue_final_message", param)
-    tools = [
-        Tool(f.name, f.description, f.parameters, f.strict) for f in (each.function for each in body.tools)
-    ]
+    tools = [Tool(**dict(each.function), declaration=each.as_sent) for each in body.tools]
     if isinstance(body.tool_choice, NamedTool):
         toolset = offer(tools, "required", body.tool_choice.function.name, body.parallel_tool_calls)
     else:
         toolset = offer(tools, body.tool_choice, None, body.parallel_tool_calls)
     negative = list(map(_turn, body.negative_messages or ()))
-    return Conversation(list(map(_turn, body.messages)), toolset, body.continue_final_message, negative)
+    turns, variables = list(map(_turn, body.messages)), body.chat_template_kwargs
+    return Conversation(
+        turns, toolset, body.continue_final_message, negative, _thinking(body, card), variables
+    )
+
+
+def _thinking(body: ChatBody, card: ModelCard) -> bool | None:
+    """Clients send an effort to any model, so one that cannot think ignores it."""
+    if THINKING_SWITCH in body.chat_template_kwargs:
+        if not isinstance(switch := body.chat_template_kwargs[THINKING_SWITCH], bool):
+            param = f"chat_template_kwargs.{THINKING_SWITCH}"
+            raise RequestError(f"{param} must be true or false", param)
+        return switch
+    if body.reasoning_effort is None or not card.tokenizer.thoughts:
+        return None
+    if body.reasoning_effort not in EFFORTS:
+        raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}", "reasoning_effort")
+    return body.reasoning_effort != "none"
 
 
 def _turn(message: ChatMessage) -> Turn:
-    calls = [ToolCall(call.function.name, call.function.arguments) for call in message.tool_calls]
-    return Turn("system" if message.role == "developer" else message.role, message.content, calls)
+    if message.role != "assistant":
+        role = "system" if message.role == "developer" else message.role
+        return Turn(role, message.content, call_id=message.tool_call_id)
+    calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in message.tool_calls]
+    return Turn("assistant", message.content, calls, message.reasoning_content or message.reasoning)
 
 
 class ChatTranslator(ChoicesTranslator):
@@ -76,6 +98,8 @@ class ChatTranslator(ChoicesTranslator):
             self._calling.add(index)
         text = "".join(event.text for event in events if isinstance(event, Text))
         message["content"] = text or (None if index in self._calling else "")
+        if thinking := "".join(event.text for event in events if isinstance(event, Thinking)):
+            message["reasoning_content"] = thinking
         scored = (event for event in events if isinstance(event, ScoredToken) and not event.is_stop)
         logprobs = [chat_logprob(self._tokenizer, each.token, each.logprob) for each in scored]
         return {
@@ -93,4 +117,6 @@ class ChatTranslator(ChoicesTranslator):
                 calls.setdefault(event.number, {"function": {"arguments": ""}})["function"]["arguments"] += (
                     event.text
                 )
+            elif isinstance(event, End) and event.cut_call is not None and not self._body.stream:
+                del calls[event.cut_call]
         return [{"index": number, **call} if self._body.stream else call for number, call in calls.items()]

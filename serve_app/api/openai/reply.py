@@ -84,12 +84,13 @@ def respond(
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
+    details = {"completion_tokens_details": {"reasoning_tokens": usage.thinking_tokens}}
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+    } | ({} if usage.thinking_tokens is None else details)
 
 
 def _data(payload: dict[str, Any]) -> bytes:

@@ -1,8 +1,9 @@
 """The bodies of completions and chats."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from gemma_engine.types import MAX_INTERVENTIONS
 from serve_app.api.core.lens_fields import Intervention, Lens
@@ -16,6 +17,7 @@ MAX_BIASES = 1024
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_CHOICES = 4096
+MAX_TEMPLATE_VARIABLES = 64
 
 
 def _as_prompts(prompt: Any) -> Any:
@@ -136,6 +138,19 @@ class Function(FunctionName):
 class Tool(Schema):
     type: Literal["function"] = "function"
     function: Function
+    _as_sent: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        tool = validate(data)
+        function = {key: value for key, value in data["function"].items() if value is not None}
+        tool._as_sent = data | {"function": function}
+        return tool
+
+    @property
+    def as_sent(self) -> dict[str, Any]:
+        return self._as_sent
 
 
 class NamedTool(Schema):
@@ -147,6 +162,7 @@ class CalledFunction(FunctionName):
 
 
 class ToolCall(Schema):
+    id: str = ""
     function: CalledFunction
 
 
@@ -154,6 +170,9 @@ class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""  # vLLM's and OpenRouter's name for the same
 
     unsupported: ClassVar = {"function_call": ()}
 
@@ -173,6 +192,8 @@ class ChatBody(GenerationBody):
     show_schema: bool = True
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field({}, max_length=MAX_TEMPLATE_VARIABLES)
 
     unsupported: ClassVar = GenerationBody.unsupported | {
         "functions": ([],),
@@ -180,5 +201,4 @@ class ChatBody(GenerationBody):
         "modalities": (["text"],),
         "audio": (),
         "chat_template": (),
-        "chat_template_kwargs": ({},),
     }

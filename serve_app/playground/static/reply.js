@@ -12,6 +12,7 @@ export class Reply {
   tokens = 0;
   promptTokens = 0;
   columns = [];
+  #thought = element("p", { class: "thought", hidden: "" });
   #said = element("span", {});
   #status = element("span", {}, "not run");
 
@@ -21,6 +22,7 @@ export class Reply {
     this.card = element(
       "article",
       { class: body.interventions ? "reply edited" : "reply" },
+      this.#thought,
       element("p", { class: "text" }, element("span", { class: "given" }, body.prompt ?? ""), this.#said),
       element("p", { class: "hint" }, element("b", {}, title), " · ", this.#status),
     );
@@ -35,6 +37,8 @@ export class Reply {
     try {
       for await (const { choices: [choice], usage } of stream({ ...this.body, lens }, signal)) {
         this.#said.textContent = this.text += choice.text ?? choice.delta.content ?? "";
+        this.#thought.textContent += choice.delta?.reasoning_content ?? "";
+        this.#thought.hidden = !this.#thought.textContent;
         this.columns.push(...(choice.lens ?? []));
         this.tokens = usage.completion_tokens;
         this.promptTokens = usage.prompt_tokens;

@@ -113,9 +113,9 @@ def test_the_step_holds_no_copy_of_weights_or_cache(tiny_model, monkeypatch):
         == loaded[0].arrays["qkv"].ctypes.data
     )
 
-    addresses = [pages.unsafe_buffer_pointer() for pages in runner._pages]
+    addresses = [pages.unsafe_buffer_pointer() for pages in runner.pages]
     run(engine, Request("a", (7,) * 100, 3))
-    assert [pages.unsafe_buffer_pointer() for pages in runner._pages] == addresses
+    assert [pages.unsafe_buffer_pointer() for pages in runner.pages] == addresses
 
     for program in runner.programs.values():
         # Packed weights are the only bytes in the program, and the cache its only float16.

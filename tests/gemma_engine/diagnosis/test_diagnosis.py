@@ -9,12 +9,16 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from gemma_engine.core import loaded_model
+from gemma_engine.diagnosis import stages
+from gemma_engine.diagnosis.served import OPTIONS
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.layers import decoder
 from gemma_engine.loading.packing.panels import scales_of
+from gemma_engine.models.gemma3 import Gemma3
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.types import Rope
 from serve_app.cli import main
+from serve_app.cli.diagnose import SAMPLE
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +44,14 @@ def first_off(capsys, model, precision):
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("gemma-27b-like", "q8"), ("llama3", "q4"), ("qwen3", "bf16")]
+    ("name", "precision"),
+    [
+        ("gemma-27b-like", "q8"),
+        ("llama3", "q4"),
+        ("qwen3", "bf16"),
+        ("gemma-e2b-like", "q8"),
+        ("gemma-26b-like", "bf16"),
+    ],
 )
 def test_tiny_models_pass(capsys, tiny_model, name, precision):
     assert first_off(capsys, tiny_model(name), precision) is None
@@ -50,7 +61,29 @@ def test_the_table_names_every_stage(capsys, short_gemma):
     assert main(["diagnose", "--model", str(short_gemma), "--precision", "q4"]) == 0
     table = capsys.readouterr().out
     assert table.count("layer 5") == 7
+    assert "A trained one gets over 80%" in table  # which one of six layers is not
     assert table.endswith("is right at every stage.\n")
+
+
+def test_a_trained_model_copies_a_passage_unless_it_is_misread(test_models, monkeypatch):
+    def copied():
+        return stages._copied(loaded_model.load_model(source, replace(OPTIONS, max_context=512)), SAMPLE)
+
+    source = str(test_models / "gemma-3-270m-q8_0.gguf")
+    assert copied() > 0.9
+    monkeypatch.setenv("GEMMA_SERVE_WEIGHT_CACHE_GIB", "0")
+    monkeypatch.setattr(Gemma3, "gguf_pairs_rope_rows", True)  # which the oracle would misread alike
+    assert copied() < 0.3
+
+
+def test_experts_in_the_wrong_order_are_blamed(capsys, monkeypatch, tiny_model):
+    mix = NativeOps.mix_experts
+    monkeypatch.setattr(
+        NativeOps,
+        "mix_experts",
+        lambda ops, x, routes, *a, **k: mix(ops, x, routes._replace(chosen=routes.chosen[:, ::-1]), *a, **k),
+    )
+    assert first_off(capsys, tiny_model("gemma-26b-like"), "q8") == ("prefill", 0)
 
 
 def wrong_global_rope_base(patch):

@@ -128,7 +128,7 @@ async def test_without_a_jacobian_lens_and_switched_off(tiny):
 
 
 def test_words_and_their_forms_in_gemmas_vocabulary(test_models):
-    tokenizer = FAMILIES["gemma3"].tokenizer_from_folder(test_models / "gemma-3-270m-hf")
+    tokenizer = FAMILIES["gemma3"].tokenizer_from_folder(test_models / "gemma-3-270m-hf", config=None)
     forms = [tokenizer.decode([token]) for token in single_token_forms(tokenizer, "Paris", "")]
     assert forms[:3] == [" Paris", "Paris", " paris"]
     assert single_token_forms(tokenizer, "\n", "") == (107,)

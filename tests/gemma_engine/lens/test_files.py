@@ -45,13 +45,25 @@ def test_j_times_x_is_the_mean_forward_derivative(checkpoint):
     model = Differentiator(checkpoint.architecture, load_weights(checkpoint, "auto").arrays)
     outputs, x = model.outputs(TEXTS[1]), np.random.default_rng(0).standard_normal(96, np.float32)
 
-    def layer(h, index):
-        return model._layer(checkpoint.config.layers[index], model._weights, index, h)
+    start = outputs.states[10]
 
-    tangent = np.zeros_like(outputs[10])
+    def layer(h, index):
+        return model._layer(
+            checkpoint.config.layers[index], model._weights, index, outputs.tokens, start._replace(x=h)
+        ).x
+
+    tangent = np.zeros_like(start.x)
     tangent[16:-1] = x
-    _, change = jax.jvp(lambda h: layer(layer(h, 11), 12), [outputs[10]], [tangent])
+    _, change = jax.jvp(lambda h: layer(layer(h, 11), 12), [start.x], [tangent])
     np.testing.assert_allclose(model.rows(outputs, range(96), 10)[0] @ x, change[16:-1].mean(0), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma-e2b-like", "gemma-26b-like"])
+def test_jacobians_pass_through_shared_keys_and_experts_as_in_pytorch(tiny_model, name):
+    checkpoint = open_checkpoint(str(tiny_model(name)))
+    model = Differentiator(checkpoint.architecture, load_weights(checkpoint, "auto").arrays)
+    rows = model.rows(model.outputs(load_golden("gemma-e2b-like")["tokens"][:64]), range(2), 0)
+    np.testing.assert_allclose(rows[0, 0], load_golden("gemma4")["jacobian_rows"][name], atol=5e-5)
 
 
 def test_texts_are_spread_over_the_file_and_never_overlap(checkpoint):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gemma_engine.kernels import runnable_variants
 from gemma_engine.loading.packing.panels import pack_blocks, pack_matrix, packed_shape
-from gemma_engine.ops import Batch, Captures, Edits, PagedCache
+from gemma_engine.ops import Batch, Captures, Edits, PagedCache, Routes
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.types import LayerSpec, Rope
@@ -99,6 +99,55 @@ def test_gated_linear(native, precision, activation):
     assert_allclose(got, expected, rtol=1e-3, atol=1e-5)
 
 
+def test_gate_and_soft_cap(native):
+    x = normal(3, 48) * np.float32([[0.1], [10], [1000]])
+    got, expected = (ops.gate(x, x[::-1].copy(), 3, activation="gelu") for ops in (native, reference))
+    assert_allclose(got, expected, rtol=1e-3, atol=1e-4)
+    x[0, :3] = -np.inf, np.inf, np.nan
+    for ops in (native, reference):
+        expected = np.where(x == -np.inf, x, 30 * np.tanh(x / 30))
+        assert_allclose(ops.soft_cap(jnp.asarray(x), 3, cap=30.0), expected, atol=1e-5)
+
+
+def test_routes_by_hand(native):
+    scores = np.log(np.float32([[1, 9, 4, 1, *[99] * 12], [4, 4, 4, 1, *[99] * 12]]))  # and a panel's padding
+    scales = jnp.asarray([[0.0] * 4, [1, 2, 3, 4]])
+    for ops in (native, reference):
+        chosen, shares = ops.route(scores, scales, 1, 2, chosen=2, scale=0.5)
+        assert chosen.tolist() == [[1, 2], [0, 1]]
+        assert_allclose(shares, [[0.6 * 2, 0.4 * 3], [0.5, 0.5 * 2]], rtol=1e-6)
+
+
+@precisions
+def test_a_row_gets_the_same_bits_of_its_experts_whoever_shares_them(native, precision):
+    x, experts = on_the_int8_grid(normal(150, 64)), 5
+    chosen = np.argsort(normal(150, experts - 1), axis=1)[:, :3].astype(np.int32)
+    gate_up, down = (np.array(stack(2, experts * 64, inputs, precision)) for inputs in (64, 32))
+
+    def mixed(ops, rows):
+        routes = Routes(chosen[rows], normal(150, 3)[rows])
+        return np.asarray(
+            ops.mix_experts(
+                x[rows],
+                routes,
+                jnp.array(gate_up),
+                jnp.array(down),
+                1,
+                len(x[rows]),
+                experts=experts,
+                activation="gelu",
+            )
+        )
+
+    expected = mixed(reference, slice(None))
+    gate_up[1, -4:] = down[1, -4:] = 0xFF  # NaN, in an expert that nobody chose
+    whole = mixed(native, slice(None))
+    misses = np.linalg.norm(whole - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert misses.max() < (1e-4 if precision == "bf16" else 0.02)  # what goes down is rounded again
+    for rows in (slice(1), slice(7, 12), slice(None, None, -1)):
+        assert_array_equal(mixed(native, rows), whole[rows])
+
+
 @precisions
 def test_embed(native, precision):
     arguments = stack(1, 48, 64, precision), np.array([0, 47, 17, 16], np.int32), 4
@@ -113,7 +162,16 @@ def test_norms_residuals_and_rope(native, gains):
         x = ops.add_residual(normal(3, 64), 1e5 * normal(4, 64)[1:], gains, 1, 3, eps=1e-6)
         rotations = ops.rotations(positions, frequencies, 3)
         both = None if gains is None else (gains, 2 * gains)
-        rotated = ops.rotate(normal(3, 7 * 64), rotations, both, 1, 3, kv_heads=1, eps=1e-6)
+        rotated = ops.rotate(
+            normal(3, 7 * 64),
+            rotations,
+            both,
+            1,
+            3,
+            kv_heads=1,
+            normalises_values=gains is not None,
+            eps=1e-6,
+        )
         return ops.rms_norm(x, jnp.asarray(normal(2, 64)), 1, 3, eps=1e-6), rotated
 
     for got, expected in zip(run(native), run(reference), strict=True):

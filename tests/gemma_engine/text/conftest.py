@@ -13,7 +13,7 @@ def gemma_proto(test_models):
 
 @pytest.fixture(scope="session")
 def gemma(test_models):
-    return FAMILIES["gemma3"].tokenizer_from_folder(test_models / "gemma-3-270m-hf")
+    return FAMILIES["gemma3"].tokenizer_from_folder(test_models / "gemma-3-270m-hf", config=None)
 
 
 @pytest.fixture(scope="session")
@@ -23,4 +23,4 @@ def smollm_folder():
 
 @pytest.fixture(scope="session")
 def smollm(smollm_folder):
-    return FAMILIES["llama"].tokenizer_from_folder(smollm_folder)
+    return FAMILIES["llama"].tokenizer_from_folder(smollm_folder, config=None)

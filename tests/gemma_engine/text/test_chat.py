@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemma_engine.errors import RequestError
-from gemma_engine.models import FAMILIES
+from gemma_engine.loading import open_checkpoint
 from gemma_engine.text import Message, Tokenizer
 from gemma_engine.text.byte_vocabulary import ByteVocabulary
-from gemma_engine.text.chat import JinjaFormat
+from gemma_engine.text.template import JinjaFormat
 
-BYTES = FAMILIES["gemma3"].byte_tokenizer()
+BYTES = open_checkpoint("random:270m").tokenizer
 EACH = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
 
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemma_engine.errors import RequestError
-from gemma_engine.models import FAMILIES
+from gemma_engine.loading import open_checkpoint
 from gemma_engine.text import TextStream
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -74,7 +74,7 @@ def test_only_the_start_of_a_stop_string_is_held_back(cut_text, stop):
 @seeded
 @given(st.lists(st.integers(0, 600)))
 def test_deltas_add_up_to_the_unstreamed_text_even_for_invalid_bytes(tokens):
-    tokenizer = FAMILIES["gemma3"].byte_tokenizer()
+    tokenizer = open_checkpoint("random:270m").tokenizer
     stream = TextStream(tokenizer)
     assert "".join([*map(stream.push, tokens), stream.flush()]) == tokenizer.decode(tokens)
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 
 from gemma_engine.errors import RequestError
-from gemma_engine.models import FAMILIES
+from gemma_engine.loading import open_checkpoint
 from gemma_engine.text import Message
 from tests.goldens import FOLDER, load_golden
 
 TEXT = (FOLDER / "text.txt").read_text("utf-8")
-BYTES = FAMILIES["gemma3"].byte_tokenizer()
+BYTES = open_checkpoint("random:270m").tokenizer
 A = 238 + ord("a")
 
 

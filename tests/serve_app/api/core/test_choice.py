@@ -10,7 +10,7 @@ from serve_app.api.core.options import Options
 from serve_app.api.core.tools import Tool, Toolset
 from tests.fake_engine import CARD, END_OF_TURN, TOKENIZER
 
-ASKED = Conversation([Turn("user", "Time?")], Toolset([Tool("time", "Tells it", {})]))
+ASKED = Conversation([Turn("user", "Time?")], Toolset([Tool("time", "Tells it", {}, False, {})]))
 
 
 async def events_for(conversation, reply, **options):

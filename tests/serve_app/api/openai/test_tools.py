@@ -3,11 +3,11 @@ import json
 import llguidance
 import pytest
 
-from serve_app.api.core.tools import call_grammar
+from serve_app.api.core.reply_grammar import reply_grammar
 from serve_app.api.openai.chat import conversation_of
 from serve_app.api.openai.options import output_format_of
 from serve_app.api.openai.schemas import ChatBody
-from tests.fake_engine import END_OF_TURN, TOKENIZER
+from tests.fake_engine import CARD, END_OF_TURN, TOKENIZER
 
 PATH = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -79,9 +79,8 @@ async def test_with_tool_choice_none_the_model_sees_no_tools(api, engine):
 @pytest.mark.parametrize("fields", [{"max_tokens": 50}, {"stop": "city"}], ids=str)
 async def test_a_call_that_is_cut_short_ends_with_length(api, engine, fields):
     engine.say(WEATHER, END_OF_TURN)
-    assert (await api.ok(PATH, {"messages": HI, "tools": TOOLS} | fields))["choices"][0][
-        "finish_reason"
-    ] == "length"
+    [choice] = (await api.ok(PATH, {"messages": HI, "tools": TOOLS} | fields))["choices"]
+    assert (choice["finish_reason"], choice["message"].get("tool_calls")) == ("length", None)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +115,6 @@ async def test_bad_tools(api, fields):
 )
 def test_the_grammar(fields, text, allowed):
     body = ChatBody.model_validate({"messages": HI, "tools": TOOLS} | fields)
-    grammar = call_grammar(conversation_of(body).toolset, output_format_of(body))
+    grammar = reply_grammar(TOKENIZER, output_format_of(body), conversation_of(body, CARD).toolset)
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0)
     assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == allowed

@@ -1,0 +1,44 @@
+"""A mixture of gated MLPs, of which a router chooses a few for each token."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.linear import linear
+from gemma_engine.layers.weight import Weight
+from gemma_engine.types import Experts
+
+if TYPE_CHECKING:
+    from jax import Array
+
+
+def expert_weights(width: int, experts: Experts) -> dict[str, Weight]:
+    """A layer's experts are one tall matrix, so they are packed and quantised as any other is."""
+    count, share = experts.count, experts.chosen / experts.count
+    gate_up = dict.fromkeys(("experts_gate", "experts_up"), (count * experts.width, width))
+    return {
+        "router": Weight({"router": (count, width)}, is_sensitive=True),  # rounding would change its choices
+        "expert_scales": Weight({"expert_scales": (count,)}),
+        "experts_gate_up": Weight(gate_up, interleaved=True, share_read=share),
+        "experts_down": Weight({"experts_down": (count * width, experts.width)}, share_read=share),
+    }
+
+
+def mixture_of_experts(layer: LayerContext, x: Array, routed_by: Array, score_scale: float) -> Array:
+    ops, weights, experts = layer.ops, layer.weights, layer.spec.experts
+    assert experts
+    scores = linear(layer, routed_by, "router")
+    routes = ops.route(
+        scores, weights["expert_scales"], layer.index, layer.rows, chosen=experts.chosen, scale=score_scale
+    )
+    return ops.mix_experts(
+        x,
+        routes,
+        weights["experts_gate_up"],
+        weights["experts_down"],
+        layer.index,
+        layer.rows,
+        experts=experts.count,
+        activation=layer.config.activation,
+    )

@@ -1,0 +1,135 @@
+"""Gemma 4's markers, and its chat format for checkpoints that have no template, such as Orbax's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gemma_engine.errors import RequestError
+from gemma_engine.text import Call, ChatOptions, Message
+from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
+
+_TOOL_MARKERS = (
+    "<|tool>",
+    "<tool|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
+SPECIAL_TOKENS = {
+    **{piece: token for token, piece in enumerate(("<pad>", "<eos>", "<bos>", "<unk>", "<mask>"))},
+    **{piece: token for token, piece in enumerate(_TOOL_MARKERS, 46)},
+    **{"<|think|>": 98, "<|channel>": 100, "<channel|>": 101, "<|turn>": 105, "<turn|>": 106},
+}
+TURN_MARKERS = ("<|turn>", "<turn|>")
+_MEDIA_MARKERS = ("<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>", "<|video|>")
+
+THOUGHTS = ThoughtSyntax("<|channel>", "thought\n", "<channel|>")
+CALLS = CallSyntax("<|tool_call>", "call:", "", "", "<tool_call|>", separator="", quote='<|"|>')
+MARKUP = Markup(THOUGHTS, CALLS, other_markers=(*SPECIAL_TOKENS, *_MEDIA_MARKERS))
+
+_OPEN_THOUGHT = THOUGHTS.open + THOUGHTS.label
+_value = CALLS.write_value
+
+
+@dataclass(frozen=True)
+class Gemma4Format:
+    """Results of calls stay inside the model's turn, and only thoughts since the user last spoke are kept."""
+
+    writes_empty_thought: bool  # where thinking is off, as the sizes from 12B up were tuned to find
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        text = "<bos>"
+        system = messages[0].content.strip() if messages[0].role == "system" else None
+        if options.thinking or options.tools or system is not None:
+            tools = "".join(f"<|tool>{_declaration(tool['function'])}<tool|>" for tool in options.tools)
+            switch = "<|think|>\n" if options.thinking else ""
+            text += f"<|turn>system\n{switch}{system or ''}{tools}<turn|>\n"
+
+        turns = list(_with_results(messages[system is not None :]))
+        last_user = max((index for index, (turn, _) in enumerate(turns) if turn.role == "user"), default=-1)
+        is_model = [turn.role == "assistant" for turn, _ in turns] + [False]
+        for index, (turn, results) in enumerate(turns):
+            if not (is_model[index] and is_model[index - 1]):
+                text += f"<|turn>{'model' if is_model[index] else turn.role}\n"
+            if turn.thinking and (
+                index > last_user or (turn.calls and options.variables.get("preserve_thinking"))
+            ):
+                text += f"{_OPEN_THOUGHT}{turn.thinking}\n{THOUGHTS.close}"
+            text += "".join(map(_call, turn.calls)) + "".join(_result(turn, each) for each in results)
+            text += turn.content.strip()
+            is_waiting = results and not turn.content.strip() and index == len(turns) - 1
+            if turn.calls and not results:
+                text += "<|tool_response>"
+            elif not (is_waiting or (is_model[index] and is_model[index + 1])):
+                text += "<turn|>\n"
+
+        if turns and turns[-1][0].calls:  # the model's turn goes on
+            return text + (_OPEN_THOUGHT if options.thinking and turns[-1][1] else "")
+        is_empty = self.writes_empty_thought and not options.thinking
+        return text + "<|turn>model\n" + (_OPEN_THOUGHT + THOUGHTS.close if is_empty else "")
+
+
+def _with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, Sequence[Message]]]:
+    starts = [index for index, message in enumerate(messages) if message.role != "tool"]
+    for start, end in zip(starts, [*starts[1:], len(messages)], strict=False):
+        yield messages[start], messages[start + 1 : end]
+
+
+def _call(call: Call) -> str:
+    if isinstance(call.arguments, str):
+        raise RequestError(f"the arguments of the call to {call.name} must be a JSON object", "messages")
+    return CALLS.write(call.name, _value(call.arguments))
+
+
+def _result(turn: Message, result: Message) -> str:
+    name = turn.calls[result.answers].name
+    return f"<|tool_response>response:{name}{_value({'value': result.content})}<tool_response|>"
+
+
+def _declaration(function: Mapping[str, Any]) -> str:
+    fields = {"description": _value(function.get("description", ""))}
+    if schema := function.get("parameters"):
+        described = {"properties": _properties(schema["properties"])} if schema.get("properties") else {}
+        fields["parameters"] = _braces(described | _required(schema) | {"type": _value("OBJECT")})
+    return f"declaration:{function['name']}{_braces(fields)}"
+
+
+def _properties(properties: Any) -> str:
+    names = sorted(properties, key=str.lower) if isinstance(properties, dict) else []
+    return _braces(
+        {name: _property(properties[name] if isinstance(properties[name], dict) else {}) for name in names}
+    )
+
+
+def _property(schema: dict[str, Any]) -> str:
+    """Only these keywords, in this order, are what the model has seen."""
+    kind, fields = str(schema.get("type", "")).upper(), {}
+    if schema.get("description"):
+        fields["description"] = _value(str(schema["description"]))
+    if kind == "STRING" and schema.get("enum"):
+        fields["enum"] = _value(schema["enum"], quotes_keys=True)
+    if kind == "ARRAY" and isinstance(items := schema.get("items"), dict) and items:
+        keys = (key for key in sorted(items, key=str.lower) if items[key] is not None)
+        fields["items"] = _braces({key: _item_field(key, items[key]) for key in keys})
+    if schema.get("nullable"):
+        fields["nullable"] = "true"
+    if kind == "OBJECT":
+        others = {key: schema[key] for key in schema.keys() - {"description", "type", "required", "nullable"}}
+        fields |= {"properties": _properties(schema.get("properties", others))} | _required(schema)
+    return _braces(fields | {"type": _value(kind)})
+
+
+def _item_field(key: str, value: Any) -> str:
+    if key == "type":
+        value = [str(each).upper() for each in value] if isinstance(value, list) else str(value).upper()
+    return _properties(value) if key == "properties" else _value(value, quotes_keys=True)
+
+
+def _required(schema: Mapping[str, Any]) -> dict[str, str]:
+    return {"required": _value(schema["required"])} if schema.get("required") else {}
+
+
+def _braces(fields: Mapping[str, str]) -> str:
+    return "{" + ",".join(f"{key}:{text}" for key, text in fields.items()) + "}"

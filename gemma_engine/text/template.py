@@ -1,0 +1,139 @@
+"""A model's own chat template. It comes from a downloaded file, so it runs in a sandbox."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from gemma_engine.errors import RequestError
+from gemma_engine.text.chat import ChatOptions, Message, take_turns
+
+# A template that read the clock would make equal requests differ. Llama 3's falls back on this date.
+TODAY = datetime(2024, 7, 26)
+# For each message, Gemma 4's template loops over all the later ones. This allows it about 2,000.
+MOST_LOOP_STEPS = 1 << 21
+
+
+@dataclass(frozen=True)
+class JinjaFormat:
+    source: str
+    variables: Mapping[str, str]  # bos_token and the like
+    start: str = ""  # what the model needs first, which a template for llama.cpp leaves to it
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        instructions = [message.content.strip() for message in messages if message.role == "system"]
+        variables: dict[str, Any] = {
+            "tools": list(options.tools) or None,
+            "documents": None,
+            "range": _Ranges(),
+        }
+        variables |= {"add_generation_prompt": True, **self.variables}
+        if taken := options.variables.keys() & {"messages", *variables}:
+            raise RequestError(f"{min(taken)} is set by the server: leave it out", "chat_template_kwargs")
+        text = None
+        for form in _forms(messages):
+            try:
+                text = _compile(self.source).render(
+                    {**options.variables, **variables, "messages": list(map(_fields, form))}
+                )
+            except RequestError:
+                raise
+            except Exception as error:  # a template is a program, and can fail in any way
+                text, problem = None, str(error).encode(errors="ignore").decode()
+            if text is not None and all(instruction in text for instruction in instructions):
+                break
+        if text is None:
+            raise RequestError(
+                f"the model's chat template cannot render these messages: {problem}", "messages"
+            )
+        return text if text.startswith(self.start) else self.start + text
+
+
+def _forms(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+    """The conversation in ever plainer forms.
+
+    Some templates refuse, or silently skip, all but a strict alternation after at most one system message.
+    """
+    yield messages
+    if any(message.calls for message in messages):  # which no plainer form could keep
+        return
+    if messages[0].role == "system":
+        yield [messages[0], *take_turns(messages[1:])]
+    yield [Message("user", "")] * (messages[0].role == "assistant") + take_turns(messages)
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.thinking:
+        fields["reasoning_content"] = message.thinking
+    if message.calls:
+        fields["tool_calls"] = [
+            {"id": f"call_{number}", "type": "function", "function": vars(call)}
+            for number, call in enumerate(message.calls)
+        ]
+    if message.role == "tool":
+        fields["tool_call_id"] = f"call_{message.answers}"
+    return fields
+
+
+class _Ranges:
+    """`range`, up to a total length for one conversation."""
+
+    def __init__(self) -> None:
+        self._left = MOST_LOOP_STEPS
+
+    def __call__(self, *bounds: int) -> range:
+        self._left -= len(steps := range(*bounds))
+        if self._left < 0:
+            raise RequestError(
+                "there are more messages than the model's chat template can render in time", "messages"
+            )
+        return steps
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A template's own variables need no check, which would be most of the time of those loops."""
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            with suppress(AttributeError):
+                return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+@cache
+def _compile(source: str) -> jinja2.Template:
+    """Give a template the dialect that transformers does, less whatever varies from call to call."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # jinja's own escapes HTML
+
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    environment.globals.update(
+        raise_exception=raise_exception, strftime_now=lambda form: TODAY.strftime(form)
+    )
+    environment.filters["tojson"] = tojson
+    del environment.globals["lipsum"], environment.filters["random"]
+    return environment.from_string(source)

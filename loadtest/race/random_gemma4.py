@@ -1,0 +1,130 @@
+"""Write Gemma 4 with random weights as a Q8_0 GGUF that both servers load: true shapes, for speed alone.
+
+python -m loadtest.race.random_gemma4 FOLDER --vocabulary LLAMA_CPP/models/ggml-vocab-gemma-4.gguf
+"""
+
+import argparse
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Quant
+
+from gemma_engine.layers.architecture import LAYER_TABLE
+from gemma_engine.loading.formats.gguf_file import read_gguf
+from gemma_engine.models import FAMILIES, PRESETS, architecture_of
+from gemma_engine.types import ModelConfig
+from loadtest.race.rows import Q8_E2B, Q8_EXPERTS
+
+BYTE_RMS = 73.9
+
+
+def write_random(config: ModelConfig, vocabulary: Path, path: Path) -> None:
+    writer = gguf.GGUFWriter(path, config.family)
+    tokenizer = {
+        key: value for key, value in read_gguf([vocabulary])[0].items() if key.startswith("tokenizer.")
+    }
+    for key, value in (
+        {f"{config.family}.{key}": value for key, value in _keys(config).items()} | tokenizer
+    ).items():
+        value = value.tolist() if isinstance(value, np.ndarray) else value
+        is_count = isinstance(value, int) and not isinstance(value, bool)
+        writer.add_key_value(
+            key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+        )
+
+    divisors = np.minimum(config.layers[-1].rope.divisors, 1e30).astype(np.float32)
+    tensors = {name: (shape, fill) for name, shape, fill in _tensors(config)} | {
+        "rope_freqs.weight": (divisors.shape, divisors)
+    }
+    for name, (shape, _) in tensors.items():
+        if _is_float(name, shape):
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), 4 * math.prod(shape))
+        else:
+            stored = gguf.quant_shape_to_byte_shape(shape, Quant.Q8_0)
+            writer.add_tensor_info(name, stored, np.dtype(np.uint8), math.prod(stored), Quant.Q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    random = np.random.default_rng(0)
+    for name, (shape, fill) in tensors.items():
+        if len(shape) == 1:
+            writer.write_tensor_data(np.full(shape, fill, np.float32))
+        elif _is_float(name, shape):
+            writer.write_tensor_data(
+                random.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
+            )
+        else:
+            blocks = random.integers(0, 1 << 16, (math.prod(shape) // 32, 17), np.uint16)
+            blocks[:, 0] = blocks[:, 0] & 0x8000 | np.float16(shape[-1] ** -0.5 / BYTE_RMS).view(np.uint16)
+            writer.write_tensor_data(blocks.view(np.uint8))
+    writer.close()
+
+
+def _is_float(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 or "ffn_gate_inp" in name
+
+
+def _keys(config: ModelConfig) -> dict[str, Any]:
+    local, full, experts = config.layers[0], config.layers[-1], config.layers[0].experts
+    keys = {
+        "block_count": len(config.layers),
+        "context_length": config.context,
+        "embedding_length": config.width,
+        "embedding_length_per_layer_input": local.embedding_width,
+        "feed_forward_length": [spec.ffn_width for spec in config.layers],
+        "final_logit_softcapping": config.logit_cap,
+        "attention.head_count": local.heads,
+        "attention.head_count_kv": [spec.kv_heads for spec in config.layers],
+        "attention.layer_norm_rms_epsilon": config.norm_eps,
+        "attention.shared_kv_layers": len(config.layers) - 1 - config.last_writer,
+        "attention.sliding_window": local.window,
+        "attention.sliding_window_pattern": [spec.window > 0 for spec in config.layers],
+    }
+    for suffix, spec in (("", full), ("_swa", local)):
+        sizes = "attention.key_length", "attention.value_length", "rope.dimension_count"
+        keys |= {key + suffix: spec.head_dim for key in sizes} | {f"rope.freq_base{suffix}": spec.rope.base}
+    if experts:
+        keys |= {"expert_count": experts.count, "expert_used_count": experts.chosen}
+        keys["expert_feed_forward_length"] = experts.width
+    return keys
+
+
+def _tensors(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Any]]:
+    """Names, shapes and what vectors hold, as llama.cpp's converter leaves them."""
+    names, depth, experts = FAMILIES[config.family].tensor_names, len(config.layers), config.layers[0].experts
+    for weight, layers in architecture_of(config).stacks.values():
+        for role, shape in weight.parts.items():
+            if role == LAYER_TABLE:
+                shape = config.vocab_size, depth * shape[1]
+            elif role == "embedding_in":
+                shape = depth * shape[0], shape[1]
+            elif experts and role.startswith("experts_") and weight.is_matrix:
+                shape = experts.count, len(weight.parts) * shape[0] // experts.count, shape[1]
+            yield from (
+                (names[role].gguf.partition("[")[0].format(layer), shape, weight.typical) for layer in layers
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--vocabulary", type=Path, required=True, metavar="GGUF")
+    parser.add_argument("--expert-layers", type=int, default=18, choices=range(6, 31, 6), help="0.8 GiB each")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    large = PRESETS["gemma-4-26b-a4b"].config
+    write_random(PRESETS["gemma-4-e2b"].config, arguments.vocabulary, arguments.folder / Q8_E2B)
+    write_random(
+        replace(large, layers=large.layers[: arguments.expert_layers]),
+        arguments.vocabulary,
+        arguments.folder / Q8_EXPERTS,
+    )
+
+
+if __name__ == "__main__":
+    main()
