@@ -12,7 +12,7 @@ GEMMA_EXPORT void gemma_read_memory(const float* data, int64_t bytes) {
     for (int i = 0; i < kChunk / kStreams; i += Vec::kSize) {
       for (int stream = 0; stream < kStreams; ++stream) {
         const float* from = data + chunk * kChunk + stream * (kChunk / kStreams) + i;
-        prefetch<64>(from, 2048);
+        prefetch<64, kSecondLevel>(from, 2048);
         total = total + Vec::load(from);
       }
     }

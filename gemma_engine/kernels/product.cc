@@ -55,7 +55,7 @@ class Bf16Tile {
                                const Input* x, int stride, int rows, float* sums) const {
     // Prefetches are spread through the work, since a burst of them stalls it.
     const auto stored = [&](int k, int panel) GEMMA_INLINE_LAMBDA {
-      if (k % 2 == 0) prefetch<64>(blocks[panel] + k / 2 * 64, ahead);
+      if (k % 2 == 0) prefetch<64, kSecondLevel>(blocks[panel] + k / 2 * 64, ahead);
       return Vec::load_bf16(blocks[panel] + k / 2 * 64, k % 2);
     };
     constexpr int kWide = std::min(kPanels, isa::kTileVecs), kNarrow = std::min(2, kWide);
@@ -147,7 +147,7 @@ __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::I
       } else {
         GEMMA_UNROLL
         for (int i = 0; i < kPanels; i += 2) {
-          for (const uint8_t* each : {at[i], at[i + 1]}) prefetch<kShare>(each, ahead);
+          for (const uint8_t* each : {at[i], at[i + 1]}) prefetch<kShare, kSecondLevel>(each, ahead);
           tile.accumulate(block_at<Format>(at[i], block), block_at<Format>(at[i + 1], block), x, strip.rows,
                           sums + Sums::offset(i, 0));
         }
