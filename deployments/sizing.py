@@ -1,6 +1,7 @@
 """Memory and cores of a replica: one arithmetic for `plan`, for Ray's resources and for the cache."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,7 +88,7 @@ def with_resources(model: ModelSettings) -> tuple[ModelSettings, dict[str, float
 
 def _shape_at_hand(name: str) -> Checkpoint | None:
     if name.lower() in PRESETS:
-        return open_checkpoint(f"random:{name}")
+        return replace(open_checkpoint(f"random:{name}"), source=name)
     is_here = name.startswith("random:") or Path(name).expanduser().exists()
     return open_checkpoint(fetch(name)) if is_here else None
 

@@ -151,6 +151,7 @@ class Engine:
         probed = [(chunk, probe) for chunk in plan if (probe := self._replies[chunk.sequence.request].probe)]
         hooks = {chunk.sequence: probe.hooks(chunk) for chunk, probe in probed}
         hidden, captured = self._model.runner.run(plan, hooks)
+        self._model.weights.release_rows()
         if len(captured):
             self._model.lens.read(probed, captured)
         return hidden

@@ -8,11 +8,14 @@ from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import PAGE_TOKENS
 from gemma_engine.loading.draft import draft_layout, draft_precision
 from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.random_model import RANDOM_PREFIX
 from gemma_engine.loading.packing.layout import packed_bytes
+from gemma_engine.models import FAMILIES
 from gemma_engine.system.memory import GIB, available_memory
 from gemma_engine.types import EngineOptions, ModelConfig
 
-PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and the tokenizer
+PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and a small tokenizer
+MAPPED_PER_ROW = 1 << 19  # what the system maps, on average, around a row that is read from a file
 SHORTEST_CONTEXT = 2048  # a context that has to shrink below this is an error instead
 
 
@@ -41,7 +44,7 @@ def plan_memory(
             "Give it as --draft-model, and the model that it assists as --model."
         )
     available = available_memory() if available_bytes is None else available_bytes
-    fixed = weights + _working_bytes(config, options)
+    fixed = weights + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
     if draft:
         fixed += packed_bytes(draft, draft_precision(draft))
         fixed += draft_layout(draft.config, config, options).size_in_bytes
@@ -85,4 +88,11 @@ def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
     )
     row = 4 * config.width + 2 * widest + routed
     lens = 2 * len(config.layers) * config.width**2 if options.lens else 0
-    return PROCESS_BYTES + 4 * row * options.step_tokens + lens
+    mapped = MAPPED_PER_ROW if config.layers[0].embedding_width else 0
+    return PROCESS_BYTES + (4 * row + mapped) * options.step_tokens + lens
+
+
+def _tokenizer_bytes(checkpoint: Checkpoint) -> int:
+    if checkpoint.source.startswith(RANDOM_PREFIX):  # which reads bytes
+        return 0
+    return FAMILIES[checkpoint.config.family].tokenizer_bytes_per_token * checkpoint.config.vocab_size

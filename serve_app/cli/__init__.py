@@ -12,7 +12,7 @@ from serve_app.cli.console import INTERRUPTED, UsageError, say, show_engine_prog
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="gemma-serve", description="Serve Gemma 3 on CPUs, with OpenAI's API."
+        prog="gemma-serve", description="Serve Gemma on CPUs, with OpenAI's API."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

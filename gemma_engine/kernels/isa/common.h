@@ -19,9 +19,15 @@
 
 #include "../kernels.h"
 
+#ifdef GEMMA_CHECKS_ONLY  // Under a sanitizer or an emulator, unrolled tiles take minutes to compile.
+#define GEMMA_INLINE inline
+#define GEMMA_INLINE_LAMBDA
+#define GEMMA_UNROLL
+#else
 #define GEMMA_INLINE inline __attribute__((always_inline))
 #define GEMMA_INLINE_LAMBDA __attribute__((always_inline))
 #define GEMMA_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace gemma {
 

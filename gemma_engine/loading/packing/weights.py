@@ -43,6 +43,11 @@ class Weights:
     types: set[WeightType]
     digest: str  # of the packed bytes
 
+    def release_rows(self) -> None:
+        """Give back what was read of per-layer embeddings. The system may map a megabyte around each row."""
+        if LAYER_TABLE in self.arrays:
+            release(self.arrays[LAYER_TABLE])
+
 
 def load_weights(
     checkpoint: Checkpoint,

@@ -57,6 +57,7 @@ class Family(ABC):
         frozenset()
     )  # besides those declared; if none, ends of turns are found by name
     markup = Markup()
+    tokenizer_bytes_per_token = 0  # of memory, beyond the little that every process is allowed
     presets: Mapping[str, Preset] = {}
     lens_bands: Mapping[tuple[int, int], tuple[int, int]] = {}  # by depth and width, where one is published
 

@@ -52,6 +52,7 @@ class Gemma4(Family):
     sampling = Gemma3.sampling
     stop_tokens = frozenset(SPECIAL_TOKENS[end] for end in ("<eos>", "<turn|>", "<|tool_response>"))
     markup = MARKUP
+    tokenizer_bytes_per_token = 1000  # it has two merges for each
     presets: Mapping[str, Preset] = PRESETS
 
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:

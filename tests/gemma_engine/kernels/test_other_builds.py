@@ -14,8 +14,8 @@ from gemma_engine import kernels
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "gemma_engine" / "kernels"
-OPTIONS = "-std=c++17 -O1 -pthread -ffp-contract=off -fno-strict-aliasing -Wno-psabi"
-SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+OPTIONS = "-std=c++17 -O1 -pthread -ffp-contract=off -fno-strict-aliasing -Wno-psabi -DGEMMA_CHECKS_ONLY"
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -DGEMMA_CHECKS_ONLY"
 
 
 def build_probe(folder, variant, flags, compiler="g++", emulator=()):

@@ -1,5 +1,7 @@
 import pytest
 
+from deployments.settings import ModelSettings
+from deployments.sizing import with_resources
 from gemma_engine import ModelError
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.loading.memory_plan import plan_memory
@@ -35,3 +37,10 @@ def test_the_context_shrinks_to_fit_unless_it_was_asked_for():
 def test_what_cannot_fit_is_refused(options, message):
     with pytest.raises(ModelError, match=message):
         plan("270m", 8, **options)
+
+
+def test_a_preset_is_planned_with_its_real_tokenizer_and_a_random_model_without():
+    def planned(name):
+        return with_resources(ModelSettings(model=name, precision="q8"))[1]["memory"]
+
+    assert planned("gemma-4-e2b") - planned("random:gemma-4-e2b") == pytest.approx(GIB / 4, rel=0.05)

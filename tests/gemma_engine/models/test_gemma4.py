@@ -139,11 +139,14 @@ def test_per_layer_embeddings_take_no_memory_until_they_are_read(tiny_model, mon
     monkeypatch.setenv("GEMMA_SERVE_WEIGHT_CACHE_GIB", str(int(is_cached)))
     checkpoint = open_checkpoint(str(tiny_model(E2B, vocab_size=32_768)))
     for _ in ("packed", "found again"):
-        table = load_weights(checkpoint, "auto").arrays[LAYER_TABLE]
+        weights = load_weights(checkpoint, "auto")
+        table = weights.arrays[LAYER_TABLE]
         assert table.nbytes == 32_768 * 9 * 32 * 2 > packed_bytes(checkpoint, "auto")
         assert resident(table) < table.nbytes / 4
         assert table.any(axis=-1).all()
         assert resident(table) > table.nbytes * 0.9
+        weights.release_rows()
+        assert resident(table) < table.nbytes / 4
 
 
 @pytest.mark.parametrize(
