@@ -135,6 +135,11 @@ class ShortTile {
     if (rows == 2) return direct<2>(block, x, sums);
     if (rows == 3) return direct<3>(block, x, sums);
     if (rows == 4) return direct<4>(block, x, sums);
+    many(block, x, rows, sums);
+  }
+
+  // One copy for all panels, since four would overflow the cache of decoded instructions.
+  static __attribute__((noinline)) void many(Format block, const Input* x, int rows, float* sums) {
     Widened weights;
     widen(block, weights);
     for (; rows >= 3; rows -= 3, x += 3, sums += 3 * kPairSums) winograd<3>(weights, x, sums);
