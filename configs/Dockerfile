@@ -14,14 +14,21 @@ RUN ln -s /opt/gemma-serve/bin/gemma-serve /opt/gemma-serve/bin/ray /opt/gemma-s
 USER 1000
 WORKDIR /home/gemma
 
-# What `gemma-serve exec --multi-node` sets, for a Ray that KubeRay starts: no usage reports, no cloud
-# metadata queries, no requests spilt to disk, and no waiting for a frozen replica to drain.
+# What `gemma-serve exec --multi-node` sets, for a Ray that KubeRay starts.
+# deployments/ray_adapter/environment.py gives the reasons.
 RUN echo '{}' > ray_bootstrap_config.yaml && mkdir .cache
 ENV PATH=/opt/gemma-serve/bin:$PATH \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled \
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV=0 \
     RAY_automatic_object_spilling_enabled=0 \
-    RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
+    RAY_agent_register_timeout_ms=120000 \
+    RAY_worker_niceness=0 \
+    RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0 \
+    RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 \
+    RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 \
+    RAY_SERVE_PROXY_USE_GRPC=1 \
+    RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S=86400
 
 EXPOSE 8000
 CMD ["gemma-serve", "serve", "--host", "0.0.0.0"]

@@ -1,10 +1,12 @@
-# Gemma 3 4B under KubeRay. Build configs/Dockerfile, push it, and put its name in both `image` lines.
+# Gemma 3 4B under KubeRay 1.5.1 or newer, which `authOptions` needs.
+# Build configs/Dockerfile, push it, and put its name in both `image` lines.
 # The secret is optional: kubectl create secret generic hugging-face --from-literal=token=hf_...
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: gemma
 spec:
+  rayClusterDeletionDelaySeconds: 3600 # after an upgrade, the old cluster drains for `request_timeout_s`
   serveConfigV2: |
     http_options:
       host: 0.0.0.0
@@ -54,7 +56,7 @@ spec:
                     valueFrom:
                       secretKeyRef: { name: hugging-face, key: token, optional: true }
                 resources:
-                  limits: { cpu: 16, memory: 20Gi }
+                  limits: { cpu: 16, memory: 20Gi, ephemeral-storage: 20Gi } # the download and its packed copy
                 volumeMounts:
                   - { name: cache, mountPath: /home/gemma/.cache }
             volumes:

@@ -47,6 +47,7 @@ class ModelSettings(_Closed):
     max_context: PositiveInt | None = None
     max_batch: PositiveInt = _DEFAULTS.max_batch
     step_tokens: PositiveInt = _DEFAULTS.step_tokens
+    token_gap_ms: PositiveInt = _DEFAULTS.token_gap_ms
     cache_bytes: Annotated[ByteSize, Field(gt=0)] | None = None  # a number, or text such as "4GiB"
     prefix_cache: bool = _DEFAULTS.prefix_cache
     prefix_cache_tokens: PositiveInt = _DEFAULTS.prefix_cache_tokens
@@ -99,6 +100,7 @@ class Batching(_Closed):
 class Settings(Batching):
     models: list[ModelSettings] = Field(min_length=1)
     routers: PositiveInt = 1
+    spread_routers: bool = False  # at most one to a node, on any node; else all are on the head
     max_queue: NonNegativeInt = 4096  # HTTP requests that may wait, for each model, router and tier
     max_queue_tokens: PositiveInt = 8_000_000  # and their prompts; a router holds 40 bytes for each token
     request_timeout_s: PositiveFloat = 3600
@@ -113,6 +115,8 @@ class Settings(Batching):
         name, count = Counter(model.served_name for model in self.models).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} models are called {name!r}: give each its own `name`")
+        if self.listen and self.spread_routers:
+            raise ValueError("`listen` needs its router on the head: leave it out, to use Serve's proxies")
         if self.listen and self.routers > 1:
             raise ValueError("several routers cannot share `listen`: leave it out, to use Serve's proxy")
         return self

@@ -5,6 +5,10 @@ class ModelError(Exception):
     """A model cannot be found, read or run on this machine."""
 
 
+class DownloadError(ModelError):
+    """A hub has not refused a model, yet it did not arrive. Another try may work."""
+
+
 class RequestError(ValueError):
     """One request cannot be served; the others are unaffected."""
 

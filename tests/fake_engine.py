@@ -43,7 +43,7 @@ class FakeEngine:
         self.cached_tokens = 0
         self.crash = False  # the next step raises
         self.poison = None  # a token: every step raises while a prompt that holds it is running
-        self.progress = 0
+        self.progress = self.preemptions = 0
         self.requests = []  # all that were ever added
         self.aborted = []
         self.running = {}
@@ -57,7 +57,7 @@ class FakeEngine:
 
     @property
     def stats(self):
-        return EngineStats(len(self.running), 0, 1000, 1000 - len(self.running), 0)
+        return EngineStats(len(self.running), 0, 1000, 1000 - len(self.running), self.preemptions)
 
     def add(self, request):
         self.card.check_prompt(request.prompt, request.max_tokens)

@@ -1,8 +1,8 @@
 """Whatever the mix of features, load and faults, a reply is the one that its request gets alone.
 
 The crowd meets two real engines with small steps, too few pages, prefix caching and speculation, through the
-real router and API. One has a draft model, and other kernels if the CPU has them. Their replicas are cut off
-in mid-stream, and some clients hang up.
+real router and API. One has a draft model, a pace to keep, and other kernels if the CPU has them. Their
+replicas are cut off in mid-stream, and some clients hang up.
 """
 
 import asyncio
@@ -101,7 +101,7 @@ def engines(request, tiny_model, tmp_path_factory):
         same = kernels.arithmetic(calm.card.kernels, bf16=True)
         others = [each for each in kernels.runnable_variants() if kernels.arithmetic(each, bf16=True) == same]
         patch.setenv(kernels.VARIANT_VARIABLE, others[-1])
-        return calm, [first, Engine.load(model, **busy, step_tokens=48, draft_model=draft)]
+        return calm, [first, Engine.load(model, **busy, step_tokens=48, token_gap_ms=1, draft_model=draft)]
 
 
 async def in_a_crowd(engines, requests, chance, seen):
@@ -109,7 +109,7 @@ async def in_a_crowd(engines, requests, chance, seen):
 
         def count(name):
             return (
-                next(family for family in dispatcher.meter.collect(0) if family.name == name).samples[0].value
+                next(family for family in dispatcher.meter.collect() if family.name == name).samples[0].value
             )
 
         async def kill(replica, after_tokens):

@@ -26,13 +26,19 @@ def assemble(settings: Settings, create_app: AppFactory, load: EngineLoader = lo
         "health_check_timeout_s": 10,  # and, times three, a frozen one
         "graceful_shutdown_timeout_s": settings.request_timeout_s,  # so that draining drops nothing
     }
-    router = serve.deployment(Router).options(
-        num_replicas=settings.routers,
-        ray_actor_options={"num_cpus": 0, "resources": internals.ON_HEAD_NODE},
-        max_surge_percent=0 if settings.listen else 100,  # a new router takes over while the old one drains
-        **common,
-    )
+    router = serve.deployment(Router).options(num_replicas=settings.routers, **_placement(settings), **common)
     return router.bind(settings, [_bind_model(model, load, common) for model in settings.models], create_app)
+
+
+def _placement(settings: Settings) -> dict[str, Any]:
+    """Of the routers. On a redeploy, one must take new requests while another drains."""
+    if settings.spread_routers:
+        surge = 100 if settings.routers == 1 else 0  # several take turns, since no node may be free for more
+        return {"ray_actor_options": {"num_cpus": 0}, "max_replicas_per_node": 1, "max_surge_percent": surge}
+    return {
+        "ray_actor_options": {"num_cpus": 0, "resources": internals.ON_HEAD_NODE},
+        "max_surge_percent": 0 if settings.listen else 100,
+    }
 
 
 def _bind_model(model: ModelSettings, load: EngineLoader, common: dict[str, Any]) -> Application:
@@ -41,7 +47,6 @@ def _bind_model(model: ModelSettings, load: EngineLoader, common: dict[str, Any]
     return deployment.options(
         name="model-" + re.sub(r"[^\w.-]", "-", model.served_name),
         ray_actor_options=resources,
-        max_constructor_retry_count=1,  # what keeps a model from loading will not go away by itself
         **replica_count(model),
         **common,
     ).bind(model, load)

@@ -12,18 +12,23 @@ _QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # or `ray start` reports that statistics are off
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, each worker installs the project again
     "RAY_automatic_object_spilling_enabled": "0",  # or large requests could be written to disk
-    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # or a leftover cluster could silently share the port
 }
 
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name
+_LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name
+    # Or a leftover cluster could silently share the port. Not on a real cluster, where a proxy that is
+    # started again would then wait a minute for its port.
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
+}
 
 # The user's own values for these are kept.
 _TUNING = {
     "RAY_agent_register_timeout_ms": "120000",  # a busy machine can take longer than Ray allows
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other process outranks the replicas and routers
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # our deployments never block their loop
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",  # or the proxy would buffer for a client without limit
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica cannot drain
-    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_PROXY_USE_GRPC": "1",  # likewise, and it costs less
     "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "86400",  # or a request after a pause first waits for a probe
 }
 

@@ -4,14 +4,21 @@ These are why Ray is pinned to one release. tests/deployments/ray_adapter/test_i
 another release has moved.
 """
 
-from collections.abc import Hashable
+import asyncio
+import inspect
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
+import ray
+from ray._common.network_utils import build_address
+from ray._common.tls_utils import add_port_to_grpc_server
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray.serve._private import replica as serve_replica
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter
+from starlette.types import Send
 
 OBJECT_STORE_BYTES = 256 << 20  # holds little but tokenizers; Ray's default is 30% of the machine
 ON_HEAD_NODE = {"node:__internal_head__": 0.001}  # as an actor's resources
@@ -48,6 +55,28 @@ class Head:
 def has_failed_to_start(deployment_message: str) -> bool:
     """Only this message tells of a first failure: the status stays UPDATING while Serve tries again."""
     return "failed to start" in deployment_message.lower()
+
+
+def listen_on_node_address() -> None:
+    """Call from a deployment's constructor. Serve would bind its gRPC server to every interface."""
+
+    def add_port(server: Any, address: str) -> int:
+        return add_port_to_grpc_server(server, build_address(ray.util.get_node_ip_address(), 0))
+
+    serve_replica.add_port_to_grpc_server = add_port
+
+
+def when_messages_are_taken(send: Send, callback: Callable[[], None]) -> None:
+    """Call back, on this loop, each time that Serve passes on what has been given to its `send`."""
+    queue, loop = inspect.getclosurevars(send).nonlocals["result_queue"], asyncio.get_running_loop()
+    take = queue.get_messages_nowait
+
+    def take_and_tell() -> list[Any]:
+        if messages := take():
+            loop.call_soon_threadsafe(callback)
+        return messages
+
+    queue.get_messages_nowait = take_and_tell
 
 
 def route_on_this_loop(handle: DeploymentHandle) -> None:

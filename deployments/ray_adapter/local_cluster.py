@@ -40,7 +40,7 @@ class LocalCluster:
         with (self.folder / "driver.log").open("w") as log:
             self._driver = subprocess.Popen(
                 [sys.executable, "-m", "deployments.ray_adapter.local_driver", str(self.folder), self._order],
-                env=LEAN | quiet_environment(self.folder / "home"),
+                env=LEAN | quiet_environment(self.folder / "home") | {"RAY_AUTH_MODE": "token"},
                 stdin=subprocess.PIPE,  # a byte asks the driver to drain; its closing means that we have died
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -1,24 +1,23 @@
 """The model deployment: a thin asynchronous shell around one engine thread."""
 
-import pickle
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from deployments.autoscaling import LOAD, Backlog
+from deployments.ray_adapter import internals
+from deployments.ray_adapter.frames import Frame, FrameReader, to_frames
 from deployments.replica.core_claims import pin_thread
 from deployments.replica.engine_thread import EngineThread
+from deployments.replica.retrying import keep_trying
 from deployments.replica.watchdog import exit_if_hung, exit_replica
 from deployments.settings import ModelSettings
 from gemma_engine.core.card import ModelCard
-from gemma_engine.types import EngineStats, Request
+from gemma_engine.types import EngineStats
 
 if TYPE_CHECKING:
     from gemma_engine import Engine
-
-# Serve's gRPC transport refuses messages over 4 MiB, and the logprobs of a long prompt can be larger.
-FRAME_BYTES = 1 << 20
 
 EngineLoader = Callable[[ModelSettings], "Engine"]
 
@@ -35,8 +34,10 @@ class Replica:
     async def __init__(self, settings: ModelSettings, load: EngineLoader) -> None:  # type: ignore[misc]
         def load_on_own_cores() -> "Engine":
             threads, self._cores = pin_thread(settings.threads or 1)
-            return load(settings.model_copy(update={"threads": threads}))
+            return keep_trying(lambda: load(settings.model_copy(update={"threads": threads})))
 
+        internals.listen_on_node_address()
+        self._readers: dict[str, FrameReader] = {}  # by stream id
         self._backlog = Backlog()
         self._engine = EngineThread(load_on_own_cores, on_failure=exit_replica)
         await self._engine.describe()
@@ -52,18 +53,20 @@ class Replica:
     async def describe(self, _replica_id: str) -> ModelCard:
         return await self._engine.describe()
 
-    async def stream(
-        self, _replica_id: str, stream_id: str, batch: Sequence[Request]
-    ) -> AsyncIterator[tuple[bytes, bool]]:
-        """Each message is pickled and cut into frames: (bytes, whether this is its last)."""
-        async with aclosing(self._engine.stream(stream_id, batch)) as messages:
-            async for events in messages:
-                data = pickle.dumps(events)
-                for start in range(0, len(data), FRAME_BYTES):
-                    yield data[start : start + FRAME_BYTES], start + FRAME_BYTES >= len(data)
+    async def stream(self, _replica_id: str, stream_id: str, frame: Frame) -> AsyncIterator[Frame]:
+        """Any further frames of the first batch come through `submit`."""
+        reader = self._readers[stream_id] = FrameReader()
+        try:
+            async with aclosing(self._engine.stream(stream_id, reader.read(frame) or [])) as messages:
+                async for events in messages:
+                    for part in to_frames(events):
+                        yield part
+        finally:
+            del self._readers[stream_id]
 
-    async def submit(self, _replica_id: str, stream_id: str, batch: Sequence[Request]) -> None:
-        await self._engine.submit(stream_id, batch)
+    async def submit(self, _replica_id: str, stream_id: str, frame: Frame) -> None:
+        if (reader := self._readers.get(stream_id)) and (batch := reader.read(frame)):
+            await self._engine.submit(stream_id, batch)
 
     async def abort(self, _replica_id: str, request_ids: Sequence[str]) -> None:
         await self._engine.abort(request_ids)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import pickle
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from deployments.ray_adapter import internals
+from deployments.ray_adapter.frames import Frame, FrameReader, to_frames
 from deployments.router.dispatcher import Dispatcher
 from gemma_engine.core.card import ModelCard
 from gemma_engine.types import EngineStats, Request, TokenEvent
@@ -77,10 +77,12 @@ class ServeLink:
     async def stream(
         self, stream_id: str, batch: Sequence[Request]
     ) -> AsyncGenerator[list[TokenEvent], None]:
-        frames: Any = call_unattached(self._stream.remote, self._replica_id, stream_id, batch)
+        first, *others = to_frames(list(batch))
+        frames: Any = call_unattached(self._stream.remote, self._replica_id, stream_id, first)
         try:
             async with self._deadline():
                 opening = await _read_message(frames)
+            await self._send(stream_id, others)
             yield opening
             while True:
                 yield await _read_message(frames)
@@ -88,7 +90,7 @@ class ServeLink:
             frames.cancel()
 
     async def submit(self, stream_id: str, batch: Sequence[Request]) -> None:
-        await self._call(self._submit, stream_id, batch)
+        await self._send(stream_id, to_frames(list(batch)))
 
     async def abort(self, request_ids: Sequence[str]) -> None:
         await self._call(self._abort, request_ids)
@@ -98,6 +100,10 @@ class ServeLink:
 
     async def report_backlog(self, router_id: str, sequences: float) -> None:
         await self._call(self._report_backlog, router_id, sequences)
+
+    async def _send(self, stream_id: str, frames: list[Frame]) -> None:
+        for frame in frames:
+            await self._call(self._submit, stream_id, frame)
 
     async def _call(self, method: DeploymentHandle, *args: object) -> Any:
         response: Any = call_unattached(method.remote, self._replica_id, *args)
@@ -118,10 +124,9 @@ class ServeLink:
                 self._timeouts.remove(timeout)
 
 
-async def _read_message(frames: AsyncIterator[tuple[bytes, bool]]) -> list[TokenEvent]:
-    parts = []
-    async for part, last in frames:
-        parts.append(part)
-        if last:
-            return pickle.loads(b"".join(parts))
+async def _read_message(frames: AsyncIterator[Frame]) -> list[TokenEvent]:
+    reader = FrameReader()
+    async for frame in frames:
+        if (events := reader.read(frame)) is not None:
+            return events
     raise ConnectionError("the replica closed its stream")

@@ -8,7 +8,7 @@ from deployments.replica.engine_thread import EngineThread
 
 logger = logging.getLogger("ray.serve")
 
-HUNG_S = 20.0  # without one kernel finishing; the longest takes about a second, for 27b on two cores
+HUNG_S = 20.0  # without one tile of a kernel finishing, which takes under a second in the longest context
 
 
 def exit_if_hung(engine: EngineThread) -> None:

@@ -19,6 +19,7 @@ from deployments.router.metrics import Meter
 from deployments.router.placement import can_run, place
 from deployments.router.replica_client import ReplicaClient
 from deployments.router.replica_set import ReplicaSet
+from deployments.router.suspects import Suspects
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.core.card import ModelCard
 from gemma_engine.types import Request, TokenEvent
@@ -34,9 +35,10 @@ class Dispatcher:
         self.timeout_s = settings.request_timeout_s
         self.batcher = Batcher(BatchLimits(settings.batch_size, settings.batch_wait_ms / 1000))
         self.replicas = ReplicaSet(
-            lambda link, card: ReplicaClient(link, card, model.max_batch, self), self.on_room
+            lambda id, link, card: ReplicaClient(id, link, card, model.max_batch, self), self.on_room
         )
         self.meter = Meter(self.name)
+        self._suspects = Suspects()
         self._model = model
         self._settings = settings
         self._loop = asyncio.get_running_loop()
@@ -75,6 +77,8 @@ class Dispatcher:
             self._fail(job.ticket, StalledReaderError("the client stopped reading this stream"))
         else:
             job.ticket.deliver(job, event)
+        if self._suspects.clear(job, has_ended=bool(event.finish_reason)):
+            self.on_room()
 
     def on_room(self) -> None:
         """Dispatch, but not at once: all that arrives in one turn of the loop shares a batch."""
@@ -83,17 +87,18 @@ class Dispatcher:
         self._timer = self._loop.call_soon(self._dispatch)
 
     def on_lost(self, jobs: list[Job]) -> None:
-        for job in jobs:
+        # The shortest first: they are the soonest back, and so cleared.
+        for job in sorted(jobs, key=lambda job: len(job.request.prompt) + len(job.generated)):
             ticket = job.ticket
             if job.runs_alone:
                 message = (
-                    "this request crashed three replicas, the last with nothing else to run: do not repeat it"
+                    "this request crashed four replicas, the last with nothing else to run: do not repeat it"
                 )
                 self._fail(ticket, CrashLoopError(message))
                 continue
             logger.warning("request %s: resuming after %d tokens", ticket.name, len(job.generated))
             self.meter.resumes.inc()
-            job.crashes += 1
+            self._suspects.accuse(job)
             self.batcher.resume(job)
             if not ticket.running and all(other.last_event_at is None for other in ticket.jobs):
                 ticket.fingerprint = None  # nothing has been said yet, so any replica may say it
@@ -144,6 +149,8 @@ class Dispatcher:
                 replica.send(batch)
 
     def _place(self, job: Job, replicas: list[ReplicaClient]) -> bool:
+        if self._suspects.must_wait(job, replicas):
+            return False
         if placement := place(job, replicas):
             placement.replica.withdraw(placement.evicted)
             for evicted in placement.evicted:

@@ -3,13 +3,15 @@
 import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
-from itertools import chain
-from typing import TypeVar
+from itertools import chain, count
+from typing import NamedTuple, TypeVar
 
 from prometheus_client import Metric
 
 from deployments.router.dispatcher import Dispatcher
-from deployments.router.metrics import exposition, replica_metrics
+from deployments.router.metrics import exposition, preemption_count, replica_gauges, waiting_gauge
+from deployments.router.replica_client import ReplicaClient
+from gemma_engine.types import EngineStats
 
 ANSWER_TIMEOUT_S = 3.0  # a frozen replica must not hold up a scrape
 BACKLOG_PERIOD_S = 1.0
@@ -17,29 +19,56 @@ BACKLOG_PERIOD_S = 1.0
 T = TypeVar("T")
 
 
+class Counts(NamedTuple):
+    """The counters of one router or replica."""
+
+    version: int
+    families: list[Metric]
+
+
+# By the id of whoever counted. The dead stay in it, since a sum that fell would be read as a counter's reset.
+Ledger = dict[str, Counts]
+
+
+class Report(NamedTuple):
+    ledger: Ledger
+    gauges: list[Metric]
+
+
 class Fleet:
-    """`ask_routers` gives the `counts` of every router, this one included. A lone router needs none."""
+    """`tell_routers` calls `exchange` on every router, this one included. A lone router needs none."""
 
     def __init__(
         self,
         dispatchers: Iterable[Dispatcher],
-        ask_routers: Callable[[], Awaitable[list[list[Metric]]]] | None = None,
+        tell_routers: Callable[[Ledger], Awaitable[list[Report]]] | None = None,
     ) -> None:
         self.dispatchers = {dispatcher.name: dispatcher for dispatcher in dispatchers}
-        self._ask_routers = ask_routers
+        self._tell_routers = tell_routers
         self._id = uuid.uuid4().hex
+        self._ledger: Ledger = {}
+        self._versions = count()
 
-    def counts(self) -> list[Metric]:
-        return [
-            family
-            for dispatcher in self.dispatchers.values()
-            for family in dispatcher.meter.collect(len(dispatcher.batcher))
-        ]
+    def exchange(self, ledger: Ledger) -> Report:
+        dispatchers = self.dispatchers.values()
+        own = Counts(
+            next(self._versions), [family for each in dispatchers for family in each.meter.collect()]
+        )
+        self._merge(ledger | {self._id: own})
+        return Report(
+            dict(self._ledger), [waiting_gauge(each.name, len(each.batcher)) for each in dispatchers]
+        )
 
     async def metrics(self) -> bytes:
-        routers = await self._ask_routers() if self._ask_routers else [self.counts()]
-        replicas = await asyncio.gather(*map(_ask_replicas, self.dispatchers.values()))
-        return exposition(chain(*routers, *replicas))
+        of_replicas = await asyncio.gather(*map(self._ask_replicas, self.dispatchers.values()))
+        reports = (await self._tell_routers({}) if self._tell_routers else []) or [self.exchange({})]
+        for report in reports:
+            self._merge(report.ledger)
+        shown = dict(self._ledger)
+        if self._tell_routers:  # so that what is shown outlives this router
+            await self._tell_routers(shown)
+        counters = (counts.families for counts in shown.values())
+        return exposition(chain(*counters, *(report.gauges for report in reports), *of_replicas))
 
     async def report_backlog(self, dispatcher: Dispatcher) -> None:
         """For ever. Serve's autoscaler asks only the replicas, so they are told what waits here."""
@@ -49,11 +78,20 @@ class Fleet:
                 share = len(dispatcher.batcher) / len(replicas)
                 await _answers(replica.link.report_backlog(self._id, share) for replica in replicas)
 
+    async def _ask_replicas(self, dispatcher: Dispatcher) -> list[Metric]:
+        async def ask(replica: ReplicaClient) -> EngineStats:
+            stats = await replica.link.stats()
+            if total := stats.preemptions:
+                counts = Counts(total, [preemption_count(dispatcher.name, total)])
+                self._merge({f"{dispatcher.name} {replica.id}": counts})
+            return stats
 
-async def _ask_replicas(dispatcher: Dispatcher) -> list[Metric]:
-    return replica_metrics(
-        dispatcher.name, await _answers(replica.link.stats() for replica in dispatcher.replicas.ready)
-    )
+        return replica_gauges(dispatcher.name, await _answers(map(ask, dispatcher.replicas.ready)))
+
+    def _merge(self, ledger: Ledger) -> None:
+        for id, counts in ledger.items():
+            if counts.version > self._ledger.setdefault(id, counts).version:
+                self._ledger[id] = counts
 
 
 async def _answers(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -11,7 +11,6 @@ from gemma_engine.types import Request, TokenEvent
 
 PREFIX_BLOCK = 64  # tokens: the grain at which the router remembers which replica has read what
 TYPICAL_REPLY = 512  # a chat's `max_tokens` is often the whole context, which says nothing of its length
-CRASHES_BEFORE_ALONE = 2
 
 
 @dataclass(eq=False)
@@ -23,14 +22,18 @@ class Job:
     index: int  # among the ticket's jobs
     generated: list[int] = field(default_factory=list)
     attempts: int = 0
-    crashes: int = 0  # replicas lost while they held it
+    crashes: int = 0  # replicas lost while they held it, since it last made headway: see `suspects`
+    cleared_at: int = 0  # the length of reply that counts as headway
     unread: int = 0  # tokens that its present replica must read before it says anything
     last_event_at: float | None = None
 
     @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= 2
+
+    @property
     def runs_alone(self) -> bool:
-        """One of a crashed batch may be the cause. Alone, it can be told from the others."""
-        return self.crashes >= CRASHES_BEFORE_ALONE
+        return self.crashes >= 3
 
     @property
     def outstanding_tokens(self) -> int:
@@ -52,8 +55,9 @@ class Job:
             request,
             id=request.id if self.attempts == 1 else f"{request.id}.{self.attempts}",
             generated=tuple(self.generated),
-            # Resumed work, then a request's first sequence, then its others, then the same for flex.
-            priority=0 if self.crashes else 1 + 2 * ticket.flex + (ticket.running > 0),
+            # Resumed work, then a request's first sequence, then its others.
+            priority=0 if self.crashes else 1 + (ticket.running > 0),
+            flex=ticket.flex,
         )
 
 

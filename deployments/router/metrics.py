@@ -65,18 +65,20 @@ class Meter:
     def count_refusal(self, reason: str) -> None:
         self._refusals.labels(self._model, reason).inc()
 
-    def collect(self, waiting: int) -> list[Metric]:
-        return [*self._registry.collect(), _waiting(self._model, waiting)]
+    def collect(self) -> list[Metric]:
+        return [*self._registry.collect(), preemption_count(self._model, 0)]  # replicas add theirs
 
 
-def replica_metrics(model: str, replicas: Sequence[EngineStats]) -> list[Metric]:
+def preemption_count(model: str, count: int) -> Metric:
+    counter = CounterMetricFamily("vllm:num_preemptions", "For lack of pages.", labels=[_MODEL])
+    counter.add_metric([model], count)
+    return counter
+
+
+def replica_gauges(model: str, replicas: Sequence[EngineStats]) -> list[Metric]:
     """Asked of the replicas at each scrape, so that they count once however many routers there are."""
     pages = sum(stats.pages for stats in replicas)
     used = pages - sum(stats.free_pages for stats in replicas)
-    preemptions = CounterMetricFamily(
-        "vllm:num_preemptions", "For lack of pages, in living replicas.", labels=[_MODEL]
-    )
-    preemptions.add_metric([model], sum(stats.preemptions for stats in replicas))
     return [
         _gauge("gemma:replicas", "Replicas that answer.", model, len(replicas)),
         _gauge(
@@ -85,14 +87,13 @@ def replica_metrics(model: str, replicas: Sequence[EngineStats]) -> list[Metric]
             model,
             sum(s.running for s in replicas),
         ),
-        _waiting(model, sum(stats.waiting for stats in replicas)),
+        waiting_gauge(model, sum(stats.waiting for stats in replicas)),
         _gauge(
             "vllm:kv_cache_usage_perc",
             "Share of the pages that sequences hold, 0 to 1.",
             model,
             used / (pages or 1),
         ),
-        preemptions,
     ]
 
 
@@ -119,7 +120,7 @@ class _Collected:
         return self.families
 
 
-def _waiting(model: str, count: int) -> Metric:
+def waiting_gauge(model: str, count: int) -> Metric:
     return _gauge("vllm:num_requests_waiting", "Sequences waiting, in routers and replicas.", model, count)
 
 

@@ -33,7 +33,10 @@ class ReplicaObserver(Protocol):
 
 
 class ReplicaClient:
-    def __init__(self, link: ReplicaLink, card: ModelCard, capacity: int, observer: ReplicaObserver) -> None:
+    def __init__(
+        self, id: str, link: ReplicaLink, card: ModelCard, capacity: int, observer: ReplicaObserver
+    ) -> None:
+        self.id = id
         self.link = link
         self.card = card
         self.jobs: dict[str, Job] = {}  # by the id of their present attempt

@@ -15,7 +15,9 @@ RECONNECT_S = 1.0
 
 class ReplicaSet:
     def __init__(
-        self, make_client: Callable[[ReplicaLink, ModelCard], ReplicaClient], on_ready: Callable[[], None]
+        self,
+        make_client: Callable[[str, ReplicaLink, ModelCard], ReplicaClient],
+        on_ready: Callable[[], None],
     ) -> None:
         self.card: ModelCard | None = None  # outlives its replica, so that requests can wait for another
         self._make_client = make_client
@@ -55,7 +57,7 @@ class ReplicaSet:
                 if self.card is None or self.card.fingerprint != card.fingerprint:
                     self.card = card
                 del card  # equal replicas share one: a tokenizer takes tens of megabytes
-                await self._serve_until_lost(self._make_client(link, self.card))
+                await self._serve_until_lost(self._make_client(replica_id, link, self.card))
             await asyncio.sleep(RECONNECT_S)
 
     async def _serve_until_lost(self, replica: ReplicaClient) -> None:

@@ -43,10 +43,10 @@ class PageAllocator:
             self._free[page] = None
             self._free.move_to_end(page, last=page in self._key_by_page)  # what nobody can find goes first
 
-    def refresh(self, key: bytes) -> None:
-        """Make that page, if it is free and still here, the last to be reused."""
+    def demote(self, key: bytes) -> None:
+        """Make that page, if it is free and still here, the next to be reused."""
         if (page := self._page_by_key.get(key, -1)) in self._free:
-            self._free.move_to_end(page)
+            self._free.move_to_end(page, last=False)
 
     def remember(self, page: int, key: bytes) -> None:
         """Of two sequences that computed the same page, the first one's is kept."""

@@ -41,9 +41,9 @@ class CacheGroup:
             self.allocator.hold(page)
             table.append(page)
 
-    def fits(self, sequence: CachedTokens) -> bool:
-        """Whether the free pages will take the sequence to the end of its known tokens."""
-        return self.missing(sequence, len(sequence.tokens)) <= self.allocator.free
+    def pages_to_finish(self, sequence: CachedTokens) -> int:
+        """The free pages that will take the sequence to the end of its known tokens."""
+        return self.missing(sequence, len(sequence.tokens))
 
     def missing(self, sequence: CachedTokens, end: int) -> int:
         """The pages to reserve before computing up to `end`. A whole prompt's, so that it can be finished."""
@@ -77,6 +77,12 @@ class CacheGroup:
 class SlidingWindowGroup(CacheGroup):
     """Layers with a window. A sequence holds only that, and a prefix hit needs only its last one."""
 
+    def __init__(self, layout: GroupLayout, options: EngineOptions) -> None:
+        super().__init__(layout, options)
+        for_prefixes = min(layout.pages, pages_for(options.prefix_cache_tokens))
+        # A step's worth at least, which a prompt that waited for this one may need.
+        self._kept_pages = max(for_prefixes // 4, pages_for(options.step_tokens) + 1)
+
     def hits(self, sequence: CachedTokens, pages: int) -> Iterator[bool]:
         after_gap = 0
         for index in range(pages):
@@ -84,30 +90,33 @@ class SlidingWindowGroup(CacheGroup):
                 after_gap = index + 1
             yield after_gap <= self._first_page((index + 1) * PAGE_TOKENS)
 
-    def fits(self, sequence: CachedTokens) -> bool:
+    def pages_to_finish(self, sequence: CachedTokens) -> int:
         held = len(self.tables[sequence]) - self._first_page(sequence.computed)
         room = most_pages(self.layout.spec, len(sequence.tokens), self._step_tokens) - held
-        return min(self.missing(sequence, len(sequence.tokens)), room) <= self.allocator.free
+        return min(self.missing(sequence, len(sequence.tokens)), room)
 
     def missing(self, sequence: CachedTokens, end: int) -> int:
         return pages_for(end) - len(self.tables[sequence])
 
     def trim(self, sequence: CachedTokens, computed: int) -> None:
-        """A chat's next turn leaves out this reply's thinking, and so needs the window at the prompt's end.
+        """Long work would cycle through the whole group, so the pages of its middle are the first to go.
 
-        However long the reply, its own pages must not push that window out.
+        Those stay where others are likely to part from it: near its start and its end, where it parted from
+        another, and at the end of its prompt, since a chat's next turn leaves out this reply's thinking.
         """
         super().trim(sequence, computed)
-        if (
-            sequence.shares_pages
-            and computed > sequence.given
-            and computed // PAGE_TOKENS > sequence.computed // PAGE_TOKENS
-        ):
-            end = sequence.given // PAGE_TOKENS
-            for index in range(
-                self._first_page((end - 1) * PAGE_TOKENS), end
-            ):  # its last tokens may differ too
-                self.allocator.refresh(sequence.page_key(index))
+        kept = self._kept_pages
+        middle = range(
+            max(kept, self._first_page(sequence.computed) - kept), self._first_page(computed) - kept
+        )
+        for index in middle if sequence.shares_pages else ():
+            if not any(index in self._window_before(end) for end in (sequence.fork, sequence.given)):
+                self.allocator.demote(sequence.page_key(index))
+
+    def _window_before(self, position: int) -> range:
+        """The pages that a hit needs, if it ends at that position's page or the one before."""
+        end = position // PAGE_TOKENS
+        return range(self._first_page((end - 1) * PAGE_TOKENS), end)
 
     def _first_page(self, position: int) -> int:
         return max(0, position - self.layout.spec.window + 1) // PAGE_TOKENS

@@ -1,5 +1,8 @@
 """All the cache groups as one: a sequence gets its pages from every group, or from none."""
 
+from collections.abc import Iterable
+from operator import add, lt
+
 from gemma_engine.cache.groups import make_group
 from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.cache.prefix import CachedTokens
@@ -30,31 +33,31 @@ class CacheManager:
     def page_tables(self, sequence: CachedTokens) -> tuple[memoryview, ...]:
         return tuple(memoryview(group.tables[sequence][:]).toreadonly() for group in self._groups)
 
-    def cached_pages(self, sequence: CachedTokens) -> int:
-        """The longest prefix that every group can supply."""
-        most = sequence.output_from // PAGE_TOKENS if self._shares(sequence) else 0
-        hits = zip(*(group.hits(sequence, most) for group in self._groups), strict=False)
-        return max((pages for pages, found in enumerate(hits, 1) if all(found)), default=0)
-
-    def will_supply(self, leader: CachedTokens, follower: CachedTokens, index: int) -> bool:
-        """Whether `leader` has yet to compute that page, and `follower` could then reuse it."""
-        end = (index + 1) * PAGE_TOKENS
-        return (
-            self._shares(leader)
-            and self._shares(follower)
-            and leader.computed < end <= min(len(leader.tokens), follower.output_from)
-            and leader.page_key(index) == follower.page_key(index)
+    def awaits(self, sequence: CachedTokens, leaders: Iterable[CachedTokens]) -> bool:
+        """Whether one of `leaders` has yet to compute a page that it could then reuse."""
+        if sequence.cached_pages is None:
+            sequence.cached_pages = self._look_up(sequence)
+        cached = sequence.cached_pages
+        return any(
+            self._will_supply(each, sequence, max(cached, each.computed // PAGE_TOKENS)) for each in leaders
         )
 
-    def admit(self, sequence: CachedTokens, cached_pages: int) -> bool:
-        """Start from that prefix, unless the rest of the known tokens would then not fit."""
+    def admit(self, sequence: CachedTokens) -> bool:
+        """Start from the longest cached prefix, unless the rest of the known tokens would then not fit."""
+        free = [group.allocator.free for group in self._groups]
+        if any(map(lt, free, sequence.pages_needed)):
+            return False
+        cached_pages = self._look_up(sequence)
         sequence.computed = cached_pages * PAGE_TOKENS
         for group in self._groups:
             group.reuse(sequence, cached_pages)
-        if all(group.fits(sequence) for group in self._groups):
-            return True
-        self.release(sequence)
-        return False
+        lacking = [group.pages_to_finish(sequence) - group.allocator.free for group in self._groups]
+        if max(lacking) > 0:
+            self.release(sequence)
+            sequence.pages_needed = tuple(map(add, free, lacking))
+            return False
+        sequence.cached_pages, sequence.pages_needed = None, ()
+        return True
 
     def reserve(self, sequence: CachedTokens, end: int) -> bool:
         """Make room for the tokens before `end`, or change nothing."""
@@ -77,6 +80,21 @@ class CacheManager:
         for group in self._groups:
             group.release(sequence)
         sequence.computed = 0
+
+    def _look_up(self, sequence: CachedTokens) -> int:
+        """The pages of the longest prefix that every group can supply."""
+        most = sequence.output_from // PAGE_TOKENS if self._shares(sequence) else 0
+        hits = list(map(all, zip(*(group.hits(sequence, most) for group in self._groups), strict=False)))
+        sequence.fork = len(hits) * PAGE_TOKENS
+        return max((pages for pages, found in enumerate(hits, 1) if found), default=0)
+
+    def _will_supply(self, leader: CachedTokens, follower: CachedTokens, index: int) -> bool:
+        return (
+            self._shares(leader)
+            and self._shares(follower)
+            and (index + 1) * PAGE_TOKENS <= min(len(leader.tokens), follower.output_from)
+            and leader.page_key(index) == follower.page_key(index)
+        )
 
     def _shares(self, sequence: CachedTokens) -> bool:
         return self._share_prefixes and sequence.shares_pages

@@ -14,6 +14,10 @@ class CachedTokens:
         self.output_from = output_from  # the first position whose output is still wanted, so no hit passes it
         self.given = len(self.tokens)  # at the start; any later ones were generated
         self.computed = 0  # tokens whose keys and values are in the cache
+        self.fork = 0  # where it parts from the tokens that the cache had seen before it
+        # What was learnt while it waited, so that its prefix is not walked again at every step.
+        self.cached_pages: int | None = None
+        self.pages_needed: tuple[int, ...] = ()  # free ones, in each group
         self.shares_pages = scope is not None
         self._keys = [hashlib.blake2b(scope or b"").digest()]
 

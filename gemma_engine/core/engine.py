@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, overload
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from gemma_engine import speculation
 from gemma_engine.cache.manager import CacheManager
+from gemma_engine.core.budget import Pacer
 from gemma_engine.core.decision_reply import DecisionReply
 from gemma_engine.core.generation import Generation, generate
 from gemma_engine.core.guided_reply import GuidedReply
@@ -29,7 +31,9 @@ class Engine:
         self._model = model
         self._drafter: Drafter | None = model.draft or (PromptLookup() if options.speculation else None)
         self._cache = CacheManager(model.layout, options)
-        self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens)
+        self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000)
+        self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens, self._pacer)
+        self._step_tokens = options.step_tokens
         self._replies: dict[str, Reply] = {}
         # Apart, so that no grammar queues behind a large model's edits, which take seconds.
         self._grammar_threads, self._edit_thread = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
@@ -86,6 +90,7 @@ class Engine:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
         if self._preparing:
             self._schedule_prepared()
+        started = time.monotonic()
         plan = self._scheduler.schedule(
             self._drafter.propose(self._draft_requests()) if self._drafter else {}
         )
@@ -93,6 +98,7 @@ class Engine:
             return []
         results = self._read(plan, self._run(plan))
         self._update(plan, results)
+        self._pacer.learn(self._scheduler.budget.spent, time.monotonic() - started)
         self._reserve_unused_memory()
         return [result.event for result in results if result.event]
 
@@ -138,7 +144,7 @@ class Engine:
     def _draft_requests(self) -> dict[SequenceId, DraftRequest]:
         """The spare rows are shared out, so a large batch drafts nothing."""
         running, wanted = self._scheduler.running, {}
-        spare = speculation.SPARE_ROWS // max(1, len(self._replies), len(running)) - 1
+        spare = min(speculation.SPARE_ROWS, self._step_tokens) // max(1, len(self._replies), len(running)) - 1
         for sequence in running:
             reply = self._replies[sequence.id.request]
             if sequence.is_decoding and (limit := min(spare, reply.most_drafts)) > 0:

@@ -68,9 +68,8 @@ def generate(
     started = time.perf_counter()
     try:
         for id, prompt in encoded.items():
-            engine.add(
-                Request(id, prompt, max_tokens, sampling, secrets.randbits(63) if seed is None else seed)
-            )
+            own_seed = secrets.randbits(63) if seed is None else seed
+            engine.add(Request(id, prompt, max_tokens, sampling, own_seed, flex=True))  # nobody is watching
         while engine.busy:
             for event in engine.step():
                 result = results[event.request_id]

@@ -103,7 +103,7 @@ class Reply:
             output_from = min(output_from, surcharge.start)
         # An edited sequence's keys and values are not those that its tokens name.
         scope = None if request.interventions else request.cache_scope
-        return Sequence(id, tokens, output_from, request.priority, scope, surcharge)
+        return Sequence(id, tokens, output_from, request.priority, scope, surcharge, request.flex)
 
     def _draw(self, drafts: tuple[int, ...] = ()) -> Draw:
         """Of the token that would follow these drafts."""

@@ -1,7 +1,7 @@
 """Which tokens run next.
 
-There are no phases. Each sequence's computed count chases its known tokens under one budget a step, which
-covers chunked prefill, decoding, prefix hits, recomputing after preemption and checking drafts alike.
+Each sequence's computed count chases its known tokens under one budget a step, which covers chunked prefill,
+decoding, prefix hits, recomputing after preemption and checking drafts alike. Streams are served first.
 """
 
 import bisect
@@ -10,27 +10,31 @@ from itertools import chain
 from operator import attrgetter
 
 from gemma_engine.cache.manager import CacheManager
+from gemma_engine.core.budget import Budget, Pacer
 from gemma_engine.core.sequence import Sequence
 from gemma_engine.types import Chunk, SequenceId, StepPlan
 
-_priority = attrgetter("priority")
+_rank = attrgetter("flex", "priority")
 
 LONG_STEPS = 4  # work of more steps than this is long
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, max_batch: int, step_tokens: int) -> None:
-        self.waiting: list[Sequence] = []  # both by priority, then oldest first
+    def __init__(
+        self, cache: CacheManager, max_batch: int, step_tokens: int, pacer: Pacer | None = None
+    ) -> None:
+        self.waiting: list[Sequence] = []  # both by rank, then oldest first
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.budget = Budget(step_tokens)  # of the latest step
+        self._chunks: dict[Sequence, Chunk] = {}  # likewise
         self._sequences: dict[SequenceId, Sequence] = {}
         self._cache = cache
-        self._max_batch = max_batch
-        self._step_tokens = step_tokens
+        self._max_batch, self._step_tokens, self._pacer = max_batch, step_tokens, pacer
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.id] = sequence
-        bisect.insort_right(self.waiting, sequence, key=_priority)
+        bisect.insort_right(self.waiting, sequence, key=_rank)
 
     def remove(self, id: SequenceId) -> None:
         sequence = self._sequences.pop(id)
@@ -39,22 +43,26 @@ class Scheduler:
 
     def schedule(self, drafts: Mapping[SequenceId, list[int]] = {}) -> StepPlan:
         """`drafts` are guesses at the next tokens of decoding sequences, for this step to check."""
-        chunks: list[Chunk] = []
-        budget, preemptions, drafts = self._step_tokens, self.preemptions, dict(drafts)
-        while budget > 0:
-            if self.preemptions == preemptions:
-                self._admit_at(len(chunks))
-            if len(chunks) == len(self.running):
+        self._chunks, self.budget, preemptions = {}, Budget(self._step_tokens, self._pacer), self.preemptions
+        # They all fit, since each began in a step that held the others. Only the last may overspend.
+        streams = sorted((s for s in self.running if s.is_decoding), key=lambda s: s.cost(len(s.tokens)))
+        for sequence in (stream for stream in streams if not stream.flex):
+            self._advance(sequence, drafts.get(sequence.id, []))
+        if self._chunks:
+            self.budget.keep_pace()
+        prompts = (each for each in chain(self.running, self.waiting) if each not in streams)
+        with self.budget.share(1 if all(prompt.flex for prompt in prompts) else 1 / 4):
+            for sequence in (stream for stream in streams if stream.flex):
+                self._advance(sequence, drafts.get(sequence.id, []))
+        for place in range(self._max_batch):
+            if self.budget and self.preemptions == preemptions:
+                self._admit_at(place)
+            if not self.budget or place >= len(self.running):
                 break
-            sequence = self.running[len(chunks)]
-            guesses = drafts.pop(sequence.id, [])
-            end = min(sequence.reach(self._share(len(chunks), budget)), len(sequence.tokens) + len(guesses))
-            if self._cache.reserve(sequence, end):
-                chunks.append(self._chunk(sequence, guesses, end))
-                budget -= sequence.cost(end)
-            elif not guesses:  # else try again without them: a guess is not worth anyone's pages
-                self._preempt_last()
-        return tuple(chunks)
+            if self.running[place] not in streams:
+                with self.budget.share(1 / 2 if self._holds_others_up(place) else 1):
+                    self._advance(self.running[place], [])
+        return tuple(self._chunks.values())
 
     def update(self, plan: StepPlan, new_tokens: Mapping[SequenceId, list[int]]) -> None:
         """Call once the step has run. What it computed from a rejected draft is forgotten."""
@@ -65,42 +73,49 @@ class Scheduler:
             self._cache.advance(sequence, min(chunk.end, len(sequence.tokens) - 1))
             sequence.output_from = max(sequence.output_from, sequence.computed)
 
-    def _chunk(self, sequence: Sequence, guesses: list[int], end: int) -> Chunk:
-        start = sequence.computed
-        tokens = (*sequence.tokens[start:end], *guesses)[: end - start]
-        outputs = range(max(start, sequence.output_from), end)
-        return Chunk(sequence.id, start, tokens, outputs, self._cache.page_tables(sequence))
+    def _advance(self, sequence: Sequence, guesses: list[int]) -> None:
+        while self.budget and sequence in self.running:
+            start = sequence.computed
+            end = min(self.budget.reach(sequence), len(sequence.tokens) + len(guesses))
+            if self._cache.reserve(sequence, end):
+                tokens = (*sequence.tokens[start:end], *guesses)[: end - start]
+                outputs = range(max(start, sequence.output_from), end)
+                tables = self._cache.page_tables(sequence)
+                self._chunks[sequence] = Chunk(sequence.id, start, tokens, outputs, tables)
+                return self.budget.spend(sequence, end)
+            if not guesses:
+                self._preempt_last()
+            guesses = []  # which are not worth anyone's pages
 
     def _admit_at(self, place: int) -> None:
         """Start a waiting sequence at that place in the running order, if it belongs there and fits."""
-        if len(self.running) >= self._max_batch:
-            return
         for sequence in self.waiting:
-            if place < len(self.running) and sequence.priority >= self.running[place].priority:
+            if place < len(self.running) and _rank(sequence) >= _rank(self.running[place]):
                 return
-            cached_pages = self._cache.cached_pages(sequence)
-            # Prompts that arrive together compute their common prefix once. Should the one that computes it
-            # leave, this no longer holds, and the next takes over.
-            if any(self._cache.will_supply(leader, sequence, cached_pages) for leader in self.running):
+            # Prompts that arrive together compute their common prefix once.
+            if self._cache.awaits(sequence, (each for each in self.running if each.flex <= sequence.flex)):
                 continue
-            if not self._cache.admit(sequence, cached_pages):
-                return  # nobody overtakes it, or a long prompt might never find room
+            while len(self.running) >= self._max_batch or not self._cache.admit(sequence):
+                if place == len(self.running) or self.running[-1].flex <= sequence.flex:
+                    return  # nobody overtakes it, or a long prompt might never find room
+                self._preempt_last()
             self.waiting.remove(sequence)
             self.running.insert(place, sequence)
             return
 
-    def _share(self, place: int, budget: int) -> int:
-        """Long work leaves half of the budget to short work of its own priority that came after it."""
+    def _holds_others_up(self, place: int) -> bool:
+        """Whether it is long, and a short prompt of its own tier is behind it."""
 
         def is_long(sequence: Sequence) -> bool:
             return sequence.cost(len(sequence.tokens)) > LONG_STEPS * self._step_tokens
 
         ours, behind = self.running[place], chain(self.running[place + 1 :], self.waiting)
-        peers = (other for other in behind if other.priority == ours.priority)
-        return budget - budget // 2 if is_long(ours) and not all(map(is_long, peers)) else budget
+        peers = (other for other in behind if other.flex == ours.flex and other not in self._chunks)
+        return is_long(ours) and not all(map(is_long, peers))
 
     def _preempt_last(self) -> None:
         sequence = self.running.pop()
+        self._chunks.pop(sequence, None)
         self._cache.release(sequence)
-        bisect.insort_left(self.waiting, sequence, key=_priority)
+        bisect.insort_left(self.waiting, sequence, key=_rank)
         self.preemptions += 1

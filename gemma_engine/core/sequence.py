@@ -23,10 +23,11 @@ class Sequence(CachedTokens):
         priority: int = 0,
         scope: bytes | None = b"",
         surcharge: Surcharge = Surcharge(),
+        flex: bool = False,
     ) -> None:
         super().__init__(tokens, output_from, scope)
         self.id = id
-        self.priority = priority
+        self.priority, self.flex = priority, flex
         self._surcharge = surcharge
 
     @property

@@ -167,8 +167,6 @@ class Pool {
   alignas(128) Signal all_finished_;
 };
 
-std::atomic<uint32_t> finished_jobs{0};
-
 Pool& pool() {
   static Pool* const never_destroyed = new Pool;  // a step may still be running when the process exits
   return *never_destroyed;
@@ -176,15 +174,17 @@ Pool& pool() {
 
 }  // namespace
 
+alignas(128) std::atomic<bool> has_progressed{false};
+
 void set_threads(int count) { pool().resize(std::max(1, count)); }
 int threads() { return pool().size(); }
 
-void run_ranges(int count, RangeTask task, const void* closure) {
-  pool().run(count, task, closure);
-  ++finished_jobs;
-}
+void run_ranges(int count, RangeTask task, const void* closure) { pool().run(count, task, closure); }
 
 }  // namespace gemma
 
 GEMMA_EXPORT void gemma_set_threads(int count) { gemma::set_threads(count); }
-GEMMA_EXPORT uint32_t gemma_progress() { return gemma::finished_jobs; }
+GEMMA_EXPORT uint32_t gemma_progress() {
+  static std::atomic<uint32_t> changes{0};
+  return changes += gemma::has_progressed.exchange(false);
+}

@@ -65,7 +65,7 @@ class DraftModel:
             return None
         if not draft:
             cached = CachedTokens(tokens, len(tokens) - 1, wanted.request.cache_scope)
-            if self.cache.admit(cached, self.cache.cached_pages(cached)):
+            if self.cache.admit(cached):
                 self._drafts[id] = _Draft(id, cached, cached.computed)
             return self._drafts.get(id)
         right = draft.guesses.settle(new)

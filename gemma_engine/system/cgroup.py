@@ -20,11 +20,12 @@ def memory_left(root: Path = Path("/")) -> int | None:
     """In bytes. The page cache is not counted as used, since it gives way."""
     left = []
     for folder in _folders("memory", root):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
+        # Past `high` a process is not killed, but loses its mapped weights and is throttled.
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        if limits := [int(word) for name in names for word in _words(folder / name) if word.isdigit()]:
             words = _words(folder / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=False))
-            left.append(int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
+            left.append(min(limits) - int(stat.get("anon") or stat.get("total_rss") or 0))
     return min(left, default=None)
 
 

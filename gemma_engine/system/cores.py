@@ -29,6 +29,11 @@ def physical_cores(root: Path = Path("/")) -> list[Core]:
     return list(cores.values())
 
 
+def numa_nodes() -> int:
+    """Of the whole machine."""
+    return max(1, len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))))
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores, capped by the cgroup's quota: more threads than that only get throttled."""
     cores, quota = len(physical_cores(root)), cgroup.cpu_quota(root)

@@ -26,6 +26,7 @@ class EngineOptions:
     decision_head: str | None = None  # a folder with a trained readout; default: the output head's own rows
     introspection: bool = True  # whether requests may watch layers and intervene
     lens: str | None = None  # a file with a Jacobian lens
+    token_gap_ms: int = 500  # how long a step should take at most, while streams wait for it
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -39,6 +40,7 @@ class EngineOptions:
             "max_context",
             "max_batch",
             "step_tokens",
+            "token_gap_ms",
             "cache_bytes",
             "prefix_cache_tokens",
         ):

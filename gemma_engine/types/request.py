@@ -72,3 +72,4 @@ class Request:
     prompt_logprobs: bool = False  # and the same for prompt[1:]
     generated: tuple[int, ...] = ()  # what an earlier attempt produced; the reply goes on after it
     priority: int = 0  # lower runs first; it changes when the tokens come, never which
+    flex: bool = False  # ranks below every priority, gives up its pages, and has no pace to keep

@@ -11,19 +11,26 @@ from loadtest.drills.service import serve_replicas, service
 
 
 async def kills(model: str, count: int = 20) -> bool:
-    """SIGKILL one of two replicas under load, `count` times."""
-    chance = random.Random(0)
-    async with service(model, "--replicas 2 --threads 1 --max-batch 8", max_tokens=64) as (server, traffic):
+    """`count` SIGKILLs among two replicas, some in pairs, with 50 streams of mixed traffic for each."""
+    chance, killed = random.Random(0), 0
+    flags = "--replicas 2 --threads 1 --max-batch 8 --max-context 1024 --cache-bytes 30MiB"  # too few pages
+    async with service(model, flags, max_tokens=32) as (server, traffic):
+        traffic.is_mixed = True
         await traffic.wait_for("gemma:replicas", 2)
         await traffic.learn()
-        async with traffic.flowing(clients=4):
-            for _ in range(count):
-                await asyncio.sleep(chance.uniform(0.2, 3))
-                chance.choice(serve_replicas(server, "model-")).kill()
-                await traffic.wait_for("gemma:replicas", 1)
+        async with asyncio.timeout(180 * count), traffic.flowing(clients=12), traffic.watching_counters():
+            while killed < count or traffic.identical + len(traffic.faults) < 50 * count:
+                victims = chance.sample(serve_replicas(server, "model-"), chance.choice([1, 1, 2]))
+                for victim in victims:
+                    await asyncio.sleep(chance.uniform(0.2, 3))
+                    victim.kill()
+                killed += len(victims)
+                await asyncio.sleep(3)  # for the router to notice
                 await traffic.wait_for("gemma:replicas", 2)
+                await asyncio.sleep(chance.uniform(0, 20))
         resumes = await traffic.metric("gemma:resumes_total")
-        print(f"{count} kills, {resumes:.0f} streams resumed")
+        preemptions = await traffic.metric("vllm:num_preemptions_total")
+        print(f"{killed} kills, {resumes:.0f} sequences resumed, {preemptions:.0f} preempted")
         return traffic.verdict() and resumes > 0
 
 

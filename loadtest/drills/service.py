@@ -11,15 +11,16 @@ from deployments.router.listener import free_port
 from loadtest.drills.traffic import Traffic, session
 
 
+def is_replica(process: psutil.Process, deployment: str) -> bool:
+    """Of a deployment whose name starts so."""
+    with suppress(psutil.NoSuchProcess):
+        title = " ".join(process.cmdline()).split(":")  # ray::ServeReplica:application:deployment
+        return title[2:3] == ["ServeReplica"] and title[4].startswith(deployment)
+    return False
+
+
 def serve_replicas(parent: psutil.Process, deployment: str) -> list[psutil.Process]:
-    """The processes below `parent` that are replicas of a deployment whose name starts so."""
-    found = []
-    for process in parent.children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            title = " ".join(process.cmdline()).split(":")  # ray::ServeReplica:application:deployment
-            if title[2:3] == ["ServeReplica"] and title[4].startswith(deployment):
-                found.append(process)
-    return found
+    return [process for process in parent.children(recursive=True) if is_replica(process, deployment)]
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,20 @@ TOPICS = (
     "rain",
     "a red kite",
 )
+# One for each topic.
+FEATURES: tuple[dict[str, Any], ...] = (
+    {},
+    {"n": 2, "temperature": 0.8, "presence_penalty": 1},
+    {"service_tier": "flex"},
+    {"structured_outputs": {"regex": "([a-z]{2,8} ){99}"}, "ignore_eos": False},
+    {"echo": True, "logprobs": 3},
+    {"guidance_scale": 1.5, "negative_prompt": "A note:"},
+    {
+        "lens": {"layers": [1], "top_k": 2},
+        "interventions": [{"kind": "steer", "target": "sea", "alpha": 0.02}],
+    },
+    {"prompt": "The kite rose over the hill, and fell. " * 60, "temperature": 0},
+)
 
 
 @dataclass
@@ -28,12 +42,14 @@ class Traffic:
     http: aiohttp.ClientSession
     model: str
     max_tokens: int
+    is_mixed: bool = False
     expected: list[str] = field(default_factory=list)
     identical: int = 0
     faults: list[str] = field(default_factory=list)
 
     async def learn(self) -> None:
         self.expected = list(await asyncio.gather(*map(self.read, range(len(TOPICS)))))
+        self.faults += [text for text in self.expected if text.startswith("(failed")]
 
     def body(self, number: int) -> dict[str, Any]:
         prompt = f"A note on {TOPICS[number % len(TOPICS)]}:"
@@ -43,14 +59,25 @@ class Traffic:
             "seed": number,
             "max_tokens": self.max_tokens,
             "ignore_eos": True,
-        }
+        } | (FEATURES[number % len(FEATURES)] if self.is_mixed else {})
 
     async def read(self, number: int) -> str:
         async with self.http.post("/v1/completions", json=self.body(number) | {"stream": True}) as response:
             *events, last = (await response.text()).strip().split("\n\n")
         if last != "data: [DONE]":
             return f"(failed with {response.status}: {last})"
-        return "".join(json.loads(event.removeprefix("data: "))["choices"][0]["text"] for event in events)
+        choices: dict[int, Any] = {}
+        for event in events:
+            for choice in json.loads(event.removeprefix("data: "))["choices"]:
+                index = choice.pop("index")
+                choices[index] = _joined(choices.get(index), choice)
+        return json.dumps(choices, sort_keys=True)
+
+    def check(self, number: int, reply: str) -> None:
+        if reply == self.expected[number]:
+            self.identical += 1
+        else:
+            self.faults.append(reply[:500])
 
     @asynccontextmanager
     async def flowing(self, clients: int, leaving: float = 0) -> AsyncIterator[None]:
@@ -65,16 +92,30 @@ class Traffic:
                         text = await self.read(number)
                 except TimeoutError:
                     continue
-                if text == self.expected[number]:
-                    self.identical += 1
-                else:
-                    self.faults.append(text)
+                self.check(number, text)
 
         async with asyncio.TaskGroup() as group:
             for seed in range(clients):
                 group.create_task(client(random.Random(seed)))
             yield
             stopping = True
+
+    @asynccontextmanager
+    async def watching_counters(self) -> AsyncIterator[None]:
+        async def watch(name: str) -> None:
+            before = 0.0
+            while True:
+                if (now := await self.metric(name)) < before:
+                    self.faults.append(f"{name} fell from {before:.0f} to {now:.0f}")
+                before = now
+                await asyncio.sleep(2)
+
+        async with asyncio.TaskGroup() as group:
+            names = ("vllm:generation_tokens_total", "vllm:num_preemptions_total")
+            watchers = [group.create_task(watch(name)) for name in names]
+            yield
+            for watcher in watchers:
+                watcher.cancel()
 
     async def metric(self, name: str) -> float:
         async with self.http.get("/metrics", raise_for_status=True) as response:
@@ -84,10 +125,7 @@ class Traffic:
 
     async def wait_for(self, name: str, value: float, seconds: float = 300) -> None:
         async with asyncio.timeout(seconds):
-            while True:
-                with suppress(aiohttp.ClientResponseError):  # a scrape fails while a router is being replaced
-                    if await self.metric(name) == value:
-                        return
+            while await self.metric(name) != value:
                 await asyncio.sleep(0.5)
 
     def verdict(self) -> bool:
@@ -99,6 +137,15 @@ class Traffic:
         return self.identical > 0 and not self.faults
 
 
-def session(port: int) -> aiohttp.ClientSession:
+def _joined(earlier: Any, later: Any) -> Any:
+    """Two chunks as one, since where a stream is cut into chunks may differ."""
+    if earlier is None or later is None:
+        return later if earlier is None else earlier
+    if isinstance(earlier, dict):
+        return {key: _joined(earlier.get(key), later.get(key)) for key in earlier | later}
+    return earlier + later
+
+
+def session(port: int, host: str = "127.0.0.1") -> aiohttp.ClientSession:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=None, sock_read=600)
-    return aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector, timeout=timeout)
+    return aiohttp.ClientSession(f"http://{host}:{port}", connector=connector, timeout=timeout)

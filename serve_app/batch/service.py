@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +14,7 @@ from serve_app.batch.errors import JobError, RowError
 from serve_app.batch.recipe import CHAT, COMPLETIONS, Recipe
 
 PAUSES_S = (0.25, 0.5, 1, 2, 4, 8, 16)  # between tries, while the service fails
+SILENCE_S = 30  # after which a service is asked whether it lives, and then has as long to say so
 
 _TRANSIENT = (502, 503, 504)
 _BROKEN = (aiohttp.ClientError, TimeoutError)
@@ -43,7 +46,7 @@ class Service:
     async def __aenter__(self) -> Self:
         self._http = aiohttp.ClientSession(
             headers=self._headers,
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_probed_socket),
             timeout=aiohttp.ClientTimeout(sock_connect=10),  # a request's deadline is the service's to set
         )
         return self
@@ -84,7 +87,7 @@ class Service:
         pauses = iter(PAUSES_S)
         while True:
             try:
-                response = await self._call(route, body)
+                response = await self._call_while_alive(route, body)
             except _BROKEN:
                 response = None
             if response and response.status == 429:
@@ -100,6 +103,17 @@ class Service:
                 return response
             else:
                 raise RowError("the connection broke on every try", "connection_failed")
+
+    async def _call_while_alive(self, route: str, body: dict[str, Any]) -> Response:
+        """A reply may rightly take an hour, so silence does not tell a busy service from a frozen one."""
+        call = asyncio.create_task(self._call(route, body))
+        try:
+            while not (await asyncio.wait([call], timeout=SILENCE_S))[0]:
+                with suppress(aiohttp.ClientError):  # one that is draining refuses, and will yet answer
+                    await asyncio.wait_for(self._call("/health"), SILENCE_S)
+            return call.result()
+        finally:
+            call.cancel()
 
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> Response:
         method = "GET" if body is None else "POST"
@@ -127,10 +141,19 @@ class Service:
 
     async def _is_healthy(self) -> bool:
         try:
-            async with asyncio.timeout(10):
+            async with asyncio.timeout(SILENCE_S):
                 return (await self._call("/health")).status == 200
         except _BROKEN:
             return False
+
+
+def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """One that breaks once its far end is gone, though other hosts behind that address still answer."""
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    return sock
 
 
 def _seconds(retry_after: str) -> float:

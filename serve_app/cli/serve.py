@@ -38,8 +38,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(
         ModelSettings,
         "model",
-        "a size (270m, 1b, 4b, 12b, 27b), a Hugging Face id, a Kaggle handle, a folder, a GGUF file, "
-        "or random:SIZE (default: 270m at q8)",
+        "a size (270m, 1b, 4b, 12b, 27b, gemma-4-e2b, ...), a Hugging Face id, a Kaggle handle, a folder, "
+        "a GGUF file, or random:SIZE (default: 270m at q8)",
         metavar="M",
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
@@ -68,6 +68,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(ModelSettings, "max-context", "tokens of prompt and reply (default: the model's, if memory allows)")
     flag(ModelSettings, "max-batch", "sequences running at once in each replica")
     flag(ModelSettings, "step-tokens", "tokens in one step; longer prompts are read in chunks")
+    flag(ModelSettings, "token-gap-ms", "the longest that reading prompts should keep a stream waiting")
     flag(ModelSettings, "cache-bytes", "each replica's attention cache, such as 4GiB", metavar="SIZE")
     flag(ModelSettings, "prefix-cache-tokens", "of earlier prompts, that the cache grows in order to keep")
     flag(ModelSettings, "draft-model", "a small model with the same tokenizer, to guess ahead", metavar="M")

@@ -1,6 +1,7 @@
 """The files in configs/, and what `gemma-serve plan` prints and writes."""
 
 import json
+import os
 import re
 import shlex
 from pathlib import Path
@@ -11,8 +12,9 @@ from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve._private.build_app import build_app
 from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
-from deployments.router.metrics import Meter, replica_metrics
-from deployments.settings import Batching
+from deployments.ray_adapter.environment import quiet_environment
+from deployments.router.metrics import Meter, replica_gauges
+from deployments.settings import Batching, Settings
 from gemma_engine.models import PRESETS
 from serve_app.app import build
 from serve_app.cli import main
@@ -65,10 +67,19 @@ def test_the_ray_service_holds_a_valid_config_that_fits_its_pods():
     limits = worker["resources"]["limits"]
     assert wanted["num_cpus"] <= limits["cpu"]
     assert wanted["memory"] + GIB < int(limits["memory"].removesuffix("Gi")) * GIB
+    assert int(limits["ephemeral-storage"].removesuffix("Gi")) > 8.1 + 4.2  # 4B as published, and packed
+    assert spec["rayClusterDeletionDelaySeconds"] >= Settings.model_fields["request_timeout_s"].default
+
+
+def test_the_image_gives_ray_the_environment_that_exec_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    of_exec = quiet_environment(tmp_path, loopback_only=False)
+    of_image = dict(re.findall(r"((?:RAY|SERVE)_\w+)=(\w+)", (FOLDER / "Dockerfile").read_text()))
+    assert of_image == {name: value for name, value in of_exec.items() if name.startswith(("RAY_", "SERVE_"))}
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist():
-    families = [*Meter("m").collect(0), *replica_metrics("m", [])]
+    families = [*Meter("m").collect(), *replica_gauges("m", [])]
     suffixes = {"counter": ["_total"], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}
     known = {family.name + suffix for family in families for suffix in suffixes[family.type]}
     panels = json.loads((FOLDER / "grafana-dashboard.json").read_text())["panels"]

@@ -1,18 +1,27 @@
 """The real Serve application around fake engines, for `LocalCluster`. A model's name says how it behaves."""
 
+import os
 import threading
+
+from ray import serve
 
 from deployments.ray_adapter.application import assemble
 from deployments.settings import Settings
-from gemma_engine.errors import ModelError
+from gemma_engine.errors import DownloadError, ModelError
 from serve_app.api import create_app
 from tests.fake_engine import TOKENIZER, FakeEngine
+
+FAILED_DOWNLOADS = []
 
 
 def load_fake(model):
     if model.model == "broken":
         raise ModelError("the weights are damaged: download them again")
+    if model.model == "pair" and not FAILED_DOWNLOADS:
+        FAILED_DOWNLOADS.append(model)
+        raise DownloadError("The hub is down.")
     engine = FakeEngine(step_s=0.02, context=model.max_context or 4096)
+    engine.tokens_per_step = 200 if model.model == "gusher" else 1
     step = engine.step
 
     def step_or_hang():
@@ -27,4 +36,6 @@ def load_fake(model):
 
 
 def build(args: Settings):
+    if port := os.environ.get("PROXY_PORT"):  # as well as the router's own
+        serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
     return assemble(args, create_app, load_fake)

@@ -1,10 +1,11 @@
 """Several models and replicas on a real Ray Serve, with fake engines."""
 
 import json
+import os
 import shutil
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import psutil
 import pytest
@@ -15,21 +16,25 @@ from deployments.settings import Settings
 from loadtest.drills.service import serve_replicas
 from tests.e2e.server import ROOT, client_for, is_alive, wait_until
 
-ALL_READY = {"pair": 2, "single": 1, "hanger": 1}
+ALL_READY = {"pair": 2, "single": 1, "hanger": 1, "gusher": 1}
+PROXY_PORT = free_port()
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager
-def cluster_of(*models):
+def cluster_of(*models, **environment):
     settings = Settings(models=models, listen={"port": free_port()})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT))
+        for name, value in {"PYTHONPATH": ROOT, **environment}.items():
+            patch.setenv(name, str(value))
         with LocalCluster("tests.e2e.fake_app:build", settings) as cluster:
+            patch.undo()
             yield cluster, f"http://127.0.0.1:{settings.listen.port}"
 
 
 def ready_replicas(url):
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health") as response:
+        with DIRECT.open(f"{url}/health") as response:
             return json.load(response)["replicas"]
     except urllib.error.HTTPError:
         return None
@@ -37,11 +42,26 @@ def ready_replicas(url):
 
 @pytest.fixture(scope="module")
 def url():
+    """The first download of each replica of the pair fails."""
     pair = {"model": "pair", "replicas": 2, "max_batch": 1}
-    with cluster_of(pair, {"model": "single", "max_context": 32768}, {"model": "hanger"}) as (cluster, url):
+    others = {"model": "single", "max_context": 32768}, {"model": "gusher", "max_context": 1 << 21}
+    inherited = {"PROXY_PORT": PROXY_PORT, "RAY_AUTH_MODE": "disabled"}
+    with cluster_of(pair, *others, {"model": "hanger"}, **inherited) as (cluster, url):
         assert "ready" in cluster.stages()
         wait_until(lambda: ready_replicas(url) == ALL_READY)
         yield url
+
+
+@pytest.fixture(params=["direct", "proxy"])
+def either_url(request, url):
+    return url if request.param == "direct" else f"http://127.0.0.1:{PROXY_PORT}"
+
+
+def post(url, body):
+    headers = {"Content-Type": "application/json"}
+    return DIRECT.open(
+        urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers), timeout=120
+    )
 
 
 def start_stream(url, model, prompt, max_tokens=4000):
@@ -58,17 +78,47 @@ def test_two_replicas_with_one_place_each_run_two_streams(url):
         assert set(next(second).choices[0].text) == {"b"}
 
 
-def test_logprobs_larger_than_a_grpc_message_arrive_whole(url):
+def test_logprobs_larger_than_a_grpc_message_arrive_whole(either_url):
     body = {"model": "single", "prompt": "a" * 30000, "echo": True, "logprobs": 20, "max_tokens": 0}
-    reply = json.loads(client_for(url).completions.with_raw_response.create(**body).content)
-    assert reply["choices"][0]["logprobs"]["token_logprobs"][1:] == [-p / 8 for p in range(2, 30001)]
+    with post(either_url, body) as response:
+        assert int(response.headers["Content-Length"]) > 4 << 20
+        [choice] = json.load(response)["choices"]
+    assert choice["logprobs"]["token_logprobs"][1:] == [-p / 8 for p in range(2, 30001)]
+
+
+@pytest.mark.parametrize("replica_is_busy", [False, True])
+def test_a_request_larger_than_a_grpc_message_is_served(either_url, replica_is_busy):
+    body = {"model": "gusher", "prompt": [2, *[300] * 1_500_000], "max_tokens": 2}  # 3 bytes each, pickled
+    busy = {"model": "gusher", "prompt": "a", "max_tokens": 2_000_000, "stream": True}
+    with post(either_url, busy) if replica_is_busy else nullcontext(), post(either_url, body) as response:
+        assert json.load(response)["usage"]["total_tokens"] == 1_500_003
+
+
+def test_a_reader_that_stalls_loses_its_request(either_url):
+    def stalled():
+        with DIRECT.open(f"{either_url}/metrics") as response:
+            return [line for line in response if b"reader_stalled" in line]
+
+    before = stalled()
+    body = {"model": "gusher", "prompt": "a", "max_tokens": 30_000, "n": 64, "logprobs": 0, "stream": True}
+    with post(either_url, body) as response:
+        wait_until(lambda: stalled() != before)
+        assert b'"reader_stalled"' in response.read()[-200:]
+
+
+def test_every_socket_is_on_loopback_the_token_is_on_and_nothing_is_niced(url):
+    family = psutil.Process().children(recursive=True)
+    sockets = [each for process in family if is_alive(process) for each in process.net_connections()]
+    addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
+    assert addresses - {"::1"} == {"127.0.0.1"}
+    replicas = serve_replicas(psutil.Process(), "")
+    assert {process.nice() for process in replicas} == {os.nice(0)}
+    assert {p.environ()["RAY_AUTH_MODE"] for p in family if p.name() in ("gcs_server", "raylet")} == {"token"}
 
 
 def test_every_scrape_reaches_both_replicas(url):
     for _ in range(50):
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"{url}/metrics", timeout=30
-        ) as response:
+        with DIRECT.open(f"{url}/metrics", timeout=30) as response:
             assert b'gemma:replicas{model_name="pair"} 2.0' in response.read()
 
 

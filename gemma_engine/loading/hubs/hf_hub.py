@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from gemma_engine.errors import ModelError
+from gemma_engine.errors import DownloadError, ModelError
 from gemma_engine.loading.formats.detect import explaining_faults, open_checkpoint
 from gemma_engine.loading.formats.gguf_file import gguf_models, split_parts
 from gemma_engine.loading.formats.hf_config import read_config
@@ -48,7 +48,7 @@ def download(repo: str, choice: str | None = None) -> Path:
         if not choice and snapshot and (path := _usable(snapshot, _choose_gguf(_files(snapshot), None))):
             logger.warning("Cannot ask Hugging Face about %s; using %s from the cache", repo, path.name)
             return path
-        raise ModelError(_explain(repo, error)) from error
+        raise _explain(repo, error) from error
 
 
 def download_file(repo: str, name: str) -> Path:
@@ -57,7 +57,7 @@ def download_file(repo: str, name: str) -> Path:
     except errors.RemoteEntryNotFoundError:
         raise ModelError(f"{repo} has no file {name}. Check the spelling.") from None
     except Exception as error:
-        raise ModelError(_explain(repo, error)) from error
+        raise _explain(repo, error) from error
 
 
 def find_cached(repo: str, choice: str | None = None) -> Path | None:
@@ -135,26 +135,28 @@ def _usable(snapshot: Path, name: str | None) -> Path | None:
         return None
 
 
-def _explain(repo: str, error: Exception) -> str:
+def _explain(repo: str, error: Exception) -> ModelError:
     # A refused file is reported as a miss in the cache, with the refusal as its cause.
     cause = (
         error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     )
     status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
     if isinstance(cause, errors.GatedRepoError) or status == 403:
-        return (
+        return ModelError(
             f"Hugging Face refuses access to {repo} (HTTP {status}). If it is gated, accept its terms at "
             f"https://huggingface.co/{repo} and set HF_TOKEN to a token of that account."
         )
     if status in (401, 404) or isinstance(cause, errors.HFValidationError):
-        return (
+        return ModelError(
             f"{repo} is neither a local path nor a model that Hugging Face shows you. "
             "Check the spelling; for a private model, set HF_TOKEN to a valid token."
         )
     if isinstance(cause, errors.OfflineModeIsEnabled):
-        return f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give the path of a copy."
+        return ModelError(
+            f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give the path of a copy."
+        )
     reason = f"HTTP {status}" if status else str(cause).partition("\n")[0] or type(cause).__name__
-    return (
+    return DownloadError(
         f"Cannot download {repo} from Hugging Face ({reason}). "
         "Check the network and the free disk space, or give the path of a copy."
     )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gemma_engine.errors import ModelError
+from gemma_engine.errors import DownloadError, ModelError
 
 
 def has_credentials() -> bool:
@@ -41,22 +41,22 @@ def download(handle: str) -> Path:
     try:
         return Path(kagglehub.model_download(handle)).absolute()
     except Exception as error:  # kagglehub's errors have no common base
-        raise ModelError(_explain(handle, error)) from error
+        raise _explain(handle, error) from error
 
 
-def _explain(handle: str, error: Exception) -> str:
+def _explain(handle: str, error: Exception) -> ModelError:
     from kagglehub.exceptions import NotFoundError, UnauthenticatedError
 
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403) or isinstance(error, UnauthenticatedError):
-        return (
+        return ModelError(
             f"Kaggle refuses access to {handle}. Accept the model's terms at "
             f"https://www.kaggle.com/models/{handle} and set KAGGLE_API_TOKEN to a token of that account."
         )
     if status == 404 or isinstance(error, NotFoundError):
-        return f"{handle} is neither a local path nor a model on Kaggle. Check the spelling."
+        return ModelError(f"{handle} is neither a local path nor a model on Kaggle. Check the spelling.")
     reason = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
-    return (
+    return DownloadError(
         f"Cannot download {handle} from Kaggle ({reason}). "
         "Check the network and the free disk space, or give the path of a copy."
     )

@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from gemma_engine.errors import ModelError
+from gemma_engine.errors import DownloadError, ModelError
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX, open_random
 from gemma_engine.loading.hubs import hf_hub, kaggle_hub
 from gemma_engine.models import FAMILIES, PRESETS
@@ -63,16 +63,17 @@ def _fetch_preset(short_name: str) -> Path:
                 path = download(name)
                 break
         except ModelError as error:
-            failures.append(str(error))
+            failures.append(error)
     else:
         terms = f"Accept its terms at https://huggingface.co/{repo} and set HF_TOKEN"
         remedy = (
             f"{terms} (or on Kaggle, and set KAGGLE_API_TOKEN)" if preset.is_gated else "Check the network"
         )
-        raise ModelError(
+        may_heal = any(isinstance(failure, DownloadError) for failure in failures)
+        raise (DownloadError if may_heal else ModelError)(
             f"Cannot get {title} {short_name}. {remedy}, or give the path of a copy. "
-            "What was tried:\n  " + "\n  ".join(failures)
+            "What was tried:\n  " + "\n  ".join(map(str, failures))
         )
     if failures:
-        logger.warning("Using %s. %s", name, " ".join(failures))
+        logger.warning("Using %s. %s", name, " ".join(map(str, failures)))
     return path

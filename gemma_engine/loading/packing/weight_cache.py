@@ -19,19 +19,20 @@ from filelock import FileLock
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.packing.file_pages import checksum, map_new
 from gemma_engine.loading.packing.layout import PackedLayout
+from gemma_engine.system.cores import numa_nodes
 from gemma_engine.system.paths import cache_dir
 
 logger = logging.getLogger(__name__)
 
 _LIMIT_VARIABLE = "GEMMA_SERVE_WEIGHT_CACHE_GIB"
-_DEFAULT_LIMIT_GIB = 64  # holds 27b at bf16
+_DEFAULT_LIMIT_GIB = 64  # for each NUMA node: it holds 27b at bf16
 _HASH_BYTES = 16
 
 Entry = tuple[np.ndarray, bytes]  # the packed bytes and their checksum
 
 
 def load_cached(
-    key: str, state: str, layout: PackedLayout, fill: Callable[[np.ndarray], None]
+    key: str, numa_node: int, state: str, layout: PackedLayout, fill: Callable[[np.ndarray], None]
 ) -> Entry | None:
     """Map the entry for `key`; `fill` writes it first if it is absent, damaged or of another `state`.
 
@@ -41,15 +42,13 @@ def load_cached(
     if not limit:
         return None
     folder = cache_dir() / "weights"
-    path = folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}.packed"
+    name = xxhash.xxh3_128_hexdigest(os.fsencode(key))
+    path = folder / f"{name}.{numa_node}.packed"
     stamp = xxhash.xxh3_128_digest(os.fsencode(state))
     if entry := _read(path, stamp, layout):
         return entry
-    size = layout.size
-    file_size = size + 2 * _HASH_BYTES
+    file_size = layout.size + 2 * _HASH_BYTES
     try:
-        if file_size > limit:
-            raise OSError(f"they need {size / 2**30:.2f} GiB, more than {_LIMIT_VARIABLE} allows")
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):  # one for all entries, so that two writers cannot overrun the limit
             if entry := _read(path, stamp, layout):
@@ -57,7 +56,11 @@ def load_cached(
             if path.exists():
                 logger.warning("The cached weights in %s are stale or damaged; packing them again", path)
                 path.unlink()
-            _evict(folder, keep_bytes=limit - file_size)
+            copies = set(folder.glob(f"{name}.*.packed"))  # which other nodes' replicas are about to want
+            needed = file_size * (1 + len(copies))
+            if needed > limit:
+                raise OSError(f"they need {needed / 2**30:.2f} GiB, more than {_LIMIT_VARIABLE} allows")
+            _evict(folder, keep_bytes=limit - needed, spared=copies)
             return _write(path, stamp, layout, fill)
     except OSError as error:
         logger.warning(
@@ -70,7 +73,7 @@ def load_cached(
 
 
 def _limit_bytes() -> int:
-    text = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT_GIB
+    text = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT_GIB * numa_nodes()
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return int(float(text) * 2**30)
@@ -114,11 +117,13 @@ def _write(path: Path, stamp: bytes, layout: PackedLayout, fill: Callable[[np.nd
     return _map(path)[: layout.size], digest
 
 
-def _evict(folder: Path, keep_bytes: int) -> None:
+def _evict(folder: Path, keep_bytes: int, spared: set[Path]) -> None:
     """Keep the most recently used entries. Under the lock, a partial file is that of a writer that died."""
     for partial in folder.glob("*.partial"):
         partial.unlink()
-    for path in sorted(folder.glob("*.packed"), key=lambda path: path.stat().st_mtime_ns, reverse=True):
+    for path in sorted(
+        set(folder.glob("*.packed")) - spared, key=lambda path: path.stat().st_mtime_ns, reverse=True
+    ):
         keep_bytes -= path.stat().st_size
         if keep_bytes < 0:
             path.unlink()

@@ -65,8 +65,8 @@ def load_weights(
 
     cached = None
     if checkpoint.tensors:
-        key = f"{LAYOUT_VERSION} {os.path.realpath(checkpoint.source)} {layout} {numa_node}"
-        cached = load_cached(key, f"{checkpoint.files} {checkpoint.config}", layout, fill)
+        key = f"{LAYOUT_VERSION} {os.path.realpath(checkpoint.source)} {layout}"
+        cached = load_cached(key, numa_node, f"{checkpoint.files} {checkpoint.config}", layout, fill)
     if cached:
         buffer, digest = cached
     else:

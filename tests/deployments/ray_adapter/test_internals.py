@@ -43,6 +43,8 @@ def find(name):
             "include_log_monitor no_monitor dashboard_agent_listen_port",
         ),
         (f"{HANDLE}._init", ""),
+        ("ray._common.network_utils:build_address", "host port"),
+        ("ray.serve._private.replica:add_port_to_grpc_server", "server address"),
         (f"{HANDLE}.options", "_by_reference"),
         ("ray.serve._private.handle_options:InitHandleOptions", "_run_router_in_separate_loop"),
         ("ray.serve.request_router:PendingRequest", "routing_context"),
@@ -61,6 +63,9 @@ def test_names_and_parameters(name, parameters):
         (f"{NODE}.start_head_processes", "self.start_api_server("),
         ("ray.serve.request_router:RequestRouter.__init__", "self._deployment_id ="),
         ("ray.serve._private.deployment_state", "A replica failed to start"),
+        ("ray.serve._private.replica:Replica._on_initialized", "add_port_to_grpc_server("),
+        ("ray.serve._private.replica:UserCallableWrapper.call_http_entrypoint", "result_queue.put_nowait"),
+        ("ray.serve._private.http_util:MessageQueue.fetch_messages_from_queue", "self.get_messages_nowait()"),
         ("ray.autoscaler.v2.utils", "node:__internal_head__"),
         # Without this file, Ray asks cloud metadata addresses where it is running.
         ("ray.dashboard.modules.usage_stats.usage_stats_head", "~/ray_bootstrap_config.yaml"),

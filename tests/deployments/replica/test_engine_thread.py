@@ -6,6 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from deployments.ray_adapter import replica_deployment
+from deployments.ray_adapter.frames import to_frames
 from deployments.ray_adapter.serve_link import _read_message
 from deployments.replica.engine_thread import EngineThread
 from deployments.settings import ModelSettings
@@ -91,12 +92,16 @@ async def test_a_failure_to_load_is_raised_to_the_caller():
 
 
 async def test_a_large_message_crosses_in_frames(monkeypatch):
-    monkeypatch.setattr(replica_deployment, "FRAME_BYTES", 64)
+    monkeypatch.setattr("deployments.ray_adapter.frames.FRAME_BYTES", 64)
+    monkeypatch.setattr(replica_deployment.internals, "listen_on_node_address", lambda: None)
     shell = replica_deployment.Replica.__new__(replica_deployment.Replica)
     await shell.__init__(ModelSettings(model="fake", threads=10**6), lambda _: FakeEngine())
     request = Request("a", (2, 7) * 50, 0, logprobs=1, prompt_logprobs=True)
-    async with aclosing(shell.stream("replica", "s", [request])) as frames:
-        assert await _read_message(frames) == []
+    first, *others = to_frames([request])
+    async with aclosing(shell.stream("replica", "s", first)) as frames:
+        assert await _read_message(frames) == [] and others
+        for frame in others:
+            await shell.submit("replica", "s", frame)
         [event] = await _read_message(frames)
     assert [logprob.value for logprob in event.prompt_logprobs] == [
         -position / 8 for position in range(1, 100)

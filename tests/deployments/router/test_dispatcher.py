@@ -138,7 +138,8 @@ async def test_a_chat_takes_a_place_from_bulk_work_which_then_finishes_unchanged
             await until(lambda: all(len(job.generated) == 3 for job in bulk.jobs[:4]))
             chat = asyncio.create_task(run(dispatcher, request("chat", 2)))
             await until(lambda: "chat" in engine.running)
-            assert engine.running["chat"][0].priority < max(r.priority for r, _ in engine.running.values())
+            ranks = {id: (sent.flex, sent.priority) for id, (sent, _) in engine.running.items()}
+            assert ranks["chat"] < max(ranks.values())
             engine.steps_left = 2
             assert await chat == [10, 11]
             engine.steps_left = 10**6

@@ -74,24 +74,66 @@ async def test_only_an_equal_fingerprint_may_go_on_with_a_reply(tokens_said):
         other.thread.stop()
 
 
-async def test_a_request_that_crashes_replicas_is_tried_alone_then_refused_and_the_others_finish():
+async def crash(dispatcher, replicas, successor):
+    """Kill the only replica once it has been sent work, and start another."""
+    await until(lambda: replicas[-1].engine.running or replicas[-1].dead)
+    replicas[-1].engine.crash = True
+    await until(lambda: not dispatcher.replicas.ready)
+    replicas.append(FakeReplica(successor))
+    dispatcher.replicas.add(str(len(replicas)), replicas[-1])
+    await until(lambda: dispatcher.replicas.ready)
+
+
+@pytest.mark.parametrize("place", range(3))
+async def test_a_request_that_crashes_replicas_is_tried_alone_then_refused_and_the_others_finish(place):
     engines = [FakeEngine() for _ in range(4)]
     for engine in engines:
         engine.poison = 66
-    async with fake_dispatcher(engines[0]) as (dispatcher, replicas):
-        batch = [request("a"), request("poison", prompt=(2, 66)), request("b")]
+    async with fake_dispatcher(*engines, FakeEngine()) as (dispatcher, replicas):
+        batch = [request("a", 20), request("b", 20)]
+        batch.insert(place, request("poison", prompt=(2, 66, 66)))
+        for replica in dispatcher.replicas.ready[1:]:  # so that they share every crash that they can
+            dispatcher.replicas.remove(replica.id)
+        await until(lambda: len(dispatcher.replicas.ready) == 1)
         replies = asyncio.gather(*(run(dispatcher, one) for one in batch), return_exceptions=True)
-        for number, engine in enumerate(engines[1:], 1):
+        for number in range(1, 5):
             await until(lambda: not dispatcher.replicas.ready)
-            replicas.append(FakeReplica(engine))
-            dispatcher.replicas.add(str(number), replicas[-1])
-            await until(lambda: replicas[-1].batches)
-        a, poison, b = await replies
-    assert a == b == [10, 11, 10, 11]
-    assert isinstance(poison, CrashLoopError)
-    assert [names(replica) for replica in replicas] == [
-        [["a", "poison", "b"]],
-        [["a.2", "poison.2", "b.2"]],
-        [["a.3"], ["poison.3"]],
-        [["b.3"]],
-    ]
+            dispatcher.replicas.add(str(number), replicas[number])
+            await until(lambda number=number: replicas[number].batches or replies.done())
+        replies = await replies
+    assert isinstance(replies.pop(place), CrashLoopError)
+    assert replies == [[10, 11] * 10] * 2
+    assert names(replicas[3])[-1] == ["poison.4"]
+
+
+async def test_crashes_are_forgotten_once_a_reply_has_got_further():
+    async with fake_dispatcher(held_engine()) as (dispatcher, replicas):
+        with dispatcher.submit([request(name, 99) for name in "ab"]) as ticket:
+            for kills in range(1, 6):
+                await until(lambda: len(replicas[-1].engine.running) == 2)
+                replicas[-1].engine.steps_left = 8
+                await until(lambda kills=kills: all(len(job.generated) == 8 * kills for job in ticket.jobs))
+                await crash(dispatcher, replicas, held_engine())
+
+
+async def test_innocent_suspects_hold_up_no_new_work_and_soon_share_batches_again():
+    async with fake_dispatcher(held_engine()) as (dispatcher, replicas):
+        innocent = asyncio.gather(*(run(dispatcher, request(name, 100)) for name in "abcdefgh"))
+        await crash(dispatcher, replicas, held_engine())
+        await crash(dispatcher, replicas, engine := held_engine())
+        new = asyncio.create_task(run(dispatcher, request("new", 1)))
+        await until(lambda: set(engine.running) == {"a.3", "new"})
+        for running in (3, 7, 8):  # each that is cleared makes way for two
+            engine.steps_left = 8
+            await until(lambda running=running: not engine.steps_left and len(engine.running) == running)
+            assert await new == [10]
+        engine.steps_left = 100
+        assert await innocent == [[10, 11] * 50] * 8
+
+
+async def test_three_kills_in_a_row_fail_nobody():
+    async with fake_dispatcher(held_engine()) as (dispatcher, replicas):
+        innocent = asyncio.gather(*(run(dispatcher, request(name, 100)) for name in "abcdefgh"))
+        for successor in (held_engine(), held_engine(), FakeEngine()):
+            await crash(dispatcher, replicas, successor)
+        assert await innocent == [[10, 11] * 50] * 8

@@ -1,5 +1,7 @@
 """Each kernel against its reference op, for every instruction set that this CPU has."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import gguf
 import jax
 import jax.numpy as jnp
@@ -302,3 +304,15 @@ def attend_with_pages(ops, page):
 def test_bad_shapes_and_indices_are_errors(native, call, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(call(native))
+
+
+def test_progress_shows_inside_one_long_kernel():
+    ops = NativeOps("portable")
+    ops.set_threads(1)
+    x, weights = normal(256, 2048), stack(1, 2048, 2048, "bf16")
+    with ThreadPoolExecutor(1) as thread:
+        product, seen = thread.submit(lambda: ops.linear(x, weights, 0, 256).block_until_ready()), set()
+        while not product.done():
+            seen.add(ops.progress())
+    assert len(seen) > 6  # it is two or three jobs
+    assert ops.progress() == ops.progress()

@@ -27,7 +27,10 @@ V1 = {
 }
 
 
-@pytest.mark.parametrize("files", [V1, V2])
+THROTTLED = V2 | {"sys/fs/cgroup/pod/app/memory.max": "2000", "sys/fs/cgroup/pod/app/memory.high": "1000"}
+
+
+@pytest.mark.parametrize("files", [V1, V2, THROTTLED])
 def test_a_containers_limits_hold(tmp_path, monkeypatch, files):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
     write_tree(tmp_path, files)

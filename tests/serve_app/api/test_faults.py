@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.router.fleet import Fleet
+from tests.deployments.router.clients import request, run
 from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
 from tests.serve_app.api.client import serving
 
@@ -35,11 +36,11 @@ async def test_the_text_is_the_same_wherever_the_replica_dies(steps):
 
 
 async def test_a_request_that_crashes_replicas_gets_a_status_that_clients_do_not_retry():
-    engines = [FakeEngine() for _ in range(4)]
+    engines = [FakeEngine() for _ in range(5)]
     for engine in engines:
         engine.poison = 66
     async with fake_dispatcher(*engines) as (dispatcher, _), serving(dispatcher) as api:
-        with pytest.raises(openai.UnprocessableEntityError, match="crashed three replicas"):
+        with pytest.raises(openai.UnprocessableEntityError, match="crashed four replicas"):
             await api.openai.with_options(max_retries=2).completions.create(model="fake", prompt=[2, 66])
         assert len(dispatcher.replicas.ready) == 1
 
@@ -53,10 +54,10 @@ async def test_the_deadline_is_a_504_or_an_error_event(engine):
     assert (status, reply["error"]["code"], last["error"]["code"]) == (504, *["deadline_exceeded"] * 2)
 
 
-async def test_flex_lowers_the_priority(api, engine):
+async def test_the_engine_is_told_of_flex(api, engine):
     for tier in ("default", "flex"):
         await api.ok("/v1/completions", {"prompt": "a", "service_tier": tier})
-    assert engine.requests[0].priority < engine.requests[1].priority
+    assert [request.flex for request in engine.requests] == [False, True]
 
 
 @pytest.mark.parametrize(("sent", "kept"), [("job-7", True), ("two words", False), ("x" * 200, False)])
@@ -79,6 +80,38 @@ def samples(text):
     }
 
 
+def routers_of(*dispatchers):
+    """One that is taken out of the list has died."""
+
+    async def tell_routers(ledger):
+        return [router.exchange(ledger) for router in routers]
+
+    routers = [Fleet([dispatcher], tell_routers) for dispatcher in dispatchers]
+    return routers
+
+
+async def scrape(router):
+    return samples((await router.metrics()).decode())
+
+
+async def test_no_counter_falls_when_a_replica_or_a_router_dies():
+    engines = [FakeEngine(), FakeEngine()]
+    engines[0].preemptions, engines[1].preemptions = 3, 4
+    async with fake_dispatcher(engines[0]) as (first, _), fake_dispatcher(engines[1]) as (second, [replica]):
+        second.replicas.remove("0")
+        second.replicas.add("1", replica)
+        await until(lambda: [each.id for each in second.replicas.ready] == ["1"])
+        routers = routers_of(first, second)
+        for dispatcher in (first, second):
+            await run(dispatcher, request("a", 5))
+        await scrape(routers[1])
+        replica.die()
+        assert (await scrape(routers[1]))["vllm:num_preemptions_total",] == 4
+        del routers[1]
+        found = await scrape(routers[0])
+    assert (found["vllm:num_preemptions_total",], found["vllm:generation_tokens_total",]) == (7, 10)
+
+
 async def test_metrics(engine):
     engine.cached_tokens = 2
     async with (
@@ -93,10 +126,7 @@ async def test_metrics(engine):
         async with api.http.get("/metrics") as response:
             found = samples(await response.text())
 
-        async def two_routers():
-            return [Fleet([dispatcher]).counts()] * 2
-
-        summed = samples((await Fleet([dispatcher], two_routers).metrics()).decode())
+        summed = await scrape(routers_of(dispatcher, dispatcher)[0])
         engine.steps_left = 10
         await held
 

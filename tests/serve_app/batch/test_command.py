@@ -36,6 +36,7 @@ class Mock:
 
     async def handle(self, request):
         if request.path == "/health":
+            await until(lambda: "/health" not in self.held)
             return web.json_response({}, status=200 if self.healthy else 503)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return refusal(401)
@@ -171,6 +172,20 @@ async def test_a_fault_of_the_service_stops_the_job_and_writes_no_error_row(mock
     assert texts() in ([], ["a"])
     assert await batch(mock) == 0
     assert texts() == ["a", "b", "c"]
+
+
+async def test_a_slow_service_is_waited_for_and_a_frozen_one_stops_the_job(mock, capsys, monkeypatch):
+    monkeypatch.setattr(service, "SILENCE_S", 0.3)
+    given("a")
+    mock.held = {"a"}
+    running = asyncio.create_task(batch(mock))
+    await until(lambda: len(mock.bodies) == 2)
+    await asyncio.sleep(0.7)
+    assert len(mock.bodies) == 2 and not running.done()
+    mock.held.add("/health")
+    assert await running == 1
+    assert "is down" in capsys.readouterr().err and not texts()
+    mock.held.clear()
 
 
 async def test_another_jobs_output_is_left_alone(mock, capsys):

@@ -15,7 +15,7 @@ from kagglehub.cache import Cache
 from kagglehub.exceptions import KaggleApiHTTPError
 from kagglehub.handle import parse_model_handle
 
-from gemma_engine.errors import ModelError
+from gemma_engine.errors import DownloadError, ModelError
 from gemma_engine.loading import fetch, open_checkpoint
 from tests.gemma_engine.loading.writers import write_gguf, write_hf
 
@@ -287,3 +287,21 @@ def test_a_size_that_cannot_be_had(hub, kaggle):
     with pytest.raises(ModelError, match=r"(?s)Gemma 3 270m.*HF_TOKEN.*Kaggle refuses.*no route to host"):
         fetch("270m")
     assert kaggle.requests == ["google/gemma-3/flax/gemma-3-270m-it"]
+
+
+@pytest.mark.parametrize(
+    ("model", "is_online", "status", "may_heal"),
+    [
+        ("nobody/nothing", True, 0, False),
+        ("nobody/nothing", False, 0, True),
+        ("google/gemma-3/flax/gemma3-1b-it", True, 403, False),
+        ("google/gemma-3/flax/gemma3-1b-it", True, 503, True),
+        ("270m", True, 0, False),
+        ("270m", False, 0, True),
+    ],
+)
+def test_a_refusal_is_told_from_a_fault_that_may_heal(hub, kaggle, model, is_online, status, may_heal):
+    hub.online, kaggle.error = is_online, kaggle_error(status)
+    with pytest.raises(ModelError) as failure:
+        fetch(model)
+    assert isinstance(failure.value, DownloadError) == may_heal

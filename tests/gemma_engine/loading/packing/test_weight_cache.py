@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -141,16 +142,29 @@ def test_replicas_that_start_together_pack_once(model, packings):
 
 def test_the_least_recently_used_entry_goes_first(model, weight_cache, monkeypatch, packings):
     monkeypatch.setenv(LIMIT, str(2.5 * packed_bytes(open_checkpoint(str(model)), "q8") / 2**30))
-    load(model, numa_node=0)
+    others = [shutil.copy(model, model.with_name(f"{name}.gguf")) for name in "ab"]
+    load(model)
     (first,) = entries(weight_cache)
-    load(model, numa_node=1)
+    load(others[0])
     (second,) = entries(weight_cache) - {first}
     os.utime(first, (1, 1))
     os.utime(second, (2, 2))
-    load(model, numa_node=0)
-    load(model, numa_node=2)
+    load(model)
+    load(others[1])
     assert (first.exists(), second.exists(), len(entries(weight_cache))) == (True, False, 2)
     assert len(packings) == 3
+
+
+@pytest.mark.parametrize(("is_set", "copies"), [(True, 1), (False, 2)])
+def test_the_copies_of_numa_nodes_do_not_evict_each_other(model, weight_cache, monkeypatch, is_set, copies):
+    room = 1.5 * packed_bytes(open_checkpoint(str(model)), "q8") / 2**30
+    monkeypatch.setattr("gemma_engine.loading.packing.weight_cache._DEFAULT_LIMIT_GIB", room)
+    monkeypatch.setattr("gemma_engine.loading.packing.weight_cache.numa_nodes", lambda: 2)
+    monkeypatch.setenv(LIMIT, str(room) * is_set)
+    load(model, numa_node=0)
+    (first,) = entries(weight_cache)
+    load(model, numa_node=1)
+    assert (first.exists(), len(entries(weight_cache))) == (True, copies)
 
 
 @pytest.mark.parametrize("fault", ["No space left", "Read-only", "Not a directory", f"{LIMIT} allows"])

@@ -1,0 +1,80 @@
+"""How much a step may hold: as many tokens as were compiled for, and no more than streams can wait for.
+
+Work is counted in tokens at the start of a context. One further on is more work, for the keys that it reads.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gemma_engine.core.sequence import Sequence
+from gemma_engine.types import ModelConfig
+
+STEP_WORK = 8  # reading the weights takes at least as long as computing this many tokens
+LEAST_WORK = 16  # for prompts in a step, or on a slow machine they would never end
+ATTENTION_SLOWNESS = 2  # its multiply-adds are float32, where those of products are mostly int8
+
+
+class Pacer:
+    """Learns from each step how much work takes `gap_s` on this machine, under its present load."""
+
+    def __init__(self, config: ModelConfig, gap_s: float) -> None:
+        self._gap_s = gap_s
+        self._seconds = 0.0  # for a token's work
+        self._per_key: Counter[int] = Counter()  # multiply-adds, by window
+        self._per_token = 0
+        for layer in config.layers:
+            routed = layer.experts.chosen * layer.experts.width if layer.experts else 0
+            projected = 2 * (layer.heads + layer.kv_heads) * layer.head_dim
+            self._per_token += config.width * (projected + 3 * (layer.ffn_width + routed))
+            self._per_key[layer.window] += 2 * layer.heads * layer.head_dim
+
+    @property
+    def work_per_step(self) -> float:
+        return self._gap_s / self._seconds - STEP_WORK if self._seconds else math.inf
+
+    def work_at(self, position: int) -> float:
+        keys = sum(each * min(position, window or position) for window, each in self._per_key.items())
+        return 1 + ATTENTION_SLOWNESS * keys / self._per_token
+
+    def learn(self, work: float, seconds: float) -> None:
+        latest = seconds / (STEP_WORK + work)
+        self._seconds = (latest + (self._seconds or latest)) / 2
+
+
+class Budget:
+    """What is left of one step."""
+
+    def __init__(self, tokens: int, pacer: Pacer | None = None) -> None:
+        self.spent = 0.0  # work
+        self._tokens, self._work, self._pacer = tokens, math.inf, pacer
+
+    def __bool__(self) -> bool:
+        return self._tokens > 0 and self._work > 0
+
+    def keep_pace(self) -> None:
+        """What has been spent so far is for streams, which will wait for all the rest."""
+        if self._pacer:
+            self._work = max(self._pacer.work_per_step - self.spent, self.spent, LEAST_WORK)
+
+    def reach(self, sequence: Sequence) -> int:
+        return sequence.reach(math.ceil(min(self._tokens, self._work / self._work_of(sequence))))
+
+    def spend(self, sequence: Sequence, end: int) -> None:
+        work = sequence.cost(end) * self._work_of(sequence)
+        self._tokens -= sequence.cost(end)
+        self._work = max(0, self._work - work)
+        self.spent += work
+
+    @contextmanager
+    def share(self, fraction: float) -> Iterator[None]:
+        """Inside, only that much of it can be spent."""
+        tokens = round(self._tokens * (1 - fraction))
+        work = self._work * (1 - fraction) if self._work < math.inf else 0
+        self._tokens, self._work = self._tokens - tokens, self._work - work
+        yield
+        self._tokens, self._work = self._tokens + tokens, self._work + work
+
+    def _work_of(self, sequence: Sequence) -> float:
+        return self._pacer.work_at(sequence.computed) if self._pacer else 1
