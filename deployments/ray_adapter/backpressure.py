@@ -19,15 +19,15 @@ class Backpressure:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, _Sender(send) if scope["type"] == "http" else send)
+        taken = asyncio.Event()
+        is_queued = internals.when_messages_are_taken(send, taken.set)
+        await self._app(scope, receive, _Sender(send, taken) if is_queued else send)
 
 
 class _Sender:
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    def __init__(self, send: Send, taken: asyncio.Event) -> None:
+        self._send, self._taken = send, taken
         self._queued_bytes = 0
-        self._taken = asyncio.Event()
-        internals.when_messages_are_taken(send, self._taken.set)
 
     async def __call__(self, message: Message) -> None:
         body = message.get("body", b"")

@@ -66,10 +66,15 @@ def listen_on_node_address() -> None:
     serve_replica.add_port_to_grpc_server = add_port
 
 
-def when_messages_are_taken(send: Send, callback: Callable[[], None]) -> None:
-    """Call back, on this loop, each time that Serve passes on what has been given to its `send`."""
-    queue, loop = inspect.getclosurevars(send).nonlocals["result_queue"], asyncio.get_running_loop()
-    take = queue.get_messages_nowait
+def when_messages_are_taken(send: Send, callback: Callable[[], None]) -> bool:
+    """Call back, on this loop, each time that Serve passes on what has been given to its `send`.
+
+    False if that has no queue, as with Serve's direct ingress.
+    """
+    queue = inspect.getclosurevars(send).nonlocals.get("result_queue") if inspect.isfunction(send) else None
+    if queue is None:
+        return False
+    take, loop = queue.get_messages_nowait, asyncio.get_running_loop()
 
     def take_and_tell() -> list[Any]:
         if messages := take():
@@ -77,6 +82,7 @@ def when_messages_are_taken(send: Send, callback: Callable[[], None]) -> None:
         return messages
 
     queue.get_messages_nowait = take_and_tell
+    return True
 
 
 def route_on_this_loop(handle: DeploymentHandle) -> None:
