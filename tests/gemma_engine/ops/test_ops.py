@@ -78,7 +78,8 @@ def test_the_largest_k_quant_values_do_not_saturate(native, kind):
     blocks = np.full_like(random_blocks(kind, 16, 256), 0xFF)
     blocks.view(np.float16).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1] // 2)[:, [0, 1, -1]] = 1
     x = np.repeat(np.array([[127], [-127], [127], [-127], [127]], np.float32), 256, axis=1)
-    assert_array_equal(native.linear(x, packed(kind, blocks, 256), 0, 5), x @ gguf.dequantize(blocks, kind).T)
+    expected = x.astype(float) @ gguf.dequantize(blocks, kind).T  # which float32 cannot hold
+    assert_allclose(native.linear(x, packed(kind, blocks, 256), 0, 5), expected, rtol=5e-7)
 
 
 @pytest.mark.parametrize(

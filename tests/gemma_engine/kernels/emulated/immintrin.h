@@ -36,3 +36,7 @@ inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
 [[gnu::noinline]] inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   return simde_mm512_dpbusd_epi32(sums, a, b);
 }
+
+// Some releases give this alias four parameters.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
