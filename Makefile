@@ -27,5 +27,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/.installed

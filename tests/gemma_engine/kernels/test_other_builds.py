@@ -98,5 +98,6 @@ def test_the_kernel_tests_run_clean_under_the_sanitizers(tmp_path):
         f"import sys, pytest; from gemma_engine import kernels; kernels.__path__ = [{str(tmp_path)!r}];"
         f"sys.exit(pytest.main(['-qs', *{tests!r}]))"
     )
-    environment = {**os.environ, "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    options = "detect_leaks=0:malloc_context_size=0"  # a stack trace for each of XLA's allocations is slow
+    environment = {**os.environ, "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
