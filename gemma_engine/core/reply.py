@@ -143,7 +143,7 @@ class Reply:
 
     def _check_finite(self, position: int, scores: Scores) -> bool:
         if not scores.is_finite:
-            self._fail(f"the model's logits at position {position} are not finite")
+            self._fail(f"the model's logits at position {position} are not finite: something overflowed")
         return scores.is_finite
 
     def _fail(self, reason: str) -> None:

@@ -21,7 +21,9 @@ static_assert(kPage == Vec::kSize);
 constexpr int kSegmentPages = 8, kSegment = kSegmentPages * kPage;
 constexpr int kTileQueries = 96;
 constexpr size_t kWaveBytes = 16 << 20;  // of partials that wait to be merged
-constexpr float kLargestHalf = 65504;
+constexpr uint16_t kHalfExponent = 0x7c00, kHalfNan = 0x7e00;
+
+bool is_finite(uint16_t half) { return (half & kHalfExponent) != kHalfExponent; }
 
 // Consecutive tokens of one sequence, and all the query heads that share one of its KV heads.
 struct Tile {
@@ -136,14 +138,19 @@ class Attention {
       const float* value = key + heads_.kv * heads_.size;
       uint16_t* page_keys = keys(row, position / kPage, head);
       uint16_t* page_values = page_keys + kPage * heads_.size;
+      bool overflows = false;
       for (int i = 0; i < heads_.size; i += Vec::kSize) {
-        uint16_t halves[Vec::kSize];
-        Vec::load(key + i).store(halves);
-        for (int lane = 0; lane < Vec::kSize; ++lane) page_keys[(i + lane) * kPage + token] = halves[lane];
-        // A masked value is multiplied by zero, so none may be infinite or NaN, even in a reused page.
-        const Vec finite = min(max(Vec::load(value + i), Vec::all(-kLargestHalf)), Vec::all(kLargestHalf));
-        finite.store(page_values + i * kPage + token * Vec::kSize);
+        uint16_t key_halves[Vec::kSize], *value_halves = page_values + i * kPage + token * Vec::kSize;
+        Vec::load(key + i).store(key_halves);
+        Vec::load(value + i).store(value_halves);
+        for (int lane = 0; lane < Vec::kSize; ++lane) {
+          page_keys[(i + lane) * kPage + token] = key_halves[lane];
+          overflows |= !is_finite(key_halves[lane]) || !is_finite(value_halves[lane]);
+          // A masked value is multiplied by zero, so none may be infinite or NaN, even in a reused page.
+          if (!is_finite(value_halves[lane])) value_halves[lane] = 0;
+        }
       }
+      if (overflows) page_keys[token] = kHalfNan;  // which fails whoever attends to it, and nobody else
     }
   }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from gemma_engine.layers import (
     norm_weights,
     rms_norm,
 )
-from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames
+from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames, UnsupportedError
 from gemma_engine.models.common.gemma_tokenizer import gemma_tokenizer
 from gemma_engine.text import ChatOptions, Message, Tokenizer
 from gemma_engine.text.byte_vocabulary import ByteVocabulary
@@ -39,6 +40,7 @@ from gemma_engine.types import LayerSpec, ModelConfig, Rope, Sampling
 if TYPE_CHECKING:
     from jax import Array
 
+logger = logging.getLogger(__name__)
 
 VOCAB_SIZE = 262_144  # files of the larger sizes list an image token and padding after these
 PATTERN = 6  # every sixth layer is global
@@ -136,6 +138,8 @@ class Gemma3(Family):
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:
         plain = settings.config(self.name, "hidden_activation", "full_attention")
         if kinds := settings.get("layer_types"):
+            if others := set(kinds) - {"sliding_attention", "full_attention"}:
+                raise UnsupportedError(f"layers of the type {min(others)!r}")
             is_local = [kinds[index] == "sliding_attention" for index in range(len(plain.layers))]
         else:
             is_local = _by_pattern(len(plain.layers), settings["sliding_window_pattern"])
@@ -148,6 +152,11 @@ class Gemma3(Family):
     def config_from_gguf(self, header: GgufHeader) -> ModelConfig:
         plain, settings = header.config(self.name, GLOBAL_ROPE.base), header.settings
         window = settings.get("attention.sliding_window", 0)
+        if (len(plain.layers), plain.width, window) == (26, 1152, 1024):
+            logger.warning(
+                "This file gives Gemma 3 1B a window of 1024. Using the 512 that it was trained with."
+            )
+            window = 512
         pattern = settings.get("attention.sliding_window_pattern", PATTERN) if window else 1
         is_local = _by_pattern(len(plain.layers), pattern) if isinstance(pattern, int) else list(pattern)
         rope = Rope(settings.get("rope.freq_base_swa", LOCAL_ROPE.base))
@@ -158,13 +167,17 @@ class Gemma3(Family):
         """Multimodal checkpoints have 64 more rows than tokens, and those are random."""
         return VOCAB_SIZE if embedding_rows == VOCAB_SIZE + 64 else embedding_rows
 
+    def with_added_tokens(self, config: ModelConfig, added: Mapping[int, str], rows: int) -> ModelConfig:
+        ends = [token + 1 for token, piece in added.items() if token < rows and piece != "<image_soft_token>"]
+        return replace(config, vocab_size=max([config.vocab_size, *ends]))
+
     def tokenizer_from_folder(self, folder: Path, config: ModelConfig) -> Tokenizer:
         with reading(f"the tokenizer in {folder}"):
-            return _tokenizer(folder_vocabulary(folder, MARKERS, prefers_json=False), folder_template(folder))
+            return _tokenizer(folder_vocabulary(folder, MARKERS, config.vocab_size), folder_template(folder))
 
     def tokenizer_from_gguf(self, metadata: Mapping[str, Any], config: ModelConfig) -> Tokenizer:
         with reading("the GGUF file's tokenizer"):
-            stored = gguf_pieces(metadata)[:VOCAB_SIZE]
+            stored = gguf_pieces(metadata)[: max(VOCAB_SIZE, config.vocab_size)]
             pieces = ((piece, score, _piece_kind(piece, kind)) for piece, score, kind in stored)
             model = bpe_model(pieces, metadata.get("tokenizer.ggml.add_space_prefix", False))
             return _tokenizer(SentencePieceVocabulary(model, MARKERS), gguf_template(metadata))

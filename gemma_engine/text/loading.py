@@ -1,6 +1,7 @@
 """Tokenizers from the places where models keep them."""
 
 import json
+import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from gemma_engine.text.json_vocabulary import LLAMA3_NAMES, JsonVocabulary, json
 from gemma_engine.text.markup import Markup
 from gemma_engine.text.sentencepiece_vocabulary import (
     SentencePieceVocabulary,
+    matches_whole,
     model_from_gguf,
     parse_model,
 )
@@ -29,12 +31,37 @@ def tokenizer_files(folder: Path) -> tuple[Path, Path]:
     return model_file, folder / "tokenizer.json"
 
 
-def folder_vocabulary(folder: Path, markers: Collection[str], prefers_json: bool = True) -> Vocabulary:
+def added_tokens(folder: Path) -> dict[int, str]:
+    """By id, from all three places in which transformers has kept them."""
+    with reading(f"the tokenizer in {folder}"):
+        oldest, older = _read_json(folder / "added_tokens.json"), _folder_settings(folder)
+        newest = _read_json(folder / "tokenizer.json").get("added_tokens", [])
+        return (
+            {token: piece for piece, token in oldest.items()}
+            | {int(token): each["content"] for token, each in older.get("added_tokens_decoder", {}).items()}
+            | {each["id"]: each["content"] for each in newest}
+        )
+
+
+def folder_vocabulary(folder: Path, markers: Collection[str], vocab_size: int | None = None) -> Vocabulary:
+    """With `vocab_size`, tokenizer.model is preferred if it has all those tokens: it takes less memory."""
     model_file, json_file = tokenizer_files(folder)
-    if json_file.is_file() and (prefers_json or not model_file.is_file()):
+    if model_file.is_file() and (vocab_size or not json_file.is_file()):
+        model, added = parse_model(model_file.read_bytes()), added_tokens(folder)
+        lacking = [
+            piece
+            for token, piece in added.items()
+            if token < (vocab_size or math.inf) and not matches_whole(model, token, piece)
+        ]
+        if not lacking:
+            return SentencePieceVocabulary(model, set(markers))
+        if not json_file.is_file():
+            raise ModelError(
+                f"{model_file} lacks the added token {lacking[0]!r}. Copy the model's tokenizer.json there, "
+                "or make one by loading and saving the tokenizer with transformers."
+            )
+    if json_file.is_file():
         return JsonVocabulary(json_file.read_text("utf-8"), markers)
-    if model_file.is_file():
-        return SentencePieceVocabulary(parse_model(model_file.read_bytes()), set(markers))
     raise ModelError(f"{folder} has no tokenizer: copy the model's tokenizer.model or tokenizer.json there")
 
 

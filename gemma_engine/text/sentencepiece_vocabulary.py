@@ -53,6 +53,12 @@ def parse_model(proto: bytes) -> Any:
     return model
 
 
+def matches_whole(model: Any, token: int, piece: str) -> bool:
+    """Whether it has that piece with that id, and never builds it by merges or splits it."""
+    entry = model.pieces[token] if token < len(model.pieces) else None
+    return bool(entry and entry.piece == piece.replace(" ", SPACE) and entry.type != Kind.NORMAL)
+
+
 def model_from_gguf(metadata: Mapping[str, Any]) -> Any:
     unknown = metadata.get("tokenizer.ggml.unknown_token_id", 0)
     pieces = gguf_pieces(metadata)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 
 from gemma_engine.loading.formats.checkpoint import END_PIECES, Checkpoint, stamps, with_bans
@@ -32,6 +33,10 @@ def open_gguf(path: Path) -> Checkpoint:
         tensors=stored.keys(),
     )
     config = family.config_from_gguf(header)
+    pieces, kinds = (metadata.get(f"tokenizer.ggml.{key}", ()) for key in ("tokens", "token_type"))
+    spare = range(config.vocab_size, min(len(pieces), len(kinds)))
+    added = {token: pieces[token] for token in spare if kinds[token] != gguf.TokenType.UNUSED}
+    config = family.with_added_tokens(config, added, header.embedding_rows)
     config = with_bans(config, metadata.get("tokenizer.ggml.suppress_tokens", ()))
     tensors = select_tensors(path, config, stored, "gguf")
     for role in ("query", "key") if family.gguf_pairs_rope_rows else ():

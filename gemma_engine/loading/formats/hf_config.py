@@ -1,6 +1,7 @@
 """The JSON files of a Hugging Face folder, by the conventions of transformers."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,9 +42,9 @@ def read_sampling(folder: Path, config: ModelConfig) -> Sampling:
     return replace(FAMILIES[config.family].sampling, **given)
 
 
-def read_stop_tokens(folder: Path, config: ModelConfig) -> frozenset[int]:
+def read_stop_tokens(folder: Path, config: ModelConfig, added: Mapping[int, str]) -> frozenset[int]:
     family, own = _settings(folder)
-    tokens: set[int | None] = set(family.stop_tokens or _named_ends(folder))
+    tokens: set[int | None] = {*family.stop_tokens, *_named_ends(folder, added)}
     for settings in (own, read_json(folder / "generation_config.json", optional=True)):
         declared = settings.get("eos_token_id")
         tokens |= set(declared) if isinstance(declared, list) else {declared}
@@ -56,6 +57,10 @@ def _settings(folder: Path) -> tuple[Family, HfSettings]:
     if not (family := next((each for each in FAMILIES.values() if model_type in each.hf_model_types), None)):
         raise UnsupportedError(f"the architecture {model_type!r}")
     settings = HfSettings({**family.hf_defaults, **outer, **(outer.get("text_config") or {})})
+    # Releases of transformers differ in which of the two they heed. A head that is stored is used anyway.
+    settings["tie_word_embeddings"] = settings["tie_word_embeddings"] or (
+        "text_config" in outer and {**family.hf_defaults, **outer}["tie_word_embeddings"]
+    )
     if settings.get("quantization_config"):
         raise ModelError(
             f"{folder} holds quantised safetensors, which are not supported. "
@@ -64,10 +69,9 @@ def _settings(folder: Path) -> tuple[Family, HfSettings]:
     return family, settings
 
 
-def _named_ends(folder: Path) -> set[int]:
+def _named_ends(folder: Path, added: Mapping[int, str]) -> set[int]:
     """The tokenizer's own end token, and the ends of a turn that are known by name."""
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     end = settings.get("eos_token")
     pieces = END_PIECES | {end["content"] if isinstance(end, dict) else end}
-    added = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
-    return {token["id"] for token in added if token["content"] in pieces}
+    return {token for token, piece in added.items() if piece in pieces}

@@ -1,6 +1,9 @@
 """Models in Hugging Face folders: config.json beside one or more safetensors files."""
 
 import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from gemma_engine.errors import ModelError
@@ -15,6 +18,8 @@ from gemma_engine.loading.formats.tensors import (
     wrong_contents,
 )
 from gemma_engine.models import FAMILIES
+from gemma_engine.models.common import Family
+from gemma_engine.text.loading import added_tokens
 
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -39,14 +44,19 @@ def open_hf(folder: Path) -> Checkpoint:
     family = FAMILIES[config.family]
     paths = [folder / name for name in weight_files(folder)]
     files = stamps(paths)
-    stored = {name: tensor for path in paths for name, tensor in _read_safetensors(path).items()}
-    if config.tied_head:
-        stored.pop(family.tensor_names["head"].hf, None)
+    stored: dict[str, Tensor] = {}
+    for name, tensor in chain.from_iterable(map(_read_safetensors, paths)):
+        if (other := stored.setdefault(name, tensor)) is not tensor:
+            raise ModelError(f"{folder} holds both {other.name} and {tensor.name}. Save the model again.")
+    added = added_tokens(folder)
+    config = replace(config, tied_head=config.tied_head and _drop_tied_head(stored, family))
+    if embedding := stored.get(family.tensor_names["embedding"].hf):
+        config = family.with_added_tokens(config, added, embedding.shape[0])
     return Checkpoint(
         source=str(folder),
         config=config,
         sampling=read_sampling(folder, config),
-        stop_tokens=read_stop_tokens(folder, config),
+        stop_tokens=read_stop_tokens(folder, config, added),
         load_tokenizer=lambda: family.tokenizer_from_folder(folder, config),
         tensors=select_tensors(folder, config, stored, "hf"),
         gain_offset=family.gain_offset,
@@ -68,7 +78,17 @@ def weight_files(folder: Path) -> list[str]:
     return shards
 
 
-def _read_safetensors(path: Path) -> dict[str, Tensor]:
+def _drop_tied_head(stored: dict[str, Tensor], family: Family) -> bool:
+    """False if the head has weights of its own, which transformers then uses whatever the config says."""
+    embedding, head = (family.tensor_names[role].hf for role in ("embedding", "head"))
+    if head in stored:
+        if not stored.setdefault(embedding, stored[head]).equals(stored[head]):
+            return False
+        del stored[head]
+    return True
+
+
+def _read_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     """The text model's tensors, named without their wrappers.
 
     The safetensors package would map the whole file, and count every page read against our memory.
@@ -80,7 +100,6 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
         require_bytes(path, 8 + header_bytes)
         header = json.loads(file.read(header_bytes))
     header.pop("__metadata__", None)
-    tensors = {}
     for name, entry in header.items():
         parts = name.split(".")
         if _SKIPPED.intersection(parts):
@@ -91,5 +110,4 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
             )
         offset = 8 + header_bytes + entry["data_offsets"][0]
         short_name = ".".join(part for part in parts if part not in _WRAPPERS)
-        tensors[short_name] = file_tensor(name, tuple(entry["shape"]), entry["dtype"], path, offset)
-    return tensors
+        yield short_name, file_tensor(name, tuple(entry["shape"]), entry["dtype"], path, offset)

@@ -1,6 +1,7 @@
 """Models in Orbax folders: flat, as Kaggle has it, or nested, as Google's library saves a fine-tune."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +34,7 @@ _AXES = {
         for kind in ("linear", "router_logits", "per_layer_input_gate", "per_layer_projection")
     },
 }
-_TEXT = ("layer_", "embedder/per_layer_")
+_OTHER_SENSES = re.compile(r"(?i)vision|siglip|audio|encoder|/mm_")
 _LEAVES = ("w", "scale", "input_embedding")
 _TYPES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
@@ -56,12 +57,14 @@ def open_orbax(folder: Path) -> Checkpoint:
 
 
 def _text_tensors(folder: Path) -> Iterator[Tensor]:
-    """Leaves out the vision encoder and the optimizer's state."""
-    for path, array in open_arrays(folder).items():
+    """Leaves out the other senses, and whatever a training run keeps beside its `params`."""
+    arrays = open_arrays(folder)
+    has_params = any(path.startswith("params/") for path in arrays)
+    for path, array in arrays.items():
         name = path.removeprefix("params/").removeprefix("transformer/")
         parent, _, leaf = name.rpartition("/")
         name = parent if leaf in _LEAVES else name
-        if not (name in ("embedder", "final_norm") or name.startswith(_TEXT)):
+        if _OTHER_SENSES.search(name) or (has_params and not path.startswith("params/")):
             continue
         kind = name.rpartition("/")[2]
         if kind in ("kv_einsum", "gating_einsum"):  # two matrices, of which experts have a pair each

@@ -14,6 +14,7 @@ from gemma_engine.kernels.layout import BLOCK_COLUMNS
 from gemma_engine.types import Precision
 
 FLOAT_TYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(bfloat16)}
+_COMPARED_ROWS = 1024
 
 RowReader = Callable[[slice], np.ndarray]  # gives the stored bytes of these rows: uint8 [rows, bytes]
 
@@ -54,6 +55,20 @@ class Tensor:
     def read_vector(self) -> np.ndarray:
         rows = self.decode(self.open()(slice(0, 1)))
         return (rows.dequantise() if isinstance(rows, Blocks) else rows)[0].astype(np.float32)
+
+    def equals(self, other: "Tensor") -> bool:
+        """Of two float matrices. It reads from the end, where a fine-tune's new rows are."""
+        if self is other or self.shape != other.shape:
+            return self is other
+        readers = [(each, each.open()) for each in (self, other)]
+        for start in reversed(range(0, self.shape[0], _COMPARED_ROWS)):
+            rows = slice(start, min(start + _COMPARED_ROWS, self.shape[0]))
+            parts = [
+                read(rows) if self.type == other.type else each.decode(read(rows)) for each, read in readers
+            ]
+            if not np.array_equal(*map(np.asarray, parts)):
+                return False
+        return True
 
     def flattened(self) -> "Tensor":
         """A stack of matrices as one tall one."""

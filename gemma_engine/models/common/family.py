@@ -79,6 +79,10 @@ class Family(ABC):
         """How many of the rows are tokens that may be drawn."""
         return embedding_rows
 
+    def with_added_tokens(self, config: ModelConfig, added: Mapping[int, str], rows: int) -> ModelConfig:
+        """A fine-tune's tokens may lie in rows of the embedding that `vocab_size` took for padding."""
+        return config
+
     def tokenizer_from_folder(self, folder: Path, config: ModelConfig) -> text.Tokenizer:
         """By default, with the chat template that the model's files hold."""
         return text.tokenizer_from_folder(folder, self.markup)

@@ -30,6 +30,7 @@ class GgufHeader:
             or settings.get("final_logit_softcapping"),
             "bidirectional attention": not settings.get("attention.causal", True),
             "RoPE on part of a head": settings.get("rope.dimension_count", head_dim) != head_dim,
+            "RoPE that scales attention": settings.get("rope.scaling.attn_factor", 1) != 1,
         }
         for feature, present in refusals.items():
             if present:
@@ -56,7 +57,10 @@ class GgufHeader:
         scaling = self.settings.get("rope.scaling.type", "linear")
         if scaling not in ("none", "linear"):
             raise UnsupportedError(f"{scaling} RoPE scaling")
-        factor = 1.0 if scaling == "none" else self.settings.get("rope.scaling.factor") or 1.0
+        given = self.settings.get("rope.scaling.factor") or self.settings.get(
+            "rope.scale_linear"
+        )  # its old name
+        factor = 1.0 if scaling == "none" else given or 1.0
         if self.rope_divisors is None:
             return (factor,)
         if len(self.rope_divisors) != head_dim // 2:

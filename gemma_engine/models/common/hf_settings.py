@@ -13,6 +13,7 @@ _REFUSED = {
     "attn_logit_softcapping": "soft-capped logits",
     "final_logit_softcapping": "soft-capped logits",
     "use_bidirectional_attention": "bidirectional attention",
+    "attention_chunk_size": "chunked attention",
     "use_sliding_window": "Qwen's sliding window",
 }
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu"}
@@ -28,6 +29,8 @@ class HfSettings(dict[str, Any]):
         for key, feature in _REFUSED.items():
             if self.get(key):
                 raise UnsupportedError(f"{feature} ({key})")
+        if self.get("is_causal") is False:
+            raise UnsupportedError("bidirectional attention (is_causal)")
         if self[activation_key] not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {self[activation_key]!r}")
         width, heads = self["hidden_size"], self["num_attention_heads"]

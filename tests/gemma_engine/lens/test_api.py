@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gemma_engine.lens.words import single_token_forms, word_tokens
-from gemma_engine.models import FAMILIES
+from gemma_engine.models import FAMILIES, PRESETS
 from tests.fake_engine import FakeEngine, fake_dispatcher
 from tests.serve_app.api.client import serving
 
@@ -128,7 +128,9 @@ async def test_without_a_jacobian_lens_and_switched_off(tiny):
 
 
 def test_words_and_their_forms_in_gemmas_vocabulary(test_models):
-    tokenizer = FAMILIES["gemma3"].tokenizer_from_folder(test_models / "gemma-3-270m-hf", config=None)
+    tokenizer = FAMILIES["gemma3"].tokenizer_from_folder(
+        test_models / "gemma-3-270m-hf", PRESETS["270m"].config
+    )
     forms = [tokenizer.decode([token]) for token in single_token_forms(tokenizer, "Paris", "")]
     assert forms[:3] == [" Paris", "Paris", " paris"]
     assert single_token_forms(tokenizer, "\n", "") == (107,)

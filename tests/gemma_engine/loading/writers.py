@@ -145,7 +145,7 @@ def write_gguf(path, family="gemma3", weights=None, types=None, keys=None, raw=N
     return path
 
 
-def write_orbax(folder, nested=False, **handler_options):
+def write_orbax(folder, nested=False, more=None, **handler_options):
     import orbax.checkpoint as ocp
 
     weights = {name.removesuffix(".weight"): array for name, array in tiny_weights("gemma3").items()}
@@ -155,6 +155,7 @@ def write_orbax(folder, nested=False, **handler_options):
         "final_norm": {"scale": weights["model.norm"]},
         "vision_encoder/embedding": {"kernel": np.ones((3, 3))},
     }
+    modules |= more or {}
     for layer in range(LAYERS):
         q, k, v, out, gate, up, down = (weights[f"model.layers.{layer}.{name}"] for name in MATRICES)
         matrices = {

@@ -217,6 +217,18 @@ def attend(ops, qkv, kv_heads, window, steps, page_tables=None):
     return np.concatenate(outputs)
 
 
+@pytest.mark.parametrize("column", [70, 100], ids=["key", "value"])
+@pytest.mark.parametrize("size", [7e4, -7e4, np.nan])
+@pytest.mark.parametrize("steps", [[600], [131, 132, 599, 600]])
+def test_a_key_or_value_past_float16_spoils_just_the_rows_that_attend_to_it(native, column, size, steps):
+    qkv, rows = normal(600, 4 * 32), np.arange(600)
+    clean = attend(native, qkv, 1, 0, steps)
+    qkv[130, column] = size
+    found, attends = attend(native, qkv, 1, 0, steps), (rows >= 130) & (rows // 20 % 2 == 0)
+    assert np.isnan(found[attends]).all()
+    assert_array_equal(found[~attends], clean[~attends])
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 2), (32, 1)])
 @pytest.mark.parametrize("window", [0, 150])
 def test_attention_gives_the_same_bits_in_any_steps(native, heads, kv_heads, window):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from gemma_engine.loading import fetch
-from gemma_engine.models import FAMILIES
+from gemma_engine.models import FAMILIES, PRESETS
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +13,7 @@ def gemma_proto(test_models):
 
 @pytest.fixture(scope="session")
 def gemma(test_models):
-    return FAMILIES["gemma3"].tokenizer_from_folder(test_models / "gemma-3-270m-hf", config=None)
+    return FAMILIES["gemma3"].tokenizer_from_folder(test_models / "gemma-3-270m-hf", PRESETS["270m"].config)
 
 
 @pytest.fixture(scope="session")
@@ -23,4 +23,4 @@ def smollm_folder():
 
 @pytest.fixture(scope="session")
 def smollm(smollm_folder):
-    return FAMILIES["llama"].tokenizer_from_folder(smollm_folder, config=None)
+    return FAMILIES["llama"].tokenizer_from_folder(smollm_folder, PRESETS["270m"].config)

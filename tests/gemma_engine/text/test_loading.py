@@ -5,7 +5,7 @@ import pytest
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from gemma_engine.errors import ModelError
-from gemma_engine.models import FAMILIES
+from gemma_engine.models import FAMILIES, PRESETS
 from gemma_engine.text import Message
 from tests.goldens import FOLDER
 from tests.tiny_models import write_tiny_model
@@ -16,7 +16,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 
 
 def tokenizer_from_gguf(metadata):
-    return FAMILIES[metadata["general.architecture"]].tokenizer_from_gguf(metadata, config=None)
+    return FAMILIES[metadata["general.architecture"]].tokenizer_from_gguf(metadata, PRESETS["270m"].config)
 
 
 def gguf_keys(architecture="llama", template=None, **keys):
@@ -129,35 +129,41 @@ def test_a_sentencepiece_llama_gguf():
     ],
 )
 def test_folders_with_a_tokenizer_json(tmp_path, name, family, bos, text):
-    tokenizer = FAMILIES[family].tokenizer_from_folder(write_tiny_model(name, tmp_path), config=None)
+    tokenizer = FAMILIES[family].tokenizer_from_folder(
+        write_tiny_model(name, tmp_path), PRESETS["270m"].config
+    )
     assert tokenizer.bos_token == bos
     assert tokenizer.decode(tokenizer.encode_chat([Message("user", "é")])) == text
 
 
 def test_a_template_file_comes_first_and_changes_the_digest(tmp_path):
-    digest = FAMILIES["qwen3"].tokenizer_from_folder(write_tiny_model("qwen3", tmp_path), config=None).digest
-    assert FAMILIES["qwen3"].tokenizer_from_folder(tmp_path, config=None).digest == digest
+    digest = (
+        FAMILIES["qwen3"]
+        .tokenizer_from_folder(write_tiny_model("qwen3", tmp_path), PRESETS["270m"].config)
+        .digest
+    )
+    assert FAMILIES["qwen3"].tokenizer_from_folder(tmp_path, PRESETS["270m"].config).digest == digest
     (tmp_path / "chat_template.jinja").write_text("{{ eos_token }}")
-    changed = FAMILIES["qwen3"].tokenizer_from_folder(tmp_path, config=None)
+    changed = FAMILIES["qwen3"].tokenizer_from_folder(tmp_path, PRESETS["270m"].config)
     assert changed.encode_chat(CHAT) == (2,)
     assert changed.digest != digest
 
 
 def test_unusable_folders(tmp_path):
     with pytest.raises(ModelError, match="has no tokenizer"):
-        FAMILIES["llama"].tokenizer_from_folder(tmp_path, config=None)
+        FAMILIES["llama"].tokenizer_from_folder(tmp_path, PRESETS["270m"].config)
     with pytest.raises(ModelError, match="not Gemma's"):
-        FAMILIES["gemma3"].tokenizer_from_folder(write_tiny_model("qwen3", tmp_path), config=None)
+        FAMILIES["gemma3"].tokenizer_from_folder(write_tiny_model("qwen3", tmp_path), PRESETS["270m"].config)
     (tmp_path / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(ModelError, match="cannot use the tokenizer in"):
-        FAMILIES["qwen3"].tokenizer_from_folder(tmp_path, config=None)
+        FAMILIES["qwen3"].tokenizer_from_folder(tmp_path, PRESETS["270m"].config)
 
 
 @pytest.mark.parametrize("proto", [b"", b"version https://git-lfs"])
 def test_a_foreign_tokenizer_model(proto, tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(proto)
     with pytest.raises(ModelError, match="not a SentencePiece model"):
-        FAMILIES["gemma3"].tokenizer_from_folder(tmp_path, config=None)
+        FAMILIES["gemma3"].tokenizer_from_folder(tmp_path, PRESETS["270m"].config)
 
 
 @pytest.mark.parametrize(
