@@ -63,10 +63,10 @@ class Tensor:
         readers = [(each, each.open()) for each in (self, other)]
         for start in reversed(range(0, self.shape[0], _COMPARED_ROWS)):
             rows = slice(start, min(start + _COMPARED_ROWS, self.shape[0]))
-            parts = [
+            ours, theirs = [
                 read(rows) if self.type == other.type else each.decode(read(rows)) for each, read in readers
             ]
-            if not np.array_equal(*map(np.asarray, parts)):
+            if not np.array_equal(np.asarray(ours), np.asarray(theirs)):
                 return False
         return True
 
