@@ -9,6 +9,7 @@ from jax import Array
 from gemma_engine.cache.layout import CacheLayout, pages_for
 from gemma_engine.execution.hooks import Hooks, HookTables
 from gemma_engine.execution.programs import aligned_zeros, compile_for
+from gemma_engine.kernels.layout import Updates
 from gemma_engine.layers import Architecture
 from gemma_engine.layers.decoder import Decoder, decoder_variables
 from gemma_engine.ops import Batch, Ops
@@ -38,9 +39,11 @@ class ModelRunner:
         ops: Ops,
         layout: CacheLayout,
         options: EngineOptions,
+        updates: Mapping[str, Updates] = {},
     ) -> None:
         self.config, self.embedding = architecture.config, arrays["embedding"]
-        self._variables = decoder_variables(architecture, arrays)
+        self._variables = decoder_variables(architecture, arrays, updates)
+        self._has_adapters = bool(updates)
         # A program is given these to keep, so whoever runs one must put back those that it returns.
         self.pages = tuple(ops.new_pages(group.shape) for group in layout.groups)
         self._longest_table = pages_for(layout.context)
@@ -52,15 +55,17 @@ class ModelRunner:
         buckets = {_Bucket(small, False), _Bucket(small, has_hooks), _Bucket(options.step_tokens, has_hooks)}
         step = Decoder(architecture, ops).apply
         self.programs = {
-            bucket: compile_for(step, *self._arguments(self._batch((), {}, bucket)), donate=3)
+            bucket: compile_for(step, *self._arguments(self._batch((), {}, {}, bucket)), donate=3)
             for bucket in buckets
         }
 
-    def run(self, plan: StepPlan, hooks: Mapping[SequenceId, Hooks] = {}) -> StepOutput:
-        """A failure loses the cache."""
+    def run(
+        self, plan: StepPlan, hooks: Mapping[SequenceId, Hooks] = {}, adapters: Mapping[SequenceId, int] = {}
+    ) -> StepOutput:
+        """`adapters` has the numbers that the updates know them by. A failure loses the cache."""
         rows = sum(len(chunk.tokens) for chunk in plan)
         bucket = min(each for each in self.programs if each.rows >= rows and each.has_hooks >= bool(hooks))
-        batch = self._batch(plan, hooks, bucket)
+        batch = self._batch(plan, hooks, adapters, bucket)
         _, hidden, self.pages, captured = self.programs[bucket](*self._arguments(batch))
         return StepOutput(
             np.asarray(hidden)[: batch.output_rows],
@@ -73,7 +78,13 @@ class ModelRunner:
     def _arguments(self, batch: Batch) -> tuple[object, ...]:
         return self._variables, batch, self._page_tables, self.pages
 
-    def _batch(self, plan: StepPlan, hooks: Mapping[SequenceId, Hooks], bucket: _Bucket) -> Batch:
+    def _batch(
+        self,
+        plan: StepPlan,
+        hooks: Mapping[SequenceId, Hooks],
+        adapters: Mapping[SequenceId, int],
+        bucket: _Bucket,
+    ) -> Batch:
         outputs: list[tuple[int, int, int]] = []
         others: list[tuple[int, int, int]] = []
         for slot, chunk in enumerate(plan):
@@ -85,4 +96,6 @@ class ModelRunner:
         columns = np.zeros((3, bucket.rows), np.int32)
         columns[:, : len(rows)] = rows.T
         hook_tables = self._hook_tables.fill(plan, hooks) if bucket.has_hooks else (None, None)
-        return Batch._make([*columns, np.int32(len(rows)), np.int32(len(outputs)), *hook_tables])
+        by_slot = np.array([*(adapters.get(chunk.sequence, 0) for chunk in plan), 0], np.int32)
+        by_row = by_slot[columns[2]] if self._has_adapters else None
+        return Batch._make([*columns, np.int32(len(rows)), np.int32(len(outputs)), *hook_tables, by_row])

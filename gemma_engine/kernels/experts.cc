@@ -81,7 +81,9 @@ void mix_experts(ConstRows x, RowsOf<const int32_t> chosen, ConstRows shares, co
   const Rows outputs{output_memory.get<float>(size_t(rows) * out.width), rows, out.width};
   const Product down(gated, nullptr, groups.runs, weights.down.precision, input_memory);
   groups.for_tasks(weights.down.panels / experts, [&](Task task, int expert) {
-    store_product(down, weights.down.share(expert, experts), task, outputs);
+    Sums sums;
+    down.multiply(weights.down.share(expert, experts), task, sums);
+    store_sums(sums, task, outputs);
   });
 
   parallel_for(out.count, [&](int row) {

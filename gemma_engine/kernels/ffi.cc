@@ -26,6 +26,7 @@ using Floats = ffi::BufferR1<ffi::F32>;
 using FloatTable = ffi::BufferR2<ffi::F32>;
 using FloatTables = ffi::BufferR3<ffi::F32>;
 using Packed = ffi::BufferR4<ffi::U8>;
+using Panels = ffi::BufferR3<ffi::F16>;
 using Pages = ffi::Buffer<ffi::F16, 6>;
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
@@ -72,14 +73,17 @@ Matrix matrix(Packed stack, int layer) {
   return result;
 }
 
+template <class Buffer>
+Buffer remaining(ffi::RemainingArgs arguments, int which) {
+  auto found = arguments.get<Buffer>(index(which, arguments.size(), "argument"));
+  require(found.has_value(), "the weights have the wrong type or rank");
+  return found.value();
+}
+
 // The parts of one layer's matrix. `places` says which stack holds each, and where; or, empty, that there is
 // one stack of whole matrices. Its stacks begin at `first`.
 std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int layer, int first = 0) {
-  const auto stack = [&](int which) {
-    auto found = stacks.get<Packed>(index(first + which, stacks.size(), "stack"));
-    require(found.has_value(), "the weights are not a packed stack");
-    return found.value();
-  };
+  const auto stack = [&](int which) { return remaining<Packed>(stacks, first + which); };
   if (places.element_count() == 0) return {matrix(stack(0), value(layer))};
   require(size(places, 2) == 2, "the places have the wrong shape");
   const int32_t* place =
@@ -90,6 +94,30 @@ std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int la
     require(parts.back().inputs() == parts[0].inputs(), "the parts differ in their inputs");
   }
   return parts;
+}
+
+// One layer's, from the six arguments that follow the stacks if the matrix has any.
+Updates updates_of(ffi::RemainingArgs arguments, int first, Int layer, Int count, int inputs) {
+  if (size_t(first) == arguments.size()) return {};
+  const Panels down = remaining<Panels>(arguments, first), up = remaining<Panels>(arguments, first + 1);
+  const IntTable slabs = remaining<IntTable>(arguments, first + 2);
+  const Floats scales = remaining<Floats>(arguments, first + 3);
+  const Ints starts = remaining<Ints>(arguments, first + 4), adapters = remaining<Ints>(arguments, first + 5);
+  require(down.element_count() == size_t(size(slabs, 0)) * kSlabRank * inputs &&
+              up.element_count() == size_t(size(up, 0)) * kSlabRank * kPanel &&
+              size(slabs, 1) * sizeof(int32_t) == sizeof(Slab) && size(scales, 0) == size(slabs, 0),
+          "the updates have the wrong shape");
+  const int32_t* span = starts.typed_data() + index(value(layer), size(starts, 0) - 1, "layer");
+  const int64_t end = index(span[1], size(slabs, 0) + 1, "slab"), begin = index(span[0], end + 1, "slab");
+  const Updates updates{per_row(adapters, count),
+                        reinterpret_cast<const Slab*>(slabs.typed_data()) + begin,
+                        int(end - begin),
+                        scales.typed_data() + begin,
+                        down.typed_data() + begin * kSlabRank * inputs,
+                        up.typed_data()};
+  for (const Slab* slab = updates.slabs; slab < updates.slabs + updates.count; ++slab)
+    index(slab->first_up, int64_t{size(up, 0)} - slab->outputs + 1, "panel");
+  return updates;
 }
 
 int outputs_of(const std::vector<Matrix>& parts) {
@@ -134,17 +162,19 @@ void embed_op(Packed table, Ints tokens, Int count, float scale, Out<FloatTable>
   embed(embedding, ids, scale, rows(*out, count, embedding.inputs()));
 }
 
-void linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs stacks,
-               Out<FloatTable> out) {
-  const auto parts = parts_of(stacks, places, layer);
-  linear(rows(x, count, parts[0].inputs()), parts, rows(*out, count, outputs_of(parts)));
+void linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs weights,
+               int32_t stacks, Out<FloatTable> out) {
+  const auto parts = parts_of(weights, places, layer);
+  linear(rows(x, count, parts[0].inputs()), parts, rows(*out, count, outputs_of(parts)),
+         updates_of(weights, stacks, layer, count, parts[0].inputs()));
 }
 
-void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs stacks,
-                     bool gelu, Out<FloatTable> out) {
-  const auto parts = parts_of(stacks, places, layer);
+void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs weights,
+                     int32_t stacks, bool gelu, Out<FloatTable> out) {
+  const auto parts = parts_of(weights, places, layer);
   gated_linear(rows(x, count, parts[0].inputs()), parts, activation(gelu),
-               rows(*out, count, gated_outputs(parts)));
+               rows(*out, count, gated_outputs(parts)),
+               updates_of(weights, stacks, layer, count, parts[0].inputs()));
 }
 
 void gate_op(FloatTable gates, FloatTable ups, Int count, bool gelu, Out<FloatTable> out) {
@@ -333,9 +363,10 @@ auto takes(Binding&& binding = ffi::Ffi::Bind()) {
 
 // clang-format off
 GEMMA_OP(embed, (takes<Packed, Ints, Int>().Attr<float>("scale").Ret<FloatTable>()))
-GEMMA_OP(linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs().Ret<FloatTable>()))
+GEMMA_OP(linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
+    .Attr<int32_t>("stacks").Ret<FloatTable>()))
 GEMMA_OP(gated_linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
-    .Attr<bool>("gelu").Ret<FloatTable>()))
+    .Attr<int32_t>("stacks").Attr<bool>("gelu").Ret<FloatTable>()))
 GEMMA_OP(gate, (takes<FloatTable, FloatTable, Int>().Attr<bool>("gelu").Ret<FloatTable>()))
 GEMMA_OP(route, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("scale").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(mix_experts, (takes<FloatTable, IntTable, FloatTable, IntTables, IntTables, Int, Int>().RemainingArgs()

@@ -59,15 +59,34 @@ struct RowsOf {
 using Rows = RowsOf<float>;
 using ConstRows = RowsOf<const float>;
 
+// A LoRA adapter's update of a matrix is a sum of slabs of this rank, each `up * down`.
+constexpr int kSlabRank = kPanel;
+struct Slab {
+  int32_t adapter;
+  int32_t first_output, outputs;  // the panels that it adds to, with the matrix's parts end to end
+  int32_t first_up;               // its panels in `Updates::up`
+};
+
+// What adapters add to one matrix. Both halves are panels of float16 [k][r].
+struct Updates {
+  const int32_t* adapters;  // [row]
+  const Slab* slabs;
+  int count;
+  const float* scales;   // [slab]
+  const uint16_t* down;  // a panel for each slab
+  const uint16_t* up;
+};
+
 // linear.cc
 
 enum class Activation { kSilu, kGelu };
 
 void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out);
 // The outputs of each part follow those of the one before.
-void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out);
+void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Updates& updates = {});
 // out = activation(gate) * up. The parts are those two, or one matrix whose panels alternate between them.
-void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out);
+void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out,
+                  const Updates& updates = {});
 void gate(ConstRows gates, ConstRows ups, Activation activation, Rows out);
 
 // experts.cc

@@ -6,6 +6,7 @@ from gemma_engine.types import WeightType
 
 PANEL_ROWS = 16  # rows of a matrix that are stored, and multiplied, together
 BLOCK_COLUMNS = 32  # columns that share a quantisation scale
+SLAB_RANK = PANEL_ROWS
 PAGE_TOKENS = 16  # in a page of the cache
 
 # Of what one panel stores together. It is the last axis of a packed stack, and so tells the stack's type.
@@ -43,3 +44,13 @@ class MixedStack(NamedTuple):
     @property
     def stacks(self) -> list[Any]:
         return [stack for part in self.parts for stack in part]
+
+
+class Updates(NamedTuple):
+    """What LoRA adapters add to a stack of matrices, in slabs of `SLAB_RANK`, each `scale * up @ down`."""
+
+    down: Any  # float16 [slabs, inputs, SLAB_RANK]
+    up: Any  # float16 [panels, SLAB_RANK, PANEL_ROWS]
+    slabs: Any  # int32 [slabs, 4]: the adapter, the first panel of outputs, their count, the first in `up`
+    scales: Any  # float32 [slabs]
+    starts: Any  # int32 [layers + 1]: where each layer's slabs begin

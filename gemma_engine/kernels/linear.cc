@@ -54,9 +54,7 @@ void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out) {
   });
 }
 
-void store_product(const Product& product, const Matrix& weights, Task task, Rows out) {
-  Sums sums;
-  product.multiply(weights, task, sums);
+void store_sums(Sums& sums, Task task, Rows out) {
   for (int row = 0; row < task.rows; ++row) {
     float* to = out[task.first_row + row] + task.first_panel * kPanel;
     for (int panel = 0; panel < task.panels; ++panel)
@@ -64,19 +62,30 @@ void store_product(const Product& product, const Matrix& weights, Task task, Row
   }
 }
 
-void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out) {
+void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Updates& updates) {
+  const LowRank low_rank(x, updates);
   std::optional<Product> product;
+  int first_output = 0;
   for (const Matrix& weights : parts) {
     if (!product || product->precision() != weights.precision)
       product.emplace(x, weights.precision, input_memory[0]);
-    for_tasks(weights.panels, x.count, [&](Task task) { store_product(*product, weights, task, out); });
+    for_tasks(weights.panels, x.count, [&](Task task) {
+      Sums sums;
+      product->multiply(weights, task, sums);
+      low_rank.add(task, first_output + task.first_panel, sums);
+      store_sums(sums, task, out);
+    });
+    first_output += weights.panels;
     out.data += weights.outputs();
   }
 }
 
 GatedProduct::GatedProduct(ConstRows x, const int* sources, const Runs& runs,
-                           const std::vector<Matrix>& parts, Activation activation)
-    : parts_(parts), activation_(activation), first_(x, sources, runs, parts[0].precision, input_memory[0]) {
+                           const std::vector<Matrix>& parts, Activation activation, const LowRank* low_rank)
+    : parts_(parts),
+      activation_(activation),
+      low_rank_(low_rank),
+      first_(x, sources, runs, parts[0].precision, input_memory[0]) {
   if (parts.size() == 2) second_.emplace(x, sources, runs, parts[1].precision, input_memory[1]);
 }
 
@@ -85,6 +94,11 @@ void GatedProduct::store(Task task, Rows out, int expert, int experts) const {
   first_.multiply(parts_[0].share(expert, experts), task, first);
   if (second_) second_->multiply(parts_[1].share(expert, experts), task, second);
   const int step = second_ ? 1 : 2;
+  if (low_rank_) {
+    low_rank_->add(task, task.first_panel / step, first, 0, step);
+    low_rank_->add(task, (parts_[0].panels + task.first_panel) / step, second_ ? second : first, step - 1,
+                   step);
+  }
   for (int row = 0; row < task.rows; ++row) {
     for (int panel = 0; panel < task.panels; panel += step) {
       const float* up = second_ ? second.at(panel, row) : first.at(panel + 1, row);
@@ -94,8 +108,10 @@ void GatedProduct::store(Task task, Rows out, int expert, int experts) const {
   }
 }
 
-void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out) {
-  const GatedProduct product(x, nullptr, Runs(x.count), parts, activation);
+void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out,
+                  const Updates& updates) {
+  const LowRank low_rank(x, updates);
+  const GatedProduct product(x, nullptr, Runs(x.count), parts, activation, &low_rank);
   for_tasks(parts[0].panels, x.count, [&](Task task) { product.store(task, out); });
 }
 

@@ -3,17 +3,18 @@
 
 #include <optional>
 
+#include "low_rank.h"
 #include "product.h"
 
 namespace gemma {
 
-void store_product(const Product& product, const Matrix& weights, Task task, Rows out);
+void store_sums(Sums& sums, Task task, Rows out);
 
 // activation(gate) * up. The parts are those two, or one matrix whose panels alternate between them.
 class GatedProduct {
  public:
   GatedProduct(ConstRows x, const int* sources, const Runs& runs, const std::vector<Matrix>& parts,
-               Activation activation);
+               Activation activation, const LowRank* low_rank = nullptr);
 
   // The task counts the panels of one part, within the matrix of that expert among so many.
   void store(Task task, Rows out, int expert = 0, int experts = 1) const;
@@ -21,6 +22,7 @@ class GatedProduct {
  private:
   const std::vector<Matrix>& parts_;
   Activation activation_;
+  const LowRank* low_rank_;
   Product first_;
   std::optional<Product> second_;
 };

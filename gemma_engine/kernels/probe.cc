@@ -68,11 +68,18 @@ class Probe {
     const std::vector<uint8_t> bytes = random_panels(precision, panels, blocks);
     const Matrix weights{bytes.data(), panels, blocks, precision};
     Table x = random_table(rows, weights.inputs()), out = random_table(rows, weights.outputs());
-    linear(x.rows(), {weights}, out.rows());
+    std::vector<uint16_t> halves(3 * kSlabRank * weights.inputs());
+    for (uint16_t& half : halves) half = (random_() & 0x83ff) | 0x2c00;
+    const float scales[] = {1, 0.3f, -2};
+    const Slab slabs[] = {{1, 0, 3, 0}, {1, 2, 4, 1}, {2, 1, 5, 0}};
+    std::vector<int32_t> adapters(rows);
+    for (int32_t& adapter : adapters) adapter = random_() % 3;
+    const Updates updates{adapters.data(), slabs, 3, scales, halves.data(), halves.data()};
+    linear(x.rows(), {weights}, out.rows(), updates);
     keep(out);
     for (Activation activation : {Activation::kSilu, Activation::kGelu}) {
       out = random_table(rows, weights.outputs() / 2);
-      gated_linear(x.rows(), {weights}, activation, out.rows());
+      gated_linear(x.rows(), {weights}, activation, out.rows(), updates);
       keep(out);
     }
     std::vector<int32_t> tokens(rows * best);

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from gemma_engine.ops import Batch, Int, Ops, PagedCache
+from gemma_engine.ops import Batch, Int, LowRank, Ops, PagedCache
 from gemma_engine.types import LayerSpec, ModelConfig
 
 if TYPE_CHECKING:
@@ -37,3 +37,4 @@ class LayerContext:
     rows: Int  # those that the next block must compute
     output_rows: Int  # those whose output of this layer is used
     tokens: TokenInputs | None = None
+    low_ranks: Mapping[str, LowRank] = field(default_factory=dict)  # for the weights that adapters change

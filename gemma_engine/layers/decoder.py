@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gemma_engine.kernels.layout import Updates
 from gemma_engine.layers.architecture import LAYER_TABLE, Architecture
 from gemma_engine.layers.context import LayerContext, TokenInputs
-from gemma_engine.ops import Batch, Ops, PagedCache
+from gemma_engine.ops import Batch, LowRank, Ops, PagedCache
 from gemma_engine.types import LayerSpec, ModelConfig
 
 
@@ -51,22 +52,25 @@ class DecoderLayer(nn.Module):
             tokens = TokenInputs(
                 inputs.embedded, inputs.layer_table, batch.tokens * len(config.layers) + index
             )
+        arrays = architecture.arrays_of(spec).items()
         layer = LayerContext(
             config=config,
             spec=spec,
             ops=ops,
             batch=batch,
             rotations=inputs.rotations[config.distinct_specs.index(spec)],
-            weights={
-                name: self.get_variable("params", array)
-                for name, array in architecture.arrays_of(spec).items()
-            },
+            weights={name: self.get_variable("params", array) for name, array in arrays},
             index=jnp.asarray(architecture.index_in_stack)[index],
             cache=PagedCache(pages[group], inputs.page_tables[group]),
             index_in_cache=len(pages[group]) - 1 if spec.kv == "shared" else in_cache,
             rows=batch.output_rows if spec.kv == "shared" else batch.rows,
             output_rows=jnp.where(index >= config.last_writer, batch.output_rows, batch.rows),
             tokens=tokens,
+            low_ranks={
+                name: LowRank(self.get_variable("adapters", array), batch.adapters)
+                for name, array in arrays
+                if batch.adapters is not None and self.has_variable("adapters", array)
+            },
         )
         x = architecture.layer(layer, x)
         if batch.edits and batch.captures and captured is not None:
@@ -117,7 +121,10 @@ class Decoder(nn.Module):
 def scan_layers(architecture: Architecture, ops: Ops, carry: Carry, inputs: Inputs) -> Carry:
     """Call it in a compact method of a module that is applied to `decoder_variables`."""
     repeats = nn.scan(
-        Repeat, variable_broadcast="params", in_axes=(0, nn.broadcast), check_constancy_invariants=False
+        Repeat,
+        variable_broadcast=["params", "adapters"],
+        in_axes=(0, nn.broadcast),
+        check_constancy_invariants=False,
     )(architecture, ops, name="repeats")
     return repeats(carry, jnp.asarray(run_ends(architecture.config)), inputs)[0]
 
@@ -128,10 +135,15 @@ def layer_parameters(architecture: Architecture, arrays: Mapping[str, Array]) ->
     return {array: arrays[array] for spec in specs for array in architecture.arrays_of(spec).values()}
 
 
-def decoder_variables(architecture: Architecture, arrays: Mapping[str, Array]) -> dict[str, dict]:
-    """A model's flat arrays, as the tree that `Decoder.apply` takes."""
+def decoder_variables(
+    architecture: Architecture, arrays: Mapping[str, Array], updates: Mapping[str, Updates] = {}
+) -> dict[str, dict]:
+    """A model's flat arrays, and its adapters' updates of them, as the tree that `Decoder.apply` takes."""
     own = {name: arrays[name] for name in architecture.outer_weights if name != "head"}
-    return {"params": {**own, "repeats": {"layer": layer_parameters(architecture, arrays)}}}
+    return {
+        "params": {**own, "repeats": {"layer": layer_parameters(architecture, arrays)}},
+        "adapters": {"repeats": {"layer": dict(updates)}},
+    }
 
 
 def run_ends(config: ModelConfig) -> list[list[int]]:

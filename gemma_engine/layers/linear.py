@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def linear(layer: LayerContext, x: Array, name: str) -> Array:
-    return layer.ops.linear(x, layer.weights[name], layer.index, layer.rows)
+    return layer.ops.linear(x, layer.weights[name], layer.index, layer.rows, layer.low_ranks.get(name))
 
 
 def gated_mlp_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
@@ -24,6 +24,8 @@ def gated_mlp_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
 
 
 def gated_mlp(layer: LayerContext, x: Array) -> Array:
-    weights, activation = layer.weights["gate_up"], layer.config.activation
-    gated = layer.ops.gated_linear(x, weights, layer.index, layer.rows, activation=activation)
+    weights, low_rank = layer.weights["gate_up"], layer.low_ranks.get("gate_up")
+    gated = layer.ops.gated_linear(
+        x, weights, layer.index, layer.rows, low_rank, activation=layer.config.activation
+    )
     return linear(layer, gated, "down")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-from gemma_engine.kernels.layout import MixedStack
+from gemma_engine.kernels.layout import MixedStack, Updates
 from gemma_engine.types import Activation, LayerSpec
 
 if TYPE_CHECKING:  # families name these ops, and the router reads families without JAX
@@ -46,6 +46,14 @@ class Batch(NamedTuple):
     output_rows: Array
     edits: Edits | None = None  # both or neither
     captures: Captures | None = None
+    adapters: Array | None = None  # [T]: the number of each row's adapter, or 0
+
+
+class LowRank(NamedTuple):
+    """Adds to each row of a product what the row's adapter has for that matrix."""
+
+    updates: Updates
+    adapters: Array  # [T]
 
 
 class PagedCache(NamedTuple):
@@ -78,10 +86,19 @@ class Ops(Protocol):
 
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array: ...
 
-    def linear(self, x: Array, weights: Matrices, layer: Int, rows: Int) -> Array: ...
+    def linear(
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, low_rank: LowRank | None = None
+    ) -> Array: ...
 
     def gated_linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, *, activation: Activation
+        self,
+        x: Array,
+        weights: Matrices,
+        layer: Int,
+        rows: Int,
+        low_rank: LowRank | None = None,
+        *,
+        activation: Activation,
     ) -> Array:
         """activation(gate) * up, of two parts. In an ordinary stack, their panels alternate."""
 

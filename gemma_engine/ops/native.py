@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from gemma_engine import kernels
 from gemma_engine.kernels.layout import PANEL_ROWS, MixedStack, stored_columns, type_of
-from gemma_engine.ops import Batch, Captures, Edits, Int, Matrices, PagedCache, Routes
+from gemma_engine.ops import Batch, Captures, Edits, Int, LowRank, Matrices, PagedCache, Routes
 from gemma_engine.types import Activation, LayerSpec
 
 RESCORED_PANELS = 256  # docs/performance.md gives what this loses
@@ -64,16 +64,29 @@ class NativeOps:
         kernel = self._kernel("embed", _floats(len(tokens), table.shape[2] * stored_columns(type_of(table))))
         return kernel(table, tokens, rows, scale=np.float32(scale))
 
-    def linear(self, x: Array, weights: Matrices, layer: Int, rows: Int) -> Array:
+    def linear(
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, low_rank: LowRank | None = None
+    ) -> Array:
         outputs, places, stacks = _flatten(weights)
-        return self._kernel("linear", _floats(len(x), outputs))(x, places, layer, rows, *stacks)
+        kernel = self._kernel("linear", _floats(len(x), outputs))
+        return kernel(
+            x, places, layer, rows, *stacks, *jax.tree.leaves(low_rank), stacks=np.int32(len(stacks))
+        )
 
     def gated_linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, *, activation: Activation
+        self,
+        x: Array,
+        weights: Matrices,
+        layer: Int,
+        rows: Int,
+        low_rank: LowRank | None = None,
+        *,
+        activation: Activation,
     ) -> Array:
         outputs, places, stacks = _flatten(weights)
         kernel = self._kernel("gated_linear", _floats(len(x), outputs // 2))
-        return kernel(x, places, layer, rows, *stacks, gelu=activation == "gelu")
+        arguments = x, places, layer, rows, *stacks, *jax.tree.leaves(low_rank)
+        return kernel(*arguments, stacks=np.int32(len(stacks)), gelu=activation == "gelu")
 
     def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Activation) -> Array:
         return self._kernel("gate", _floats(*gates.shape))(gates, ups, rows, gelu=activation == "gelu")

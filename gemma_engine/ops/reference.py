@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gemma_engine.kernels.layout import PAGE_TOKENS, MixedStack
-from gemma_engine.ops import Batch, Captures, Edits, Int, Matrices, PagedCache, Routes
+from gemma_engine.ops import Batch, Captures, Edits, Int, LowRank, Matrices, PagedCache, Routes
 from gemma_engine.ops.unpacking import unpack
 from gemma_engine.types import Activation, LayerSpec
 
@@ -35,6 +35,20 @@ def _by_expert(weights: Matrices, experts: int) -> Matrices:
     return MixedStack(split, jnp.stack([which, index * experts + expert], axis=-1))
 
 
+def _add_low_rank(product: Array, x: Array, low_rank: LowRank, layer: Int) -> Array:
+    (down, up, slabs, scales, starts), panels = low_rank.updates, jnp.arange(product.shape[1] // 16)
+
+    def add_slab(slab: Array, product: Array) -> Array:
+        adapter, first, count, first_up = slabs[slab]
+        update = jnp.einsum(
+            "tk,pkr->tpr", x @ down[slab] * scales[slab], up[first_up + panels - first]
+        ).reshape(product.shape)
+        is_updated = jnp.repeat((first <= panels) & (panels < first + count), 16)
+        return jnp.where((low_rank.adapters == adapter)[:, None] & is_updated, product + update, product)
+
+    return lax.fori_loop(starts[layer], starts[layer + 1], add_slab, product)
+
+
 class ReferenceOps:
     name = "reference"
 
@@ -50,7 +64,11 @@ class ReferenceOps:
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
         return unpack(table[0, tokens // 16])[jnp.arange(len(tokens)), tokens % 16] * scale
 
-    def linear(self, x: Array, weights: Matrices, layer: Int, rows: Int) -> Array:
+    def linear(
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, low_rank: LowRank | None = None
+    ) -> Array:
+        if low_rank:
+            return _add_low_rank(self.linear(x, weights, layer, rows), x, low_rank, layer)
         if isinstance(weights, MixedStack):
             outputs, first = [], 0
             for stacks, (which, index) in zip(weights.parts, weights.places[layer], strict=True):
@@ -62,12 +80,20 @@ class ReferenceOps:
         return by_panel.reshape(-1, len(x)).T
 
     def gated_linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, *, activation: Activation
+        self,
+        x: Array,
+        weights: Matrices,
+        layer: Int,
+        rows: Int,
+        low_rank: LowRank | None = None,
+        *,
+        activation: Activation,
     ) -> Array:
         both = self.linear(x, weights, layer, rows)
         turn = both.shape[1] // 2 if isinstance(weights, MixedStack) else 16
-        gate, up = jnp.unstack(both.reshape(len(x), -1, 2, turn), axis=2)
-        return self.gate(gate, up, rows, activation=activation).reshape(len(x), -1)
+        both = both.reshape(len(x), -1, 2, turn).swapaxes(1, 2).reshape(both.shape)
+        gate, up = jnp.split(_add_low_rank(both, x, low_rank, layer) if low_rank else both, 2, axis=1)
+        return self.gate(gate, up, rows, activation=activation)
 
     def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Activation) -> Array:
         return (jax.nn.gelu(gates, approximate=True) if activation == "gelu" else jax.nn.silu(gates)) * ups

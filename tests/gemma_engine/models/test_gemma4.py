@@ -71,7 +71,7 @@ def test_prompt_rows_stop_at_the_last_layer_that_writes_keys(tiny_model, monkeyp
 
     seen, gated_linear = {}, ReferenceOps.gated_linear
 
-    def counted(ops, x, weights, layer, rows, **options):
+    def counted(ops, x, weights, layer, rows, low_rank, **options):
         jax.debug.callback(lambda rows: seen.update({len(seen): int(rows)}), rows, ordered=True)
         return gated_linear(ops, x, weights, layer, rows, **options)
 
