@@ -37,6 +37,10 @@ spec:
           containers:
             - name: head
               image: gemma-serve
+              env: # the head chooses the files that every worker loads
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: { name: hugging-face, key: token, optional: true }
               resources:
                 limits: { cpu: 4, memory: 8Gi }
     workerGroupSpecs:

@@ -17,10 +17,12 @@ from pydantic import (
     model_validator,
 )
 
+from gemma_engine.loading.hubs import ollama_store
 from gemma_engine.models import PRESETS
 from gemma_engine.types import EngineOptions, Precision
 
 _DEFAULTS = EngineOptions()
+_Text = Annotated[str, Field(min_length=1)]
 
 
 class _Closed(BaseModel):
@@ -57,6 +59,7 @@ class ModelSettings(_Closed):
     decision_head: str | None = None
     introspection: bool = _DEFAULTS.introspection
     lens: str | None = None
+    adapters: dict[_Text, _Text] = {}  # by the name that requests give as their model
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -78,7 +81,7 @@ class ModelSettings(_Closed):
         path = Path(self.model).expanduser()
         if path.is_absolute() or path.exists():
             return path.absolute().name.removesuffix(".gguf")
-        return self.model
+        return self.model.removeprefix(ollama_store.SCHEME)
 
     @property
     def engine_options(self) -> EngineOptions:
@@ -112,7 +115,9 @@ class Settings(Batching):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        name, count = Counter(model.served_name for model in self.models).most_common(1)[0]
+        name, count = Counter(
+            name for model in self.models for name in (model.served_name, *model.adapters)
+        ).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} models are called {name!r}: give each its own `name`")
         if self.listen and self.spread_routers:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.errors import ModelError
-from gemma_engine.loading import Checkpoint, fetch, open_checkpoint
+from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
 from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
 from gemma_engine.models import PRESETS
 from gemma_engine.system.cores import usable_cores
@@ -80,22 +80,28 @@ def pinned(model: ModelSettings, plan: MemoryPlan) -> ModelSettings:
 def with_resources(model: ModelSettings) -> tuple[ModelSettings, dict[str, float]]:
     """What Ray should reserve for a replica. Shared weights count in full: it may be alone on its node."""
     resources: dict[str, float] = {"num_cpus": model.threads or 1}
-    if not (shape := known_shape(model)) or (model.draft_model and not _shape_at_hand(model.draft_model)):
+    companions = filter(None, (model.draft_model, *model.adapters.values()))
+    if not (all(map(_is_at_hand, companions)) and (shape := known_shape(model))):
         return model, resources
     plan = _plan(*shape, UNLIMITED)
     return pinned(model, plan), resources | {"memory": plan.total_bytes}
 
 
+def _is_at_hand(name: str) -> bool:
+    return name.lower() in PRESETS or name.startswith("random:") or Path(name).expanduser().exists()
+
+
 def _shape_at_hand(name: str) -> Checkpoint | None:
     if name.lower() in PRESETS:
         return replace(open_checkpoint(f"random:{name}"), source=name)
-    is_here = name.startswith("random:") or Path(name).expanduser().exists()
-    return open_checkpoint(fetch(name)) if is_here else None
+    return open_checkpoint(fetch(name)) if _is_at_hand(name) else None
 
 
 def _plan(model: ModelSettings, checkpoint: Checkpoint, available: int) -> MemoryPlan:
     draft = (_shape_at_hand(name) or open_checkpoint(fetch(name))) if (name := model.draft_model) else None
-    return plan_memory(checkpoint, model.engine_options, available, draft)
+    return plan_memory(
+        checkpoint, model.engine_options, available, draft, open_adapters(model.adapters, checkpoint).values()
+    )
 
 
 def _left_for_replicas(ram: int) -> int:

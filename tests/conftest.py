@@ -6,6 +6,7 @@ import pytest
 
 from tests.downloads import download_templates
 from tests.k_quants import write_mixed_gguf
+from tests.tiny_adapters import ADAPTERS, write_tiny_adapter
 from tests.tiny_models import write_tiny_model
 
 
@@ -35,6 +36,17 @@ def tiny_model(tmp_path_factory):
     return functools.cache(
         lambda name, **sizes: write_tiny_model(name, tmp_path_factory.mktemp(name), **sizes)
     )
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tiny_model, tmp_path_factory):
+    """`base` names another model than the adapter's own, and `changes` are to its config."""
+
+    def write(name, base=None, **changes):
+        folder = tmp_path_factory.mktemp("adapter") / name
+        return write_tiny_adapter(name, folder, tiny_model(base or ADAPTERS[name][0]), **changes)
+
+    return write
 
 
 @pytest.fixture(scope="session")

@@ -172,6 +172,7 @@ class FakeReplica:
 async def fake_dispatcher(*engines, name="fake", wait_s=0.001, max_batch=64, **settings):
     """A dispatcher, and a ready replica for each engine, with the ids "0", "1", ..."""
     model = {"model": name, "max_batch": max_batch, "replicas": max(1, len(engines))}
+    model["adapters"] = {adapter: adapter for engine in engines for adapter in engine.card.adapters}
     settings = Settings(models=[model], batch_wait_ms=1000 * wait_s, **settings)
     dispatcher = Dispatcher(settings.models[0], settings)
     replicas = [FakeReplica(engine) for engine in engines]

@@ -47,9 +47,13 @@ def random_request(chance, card):
         return fields if chance.random() < share else {}
 
     text = chance.choice(PREFIXES) + "".join(chance.choices("abcdefgh ", k=chance.randint(1, 30)))
+    model = maybe(0.5, {"model": chance.choice(list(card.adapters))})
     if chance.random() < 0.1:
-        return "/v1/decisions", {"input": text, "questions": [{"type": "predicate", "instructions": "So?"}]}
-    body = {
+        return "/v1/decisions", model | {
+            "input": text,
+            "questions": [{"type": "predicate", "instructions": "So?"}],
+        }
+    body = model | {
         "seed": chance.randrange(100),
         "max_tokens": chance.randint(1, 40),
         "n": chance.choice([1, 1, 2, 3]),
@@ -87,12 +91,13 @@ async def answer(api, route, body):
 
 
 @pytest.fixture(scope="module", params=DRAFTERS)
-def engines(request, tiny_model, tmp_path_factory):
+def engines(request, tiny_model, tiny_adapter, tmp_path_factory):
     model, draft, lens = str(tiny_model(request.param)), tiny_model(DRAFTERS[request.param]), None
     if request.param == "gemma-27b-like":
         lens = str(tmp_path_factory.mktemp("lens") / "lens")
         main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
-    common = {"precision": "q8", "lens": lens, "max_context": 320}
+    adapters = {name: tiny_adapter(name, request.param) for name in ("per-layer", "patterns")}
+    common = {"precision": "q8", "lens": lens, "max_context": 320, "adapters": adapters}
     calm = Engine.load(model, **common, prefix_cache=False, speculation=False)
     busy = common | {"cache_bytes": CACHE_BYTES[request.param], "max_batch": 8}
     first = Engine.load(model, **busy, step_tokens=19, prefix_cache_tokens=64)

@@ -10,6 +10,7 @@ from deployments.ray_adapter.pinning import PinnedRouter
 from deployments.ray_adapter.replica_deployment import EngineLoader, Replica, load_engine
 from deployments.ray_adapter.router_deployment import AppFactory, Router
 from deployments.ray_adapter.scaling import replica_count
+from deployments.revisions import with_revisions
 from deployments.settings import ModelSettings, Settings
 from deployments.sizing import share_cores, with_resources
 
@@ -43,6 +44,7 @@ def _placement(settings: Settings) -> dict[str, Any]:
 
 def _bind_model(model: ModelSettings, load: EngineLoader, common: dict[str, Any]) -> Application:
     model, resources = with_resources(model)
+    model = with_revisions(model)
     deployment = serve.deployment(Replica, request_router_config={"request_router_class": PinnedRouter})
     return deployment.options(
         name="model-" + re.sub(r"[^\w.-]", "-", model.served_name),

@@ -32,6 +32,7 @@ MOST_UNTAKEN_TOKENS = 1 << 18  # above the longest context, so that one prompt's
 class Dispatcher:
     def __init__(self, model: ModelSettings, settings: Settings) -> None:
         self.name = model.served_name
+        self.adapters = tuple(model.adapters)
         self.timeout_s = settings.request_timeout_s
         self.batcher = Batcher(BatchLimits(settings.batch_size, settings.batch_wait_ms / 1000))
         self.replicas = ReplicaSet(
@@ -44,17 +45,19 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
 
-    @property
-    def card(self) -> ModelCard:
-        if self.replicas.card is None:
-            raise UnavailableError(f"{self.name} is still loading: try again when GET /health answers 200")
-        return self.replicas.card
+    def card_of(self, adapter: str | None) -> ModelCard:
+        card = self.replicas.card
+        if card is None or (adapter and adapter not in card.adapters):
+            raise UnavailableError(
+                f"{adapter or self.name} is still loading: try again when GET /health answers 200"
+            )
+        return card.of(adapter)
 
     @contextmanager
     def submit(self, requests: Sequence[Request], name: str = "", flex: bool = False) -> Iterator[Ticket]:
         """Queue one HTTP request's sequences. Leaving the block stops those that have not finished."""
         ticket = Ticket(requests, self._loop.time(), name, flex)
-        ticket.tokenizer = self.card.tokenizer.digest
+        ticket.tokenizer = self.card_of(ticket.adapter).tokenizer.digest
         self._admit(ticket)
         late = DeadlineError(f"the request was not finished within the limit of {self.timeout_s:g} s")
         deadline = self._loop.call_later(self.timeout_s, self._fail, ticket, late)

@@ -42,7 +42,7 @@ class Job:
     @cached_property
     def prefixes(self) -> list[int]:
         """A hash of the prompt up to the end of each whole block."""
-        prompt, hashes = self.request.prompt, [0]
+        prompt, hashes = self.request.prompt, [hash(self.request.adapter)]
         for end in range(PREFIX_BLOCK, len(prompt) + 1, PREFIX_BLOCK):
             hashes.append(hash((hashes[-1], prompt[end - PREFIX_BLOCK : end])))
         return hashes[1:]
@@ -66,6 +66,7 @@ class Ticket:
 
     def __init__(self, requests: Sequence[Request], now: float, name: str = "", flex: bool = False) -> None:
         self.jobs = [Job(request, self, index) for index, request in enumerate(requests)]
+        self.adapter = requests[0].adapter
         self.arrived = now
         self.name = name  # for logs
         self.flex = flex  # yields to requests that are not

@@ -13,7 +13,10 @@ class Placement(NamedTuple):
 
 
 def can_run(replica: ReplicaClient, job: Job) -> bool:
-    ticket, card = job.ticket, replica.card
+    ticket = job.ticket
+    if ticket.adapter and ticket.adapter not in replica.card.adapters:  # it is from before a redeploy
+        return False
+    card = replica.card.of(ticket.adapter)
     return card.tokenizer.digest == ticket.tokenizer and ticket.fingerprint in (None, card.fingerprint)
 
 

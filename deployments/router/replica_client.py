@@ -75,7 +75,7 @@ class ReplicaClient:
         self.jobs[request.id] = job
         job.unread = self.unseen_tokens(job)
         job.ticket.running += 1
-        job.ticket.fingerprint = self.card.fingerprint
+        job.ticket.fingerprint = self.card.of(job.ticket.adapter).fingerprint
         for prefix in reversed(job.prefixes):
             self._prefixes[prefix] = None
             self._prefixes.move_to_end(prefix)

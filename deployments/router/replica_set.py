@@ -54,7 +54,7 @@ class ReplicaSet:
             except Exception as error:
                 logger.warning("Replica %s does not answer: %r", replica_id, error)
             else:
-                if self.card is None or self.card.fingerprint != card.fingerprint:
+                if self.card is None or self.card.fingerprints != card.fingerprints:
                     self.card = card
                 del card  # equal replicas share one: a tokenizer takes tens of megabytes
                 await self._serve_until_lost(self._make_client(replica_id, link, self.card))

@@ -1,7 +1,7 @@
 """What a loaded model tells its callers, and which requests it can run. Can be pickled, and needs no JAX."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from gemma_engine.errors import RequestError
 from gemma_engine.lens.card import LensCard
@@ -24,6 +24,19 @@ class ModelCard:
     codes: tuple[str, ...] = ()  # what a question's options are called, in order
     question_context: int | None = None  # where a trained decision head reads less than `context`
     lens: LensCard | None = None  # None where introspection is switched off
+    adapter: str | None = None  # whose card this is
+    adapters: Mapping[str, "ModelCard"] = field(default_factory=dict, hash=False)  # in the base's card
+
+    @property
+    def fingerprints(self) -> dict[str | None, str]:
+        return {card.adapter: card.fingerprint for card in (self, *self.adapters.values())}
+
+    def of(self, adapter: str | None) -> "ModelCard":
+        if adapter is None:
+            return self
+        if adapter not in self.adapters:
+            raise RequestError(f"the model has no adapter {adapter!r}", "model", "model_not_found")
+        return self.adapters[adapter]
 
     def check_prompt(self, prompt: tuple[int, ...], max_tokens: int, param: str = "prompt") -> None:
         """Raise `RequestError` unless this prompt, and a reply of that length, can be run."""

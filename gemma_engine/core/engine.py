@@ -29,6 +29,7 @@ class Engine:
     def __init__(self, model: LoadedModel, options: EngineOptions) -> None:
         self.card = model.card
         self._model = model
+        self._adapter_numbers = {name: number for number, name in enumerate((None, *self.card.adapters))}
         self._drafter: Drafter | None = model.draft or (PromptLookup() if options.speculation else None)
         self._cache = CacheManager(model.layout, options)
         self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000)
@@ -68,7 +69,7 @@ class Engine:
     def add(self, request: Request) -> None:
         if request.id in self._replies:
             raise RequestError(f"request {request.id!r} is already running")
-        self.card.check(request)
+        self.card.of(request.adapter).check(request)
         reply = self._replies[request.id] = self._reply_to(request)
         if request.grammar or request.interventions:
             threads = self._edit_thread if request.interventions else self._grammar_threads
@@ -114,15 +115,17 @@ class Engine:
     def _reply_to(self, request: Request) -> Reply:
         if request.question:
             return DecisionReply(request, self._model.code_head)
+        stop_tokens = self.card.of(request.adapter).stop_tokens
         if request.guidance:
-            return GuidedReply(request, self.card.stop_tokens, self._model.head.sample)
-        return Reply(request, self.card.stop_tokens)
+            return GuidedReply(request, stop_tokens, self._model.head.sample)
+        return Reply(request, stop_tokens)
 
     def _prepare(self, reply: Reply) -> None:
         """What may take seconds, on another thread, so that no step waits for it."""
         request, model = reply.request, self._model
         if request.grammar:
-            reply.constraint = Constraint(model.grammar_vocabulary, request.grammar, request.generated)
+            vocabulary = model.grammar_vocabularies[self.card.of(request.adapter).stop_tokens]
+            reply.constraint = Constraint(vocabulary, request.grammar, request.generated)
         if reply.probe:
             reply.probe.edits = model.editor.edits(request.interventions)
 
@@ -156,7 +159,11 @@ class Engine:
         """Gives the head's input for each wanted output."""
         probed = [(chunk, probe) for chunk in plan if (probe := self._replies[chunk.sequence.request].probe)]
         hooks = {chunk.sequence: probe.hooks(chunk) for chunk, probe in probed}
-        hidden, captured = self._model.runner.run(plan, hooks)
+        adapters = {
+            chunk.sequence: self._adapter_numbers[self._replies[chunk.sequence.request].request.adapter]
+            for chunk in plan
+        }
+        hidden, captured = self._model.runner.run(plan, hooks, adapters)
         self._model.weights.release_rows()
         if len(captured):
             self._model.lens.read(probed, captured)

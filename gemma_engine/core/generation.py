@@ -41,6 +41,7 @@ def generate(
     prompts: list[str],
     *,
     chat: bool = False,
+    adapter: str | None = None,
     thinking: bool | None = None,
     max_tokens: int = 128,
     stop: str | Sequence[str] = (),
@@ -52,9 +53,10 @@ def generate(
     """With `chat`, each prompt is a user's message. Settings that are left out are the model's own."""
     if engine.busy:
         raise RequestError("generate needs an idle engine: it would swallow the events of other requests")
-    tokenizer = engine.card.tokenizer
+    card = engine.card.of(adapter)
+    tokenizer = card.tokenizer
     given: dict = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    sampling = replace(engine.card.sampling, **{k: v for k, v in given.items() if v is not None})
+    sampling = replace(card.sampling, **{k: v for k, v in given.items() if v is not None})
     stops = [stop] if isinstance(stop, str) else stop
     options = ChatOptions(variables={} if thinking is None else {THINKING_SWITCH: thinking})
     encoded = {
@@ -69,7 +71,8 @@ def generate(
     try:
         for id, prompt in encoded.items():
             own_seed = secrets.randbits(63) if seed is None else seed
-            engine.add(Request(id, prompt, max_tokens, sampling, own_seed, flex=True))  # nobody is watching
+            # As flex, because nobody is watching.
+            engine.add(Request(id, prompt, max_tokens, sampling, own_seed, flex=True, adapter=adapter))
         while engine.busy:
             for event in engine.step():
                 result = results[event.request_id]

@@ -16,15 +16,18 @@ from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.core.card import ModelCard
 from gemma_engine.execution.head import Head
 from gemma_engine.execution.runner import ModelRunner
+from gemma_engine.kernels.layout import Updates
 from gemma_engine.layers.decoder import rope_frequencies
 from gemma_engine.lens.editor import Editor
 from gemma_engine.lens.file import describe_lens, open_lens
 from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.reader import LensReader
-from gemma_engine.loading import Checkpoint, Weights, fetch, load_weights, open_checkpoint
+from gemma_engine.loading import Checkpoint, Weights, load_weights, open_adapters
 from gemma_engine.loading.draft import MOST_DRAFTED_SEQUENCES, draft_layout, draft_precision, open_draft
 from gemma_engine.loading.memory_plan import plan_memory
+from gemma_engine.loading.opening import fetch_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
+from gemma_engine.loading.packing.updates import pack_adapters
 from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
@@ -34,7 +37,7 @@ from gemma_engine.sampling.constraint import grammar_vocabulary
 from gemma_engine.speculation.assistant import Assistant
 from gemma_engine.speculation.draft_model import DraftModel
 from gemma_engine.system.cores import physical_cores, usable_cores
-from gemma_engine.system.memory import Reservation
+from gemma_engine.system.memory import Reservation, release_free_memory
 from gemma_engine.types import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -50,16 +53,17 @@ class LoadedModel(NamedTuple):
     code_head: CodeHead
     lens: LensReader
     editor: Editor
-    grammar_vocabulary: llguidance.LLTokenizer
+    grammar_vocabularies: dict[frozenset[int], llguidance.LLTokenizer]  # by stop tokens
     draft: DraftModel | Assistant | None
     reservation: Reservation
 
 
 def load_model(model: str, options: EngineOptions) -> LoadedModel:
     ops, sampler = _start_kernels(options)
-    checkpoint = open_checkpoint(fetch(model))
+    checkpoint = fetch_checkpoint(model, partial(plan_memory, options=options))
     draft = open_draft(options.draft_model, checkpoint)
-    layout = plan_memory(checkpoint, options, draft=draft).layout
+    adapters = open_adapters(options.adapters, checkpoint)
+    layout = plan_memory(checkpoint, options, draft=draft, adapters=adapters.values()).layout
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     reservation = Reservation(layout.size_in_bytes)
     if layout.context < (options.max_context or config.context):
@@ -70,7 +74,14 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     trained = read_trained_head(options.decision_head, config, codes) if options.decision_head else None
     lens_file = open_lens(options.lens, checkpoint) if options.lens else None
     jacobians = Jacobians(lens_file, config.width) if lens_file else None
+    updates, (own_updates, *adapter_digests) = pack_adapters([checkpoint, *adapters.values()])
     packed = load_weights(checkpoint, options.precision, physical_cores()[0].numa_node)
+    # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
+    vocabularies = {
+        stop_tokens: grammar_vocabulary(tokenizer, config.vocab_size, stop_tokens or {0})
+        for stop_tokens in {each.stop_tokens for each in (checkpoint, *adapters.values())}
+    }
+    release_free_memory()
     screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
 
     # All that could give the same request another answer.
@@ -80,14 +91,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         [np.asarray(rope_frequencies(spec)).tobytes() for spec in config.distinct_specs],  # from libm
         trained and (trained.weights.tobytes(), trained.temperature),
         (options.introspection, jacobians and jacobians.digest),
-        (
-            packed.digest,
-            tokenizer.digest,
-            config,
-            layout.context,
-            checkpoint.sampling,
-            sorted(checkpoint.stop_tokens),
-        ),
+        (packed.digest, config, layout.context),
     )
     card = ModelCard(
         tokenizer=tokenizer,
@@ -97,15 +101,27 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         stop_tokens=checkpoint.stop_tokens,
         precision=packed.precision,
         kernels=ops.name,
-        fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+        fingerprint=_fingerprint(identity, checkpoint, own_updates),
         codes=tuple(codes),
         question_context=trained.max_length if trained else None,
         lens=describe_lens(config, lens_file) if options.introspection else None,
     )
+    adapted = {
+        name: replace(
+            card,
+            adapter=name,
+            tokenizer=adapter.tokenizer,
+            sampling=adapter.sampling,
+            stop_tokens=adapter.stop_tokens,
+            fingerprint=_fingerprint(identity, adapter, digest),
+        )
+        for (name, adapter), digest in zip(adapters.items(), adapter_digests, strict=True)
+    }
+    card = replace(card, adapters=adapted)
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
         arrays = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
-        runner = ModelRunner(checkpoint.architecture, arrays, ops, layout, options)
+        runner = ModelRunner(checkpoint.architecture, arrays, ops, layout, options, _on_device(updates))
         head = Head(checkpoint.architecture, arrays, ops, sampler, screened)
         code_head = trained or CodeHead(
             list(codes.values()), head.rows(list(codes.values())), logit_cap=config.logit_cap
@@ -113,11 +129,19 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         lens = LensReader(config, arrays["final_norm"], ops, head, tokenizer, jacobians)
         drafter = _load_draft(draft, checkpoint, runner, ops, sampler, options) if draft else None
     editor = Editor(packed.arrays["final_norm"][0], head, jacobians)
-    # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
-    vocabulary = grammar_vocabulary(tokenizer, config.vocab_size, checkpoint.stop_tokens or {0})
     return LoadedModel(
-        card, layout, packed, ops, runner, head, code_head, lens, editor, vocabulary, drafter, reservation
+        card, layout, packed, ops, runner, head, code_head, lens, editor, vocabularies, drafter, reservation
     )
+
+
+def _fingerprint(shared: object, checkpoint: Checkpoint, updates_digest: str) -> str:
+    own = updates_digest, checkpoint.tokenizer.digest, checkpoint.sampling, sorted(checkpoint.stop_tokens)
+    return hashlib.sha256(repr((shared, own)).encode()).hexdigest()[:16]
+
+
+def _on_device(updates: dict[str, Updates]) -> dict[str, Updates]:
+    """They are copied, so each is let go as soon as it has been."""
+    return {name: jax.device_put(updates.pop(name)) for name in list(updates)}
 
 
 def _load_draft(
@@ -140,7 +164,9 @@ def _load_draft(
         return Assistant(draft.architecture, arrays, ops, head, target_runner, cost)
     layout = draft_layout(draft.config, target.config, options)
     options = replace(options, max_batch=MOST_DRAFTED_SEQUENCES, introspection=False, lens=None)
-    runner = ModelRunner(draft.architecture, arrays, ops, layout, options)
+    runner = ModelRunner(
+        draft.architecture, arrays, ops, layout, options, _on_device(pack_adapters([draft]).updates)
+    )
     vocab_size = min(draft.config.vocab_size, target.config.vocab_size)
     return DraftModel(runner, head, layout, options, vocab_size, cost)
 

@@ -102,7 +102,7 @@ class Reply:
             surcharge = Surcharge(self.probe.next_position, len(request.watch.layers))
             output_from = min(output_from, surcharge.start)
         # An edited sequence's keys and values are not those that its tokens name.
-        scope = None if request.interventions else request.cache_scope
+        scope = None if request.interventions else request.prefix_scope
         return Sequence(id, tokens, output_from, request.priority, scope, surcharge, request.flex)
 
     def _draw(self, drafts: tuple[int, ...] = ()) -> Draw:

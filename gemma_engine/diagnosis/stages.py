@@ -81,6 +81,8 @@ def diagnose(
 ) -> Report:
     """`on_layer` is given the number of layers after each of them."""
     checkpoint = open_checkpoint(fetch(source))
+    if checkpoint.loras:
+        raise ModelError(f"{source} is an adapter. Diagnose its base, or the two merged.")
     config, architecture = checkpoint.config, checkpoint.architecture
     length = min(config.context, max(MOST_LOGITS, _widest_window(config) + PAST_WINDOW))
     model = load_model(source, replace(OPTIONS, precision=options.precision, max_context=length))

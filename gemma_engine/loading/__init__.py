@@ -5,9 +5,17 @@
 """
 
 from gemma_engine.loading.formats.checkpoint import Checkpoint
-from gemma_engine.loading.formats.detect import open_checkpoint
 from gemma_engine.loading.hubs.sources import fetch
+from gemma_engine.loading.opening import open_adapters, open_checkpoint
 from gemma_engine.loading.packing.layout import packed_bytes
 from gemma_engine.loading.packing.weights import Weights, load_weights
 
-__all__ = ["Checkpoint", "Weights", "fetch", "load_weights", "open_checkpoint", "packed_bytes"]
+__all__ = [
+    "Checkpoint",
+    "Weights",
+    "fetch",
+    "load_weights",
+    "open_adapters",
+    "open_checkpoint",
+    "packed_bytes",
+]

@@ -5,8 +5,8 @@ from typing import Literal
 from gemma_engine.cache.layout import CacheLayout, layout_for
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
-from gemma_engine.loading.formats.detect import open_checkpoint
 from gemma_engine.loading.hubs.sources import fetch
+from gemma_engine.loading.opening import open_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.types import EngineOptions, ModelConfig
 

@@ -1,6 +1,7 @@
 """What a model will take in memory, and how large a cache and context fit beside it. Needs no JAX."""
 
 import bisect
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from gemma_engine.cache.layout import CacheLayout, layout_for
@@ -10,12 +11,14 @@ from gemma_engine.loading.draft import draft_layout, draft_precision
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX
 from gemma_engine.loading.packing.layout import packed_bytes
+from gemma_engine.loading.packing.updates import update_bytes
 from gemma_engine.models import FAMILIES
 from gemma_engine.system.memory import GIB, available_memory
 from gemma_engine.types import EngineOptions, ModelConfig
 
 PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and a small tokenizer
 MAPPED_PER_ROW = 1 << 19  # what the system maps, on average, around a row that is read from a file
+GRAMMAR_BYTES_PER_TOKEN = 400  # for each set of stop tokens
 SHORTEST_CONTEXT = 2048  # a context that has to shrink below this is an error instead
 
 
@@ -36,8 +39,10 @@ def plan_memory(
     options: EngineOptions,
     available_bytes: int | None = None,
     draft: Checkpoint | None = None,
+    adapters: Collection[Checkpoint] = (),
 ) -> MemoryPlan:
     config, weights = checkpoint.config, packed_bytes(checkpoint, options.precision)
+    weights += sum(map(update_bytes, (checkpoint, *adapters)))
     if config.target_width:
         raise ModelError(
             f"{checkpoint.source} is an assistant, which can only draft for another model. "
@@ -45,8 +50,10 @@ def plan_memory(
         )
     available = available_memory() if available_bytes is None else available_bytes
     fixed = weights + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
+    other_endings = {adapter.stop_tokens for adapter in adapters} - {checkpoint.stop_tokens}
+    fixed += len(other_endings) * GRAMMAR_BYTES_PER_TOKEN * config.vocab_size
     if draft:
-        fixed += packed_bytes(draft, draft_precision(draft))
+        fixed += packed_bytes(draft, draft_precision(draft)) + update_bytes(draft)
         fixed += draft_layout(draft.config, config, options).size_in_bytes
     # Left to choose, leave a tenth of what remains to everything else on the machine.
     room = options.cache_bytes or int(0.9 * (available - fixed))

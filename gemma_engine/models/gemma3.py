@@ -22,10 +22,11 @@ from gemma_engine.layers import (
     rms_norm,
 )
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames, UnsupportedError
-from gemma_engine.models.common.gemma_tokenizer import gemma_tokenizer
+from gemma_engine.models.common.gemma_tokenizer import gemma_format, gemma_tokenizer
 from gemma_engine.text import ChatOptions, Message, Tokenizer
 from gemma_engine.text.byte_vocabulary import ByteVocabulary
 from gemma_engine.text.chat import take_turns
+from gemma_engine.text.json_vocabulary import JsonVocabulary, unsplit_json_from_gguf
 from gemma_engine.text.loading import folder_template, folder_vocabulary, gguf_template, reading
 from gemma_engine.text.sentencepiece_vocabulary import (
     Kind,
@@ -150,6 +151,8 @@ class Gemma3(Family):
         return _config(plain, settings["query_pre_attn_scalar"], is_local, window, rope)
 
     def config_from_gguf(self, header: GgufHeader) -> ModelConfig:
+        if "rope.local.freq_base" in header.settings or "rope.freq_base" not in header.settings:
+            header = replace(header, settings=_from_ollama(header.settings))
         plain, settings = header.config(self.name, GLOBAL_ROPE.base), header.settings
         window = settings.get("attention.sliding_window", 0)
         if (len(plain.layers), plain.width, window) == (26, 1152, 1024):
@@ -177,10 +180,18 @@ class Gemma3(Family):
 
     def tokenizer_from_gguf(self, metadata: Mapping[str, Any], config: ModelConfig) -> Tokenizer:
         with reading("the GGUF file's tokenizer"):
+            if (
+                metadata.get("tokenizer.ggml.model", "llama") != "llama"
+            ):  # converted without a tokenizer.model
+                return _tokenizer(
+                    JsonVocabulary(unsplit_json_from_gguf(metadata), MARKERS), gguf_template(metadata)
+                )
             stored = gguf_pieces(metadata)[: max(VOCAB_SIZE, config.vocab_size)]
             pieces = ((piece, score, _piece_kind(piece, kind)) for piece, score, kind in stored)
             model = bpe_model(pieces, metadata.get("tokenizer.ggml.add_space_prefix", False))
             return _tokenizer(SentencePieceVocabulary(model, MARKERS), gguf_template(metadata))
+
+    chat_format = staticmethod(gemma_format)
 
     def byte_tokenizer(self, config: ModelConfig) -> Tokenizer:
         return _tokenizer(ByteVocabulary(SPECIAL_TOKENS))
@@ -210,6 +221,19 @@ def _config(
         layers=tuple(local if each else full for each, _ in zip(is_local, plain.layers, strict=True)),
         embedding_scale=plain.width**0.5,
     )
+
+
+def _from_ollama(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Its converter leaves much to its engine, and writes a soft cap that no Gemma 3 has."""
+    is_long = settings["context_length"] >= 131_072 or "vision.block_count" in settings
+    return {
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": settings.get("rope.global.freq_base") or GLOBAL_ROPE.base,
+        "rope.freq_base_swa": settings.get("rope.local.freq_base") or LOCAL_ROPE.base,
+        "rope.scaling.factor": 8.0 if is_long else 1.0,
+        **settings,
+        "final_logit_softcapping": 0,
+    }
 
 
 def _by_pattern(layers: int, pattern: int) -> list[bool]:

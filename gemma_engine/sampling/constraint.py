@@ -48,12 +48,14 @@ def grammar_vocabulary(
                 return tokens
             return [by_byte[byte] for byte in data if byte in by_byte]
 
+    for token in special:
+        spellings[token] = b"<[%d]>" % token
     source = Source(
-        tokens=[
-            b"<[%d]>" % token if token in special else spelling for token, spelling in enumerate(spellings)
-        ],
+        tokens=spellings,
         special_token_ids=sorted(special),
         eos_token_id=min(stop_tokens),
         bos_token_id=None,
     )
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=sorted(stop_tokens))
+    vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=sorted(stop_tokens))
+    spellings.clear()  # it has copied them, yet keeps the source
+    return vocabulary

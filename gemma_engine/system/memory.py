@@ -1,5 +1,6 @@
 """The memory that this process can still take."""
 
+import ctypes
 import fcntl
 import os
 import tempfile
@@ -18,6 +19,12 @@ def available_memory() -> int:
     free, left = psutil.virtual_memory().available, cgroup.memory_left()
     reserved = sum(map(_reserved_in, _folder().glob("*.reserved")))
     return max(0, (free if left is None else min(free, left)) - reserved)
+
+
+def release_free_memory() -> None:
+    """glibc keeps what threads have freed, which after a load is as much as its largest buffers."""
+    with suppress(AttributeError):  # other C libraries lack this
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Reservation:

@@ -34,9 +34,12 @@ class Tokenizer:
         self.special_tokens = frozenset(vocabulary.specials.values())
         self.digest = hashlib.sha256(repr((vocabulary.digest, bos_token, chat_format)).encode()).hexdigest()
         self._vocabulary = vocabulary
-        self._chat_format = chat_format
+        self.chat_format = chat_format
         self._markup = markup
         self._mask = Masker(vocabulary)
+
+    def with_format(self, chat_format: ChatFormat) -> "Tokenizer":
+        return Tokenizer(self._vocabulary, self.bos_token, chat_format, self._markup)
 
     @cached_property
     def thoughts(self) -> ThoughtSyntax | None:
@@ -85,7 +88,7 @@ class Tokenizer:
         reply_so_far: Message | None = None,
     ) -> tuple[int, ...]:
         """Encode a conversation up to where the assistant goes on. No message can forge a special token."""
-        if self._chat_format is None:
+        if self.chat_format is None:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or an instruction-tuned model",
                 "messages",
@@ -96,7 +99,7 @@ class Tokenizer:
         options = ChatOptions(
             self._mask(options.tools, "tools"), self._mask(options.variables, "chat_template_kwargs")
         )
-        text = self._chat_format.render([self._prepared(message) for message in messages], options)
+        text = self.chat_format.render([self._prepared(message) for message in messages], options)
         text += self._start_of_reply(text, options, self._prepared(reply_so_far or Message("assistant", "")))
         if MASK not in text:
             return tuple(self._vocabulary.encode(text))
@@ -147,7 +150,7 @@ class Tokenizer:
 
     def _try_format(self, messages: Sequence[Message], options: ChatOptions) -> str:
         try:
-            return self._chat_format.render(messages, options) if self._chat_format else ""
+            return self.chat_format.render(messages, options) if self.chat_format else ""
         except RequestError:
             return ""
 

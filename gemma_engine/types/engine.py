@@ -1,6 +1,7 @@
 """How an engine is set up, and how loaded it is."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gemma_engine.errors import ModelError
@@ -27,6 +28,7 @@ class EngineOptions:
     introspection: bool = True  # whether requests may watch layers and intervene
     lens: str | None = None  # a file with a Jacobian lens
     token_gap_ms: int = 500  # how long a step should take at most, while streams wait for it
+    adapters: Mapping[str, str] = field(default_factory=dict, hash=False)  # by name, each given as a model is
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -46,6 +48,8 @@ class EngineOptions:
         ):
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
                 raise ModelError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        if not all(isinstance(name, str) and name for name in self.adapters):
+            raise ModelError("Each adapter needs a name.")
         if self.draft_model and not self.speculation:
             raise ModelError(
                 "A draft model is of no use with speculation switched off. Leave out one of the two."

@@ -73,3 +73,9 @@ class Request:
     generated: tuple[int, ...] = ()  # what an earlier attempt produced; the reply goes on after it
     priority: int = 0  # lower runs first; it changes when the tokens come, never which
     flex: bool = False  # ranks below every priority, gives up its pages, and has no pace to keep
+    adapter: str | None = None  # one of `ModelCard.adapters`
+
+    @property
+    def prefix_scope(self) -> bytes:
+        """Requests share cached prefixes only if this is equal."""
+        return repr((self.cache_scope, self.adapter)).encode()

@@ -63,10 +63,11 @@ class Service:
         self._check(response)
         try:
             names = [model["id"] for model in response.body["data"]]
+            bases = [model["id"] for model in response.body["data"] if not model.get("parent")]
         except (KeyError, TypeError):
             raise JobError(f"{self.url}/v1/models gives no list of models: check --url") from None
-        if wanted in names or (wanted is None and len(names) == 1):
-            return wanted or names[0]
+        if wanted in names or (wanted is None and len(bases) == 1):
+            return wanted or bases[0]
         raise JobError(f"{self.url} serves {', '.join(names)}: choose with --model")
 
     async def can_chat(self, model: str, recipe: Recipe) -> bool:

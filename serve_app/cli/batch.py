@@ -24,7 +24,7 @@ from serve_app.batch.output import Outcome, claim
 from serve_app.batch.recipe import Recipe
 from serve_app.batch.service import Service
 from serve_app.cli.console import INTERRUPTED, UsageError, say
-from serve_app.cli.flags import count
+from serve_app.cli.flags import add_adapters, count
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import prepare_model
 
@@ -39,6 +39,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag("-o", "--output", type=Path, required=True, help="JSONL; the same command again continues it")
     flag("--url", help="of a running service (default: start one for this job)")
     flag("--model", metavar="M", help="to start (default: 270m), or to use of those at --url")
+    add_adapters(parser, "to answer with")
     flag("--api-key", metavar="KEY", help="of the service (default: $GEMMA_SERVE_API_KEY)")
     flag("--max-tokens", type=count, metavar="N", help="the longest reply")
     flag("--system", metavar="TEXT", help="a system message for every row")
@@ -78,13 +79,17 @@ def _run(args: argparse.Namespace) -> Counter[Outcome]:
     if not key.isprintable():
         raise UsageError("the API key has a line break or a control character in it: give one key")
     source = Source(args.input, recipe, args.encoding)
+    if len(args.adapters) > (0 if args.url else 1):
+        raise UsageError(
+            "a job takes one --adapter; or, with --url, the name of one that is served as --model"
+        )
     if args.url:
         if not args.url.startswith(("http://", "https://")):
             raise UsageError("--url must start with http:// or https://, as in http://127.0.0.1:8000")
         settings, model = None, asyncio.run(_served_model(Service(args.url, key), args.model))
     else:
-        settings = _own_settings(args.model)
-        model = settings.models[0].served_name
+        settings = _own_settings(args.model, args.adapters)
+        model = next(iter(settings.models[0].adapters), settings.models[0].served_name)
         key = os.environ[KEY_VARIABLE] = secrets.token_hex()  # the service is this job's alone
     with claim(args.output, identify(source, recipe, model), ("max_tokens",) if args.retry else ()) as output:
         tally = output.tally()
@@ -112,8 +117,12 @@ async def _served_model(service: Service, wanted: str | None) -> str:
         return await service.choose_model(wanted)
 
 
-def _own_settings(name: str | None) -> Settings:
+def _own_settings(name: str | None, adapters: dict[str, str]) -> Settings:
     model = ModelSettings.model_validate({"model": name} if name else DEFAULT_MODEL)
+    # The output remembers this name, so that no other pair can continue it.
+    model = model.model_copy(
+        update={"adapters": {f"{model.served_name}+{own}": adapters[own] for own in adapters}}
+    )
     return Settings(models=[prepare_model(model, may_fall_back=not name)[0]])
 
 

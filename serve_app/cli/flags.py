@@ -1,6 +1,8 @@
 """Flags, and types of value, that several commands take. argparse names a type's function in its errors."""
 
 import argparse
+from pathlib import Path
+from typing import Any
 
 from pydantic import ByteSize, TypeAdapter
 
@@ -13,6 +15,29 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=("auto", *PRECISIONS), default="auto")
+
+
+def add_adapters(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument(
+        "--adapter",
+        dest="adapters",
+        action=_AddAdapter,
+        default={},
+        metavar="NAME=PATH",
+        help=f"a LoRA, as a PEFT folder, a Hugging Face id or a GGUF file, {text}",
+    )
+
+
+class _AddAdapter(argparse.Action):
+    def __call__(self, parser: object, args: argparse.Namespace, text: Any, flag: str | None = None) -> None:
+        name, equals, place = text.partition("=")
+        if not equals or Path(text).exists():
+            name, place = Path(text).absolute().name.removesuffix(".gguf"), text
+        if not (name and place):
+            raise argparse.ArgumentError(self, f"{text!r} is not NAME=PATH")
+        if name in args.adapters:
+            raise argparse.ArgumentError(self, f"two are called {name!r}: give each its own NAME")
+        args.adapters = args.adapters | {name: place}
 
 
 def count(text: str) -> int:

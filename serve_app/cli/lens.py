@@ -57,7 +57,7 @@ def run_fit(args: argparse.Namespace) -> None:
     if not 0 <= first <= last:
         raise UsageError(f"--first-layer must be from 0 to {last} for this model, not {first}")
     texts = cut_texts(checkpoint.tokenizer, corpus, args.max_texts)
-    weights = load_weights(checkpoint, "auto", uniform=True)  # the bytes that a progress file names
+    weights = load_weights(checkpoint.merged(), "auto", uniform=True)  # the bytes that a progress file names
     say(f"Fitting layers {first} to {last} on {len(texts)} texts. If it stops, the same command resumes.")
 
     progress_file = output.with_name(output.name + ".partial")

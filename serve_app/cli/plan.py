@@ -17,7 +17,7 @@ from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
 from gemma_engine.types import PRECISIONS
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_model, add_precision, count, size
+from serve_app.cli.flags import add_adapters, add_model, add_precision, count, size
 from serve_app.cli.launch import BUILDER
 
 
@@ -39,6 +39,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--lens", type=os.path.abspath, metavar="FILE", help="leave room for it, and serve it"
     )
     parser.add_argument("--draft-model", metavar="M", help="leave room for it, and draft with it")
+    add_adapters(parser, "to leave room for and serve; may be repeated")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
 
 
@@ -50,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
         max_batch=args.max_batch,
         lens=args.lens,
         draft_model=args.draft_model,
+        adapters=args.adapters,
     )
     plan = _plan(model, args)
     if isinstance(plan, ModelError):
@@ -121,6 +123,8 @@ def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
         "cache_bytes": plan.memory.cache_bytes,
     } | ({"lens": model.lens} if model.lens else {})
     entry |= {"draft_model": _portable(model.draft_model)} if model.draft_model else {}
+    if model.adapters:
+        entry["adapters"] = {name: _portable(place) for name, place in model.adapters.items()}
     return {
         "proxy_location": "HeadOnly",
         "http_options": {"host": "127.0.0.1", "port": 8000},

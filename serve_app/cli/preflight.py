@@ -1,6 +1,7 @@
 """All that can be checked before Ray starts, when a failure is quick and its message is ours."""
 
 import errno
+from functools import partial
 
 from deployments.router.listener import bind
 from deployments.settings import Address, ModelSettings, Settings
@@ -8,7 +9,7 @@ from deployments.sizing import pinned, plan_replica
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.lens.file import open_lens
-from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.loading import fetch, open_adapters, open_checkpoint
 from gemma_engine.loading.draft import open_draft
 from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.memory import available_memory
@@ -47,15 +48,17 @@ def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSetti
     """Fetch and check a model. Gives the settings for its replicas, and whether it can chat."""
     kernels = select_variant() if model.ops == "native" else "reference"
     say(f"Finding {model.served_name} ...")
+    alone = model.model_copy(update={"adapters": {}, "draft_model": None})
+    check = partial(plan_replica, alone, ram=available_memory())
     try:
-        source = fetch(model.model)
+        source = fetch(model.model, check)
     except ModelError as error:
-        if not may_fall_back:
+        if not may_fall_back or model.adapters:
             raise
         say(f"{error}\nServing {FALLBACK_MODEL} instead, under its own name.")
         model = model.model_copy(update={"model": FALLBACK_MODEL, "name": None})
         source = fetch(model.model)
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, check)
     can_chat = _can_chat(checkpoint.tokenizer)
     if model.decision_head:
         read_trained_head(model.decision_head, checkpoint.config, find_codes(checkpoint.tokenizer))
@@ -63,6 +66,8 @@ def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSetti
         open_lens(model.lens, checkpoint)
     if draft := open_draft(model.draft_model, checkpoint):
         model = model.model_copy(update={"draft_model": draft.source})
+    adapters = {name: each.source for name, each in open_adapters(model.adapters, checkpoint).items()}
+    model = model.model_copy(update={"adapters": adapters})
     plan = plan_replica(model, checkpoint, available_memory())
     say(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, "

@@ -17,6 +17,7 @@ from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.types import PRECISIONS
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.console import UsageError, say
+from serve_app.cli.flags import add_adapters
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import check_address, check_keys, prepare_model
 
@@ -39,10 +40,11 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         ModelSettings,
         "model",
         "a size (270m, 1b, 4b, 12b, 27b, gemma-4-e2b, ...), a Hugging Face id, a Kaggle handle, a folder, "
-        "a GGUF file, or random:SIZE (default: 270m at q8)",
+        "a GGUF file, ollama:NAME, or random:SIZE (default: 270m at q8)",
         metavar="M",
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
+    add_adapters(parser, "that requests choose as their model; may be repeated")
     flag(ModelSettings, "precision", "of the weights in memory", choices=("auto", *PRECISIONS))
     flag(Address, "host", "the address to listen on", metavar="HOST")
     flag(Address, "port", "the port to listen on")
@@ -113,6 +115,8 @@ def read_settings(args: argparse.Namespace) -> Settings:
         return Settings.model_validate(given(Settings) | {"models": [model], "listen": given(Address)})
     except ValidationError as error:
         fault = error.errors()[0]
+        if not fault["loc"]:  # two settings disagree
+            raise UsageError(str(fault["ctx"]["error"])) from None
         flag = "--" + str(fault["loc"][-1]).replace("_", "-")
         raise UsageError(f"{flag} cannot be {fault['input']!r}: {fault['msg']}") from None
 

@@ -23,6 +23,11 @@ FOLDER = Path(__file__).parents[2] / "configs"
 GIB = 2**30
 
 
+@pytest.fixture(autouse=True)
+def hubs_are_not_asked(monkeypatch):
+    monkeypatch.setattr("deployments.revisions.pin", lambda name: f"hf://pinned/{name}")
+
+
 def deployments_of(text):
     """Checked against Ray's schema and ours. Ray itself ignores keys that it does not know."""
     config = yaml.safe_load(text)
@@ -50,6 +55,7 @@ def test_each_size_has_a_config_that_fits_the_nodes_it_names(size):
     text = (FOLDER / f"{name.removesuffix('-it')}.yaml").read_text()
     deployments = deployments_of(text)
     assert set(deployments) == {"Router", f"model-{name}"}
+    assert deployments[f"model-{name}"].init_args[0].model == f"hf://pinned/{size}"
     assert (
         deployments[f"model-{name}"].ray_actor_options["memory"] + GIB
         < int(re.search(r"(\d+) GiB", text)[1]) * GIB

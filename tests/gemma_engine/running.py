@@ -24,8 +24,10 @@ def answer(reply):
     return reply.tokens, reply.logprobs, reply.prompt_logprobs, reply.columns, reply.finish_reason
 
 
-def prompt_errors(engine, golden):
-    (reply,) = run(engine, Request("a", tuple(golden["tokens"]), 0, logprobs=0, prompt_logprobs=True))
+def prompt_errors(engine, golden, **fields):
+    (reply,) = run(
+        engine, Request("a", tuple(golden["tokens"]), 0, logprobs=0, prompt_logprobs=True, **fields)
+    )
     assert (reply.tokens, reply.finish_reason) == ([], "length")
     return np.abs(np.array([logprob.value for logprob in reply.prompt_logprobs]) - golden["logprobs"])
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gemma_engine.layers import Architecture
+from gemma_engine.loading.formats.lora import Lora
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import architecture_of
 from gemma_engine.text import Tokenizer
@@ -26,6 +27,17 @@ class Checkpoint:
     tensors: Mapping[str, Mapping[int, Tensor]] = field(default_factory=dict, repr=False)
     gain_offset: float = 0.0  # to be added to the stored norm weights
     files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # `stamps` of the weights' files
+    # By role and layer. They run beside the matrices, since rounding a sum would lose a small update.
+    loras: Mapping[tuple[str, int], Lora] = field(default_factory=dict, repr=False)
+
+    def merged(self) -> "Checkpoint":
+        """With its updates added into its matrices."""
+        tensors = {role: dict(by_layer) for role, by_layer in self.tensors.items()}
+        for (role, layer), lora in self.loras.items():
+            tensors[role][layer] = lora.added_to(tensors[role][layer])
+        return (
+            replace(self, source=f"{self.source} (merged)", tensors=tensors, loras={}) if self.loras else self
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

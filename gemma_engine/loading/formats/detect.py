@@ -6,9 +6,13 @@ from pathlib import Path
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.gguf_adapter import open_gguf_adapter
 from gemma_engine.loading.formats.gguf_file import gguf_models
 from gemma_engine.loading.formats.gguf_model import open_gguf
 from gemma_engine.loading.formats.hf_model import open_hf
+from gemma_engine.loading.formats.ollama_model import is_manifest, open_ollama
+from gemma_engine.loading.formats.peft_adapter import open_peft_adapter
+from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, is_peft
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX, open_random
 from gemma_engine.loading.formats.tensors import unreadable
 from gemma_engine.models import FAMILIES
@@ -17,12 +21,30 @@ from gemma_engine.models.common import UnsupportedError
 _ORBAX_MARKERS = ("_METADATA", "manifest.ocdbt")
 
 
-def open_checkpoint(source: str) -> Checkpoint:
-    """Read and check the headers of what `fetch` gave. No weights are read."""
+def open_model(source: str) -> Checkpoint:
+    """One that has all its files here, which an adapter has not."""
     if source.startswith(RANDOM_PREFIX):
         return open_random(source)
     with explaining_faults(source):
         return _open_path(Path(source).absolute())
+
+
+def open_adapter(source: str, base: Checkpoint) -> Checkpoint:
+    """The base as the adapter changes it."""
+    path = Path(source).absolute()
+    if base.loras:
+        raise ModelError(
+            f"{base.source} has an adapter already. Give its base as --model, and each as --adapter."
+        )
+    with explaining_faults(source):
+        if is_peft(path):
+            return open_peft_adapter(path, base)
+        if not path.is_dir():
+            _check_whole(path)
+            return open_gguf_adapter(path, base)
+        if len(ggufs := gguf_models([child.name for child in path.iterdir()])) == 1:
+            return open_gguf_adapter(path / ggufs[0], base)
+    raise ModelError(f"{path} holds no adapter. Give a folder with {PEFT_CONFIG}, or a LoRA's GGUF file.")
 
 
 @contextmanager
@@ -48,16 +70,17 @@ def explaining_faults(source: Path | str) -> Iterator[None]:
 
 
 def _open_path(path: Path) -> Checkpoint:
+    if is_manifest(path):
+        return open_ollama(path)
     if not path.is_dir():
-        if path.suffix in (".safetensors", ".json") and path.exists():
-            raise ModelError(f"{path} is only part of a model. Give its folder: {path.parent}")
+        _check_whole(path)
         return open_gguf(path)
     names = sorted(child.name for child in path.iterdir())
     ggufs = gguf_models(names)
     if "config.json" in names and (not ggufs or any(name.endswith(".safetensors") for name in names)):
         return open_hf(path)
     if _is_orbax(path):
-        from gemma_engine.loading.formats.orbax_model import open_orbax  # TensorStore is large
+        from gemma_engine.loading.formats.orbax_model import open_orbax  # Orbax imports JAX
 
         return open_orbax(path)
     models = ggufs + [name for name in names if _is_orbax(path / name)]
@@ -69,6 +92,11 @@ def _open_path(path: Path) -> Checkpoint:
         f"{path} holds no model. Give a GGUF file, a folder with config.json and safetensors files, "
         "or an Orbax folder."
     )
+
+
+def _check_whole(file: Path) -> None:
+    if file.suffix in (".safetensors", ".json") and file.exists():
+        raise ModelError(f"{file} is only part of a model. Give its folder: {file.parent}")
 
 
 def _is_orbax(path: Path) -> bool:

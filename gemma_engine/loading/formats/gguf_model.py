@@ -1,4 +1,4 @@
-"""Models in GGUF files, by llama.cpp's conventions."""
+"""Models in GGUF files, by the conventions of llama.cpp and of Ollama."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,23 +7,28 @@ from typing import Any
 import gguf
 import numpy as np
 
+from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import END_PIECES, Checkpoint, stamps, with_bans
 from gemma_engine.loading.formats.gguf_file import read_gguf, split_parts
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family, GgufHeader, UnsupportedError
-from gemma_engine.types import Sampling
+from gemma_engine.types import ModelConfig, Sampling
 
 _ROPE_DIVISORS = "rope_freqs.weight"
+_OTHER_SENSES = ("v.", "mm.", "a.")  # which Ollama keeps in the same file
 
 
 def open_gguf(path: Path) -> Checkpoint:
     paths = [path.with_name(name) for name in split_parts(path.name)]
     files = stamps(paths)
     metadata, stored = read_gguf(paths)
+    if metadata.get("general.type") == "adapter":
+        raise ModelError(f"{path} is an adapter. Give its base as --model, and this as --adapter NAME={path}")
     if not (family := FAMILIES.get(metadata["general.architecture"])):
         raise UnsupportedError(f"the architecture {metadata['general.architecture']!r}")
+    stored = {name: tensor for name, tensor in stored.items() if not name.startswith(_OTHER_SENSES)}
     divisors = stored.pop(_ROPE_DIVISORS, None)
     header = GgufHeader(
         settings={key.removeprefix(f"{family.name}."): value for key, value in metadata.items()},
@@ -38,11 +43,10 @@ def open_gguf(path: Path) -> Checkpoint:
     added = {token: pieces[token] for token in spare if kinds[token] != gguf.TokenType.UNUSED}
     config = family.with_added_tokens(config, added, header.embedding_rows)
     config = with_bans(config, metadata.get("tokenizer.ggml.suppress_tokens", ()))
-    tensors = select_tensors(path, config, stored, "gguf")
-    for role in ("query", "key") if family.gguf_pairs_rope_rows else ():
-        tensors[role] = {
-            i: _pair_halves(each, config.layers[i].head_dim) for i, each in tensors[role].items()
-        }
+    tensors = {
+        role: {layer: in_halves(tensor, config, role, layer) for layer, tensor in by_layer.items()}
+        for role, by_layer in select_tensors(path, config, stored, "gguf").items()
+    }
     return Checkpoint(
         source=str(path),
         config=config,
@@ -54,8 +58,11 @@ def open_gguf(path: Path) -> Checkpoint:
     )
 
 
-def _pair_halves(tensor: Tensor, head_dim: int) -> Tensor:
-    """Undo the converter's shuffle of each head's rows, which makes RoPE's partners neighbours."""
+def in_halves(tensor: Tensor, config: ModelConfig, role: str, layer: int) -> Tensor:
+    """Undo the converter's shuffle of each head's rows, if it made RoPE's partners neighbours."""
+    if role not in ("query", "key") or not FAMILIES[config.family].gguf_pairs_rope_rows:
+        return tensor
+    head_dim = config.layers[layer].head_dim
 
     def read(rows: slice) -> np.ndarray:
         start, stop = rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim
@@ -76,6 +83,7 @@ def _sampling(metadata: dict[str, Any], default: Sampling) -> Sampling:
 
 def _stop_tokens(metadata: dict[str, Any], family: Family, vocab_size: int) -> frozenset[int]:
     tokens = {metadata.get(f"tokenizer.ggml.{end}_token_id", -1) for end in ("eos", "eot", "eom")}
+    tokens.update(map(int, metadata.get("tokenizer.ggml.eos_token_ids", ())))
     pieces = metadata.get("tokenizer.ggml.tokens", ())
     tokens |= family.stop_tokens or {token for token, piece in enumerate(pieces) if piece in END_PIECES}
     return frozenset(token for token in tokens if 0 <= token < vocab_size)

@@ -30,7 +30,7 @@ def read_config(folder: Path) -> ModelConfig:
     return with_bans(family.config_from_hf(settings), generation.get("suppress_tokens") or ())
 
 
-def read_sampling(folder: Path, config: ModelConfig) -> Sampling:
+def read_sampling(folder: Path, default: Sampling) -> Sampling:
     generation = read_json(folder / "generation_config.json", optional=True)
     given = {
         key: generation[key] for key in ("temperature", "top_k", "top_p") if generation.get(key) is not None
@@ -39,12 +39,13 @@ def read_sampling(folder: Path, config: ModelConfig) -> Sampling:
         given["temperature"] = 0.0
     if "top_k" in given:
         given["top_k"] = max(0, int(given["top_k"]))
-    return replace(FAMILIES[config.family].sampling, **given)
+    return replace(default, **given)
 
 
 def read_stop_tokens(folder: Path, config: ModelConfig, added: Mapping[int, str]) -> frozenset[int]:
-    family, own = _settings(folder)
-    tokens: set[int | None] = {*family.stop_tokens, *_named_ends(folder, added)}
+    """An adapter's folder has no config.json."""
+    tokens: set[int | None] = {*FAMILIES[config.family].stop_tokens, *_named_ends(folder, added)}
+    own = _settings(folder)[1] if (folder / "config.json").exists() else {}
     for settings in (own, read_json(folder / "generation_config.json", optional=True)):
         declared = settings.get("eos_token_id")
         tokens |= set(declared) if isinstance(declared, list) else {declared}

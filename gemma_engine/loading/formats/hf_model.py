@@ -20,10 +20,11 @@ from gemma_engine.loading.formats.tensors import (
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family
 from gemma_engine.text.loading import added_tokens
+from gemma_engine.types import ModelConfig
 
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_WRAPPERS = {"model", "language_model"}
+_WRAPPERS = {"model", "language_model", "base_model"}
 _SKIPPED = {
     *(
         "vision_tower",
@@ -40,28 +41,43 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def open_hf(folder: Path) -> Checkpoint:
-    config = read_config(folder)
-    family = FAMILIES[config.family]
-    paths = [folder / name for name in weight_files(folder)]
+    config, paths = read_config(folder), [folder / name for name in weight_files(folder)]
     files = stamps(paths)
-    stored: dict[str, Tensor] = {}
-    for name, tensor in chain.from_iterable(map(_read_safetensors, paths)):
-        if (other := stored.setdefault(name, tensor)) is not tensor:
-            raise ModelError(f"{folder} holds both {other.name} and {tensor.name}. Save the model again.")
-    added = added_tokens(folder)
+    return replace(hf_checkpoint(folder, config, read_safetensors(paths)), files=files)
+
+
+def hf_checkpoint(
+    folder: Path, config: ModelConfig, stored: dict[str, Tensor], tokenizer_folder: Path | None = None
+) -> Checkpoint:
+    family, tokenizer_folder = FAMILIES[config.family], tokenizer_folder or folder
+    added = added_tokens(tokenizer_folder)
     config = replace(config, tied_head=config.tied_head and _drop_tied_head(stored, family))
     if embedding := stored.get(family.tensor_names["embedding"].hf):
         config = family.with_added_tokens(config, added, embedding.shape[0])
     return Checkpoint(
         source=str(folder),
         config=config,
-        sampling=read_sampling(folder, config),
+        sampling=read_sampling(folder, family.sampling),
         stop_tokens=read_stop_tokens(folder, config, added),
-        load_tokenizer=lambda: family.tokenizer_from_folder(folder, config),
+        load_tokenizer=lambda: family.tokenizer_from_folder(tokenizer_folder, config),
         tensors=select_tensors(folder, config, stored, "hf"),
         gain_offset=family.gain_offset,
-        files=files,
     )
+
+
+def read_safetensors(paths: list[Path]) -> dict[str, Tensor]:
+    """The text model's tensors, named without their wrappers."""
+    stored: dict[str, Tensor] = {}
+    for name, tensor in chain.from_iterable(map(_read_file, paths)):
+        if (other := stored.setdefault(name, tensor)) is not tensor:
+            raise ModelError(
+                f"{paths[0].parent} holds both {other.name} and {tensor.name}. Save the model again."
+            )
+    return stored
+
+
+def short_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -88,11 +104,8 @@ def _drop_tied_head(stored: dict[str, Tensor], family: Family) -> bool:
     return True
 
 
-def _read_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """The text model's tensors, named without their wrappers.
-
-    The safetensors package would map the whole file, and count every page read against our memory.
-    """
+def _read_file(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """The safetensors package would map the whole file, and count every page read against our memory."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > _MAX_HEADER_BYTES or not file.peek().startswith(b"{"):
@@ -101,13 +114,11 @@ def _read_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         header = json.loads(file.read(header_bytes))
     header.pop("__metadata__", None)
     for name, entry in header.items():
-        parts = name.split(".")
-        if _SKIPPED.intersection(parts):
+        if _SKIPPED.intersection(name.split(".")):
             continue
         if entry["dtype"] not in FLOAT_TYPES:
             raise ModelError(
                 f"{path}: {name} is stored as {entry['dtype']}. Use BF16, F16 or F32, or a GGUF file."
             )
         offset = 8 + header_bytes + entry["data_offsets"][0]
-        short_name = ".".join(part for part in parts if part not in _WRAPPERS)
-        yield short_name, file_tensor(name, tuple(entry["shape"]), entry["dtype"], path, offset)
+        yield short_name(name), file_tensor(name, tuple(entry["shape"]), entry["dtype"], path, offset)

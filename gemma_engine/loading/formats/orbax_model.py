@@ -7,11 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from tensorstore import TensorStore
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
-from gemma_engine.loading.formats.orbax_store import open_arrays
+from gemma_engine.loading.formats.orbax_store import Leaf, open_leaves
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import FLOAT_TYPES, RowReader, Tensor
 from gemma_engine.models import FAMILIES, PRESETS
@@ -58,7 +57,7 @@ def open_orbax(folder: Path) -> Checkpoint:
 
 def _text_tensors(folder: Path) -> Iterator[Tensor]:
     """Leaves out the other senses, and whatever a training run keeps beside its `params`."""
-    arrays = open_arrays(folder)
+    arrays = open_leaves(folder)
     has_params = any(path.startswith("params/") for path in arrays)
     for path, array in arrays.items():
         name = path.removeprefix("params/").removeprefix("transformer/")
@@ -68,27 +67,31 @@ def _text_tensors(folder: Path) -> Iterator[Tensor]:
             continue
         kind = name.rpartition("/")[2]
         if kind in ("kv_einsum", "gating_einsum"):  # two matrices, of which experts have a pair each
-            halves = (array[half] if kind == "kv_einsum" else array[..., half, :, :] for half in (0, 1))
-            yield from (_tensor(folder, f"{name}[{i}]", kind, half) for i, half in enumerate(halves))
+            axis = 0 if kind == "kv_einsum" else len(array.shape) - 3
+            yield from (_tensor(folder, f"{name}[{i}]", kind, _half(array, axis, i)) for i in (0, 1))
         else:
             yield _tensor(folder, name, kind, array)
 
 
-def _tensor(folder: Path, name: str, kind: str, array: TensorStore) -> Tensor:
-    if array.dtype.numpy_dtype not in _TYPES:
+def _half(pair: Leaf, axis: int, half: int) -> Leaf:
+    if pair.shape[axis] != 2:
+        raise ValueError(f"a pair of matrices has the shape {pair.shape}")
+    shape = pair.shape[:axis] + pair.shape[axis + 1 :]
+    return Leaf(shape, pair.dtype, lambda: np.moveaxis(pair.restore(), axis, 0)[half])
+
+
+def _tensor(folder: Path, name: str, kind: str, array: Leaf) -> Tensor:
+    if array.dtype not in _TYPES:
         raise ModelError(f"{folder}: {name} is stored as {array.dtype.name}. Use an unquantised checkpoint.")
-    groups = _AXES.get((kind, array.ndim)) or tuple((axis,) for axis in range(array.ndim))
+    groups = _AXES.get((kind, len(array.shape))) or tuple((axis,) for axis in range(len(array.shape)))
     shape = tuple(math.prod(array.shape[axis] for axis in group) for group in groups)
 
     def load() -> RowReader:
-        try:
-            whole = array.read().result()  # a tensor is often one compressed chunk, so parts cost as much
-        except ValueError as error:
-            raise ModelError(f"{folder}: {name} is damaged. Download or copy the model again.") from error
+        whole = array.restore()  # a tensor is often one compressed chunk, so parts cost as much
         matrix = whole.transpose([axis for group in groups for axis in group]).reshape(-1, shape[-1])
         return lambda rows: np.ascontiguousarray(matrix[rows]).view(np.uint8)
 
-    return Tensor(name, shape, _TYPES[array.dtype.numpy_dtype], load)
+    return Tensor(name, shape, _TYPES[array.dtype], load)
 
 
 def _config(folder: Path, stored: dict[str, Tensor]) -> ModelConfig:

@@ -1,42 +1,46 @@
-"""The arrays of an Orbax checkpoint, read through TensorStore, its storage layer. Orbax itself needs JAX."""
+"""The arrays of an Orbax checkpoint, each restored alone, so that the whole is never in memory."""
 
+from collections.abc import Callable
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import tensorstore
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
 
-from gemma_engine.loading.formats.hf_config import read_json
-from gemma_engine.loading.formats.tensors import require_bytes
-
-_DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}  # by the name of an array's metadata file
-
-
-def open_arrays(folder: Path) -> dict[str, tensorstore.TensorStore]:
-    """Every array, unread, by its path in the tree. TensorStore reports damage as `ValueError`."""
-    store: dict[str, Any] = {"driver": "file", "path": f"{folder}/"}
-    if (folder / "manifest.ocdbt").exists():
-        files = tensorstore.KvStore.open(store).result()
-        manifest: Any = tensorstore.ocdbt.dump(files).result()
-        _require_data(folder, files, manifest["versions"][-1]["root"]["location"])
-        store = {"driver": "ocdbt", "base": store}
-    keys = tensorstore.KvStore.open(store).result()
-    # Older checkpoints leave out chunks of zeros. In the others, a missing chunk is damage.
-    complete = read_json(folder / "_METADATA", optional=True).get("store_array_data_equal_to_fill_value")
-    arrays = {}
-    for key in keys.list().result():
-        name, _, file = key.decode().rpartition("/")
-        if file in _DRIVERS:
-            spec = {"driver": _DRIVERS[file], "fill_missing_data_reads": not complete}
-            arrays[name.replace(".", "/")] = tensorstore.open(spec, kvstore=keys / f"{name}/", read=True)
-    return {name: opening.result() for name, opening in arrays.items()}
+from gemma_engine.errors import ModelError
 
 
-def _require_data(folder: Path, files: tensorstore.KvStore, location: str) -> None:
-    """Check that the files hold every range that this node of the index points to."""
-    node: Any = tensorstore.ocdbt.dump(files, location).result()
-    for entry in node["entries"]:
-        if "location" in entry:
-            _require_data(folder, files, entry["location"])
-        elif "indirect_value" in entry:
-            _, base, name, offset, size = entry["indirect_value"].split(":")
-            require_bytes(folder / (base + name), int(offset) + int(size))
+class Leaf(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    restore: Callable[[], np.ndarray]
+
+
+def open_leaves(folder: Path) -> dict[str, Leaf]:
+    """Every array, unread, by its path in the tree."""
+    checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+
+    def restore(keys: list[str], metadata: Any) -> np.ndarray:
+        def alone(leaf: Any) -> Any:
+            return reduce(lambda tree, key: {key: tree}, reversed(keys), leaf)
+
+        options = ocp.RestoreArgs(restore_type=np.ndarray)
+        arguments = ocp.args.PyTreeRestore(alone(metadata), alone(options), partial_restore=True)
+        try:
+            (array,) = jax.tree.leaves(checkpointer.restore(folder, args=arguments))
+        except Exception as error:  # Orbax wraps the errors of its store in the base class
+            raise ModelError(
+                f"{folder}: {'/'.join(keys)} is damaged. Download or copy the model again."
+            ) from error
+        return array
+
+    leaves = {}
+    for path, metadata in jax.tree.leaves_with_path(checkpointer.metadata(folder).item_metadata.tree):
+        keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
+        if isinstance(metadata, ocp.metadata.ArrayMetadata):
+            leaves["/".join(keys)] = Leaf(
+                metadata.shape, np.dtype(metadata.dtype), partial(restore, keys, metadata)
+            )
+    return leaves

@@ -1,10 +1,28 @@
-"""`random:SIZE`: the true shapes of a preset with noise for weights, to test speed and capacity."""
+"""Models with no files. `random:SIZE` has a preset's shapes and noise for weights."""
+
+from collections import defaultdict
+from typing import NoReturn
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
-from gemma_engine.models import FAMILIES, PRESETS
+from gemma_engine.loading.formats.tensors import Tensor
+from gemma_engine.models import FAMILIES, PRESETS, architecture_of
+from gemma_engine.types import ModelConfig
 
 RANDOM_PREFIX = "random:"
+
+
+def outline_of(config: ModelConfig) -> Checkpoint:
+    """A model in bf16 whose files are not here yet. It is good only for planning memory."""
+    family, tensors = FAMILIES[config.family], defaultdict[str, dict[int, Tensor]](dict)
+    for weight, layers in architecture_of(config).stacks.values():
+        for role, shape in weight.parts.items():
+            tensors[role] |= dict.fromkeys(layers, Tensor(role, shape, "BF16", _absent))
+    return Checkpoint(family.title, config, family.sampling, family.stop_tokens, _absent, tensors)
+
+
+def _absent() -> NoReturn:
+    raise ModelError("The model has not been downloaded.")
 
 
 def open_random(source: str) -> Checkpoint:

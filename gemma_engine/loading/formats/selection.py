@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Literal
@@ -10,27 +12,27 @@ from typing import Literal
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import BLOCK_COLUMNS
 from gemma_engine.layers.architecture import LAYER_TABLE, TABLES
+from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.lora import Lora
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES, architecture_of
 from gemma_engine.models.common import UnsupportedError
 from gemma_engine.types import ModelConfig
 
+Format = Literal["hf", "gguf", "orbax"]
+
 _PIECE = re.compile(r"(.*)\[(\d+)\]")
 
 
 def select_tensors(
-    source: Path, config: ModelConfig, stored: Mapping[str, Tensor], format: Literal["hf", "gguf", "orbax"]
+    source: Path, config: ModelConfig, stored: Mapping[str, Tensor], format: Format
 ) -> dict[str, dict[int, Tensor]]:
     """By role and then layer.
 
     A tensor left over is a part that the family lacks: running without it would give wrong answers.
     """
     _check_config(config)
-    names, unused = FAMILIES[config.family].tensor_names, set(stored)
-
-    def spellings(role: str, layer: int) -> list[str]:
-        return [each.format(layer) for each in getattr(names[role], format).split("|")]
-
+    spellings, unused = partial(_spellings, config, format), set(stored)
     selected: dict[str, dict[int, Tensor]] = {}
     for weight, layers in architecture_of(config).stacks.values():
         for (role, shape), layer in product(weight.parts.items(), layers):
@@ -45,12 +47,47 @@ def select_tensors(
                 )
             selected.setdefault(role, {})[layer] = tensor
             unused.discard(name)
-    for layer, spec in enumerate(config.layers):
-        if spec.kv == "shared":  # files keep these, though nothing reads them
-            unused -= {name for role in ("key", "value", "key_norm") for name in spellings(role, layer)}
-    if unused:
+    if unused := unused - _never_read(config, format):
         raise UnsupportedError(f"the tensor {min(unused)}")
     return {role: dict(sorted(by_layer.items())) for role, by_layer in selected.items()}
+
+
+def select_loras(
+    source: Path, base: Checkpoint, stored: Mapping[str, Lora], format: Format
+) -> dict[tuple[str, int], Lora]:
+    """By role and layer, from those that are stored by the name of the matrix that they update."""
+    config, architecture = base.config, base.architecture
+    selected, unused = {}, set(stored)
+    for array, (weight, layers) in architecture.stacks.items():
+        if array in architecture.outer_weights or not weight.is_matrix or weight.share_read < 1:
+            continue
+        for (role, shape), layer in product(weight.parts.items(), layers):
+            for spelling in _spellings(config, format, role, layer):
+                piece = _PIECE.fullmatch(spelling)
+                if lora := stored.get(name := piece[1] if piece else spelling):
+                    if piece and lora.up.shape[0] == len(config.layers) * shape[0]:
+                        lora = replace(lora, up=lora.up.piece(int(piece[2]), shape[0]))
+                    lora.check_fit(shape, base.source)
+                    selected[role, layer] = lora
+                    unused.discard(name)
+    if unused := unused - _never_read(config, format):
+        raise ModelError(
+            f"{source} updates {min(unused)}, which is not among the matrices of {base.source} that take an "
+            "adapter. Check that it was trained on this model, or merge the two."
+        )
+    return selected
+
+
+def _spellings(config: ModelConfig, format: Format, role: str, layer: int) -> list[str]:
+    names = FAMILIES[config.family].tensor_names[role]
+    return [each.format(layer) for each in getattr(names, format).split("|")]
+
+
+def _never_read(config: ModelConfig, format: Format) -> set[str]:
+    """What files keep for layers that use another's keys and values."""
+    sharing = [layer for layer, spec in enumerate(config.layers) if spec.kv == "shared"]
+    unread = product(("key", "value", "key_norm"), sharing)
+    return {name for role, layer in unread for name in _spellings(config, format, role, layer)}
 
 
 def _find(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -52,9 +53,13 @@ class Tensor:
             return Blocks(values.view(np.int8), scales, "q8")
         return Blocks(np.concatenate([values & 15, values >> 4], axis=-1).view(np.int8) - 8, scales, "q4")
 
+    def read(self, rows: slice | None = None) -> np.ndarray:
+        """These rows, or all, in float32."""
+        found = self.decode(self.open()(rows or slice(0, math.prod(self.shape[:-1]))))
+        return (found.dequantise() if isinstance(found, Blocks) else found).astype(np.float32)
+
     def read_vector(self) -> np.ndarray:
-        rows = self.decode(self.open()(slice(0, 1)))
-        return (rows.dequantise() if isinstance(rows, Blocks) else rows)[0].astype(np.float32)
+        return self.read()[0]
 
     def equals(self, other: "Tensor") -> bool:
         """Of two float matrices. It reads from the end, where a fine-tune's new rows are."""
@@ -69,6 +74,11 @@ class Tensor:
             if not np.array_equal(np.asarray(ours), np.asarray(theirs)):
                 return False
         return True
+
+    def transposed(self) -> "Tensor":
+        """Of a small matrix, which is then held whole."""
+        whole = cache(self.read)
+        return computed_tensor(self.name, self.shape[::-1], lambda rows: whole().T[rows])
 
     def flattened(self) -> "Tensor":
         """A stack of matrices as one tall one."""
@@ -106,6 +116,15 @@ class Tensor:
             return read_rows
 
         return replace(self, shape=(self.shape[0] * cuts, columns), open=open_narrowed)
+
+
+def computed_tensor(name: str, shape: tuple[int, ...], compute: Callable[[slice], np.ndarray]) -> Tensor:
+    """One whose rows are worked out when they are read."""
+
+    def read(rows: slice) -> np.ndarray:
+        return np.ascontiguousarray(compute(rows), np.float32).view(np.uint8)
+
+    return Tensor(name, shape, "F32", lambda: read)
 
 
 def file_tensor(name: str, shape: tuple[int, ...], type: str, path: Path, offset: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""Where a model comes from: a path, Hugging Face or Kaggle."""
+"""Where a model comes from: a path, Hugging Face, Kaggle or Ollama's store."""

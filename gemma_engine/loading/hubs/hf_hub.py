@@ -1,138 +1,190 @@
 """Downloads from Hugging Face, into its usual cache: only the files that are needed, and only once."""
 
 import logging
-import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers
 
-from gemma_engine.errors import DownloadError, ModelError
-from gemma_engine.loading.formats.detect import explaining_faults, open_checkpoint
+from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.detect import explaining_faults, open_model
 from gemma_engine.loading.formats.gguf_file import gguf_models, split_parts
 from gemma_engine.loading.formats.hf_config import read_config
 from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE, weight_files
+from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS, read_peft_config
+from gemma_engine.loading.formats.random_model import outline_of
+from gemma_engine.loading.hubs.hf_files import (
+    PREFERRED_QUANTS,
+    SMALL_FILES,
+    TOKENIZERS,
+    choose_gguf,
+    has_adapter,
+    has_safetensors,
+)
+from gemma_engine.loading.hubs.remote import Remote, unreachable
 
 logger = logging.getLogger(__name__)
 
 SCHEME = "hf://"
 
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
-_SMALL_FILES = (
-    *_TOKENIZERS,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-)
-_PREFERRED_QUANTS = ("Q8_0", "Q4_0", "BF16", "F16", "Q4_K_M")  # those that load exactly come first
 _TIMEOUT_SECONDS = 15
+_HEADER_BYTES = 24 << 20  # Gemma 4's vocabulary and merges take 15 MiB
 
 
 def has_token() -> bool:
     return huggingface_hub.get_token() is not None
 
 
-def download(repo: str, choice: str | None = None) -> Path:
-    """`choice` picks a GGUF model, by its file or its quantisation. A cached model needs no network."""
-    if path := find_cached(repo, choice):
-        return path
+def download_file(repo: str, name: str) -> Path:
+    with _explaining(repo):
+        try:
+            return Path(huggingface_hub.hf_hub_download(repo, name))
+        except errors.RemoteEntryNotFoundError:
+            raise ModelError(f"{repo} has no file {name}. Check the spelling.") from None
+
+
+@dataclass(frozen=True)
+class HfModel:
+    repo: str
+    revision: str | None = None
+    choice: str | None = None  # picks a GGUF model, by its file or its quantisation
+
+    def cached(self) -> Remote | None:
+        """If the cache has all of what a download would choose. That needs no network."""
+        try:
+            snapshot = huggingface_hub.snapshot_download(
+                self.repo, revision=self.revision, local_files_only=True, ignore_patterns="*"
+            )
+        except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+            return None
+        return self._in_snapshot(Path(snapshot), self.choice or PREFERRED_QUANTS[0])
+
+    def locate(self) -> Remote:
+        try:
+            with _explaining(self.repo):
+                return self.cached() or self._ask()
+        except ModelError as error:
+            if not error.__cause__:  # the hub has answered, and the fault is in the name or the model
+                raise
+            # With no choice made, any quantisation or revision that the cache has is better than none.
+            snapshots = sorted(self._snapshots.glob("*"), key=lambda path: path.stat().st_mtime, reverse=True)
+            for snapshot in () if self.revision else snapshots:
+                if remote := self._in_snapshot(snapshot, self.choice):
+                    logger.warning(
+                        "Cannot ask Hugging Face about %s; using %s from the cache",
+                        self.repo,
+                        remote.get().name,
+                    )
+                    return remote
+            raise
+
+    @property
+    def _snapshots(self) -> Path:
+        return Path(constants.HF_HUB_CACHE, f"models--{self.repo.replace('/', '--')}", "snapshots")
+
+    def _pinned(self, commit: str, file: str = "") -> str:
+        return f"{SCHEME}{self.repo}@{commit}/{file}".removesuffix("/")
+
+    def _in_snapshot(self, snapshot: Path, quant: str | None) -> Remote | None:
+        names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+        if not self.choice and has_safetensors(names):
+            file, is_whole = "", names >= set(weight_files(snapshot)) and not names.isdisjoint(TOKENIZERS)
+        elif not self.choice and has_adapter(names):
+            file, is_whole = "", True
+        else:
+            file = choose_gguf(names, quant) or ""
+            is_whole = names >= set(split_parts(file))
+        return Remote(self._pinned(snapshot.name, file), lambda: snapshot / file) if is_whole else None
+
+    def _ask(self) -> Remote:
+        info = huggingface_hub.model_info(
+            self.repo, revision=self.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+        )
+        sizes, commit = {file.rfilename: file.size or 0 for file in info.siblings or ()}, str(info.sha)
+        snapshot, file = self._snapshots / commit, ""
+        if not self.choice and (has_safetensors(sizes) or has_adapter(sizes)):
+            files = self._folder_files(sizes)
+            outline = partial(_folder_outline, snapshot)
+        elif file := choose_gguf(sizes, self.choice) or "":
+            files = split_parts(file)
+            outline = partial(self._gguf_outline, {name: sizes[name] for name in files})
+            if info.gated:  # which only a file's address tells
+                huggingface_hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUT_SECONDS)
+        elif models := gguf_models(list(sizes)):
+            raise ModelError(
+                f"Name one of the GGUF files of {self.repo}, as {self.repo}/FILE: {', '.join(models)}"
+            )
+        else:
+            lacking = "GGUF files" if self.choice else "safetensors model and no GGUF files"
+            raise ModelError(
+                f"{self.repo} has no {lacking}. Check the name, or choose a repository that has."
+            )
+
+        def get() -> Path:
+            logger.info("Downloading %s %s", self.repo, file)
+            with _explaining(self.repo):
+                first, *_ = map(self._get, files)
+            return first if file else first.parent
+
+        missing = sum(sizes.get(name, 0) for name in files if not (snapshot / name).exists())
+        return Remote(self._pinned(commit, file), get, missing, snapshot, outline)
+
+    def _folder_files(self, sizes: dict[str, int]) -> list[str]:
+        """An unsupported model is refused here. The weights are last, so no part looks like the whole."""
+        is_model = has_safetensors(sizes)
+        folder = self._get("config.json" if is_model else PEFT_CONFIG).parent
+        with explaining_faults(self.repo):
+            (read_config if is_model else read_peft_config)(folder)
+        files = [name for name in (*SMALL_FILES, PEFT_CONFIG, PEFT_WEIGHTS) if name in sizes]
+        if not is_model:
+            return files
+        if SINGLE_FILE in sizes:
+            return [*files, SINGLE_FILE]
+        return files + weight_files(self._get(SHARD_INDEX).parent)
+
+    def _gguf_outline(self, sizes: dict[str, int]) -> Checkpoint | None:
+        """From files that have their headers, and holes for the rest."""
+        headers = build_hf_headers() | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}
+        with tempfile.TemporaryDirectory() as folder, _explaining(self.repo), suppress(ModelError):
+            for name, size in sizes.items():
+                path, session = Path(folder, Path(name).name), huggingface_hub.get_session()
+                with (
+                    session.stream(
+                        "GET", self._url(name), headers=headers, follow_redirects=True
+                    ) as response,
+                    path.open("wb") as file,
+                ):
+                    file.write(next(response.iter_bytes(_HEADER_BYTES), b""))
+                    file.truncate(size)
+            return open_model(str(path))
+        return None
+
+    def _get(self, name: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(self.repo, name, revision=self.revision))
+
+    def _url(self, name: str) -> str:
+        return huggingface_hub.hf_hub_url(self.repo, name, revision=self.revision)
+
+
+def _folder_outline(folder: Path) -> Checkpoint | None:
+    return outline_of(read_config(folder)) if (folder / "config.json").exists() else None
+
+
+@contextmanager
+def _explaining(repo: str) -> Iterator[None]:
     try:
-        return _download(repo, choice)
+        yield
     except ModelError:
         raise
     except Exception as error:  # the client lets through the errors of its HTTP and Xet libraries
-        # With no choice made, any quantisation that the cache has is better than none.
-        snapshot = _snapshot(repo)
-        if not choice and snapshot and (path := _usable(snapshot, _choose_gguf(_files(snapshot), None))):
-            logger.warning("Cannot ask Hugging Face about %s; using %s from the cache", repo, path.name)
-            return path
         raise _explain(repo, error) from error
-
-
-def download_file(repo: str, name: str) -> Path:
-    try:
-        return Path(huggingface_hub.hf_hub_download(repo, name))
-    except errors.RemoteEntryNotFoundError:
-        raise ModelError(f"{repo} has no file {name}. Check the spelling.") from None
-    except Exception as error:
-        raise _explain(repo, error) from error
-
-
-def find_cached(repo: str, choice: str | None = None) -> Path | None:
-    """The model, if the cache has all of what a download would choose."""
-    if not (snapshot := _snapshot(repo)):
-        return None
-    names = _files(snapshot)
-    if not choice and _has_safetensors(names):
-        return _usable(snapshot, ".") if set(_TOKENIZERS) & set(names) else None
-    return _usable(snapshot, _choose_gguf(names, choice or _PREFERRED_QUANTS[0]))
-
-
-def _download(repo: str, choice: str | None) -> Path:
-    info = huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS)
-    names = [file.rfilename for file in info.siblings or ()]
-
-    def get(name: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(repo, name))
-
-    if not choice and _has_safetensors(names):
-        logger.info("Downloading %s", repo)
-        folder = get("config.json").parent
-        with explaining_faults(repo):
-            read_config(folder)  # refuses an unsupported model before its weights are fetched
-        # The weights come last, so that an interrupted download never looks complete.
-        for name in _SMALL_FILES:
-            if name in names:
-                get(name)
-        get(SINGLE_FILE if SINGLE_FILE in names else SHARD_INDEX)
-        for name in weight_files(folder):
-            get(name)
-        return folder
-    if model := _choose_gguf(names, choice):
-        logger.info("Downloading %s from %s", model, repo)
-        first, *_ = (get(name) for name in split_parts(model))
-        return first
-    if models := gguf_models(names):
-        raise ModelError(f"Name one of the GGUF files of {repo}, as {repo}/FILE: {', '.join(models)}")
-    lacking = "GGUF files" if choice else "safetensors model and no GGUF files"
-    raise ModelError(f"{repo} has no {lacking}. Check the name, or choose a repository that has.")
-
-
-def _has_safetensors(names: list[str]) -> bool:
-    return "config.json" in names and (SINGLE_FILE in names or SHARD_INDEX in names)
-
-
-def _choose_gguf(names: list[str], choice: str | None) -> str | None:
-    models = gguf_models(names)
-    if choice and choice.endswith(".gguf"):
-        first = split_parts(choice)[0]
-        return first if first in models else None
-    for quant in [choice] if choice else _PREFERRED_QUANTS:
-        pattern = re.compile(rf"(^|[-._/]){re.escape(quant)}[-.]", re.IGNORECASE)
-        if matches := [model for model in models if pattern.search(model)]:
-            return matches[0] if len(matches) == 1 else None
-    return models[0] if len(models) == 1 and not choice else None
-
-
-def _snapshot(repo: str) -> Path | None:
-    """The cache's folder for the repository, however few of its files that holds."""
-    try:
-        return Path(huggingface_hub.snapshot_download(repo, local_files_only=True, ignore_patterns="*"))
-    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
-        return None
-
-
-def _files(snapshot: Path) -> list[str]:
-    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
-
-
-def _usable(snapshot: Path, name: str | None) -> Path | None:
-    try:
-        return Path(open_checkpoint(str(snapshot / name)).source) if name else None
-    except ModelError:
-        return None
 
 
 def _explain(repo: str, error: Exception) -> ModelError:
@@ -155,8 +207,4 @@ def _explain(repo: str, error: Exception) -> ModelError:
         return ModelError(
             f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give the path of a copy."
         )
-    reason = f"HTTP {status}" if status else str(cause).partition("\n")[0] or type(cause).__name__
-    return DownloadError(
-        f"Cannot download {repo} from Hugging Face ({reason}). "
-        "Check the network and the free disk space, or give the path of a copy."
-    )
+    return unreachable(repo, "Hugging Face", cause, status)

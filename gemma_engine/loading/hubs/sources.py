@@ -6,22 +6,39 @@ from pathlib import Path
 
 from gemma_engine.errors import DownloadError, ModelError
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX, open_random
-from gemma_engine.loading.hubs import hf_hub, kaggle_hub
+from gemma_engine.loading.hubs import hf_hub, kaggle_hub, ollama_store
+from gemma_engine.loading.hubs.remote import Check, Remote
 from gemma_engine.models import FAMILIES, PRESETS
 
 logger = logging.getLogger(__name__)
 
 _NAME = r"\w[\w.-]*"
-_HF_ID = re.compile(rf"(?P<repo>{_NAME}/{_NAME})(?<!\.gguf)(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?")
+_HF_ID = re.compile(
+    rf"(?:{hf_hub.SCHEME})?(?P<repo>{_NAME}/{_NAME})(?<!\.gguf)(?:@(?P<revision>{_NAME}))?"
+    r"(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?"
+)
 _KAGGLE_HANDLE = re.compile(rf"{_NAME}/{_NAME}/(?i:flax|jax|transformers|gguf)/{_NAME}(/\d+)?")
 
 
-def fetch(model: str) -> str:
+def fetch(model: str, check: Check | None = None) -> str:
     """Give the absolute path of a model, downloading it first if need be. `random:SIZE` stays as it is."""
+    found = _locate(model)
+    return str(found.download(check)) if isinstance(found, Remote) else found
+
+
+def pin(model: str) -> str:
+    """For a model on a hub, a name that gives every machine the files that this one would get now."""
+    is_on_hub = model.lower() in PRESETS or any(each.fullmatch(model) for each in (_HF_ID, _KAGGLE_HANDLE))
+    return found.name if is_on_hub and isinstance(found := _locate(model), Remote) else model
+
+
+def _locate(model: str) -> Remote | str:
     if model.startswith(RANDOM_PREFIX):
         return open_random(model).source
+    if model.startswith(ollama_store.SCHEME):
+        return str(ollama_store.find_manifest(model.removeprefix(ollama_store.SCHEME)))
     if model.lower() in PRESETS:
-        return str(_fetch_preset(model.lower()))
+        return _locate_preset(model.lower())
     try:
         path = Path(model).expanduser()
         if model and path.exists():
@@ -32,35 +49,36 @@ def fetch(model: str) -> str:
             f"Cannot look for {model!r}: {error}. Check the path and its permissions."
         ) from error
 
-    hf_id = _HF_ID.fullmatch(model.removeprefix(hf_hub.SCHEME))
+    hf_id = _HF_ID.fullmatch(model)
     if in_local_folder:  # a mistyped path, whose name is not for a hub to see
         hint = f" For the Hugging Face model of that name, write {hf_hub.SCHEME}{model}" if hf_id else ""
         raise ModelError(f"{path.absolute()} does not exist. Check the path.{hint}")
     if hf_id:
-        return str(hf_hub.download(hf_id["repo"], hf_id["file"] or hf_id["quant"]))
+        return hf_hub.HfModel(hf_id["repo"], hf_id["revision"], hf_id["file"] or hf_id["quant"]).locate()
     if _KAGGLE_HANDLE.fullmatch(model):
-        return str(kaggle_hub.download(model))
+        return kaggle_hub.KaggleModel(model).locate()
     raise ModelError(
         f"There is no file or folder {model!r}. Give a path, a size ({', '.join(PRESETS)}), "
-        "a Hugging Face id (owner/name) or a Kaggle handle (owner/model/framework/variation)."
+        "a Hugging Face id (owner/name), a Kaggle handle (owner/model/framework/variation) or ollama:NAME."
     )
 
 
-def _fetch_preset(short_name: str) -> Path:
+def _locate_preset(short_name: str) -> Remote:
     """Its maker's own files where the user's accounts allow, else a conversion that needs none."""
     preset = PRESETS[short_name]
-    repo, handle, title = preset.hf_repo, preset.kaggle_handle, FAMILIES[preset.config.family].title
-    if path := hf_hub.find_cached(repo) or kaggle_hub.find_cached(handle):
-        return path
+    repo, title = preset.hf_repo, FAMILIES[preset.config.family].title
+    original, on_kaggle = hf_hub.HfModel(repo), kaggle_hub.KaggleModel(preset.kaggle_handle, preset.config)
+    if remote := original.cached() or on_kaggle.cached():
+        return remote
     failures = []
-    for name, available, download in (
-        (repo, lambda: not preset.is_gated or hf_hub.has_token(), hf_hub.download),
-        (handle, kaggle_hub.has_credentials, kaggle_hub.download),
-        (preset.gguf_repo, lambda: True, hf_hub.download),
+    for available, locate in (
+        (lambda: not preset.is_gated or hf_hub.has_token(), original.locate),
+        (kaggle_hub.has_credentials, on_kaggle.locate),
+        (lambda: True, hf_hub.HfModel(preset.gguf_repo).locate),
     ):
         try:
             if available():
-                path = download(name)
+                remote = locate()
                 break
         except ModelError as error:
             failures.append(error)
@@ -75,5 +93,5 @@ def _fetch_preset(short_name: str) -> Path:
             "What was tried:\n  " + "\n  ".join(map(str, failures))
         )
     if failures:
-        logger.warning("Using %s. %s", name, " ".join(map(str, failures)))
-    return path
+        logger.warning("Using %s. %s", remote.name, " ".join(map(str, failures)))
+    return remote

@@ -22,6 +22,7 @@ from gemma_engine.loading.packing.layout import LAYOUT_VERSION, Arrays, part_pan
 from gemma_engine.loading.packing.panels import chunks, is_finite, pack_blocks, pack_rows, pack_screen
 from gemma_engine.loading.packing.random_weights import fill_random
 from gemma_engine.loading.packing.weight_cache import load_cached
+from gemma_engine.system.memory import release_free_memory
 from gemma_engine.types import PRECISIONS, Precision, WeightType
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ def load_weights(
     def fill(buffer: np.ndarray) -> None:
         logger.info("Packing %s at %s (%.2f GiB)", checkpoint.source, layout.precision, layout.size / 2**30)
         _fill(checkpoint, layout.arrays(buffer))
+        release_free_memory()
 
     cached = None
     if checkpoint.tensors:
@@ -109,7 +111,7 @@ def _fill(checkpoint: Checkpoint, arrays: Arrays) -> None:
         fill_random(checkpoint.architecture, arrays)
     if "screen" in arrays:
         _fill_screen(checkpoint, arrays[checkpoint.architecture.head][0], arrays["screen"][0])
-    _check_unchanged(checkpoint)
+    check_unchanged(checkpoint)
 
 
 def _fill_from_tensors(checkpoint: Checkpoint, arrays: Arrays) -> None:
@@ -143,7 +145,7 @@ def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -
 
 def _finite_vector(tensor: Tensor) -> np.ndarray:
     if not np.isfinite(vector := tensor.read_vector()).all():
-        raise _not_finite(tensor)
+        raise not_finite(tensor)
     return vector
 
 
@@ -160,7 +162,7 @@ def _packer(tensor: Tensor, row_count: int, releases: bool = False) -> Callable[
         else:
             pack_blocks(stored, panels)
         if not is_finite(panels):
-            raise _not_finite(tensor)
+            raise not_finite(tensor)
         if releases:
             release(panels)
 
@@ -172,14 +174,14 @@ def _in_threads(function: Callable[..., None], calls: Iterable[tuple]) -> None:
         list(pool.map(lambda arguments: function(*arguments), calls))
 
 
-def _check_unchanged(checkpoint: Checkpoint) -> None:
+def check_unchanged(checkpoint: Checkpoint) -> None:
     with contextlib.suppress(OSError):
         if stamps(checkpoint.files) == checkpoint.files:
             return
     raise ModelError(f"{checkpoint.source} changed while it was being read. Start again once it is complete.")
 
 
-def _not_finite(tensor: Tensor) -> ModelError:
+def not_finite(tensor: Tensor) -> ModelError:
     return ModelError(
         f"{tensor.name} holds weights that are NaN or out of range. Download or convert the model again."
     )

@@ -13,6 +13,7 @@ from gemma_engine.layers import LayerContext, Weight
 from gemma_engine.models.common.gguf_header import GgufHeader
 from gemma_engine.models.common.hf_settings import HfSettings
 from gemma_engine.text.markup import Markup
+from gemma_engine.text.template import JinjaFormat
 from gemma_engine.types import LayerSpec, ModelConfig, Sampling
 
 if TYPE_CHECKING:
@@ -89,6 +90,11 @@ class Family(ABC):
 
     def tokenizer_from_gguf(self, metadata: Mapping[str, Any], config: ModelConfig) -> text.Tokenizer:
         return text.tokenizer_from_gguf(metadata, self.markup)
+
+    @staticmethod
+    def chat_format(template: JinjaFormat) -> JinjaFormat:
+        """A fine-tune's template, with whatever the family needs that it may lack."""
+        return template
 
     def byte_tokenizer(self, config: ModelConfig) -> text.Tokenizer:
         """For random weights, which come with no files. Only a family with presets needs one."""

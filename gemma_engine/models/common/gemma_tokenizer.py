@@ -23,8 +23,12 @@ def gemma_tokenizer(
     for marker in (BOS, *turn_markers):
         if marker not in vocabulary.specials:
             raise ValueError(f"it has no {marker}, so it is not Gemma's")
-    if template:
-        template = replace(
-            template, variables={"bos_token": BOS, "eos_token": "<eos>", **template.variables}, start=BOS
-        )
-    return Tokenizer(vocabulary, vocabulary.specials[BOS], template or built_in, markup)
+    return Tokenizer(
+        vocabulary, vocabulary.specials[BOS], gemma_format(template) if template else built_in, markup
+    )
+
+
+def gemma_format(template: JinjaFormat) -> JinjaFormat:
+    return replace(
+        template, variables={"bos_token": BOS, "eos_token": "<eos>", **template.variables}, start=BOS
+    )

@@ -25,7 +25,7 @@ from gemma_engine.layers import (
     rms_norm,
 )
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames
-from gemma_engine.models.common.gemma_tokenizer import gemma_tokenizer
+from gemma_engine.models.common.gemma_tokenizer import gemma_format, gemma_tokenizer
 from gemma_engine.models.gemma3 import Gemma3
 from gemma_engine.models.gemma4.chat import MARKUP, SPECIAL_TOKENS, TURN_MARKERS, Gemma4Format
 from gemma_engine.models.gemma4.config import HF_DEFAULTS, NAME, config_from_gguf, config_from_hf
@@ -108,6 +108,8 @@ class Gemma4(Family):
         with reading("the GGUF file's tokenizer"):
             vocabulary = JsonVocabulary(unsplit_json_from_gguf(metadata), MARKUP.markers)
             return _tokenizer(vocabulary, gguf_template(metadata), config)
+
+    chat_format = staticmethod(gemma_format)
 
     def byte_tokenizer(self, config: ModelConfig) -> Tokenizer:
         return _tokenizer(ByteVocabulary(SPECIAL_TOKENS), None, config)

@@ -11,13 +11,12 @@ from fastapi import Request, Response
 from pydantic import Field
 from starlette.types import Send
 
-from deployments.router.dispatcher import Dispatcher
 from gemma_engine import types
 from gemma_engine.errors import RequestError
 from gemma_engine.text import NO_THINKING, Message
 from serve_app.api.core.body import off_loop
 from serve_app.api.core.errors import ApiError
-from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.models import ServedModel, find_model
 from serve_app.api.core.requests import cache_scope, check_length
 from serve_app.api.core.running import RunningResponse, send_json
 from serve_app.api.core.schema import ModelBody
@@ -97,8 +96,8 @@ async def decide(
     questions: list[Question],
     render: Callable[[Outcome], dict[str, Any]],
 ) -> Response:
-    dispatcher = find_dispatcher(request, body.model)
-    card, orders = dispatcher.card, (1, -1) if body.average_orders else (1,)
+    model = find_model(request, body.model)
+    card, orders = model.card, (1, -1) if body.average_orders else (1,)
     if len(state) * len(questions) * len(orders) > MAX_CHARACTERS:
         raise RequestError(
             f"the state times the questions is over the limit of {MAX_CHARACTERS:,} characters", "questions"
@@ -113,6 +112,7 @@ async def decide(
             max_tokens=0,
             cache_scope=cache_scope(request.state.client, body.cache_salt),
             question=types.Question(len(question.options), body.code_mass),
+            adapter=card.adapter,
         )
         try:
             card.check(sequence)
@@ -121,19 +121,19 @@ async def decide(
         return sequence
 
     sequences = await off_loop(lambda: [ask(question, order) for question in questions for order in orders])
-    return _Decisions(dispatcher, body, sequences, orders, render)
+    return _Decisions(model, body, sequences, orders, render)
 
 
 class _Decisions(RunningResponse):
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        model: ServedModel,
         body: DecisionBody,
         sequences: list[types.Request],
         orders: Sequence[int],
         render: Callable[[Outcome], dict[str, Any]],
     ) -> None:
-        super().__init__(dispatcher, body.service_tier == "flex")
+        super().__init__(model, body.service_tier == "flex")
         self._sequences = sequences
         self._orders = orders
         self._render = render
@@ -147,7 +147,7 @@ class _Decisions(RunningResponse):
                     if event.decision is None:
                         raise ApiError(500, event.error or "the decision failed", code="generation_failed")
                     decisions[index], cached = event.decision, cached + event.cached_tokens
-                    self._dispatcher.finish(ticket.jobs[index], "stop")
+                    self._model.dispatcher.finish(ticket.jobs[index], "stop")
         answers = [
             self._average([decisions[first + i] for i in range(len(self._orders))])
             for first in range(0, len(decisions), len(self._orders))
@@ -155,8 +155,7 @@ class _Decisions(RunningResponse):
         outcome = Outcome(answers, sum(len(sequence.prompt) for sequence in self._sequences) - cached, cached)
         await send_json(
             send,
-            {"model": self._dispatcher.name, "system_fingerprint": ticket.fingerprint}
-            | self._render(outcome),
+            {"model": self._model.name, "system_fingerprint": ticket.fingerprint} | self._render(outcome),
         )
 
     def _average(self, decisions: list[types.Decision]) -> Answer:

@@ -7,11 +7,11 @@ from typing import Any, Protocol, TypeVar
 
 from starlette.types import Send
 
-from deployments.router.dispatcher import Dispatcher
 from serve_app.api.core.body import off_loop
 from serve_app.api.core.choice import Choice
 from serve_app.api.core.errors import EXPECTED, ApiError, as_api_error
 from serve_app.api.core.events import Event, LensColumn, Progress, Usage
+from serve_app.api.core.models import ServedModel
 from serve_app.api.core.running import RunningResponse, send_json
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Translator(Protocol):
 class GeneratingResponse(RunningResponse):
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        model: ServedModel,
         choices: Sequence[Choice],
         translator: Translator,
         *,
@@ -47,7 +47,7 @@ class GeneratingResponse(RunningResponse):
         stream: bool,
         flex: bool,
     ) -> None:
-        super().__init__(dispatcher, flex)
+        super().__init__(model, flex)
         self._choices = choices
         self._translator = translator
         self._n = n
@@ -67,7 +67,7 @@ class GeneratingResponse(RunningResponse):
                         continue
                     events.setdefault(index, []).extend(choice.read(event))
                     if choice.finish_reason:
-                        self._dispatcher.finish(ticket.jobs[index], choice.finish_reason)
+                        self._model.dispatcher.finish(ticket.jobs[index], choice.finish_reason)
                         running -= 1
                 yield Progress(events, self._usage(), ticket.fingerprint, is_last=not running)
 

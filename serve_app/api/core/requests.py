@@ -58,6 +58,7 @@ def make_requests(
         cache_scope=options.cache_scope,
         logprobs=options.logprobs,
         prompt_logprobs=options.prompt_logprobs,
+        adapter=card.adapter,
     )
     watches = watches_for(card, options.lens, prompts) if options.lens else []
     longest = max(options.default_max_tokens or card.context, options.min_tokens)

@@ -10,17 +10,17 @@ from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from deployments.router.dispatcher import Dispatcher
 from deployments.router.jobs import Ticket
 from gemma_engine.types import Request
+from serve_app.api.core.models import ServedModel
 
 
 class RunningResponse(Response, ABC):
     """No header is sent before there is something to say, so until then a failure can have its own status."""
 
-    def __init__(self, dispatcher: Dispatcher, flex: bool) -> None:
+    def __init__(self, model: ServedModel, flex: bool) -> None:
         super().__init__()
-        self._dispatcher = dispatcher
+        self._model = model
         self._flex = flex
         self._name = ""
 
@@ -32,7 +32,7 @@ class RunningResponse(Response, ABC):
             # Past the deadline, only a client that does not even read its error keeps us waiting.
             done, _ = await asyncio.wait(
                 (answering, leaving),
-                timeout=self._dispatcher.timeout_s + 10,
+                timeout=self._model.dispatcher.timeout_s + 10,
                 return_when=asyncio.FIRST_COMPLETED,
             )
         finally:
@@ -45,7 +45,7 @@ class RunningResponse(Response, ABC):
     async def _answer(self, send: Send) -> None: ...
 
     def _submit(self, requests: Sequence[Request]) -> AbstractContextManager[Ticket]:
-        return self._dispatcher.submit(requests, self._name, self._flex)
+        return self._model.dispatcher.submit(requests, self._name, self._flex)
 
 
 async def send_json(send: Send, payload: dict[str, Any]) -> None:

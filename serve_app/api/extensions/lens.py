@@ -5,19 +5,19 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from serve_app.api.core.lens import MAX_CELLS
-from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.models import find_model
 
 routes = APIRouter()
 
 
 @routes.get("/v1/lens")
 async def describe(request: Request, model: str | None = None) -> dict[str, Any]:
-    dispatcher = find_dispatcher(request, model)
-    if not (lens := dispatcher.card.lens):
-        return {"model": dispatcher.name, "enabled": False}
+    served = find_model(request, model)
+    if not (lens := served.card.lens):
+        return {"model": served.name, "enabled": False}
     jacobian = {"model": lens.jacobian_model, "layers": lens.jacobian_layers, "texts": lens.jacobian_texts}
     return {
-        "model": dispatcher.name,
+        "model": served.name,
         "enabled": True,
         "layers": lens.layers,
         "band": lens.band,

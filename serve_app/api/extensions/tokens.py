@@ -8,7 +8,7 @@ from pydantic import Field
 from gemma_engine.errors import RequestError
 from serve_app.api.core.body import documented, off_loop, read_body
 from serve_app.api.core.conversation import chat_prompt
-from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.models import find_model
 from serve_app.api.core.requests import INLINE_CHARACTERS
 from serve_app.api.core.schema import ModelBody
 from serve_app.api.openai.chat import conversation_of
@@ -31,7 +31,7 @@ class DetokenizeBody(ModelBody):
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request, model: str | None = None) -> dict[str, Any]:
-    card = find_dispatcher(request, model).card
+    card = find_model(request, model).card
     tokenizer = card.tokenizer
     eos = min(card.stop_tokens, default=None)
     pad = tokenizer.token_id("<pad>")
@@ -42,7 +42,7 @@ async def tokenizer_info(request: Request, model: str | None = None) -> dict[str
 @routes.post("/tokenize", openapi_extra=documented(TokenizeBody))
 async def tokenize(request: Request) -> dict[str, Any]:
     body = await read_body(request, TokenizeBody)
-    card = find_dispatcher(request, body.model).card
+    card = find_model(request, body.model).card
     if len(body.prompt) > MAX_CHARACTERS:
         raise RequestError(f"prompt is longer than the limit of {MAX_CHARACTERS:,} characters", "prompt")
     tokens, _ = await off_loop(
@@ -55,7 +55,7 @@ async def tokenize(request: Request) -> dict[str, Any]:
 @routes.post("/detokenize", openapi_extra=documented(DetokenizeBody))
 async def detokenize(request: Request) -> dict[str, Any]:
     body = await read_body(request, DetokenizeBody)
-    card = find_dispatcher(request, body.model).card
+    card = find_model(request, body.model).card
     card.check_tokens(body.tokens, "tokens")
     return {"prompt": await off_loop(lambda: card.tokenizer.decode(body.tokens), len(body.tokens) > 1024)}
 
@@ -64,7 +64,7 @@ async def detokenize(request: Request) -> dict[str, Any]:
 async def render_chat(request: Request) -> dict[str, Any]:
     """The prompt that this body would give /v1/chat/completions."""
     body = await read_body(request, ChatBody)
-    card = find_dispatcher(request, body.model).card
+    card = find_model(request, body.model).card
     tokens = await off_loop(lambda: chat_prompt(card, conversation_of(body, card), output_format_of(body)))
     return {
         "prompt": await off_loop(lambda: card.tokenizer.decode(tokens)),

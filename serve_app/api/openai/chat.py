@@ -5,7 +5,6 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from deployments.router.dispatcher import Dispatcher
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.text.chat import THINKING_SWITCH
@@ -13,7 +12,7 @@ from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
 from serve_app.api.core.conversation import Conversation, Turn
 from serve_app.api.core.events import CallArguments, CallStart, End, Event, ScoredToken, Text, Thinking
-from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.models import ServedModel, find_model
 from serve_app.api.core.tools import Tool, ToolCall, offer
 from serve_app.api.openai.logprobs import chat_logprob
 from serve_app.api.openai.options import options_of
@@ -28,7 +27,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # the mo
 @routes.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def chat(request: Request) -> Response:
     body = await read_body(request, ChatBody)
-    dispatcher = find_dispatcher(request, body.model)
+    model = find_model(request, body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     options = options_of(
@@ -37,8 +36,8 @@ async def chat(request: Request) -> Response:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    choices = await chat_choices(dispatcher.card, conversation_of(body, dispatcher.card), options)
-    return respond(dispatcher, choices, ChatTranslator(dispatcher, body), body)
+    choices = await chat_choices(model.card, conversation_of(body, model.card), options)
+    return respond(model, choices, ChatTranslator(model, body), body)
 
 
 def conversation_of(body: ChatBody, card: ModelCard) -> Conversation:
@@ -82,8 +81,8 @@ def _turn(message: ChatMessage) -> Turn:
 class ChatTranslator(ChoicesTranslator):
     id_prefix, object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, dispatcher: Dispatcher, body: ChatBody) -> None:
-        super().__init__(dispatcher, body)
+    def __init__(self, model: ServedModel, body: ChatBody) -> None:
+        super().__init__(model, body)
         self._wants_logprobs = body.logprobs
         self._started: set[int] = set()  # the choices that have been sent their role
         self._calling: set[int] = set()

@@ -6,13 +6,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from deployments.router.dispatcher import Dispatcher
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Prompt
 from serve_app.api.core.body import documented, off_loop, read_body
 from serve_app.api.core.choice import text_choices
 from serve_app.api.core.events import Event, ScoredPrompt, ScoredToken, Text
-from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.models import ServedModel, find_model
 from serve_app.api.core.options import Options
 from serve_app.api.core.requests import INLINE_CHARACTERS, check_length
 from serve_app.api.openai.logprobs import LogprobTable
@@ -29,7 +28,7 @@ MAX_PROMPT_LOGPROBS = 4_000_000  # alternatives included: each takes about 200 b
 @routes.post("/v1/completions", openapi_extra=documented(CompletionBody))
 async def complete(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
-    dispatcher = find_dispatcher(request, body.model)
+    model = find_model(request, body.model)
     if len(body.prompt) * body.n > MAX_PROMPTS:
         raise RequestError(f"prompts times n is over the limit of {MAX_PROMPTS}", "n")
     options = options_of(
@@ -42,11 +41,11 @@ async def complete(request: Request) -> Response:
     )
     size = sum(map(len, [*body.prompt, body.negative_prompt])) * body.n
     is_long = options.output_format is not None or size > INLINE_CHARACTERS
-    return await off_loop(partial(_prepare, dispatcher, body, options), is_long)
+    return await off_loop(partial(_prepare, model, body, options), is_long)
 
 
-def _prepare(dispatcher: Dispatcher, body: CompletionBody, options: Options) -> Response:
-    card = dispatcher.card
+def _prepare(model: ServedModel, body: CompletionBody, options: Options) -> Response:
+    card = model.card
 
     def encode(sent: str | list[int], param: str) -> Prompt:
         if isinstance(sent, str):
@@ -60,14 +59,14 @@ def _prepare(dispatcher: Dispatcher, body: CompletionBody, options: Options) -> 
     if scored * (1 + (body.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
         message = f"this asks for more than the limit of {MAX_PROMPT_LOGPROBS:,} prompt logprobs"
         raise RequestError(message, "logprobs")
-    return respond(dispatcher, choices, CompletionTranslator(dispatcher, body, prompts), body)
+    return respond(model, choices, CompletionTranslator(model, body, prompts), body)
 
 
 class CompletionTranslator(ChoicesTranslator):
     id_prefix, object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, dispatcher: Dispatcher, body: CompletionBody, prompts: Sequence[Prompt]) -> None:
-        super().__init__(dispatcher, body)
+    def __init__(self, model: ServedModel, body: CompletionBody, prompts: Sequence[Prompt]) -> None:
+        super().__init__(model, body)
         self._prompts = prompts
         texts = [
             sent if isinstance(sent, str) else self._tokenizer.decode(sent)

@@ -5,9 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from deployments.router.dispatcher import Dispatcher
 from deployments.router.errors import UnavailableError
-from serve_app.api.core.models import find_dispatcher
+from serve_app.api.core.models import ServedModel, find_model, served_models
 
 routes = APIRouter()
 
@@ -18,19 +17,21 @@ _STARTED = int(time.time())
 async def list_models(request: Request) -> dict[str, Any]:
     return {
         "object": "list",
-        "data": [_describe(dispatcher) for dispatcher in request.app.state.fleet.dispatchers.values()],
+        "data": [_describe(model) for model in served_models(request).values()],
     }
 
 
 @routes.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> dict[str, Any]:
-    return _describe(find_dispatcher(request, name))
+    return _describe(find_model(request, name))
 
 
-def _describe(dispatcher: Dispatcher) -> dict[str, Any]:
-    entry = {"id": dispatcher.name, "object": "model", "created": _STARTED, "owned_by": "gemma-serve"}
+def _describe(model: ServedModel) -> dict[str, Any]:
+    entry = {"id": model.name, "object": "model", "created": _STARTED, "owned_by": "gemma-serve"}
+    if model.adapter:
+        entry["parent"] = model.dispatcher.name
     try:
-        card = dispatcher.card
+        card = model.card
     except UnavailableError:
         return entry
     return entry | {"max_model_len": card.context, "precision": card.precision, "kernels": card.kernels}

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from deployments.router.dispatcher import Dispatcher
 from serve_app.api.core.choice import Choice
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.events import End, Event, LensColumn, Progress, Usage
 from serve_app.api.core.generating import GeneratingResponse, Translator
+from serve_app.api.core.models import ServedModel
 from serve_app.api.openai.columns import render_column
 from serve_app.api.openai.errors import error_body
 from serve_app.api.openai.schemas import GenerationBody
@@ -25,15 +25,15 @@ class ChoicesTranslator(ABC):
     object: str
     chunk_object: str
 
-    def __init__(self, dispatcher: Dispatcher, body: GenerationBody) -> None:
-        self._tokenizer = dispatcher.card.tokenizer
+    def __init__(self, model: ServedModel, body: GenerationBody) -> None:
+        self._tokenizer = model.card.tokenizer
         self._body = body
         self._held: dict[int, list[Event]] = {}  # by choice: events that are not yet worth a chunk
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.object,
             "created": int(time.time()),
-            "model": dispatcher.name,
+            "model": model.name,
         }
 
     def whole(self, progress: Progress) -> dict[str, Any]:
@@ -77,10 +77,10 @@ class ChoicesTranslator(ABC):
 
 
 def respond(
-    dispatcher: Dispatcher, choices: Sequence[Choice], translator: Translator, body: GenerationBody
+    model: ServedModel, choices: Sequence[Choice], translator: Translator, body: GenerationBody
 ) -> GeneratingResponse:
     flex = body.service_tier == "flex"
-    return GeneratingResponse(dispatcher, choices, translator, n=body.n, stream=body.stream, flex=flex)
+    return GeneratingResponse(model, choices, translator, n=body.n, stream=body.stream, flex=flex)
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -159,13 +159,14 @@ def test_unusable_orbax_folders(tmp_path, monkeypatch):
         _ = open_checkpoint(str(folder)).tokenizer
 
     data = max(folder.glob("ocdbt.process_0/d/*"), key=lambda path: path.stat().st_size)
-    data.write_bytes(bytes(data.stat().st_size))
-    with pytest.raises(ModelError, match="is damaged"):
-        load_weights(open_checkpoint(str(folder)), "auto")
-    os.truncate(data, 100)
-    assert_refused(folder, "is truncated")
-    data.unlink()
-    assert_refused(folder, f"{data.name} does not exist")
+    for damage in (
+        lambda: data.write_bytes(bytes(data.stat().st_size)),
+        lambda: os.truncate(data, 100),
+        data.unlink,
+    ):
+        damage()
+        with pytest.raises(ModelError, match="is damaged"):
+            load_weights(open_checkpoint(str(folder)), "auto")
     (folder / "manifest.ocdbt").write_bytes(b"nonsense")
     assert_refused(folder, "is malformed")
 

@@ -1,22 +1,30 @@
 """Downloads. The real Hugging Face client talks to an in-process hub, and Kaggle's download is replaced."""
 
 import hashlib
+import io
 import json
+import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import kagglehub
 import pytest
+import requests
 from huggingface_hub import constants
 from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 from kagglehub.cache import Cache
-from kagglehub.exceptions import KaggleApiHTTPError
 from kagglehub.handle import parse_model_handle
 
+from deployments.revisions import with_revisions
+from deployments.settings import ModelSettings
+from gemma_engine import Engine
 from gemma_engine.errors import DownloadError, ModelError
-from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.loading import fetch, open_adapters, open_checkpoint, packed_bytes
+from gemma_engine.loading.hubs import hf_hub, remote
+from tests.conversions import write_converted
 from tests.gemma_engine.loading.writers import write_gguf, write_hf
 
 COMMIT = "a" * 40
@@ -24,10 +32,21 @@ GOOGLE, CONVERSION = "google/gemma-3-1b-it", "ggml-org/gemma-3-1b-it-GGUF"
 HANDLE = "google/gemma-3/flax/gemma3-1b-it"
 
 
+class CutStream(httpx.SyncByteStream):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        yield self.data[: len(self.data) // 2]
+        raise httpx.ReadError("connection reset")
+
+
 class Hub:
     def __init__(self):
         self.repos, self.gated, self.broken = {}, set(), set()
-        self.requests, self.downloads = [], []
+        self.main, self.older = COMMIT, {}  # the files of other commits
+        self.faults = {}  # by file, for its next download: a status, or "cut"
+        self.requests, self.downloads, self.ranges = [], [], []
         self.online = True
 
     def __call__(self, request):
@@ -38,18 +57,30 @@ class Hub:
         repo, file = f"{owner}/{name}", "/".join(rest[2:])
         if repo not in self.repos:
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+        commit = rest[1] if rest and rest[1] in self.older else self.main
+        files = self.older.get(commit, self.repos[repo])
         if not file:
-            siblings = [{"rfilename": name} for name in self.repos[repo]]
-            return httpx.Response(200, json={"id": repo, "sha": COMMIT, "siblings": siblings})
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            return httpx.Response(
+                200, json={"id": repo, "sha": commit, "siblings": siblings, "gated": repo in self.gated}
+            )
         if repo in self.gated:
             return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
         if file in self.broken:
             return httpx.Response(400)
-        data = self.repos[repo][file]
+        data = files[file]
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(file.encode() + data).hexdigest()}
+        if wanted := request.headers.get("Range"):
+            self.ranges.append(wanted)
+            first, last = wanted.removeprefix("bytes=").split("-")
+            return httpx.Response(206, content=data[int(first) : int(last or len(data)) + 1], headers=headers)
         if request.method == "GET":
             self.downloads.append(file)
-        etag = hashlib.sha1(file.encode() + data).hexdigest()
-        return httpx.Response(200, content=data, headers={"X-Repo-Commit": COMMIT, "ETag": etag})
+            if fault := self.faults.pop(file, None):
+                return (
+                    httpx.Response(200, stream=CutStream(data)) if fault == "cut" else httpx.Response(fault)
+                )
+        return httpx.Response(200, content=data, headers=headers)
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +91,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(huggingface_hub, "get_token", lambda: None)
+    monkeypatch.setattr(remote, "RETRY_PAUSES_S", (0, 0))
     hooks = {"request": [hf_request_event_hook]}
     huggingface_hub.set_client_factory(
         lambda: httpx.Client(transport=httpx.MockTransport(hub), event_hooks=hooks)
@@ -74,14 +106,22 @@ def kaggle(tmp_path, monkeypatch):
 
     def model_download(handle):
         kaggle.requests.append(handle)
-        if kaggle.error:
-            raise kaggle.error
         model = parse_model_handle(handle)
-        model = model.with_version(model.version or 2)
         Path(Cache().get_path(model)).mkdir(parents=True)
         Cache().mark_as_complete(model)
         return Cache().get_path(model)
 
+    def start_download(request):
+        if kaggle.error:
+            raise kaggle.error
+        return io.BytesIO()
+
+    models = SimpleNamespace(
+        get_model_instance=lambda request: SimpleNamespace(version_number=2, total_uncompressed_bytes=1000),
+        download_model_instance_version=start_download,
+    )
+    client = SimpleNamespace(models=SimpleNamespace(model_api_client=models))
+    monkeypatch.setattr(kagglehub.clients, "build_kaggle_client", lambda: nullcontext(client))
     monkeypatch.setenv("KAGGLEHUB_CACHE", str(tmp_path / "kaggle-cache"))
     monkeypatch.setattr(kagglehub, "model_download", model_download)
     monkeypatch.setattr(kagglehub.config, "get_kaggle_credentials", lambda: kaggle.credentials)
@@ -205,7 +245,7 @@ def test_another_cached_quantisation_serves_only_when_the_hub_is_away(hub, gguf_
 
 
 @pytest.mark.parametrize(
-    ("model", "message", "requests"),
+    ("model", "message", "count"),
     [
         ("a/gated", "accept its terms at https://huggingface.co/a/gated and set HF_TOKEN", 2),
         ("a/absent", "neither a local path nor a model", 1),
@@ -214,12 +254,12 @@ def test_another_cached_quantisation_serves_only_when_the_hub_is_away(hub, gguf_
         ("a/pickled", "no safetensors model", 1),
     ],
 )
-def test_refusals_are_explained_and_not_retried(hub, hf_files, gguf_files, model, message, requests):
+def test_refusals_are_explained_and_not_retried(hub, hf_files, gguf_files, model, message, count):
     hub.repos = {"a/gated": hf_files, "a/gguf": gguf_files, "a/pickled": {"pytorch_model.bin": b""}}
     hub.gated = {"a/gated"}
     with pytest.raises(ModelError, match=message):
         fetch(model)
-    assert len(hub.requests) == requests
+    assert len(hub.requests) == count
 
 
 def test_no_network(hub, monkeypatch):
@@ -236,11 +276,11 @@ def test_kaggle_handles_are_fetched_once(kaggle):
     assert fetch(HANDLE) == fetch(HANDLE) == fetch(f"{HANDLE}/2")
     assert fetch(f"{HANDLE}/1").endswith("/1")
     assert fetch(HANDLE).endswith("/2")
-    assert kaggle.requests == [HANDLE, f"{HANDLE}/1"]
+    assert kaggle.requests == [f"{HANDLE}/2", f"{HANDLE}/1"]
 
 
 def kaggle_error(status):
-    error = KaggleApiHTTPError("refused")
+    error = requests.HTTPError("refused")
     error.response = SimpleNamespace(status_code=status)
     return error
 
@@ -257,7 +297,7 @@ def test_kaggle_refusals(kaggle, error, message):
     kaggle.error = error
     with pytest.raises(ModelError, match=message):
         fetch(HANDLE)
-    assert kaggle.requests == [HANDLE]
+    assert not kaggle.requests
 
 
 @pytest.mark.parametrize(
@@ -284,9 +324,11 @@ def test_a_size_comes_from_the_first_source_that_is_open(
 
 def test_a_size_that_cannot_be_had(hub, kaggle):
     hub.online, kaggle.credentials, kaggle.error = False, "key", kaggle_error(403)
-    with pytest.raises(ModelError, match=r"(?s)Gemma 3 270m.*HF_TOKEN.*Kaggle refuses.*no route to host"):
+    with pytest.raises(
+        ModelError,
+        match=r"(?s)Gemma 3 270m.*HF_TOKEN.*Kaggle refuses.*flax/gemma-3-270m-it.*no route to host",
+    ):
         fetch("270m")
-    assert kaggle.requests == ["google/gemma-3/flax/gemma-3-270m-it"]
 
 
 @pytest.mark.parametrize(
@@ -305,3 +347,78 @@ def test_a_refusal_is_told_from_a_fault_that_may_heal(hub, kaggle, model, is_onl
     with pytest.raises(ModelError) as failure:
         fetch(model)
     assert isinstance(failure.value, DownloadError) == may_heal
+
+
+@pytest.mark.parametrize(("fault", "downloads", "ranges"), [("cut", 1, 1), (503, 2, 0)])
+def test_a_download_that_fails_once_goes_on(hub, hf_files, monkeypatch, fault, downloads, ranges):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
+    last = "model-00002-of-00002.safetensors"
+    hub.repos["a/b"], hub.faults = hf_files, {last: fault}
+    assert contents(Path(fetch("a/b"))) == hf_files
+    assert (len(hub.downloads), len(hub.ranges)) == (len(hf_files) - 1 + downloads, ranges)
+
+
+@pytest.mark.parametrize("model", ["a/b", "a/gguf:BF16", HANDLE])
+def test_disk_is_checked_before_the_weights_are_fetched(
+    hub, kaggle, hf_files, gguf_files, monkeypatch, model
+):
+    hub.repos = {"a/b": hf_files, "a/gguf": gguf_files}
+    monkeypatch.setattr(remote, "LONG_DOWNLOAD_BYTES", 0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=999))
+    with pytest.raises(ModelError, match="Too little disk"):
+        fetch(model)
+    assert all(name.endswith(".json") for name in hub.downloads + kaggle.requests)
+
+
+@pytest.mark.parametrize("model", ["a/b", "a/gguf:BF16", "a/gemma-4"])
+def test_memory_is_checked_before_the_weights_are_fetched(
+    hub, hf_files, gguf_files, tiny_model, tmp_path, monkeypatch, model
+):
+    gemma_4 = write_converted("gemma-e2b-like", tiny_model("gemma-e2b-like"), tmp_path / "m.gguf")
+    hub.repos = {"a/b": hf_files, "a/gguf": gguf_files, "a/gemma-4": {"m.gguf": gemma_4.read_bytes()}}
+    monkeypatch.setattr(remote, "LONG_DOWNLOAD_BYTES", 0)
+    monkeypatch.setattr(hf_hub, "_HEADER_BYTES", 40_000)
+    monkeypatch.setattr("gemma_engine.loading.memory_plan.available_memory", lambda: 1 << 20)
+    with pytest.raises(ModelError, match="Too little memory"):
+        Engine.load(model)
+    assert all(name.endswith(".json") for name in hub.downloads)
+    outlines = []
+    whole = open_checkpoint(fetch(model, outlines.append))
+    assert [packed_bytes(each, "auto") for each in outlines] == [packed_bytes(whole, "auto")]
+
+
+def test_every_replica_loads_what_the_head_resolved(hub, kaggle, hf_files, gguf_files, monkeypatch, caplog):
+    hub.repos = {GOOGLE: hf_files, CONVERSION: gguf_files, "a/b": hf_files}
+    settings = ModelSettings(
+        model="1b", draft_model="a/b", adapters={"x": HANDLE, "y": "no/such", "z": "/here"}
+    )
+    pinned = with_revisions(settings)
+    assert (pinned.model, pinned.served_name) == (f"hf://{CONVERSION}@{COMMIT}/m-Q8_0.gguf", "gemma-3-1b-it")
+    assert pinned.adapters == {"x": f"{HANDLE}/2", "y": "no/such", "z": "/here"}
+    assert "Each replica must find no/such for itself" in caplog.text
+    assert all(name.endswith(".json") for name in hub.downloads)
+
+    # A worker that has an account, and starts after a new commit.
+    monkeypatch.setattr(huggingface_hub, "get_token", lambda: "token")
+    assert fetch(pinned.model).endswith(f"{COMMIT}/m-Q8_0.gguf")
+    hub.main, hub.older, hub.repos["a/b"] = (
+        "b" * 40,
+        {COMMIT: hf_files},
+        hf_files | {"tokenizer.json": b"{ }"},
+    )
+    assert contents(Path(fetch(pinned.draft_model))) == hf_files
+    hub.online = False
+    assert fetch(pinned.model) == fetch(CONVERSION)
+
+
+def test_an_adapter_and_its_base_are_fetched_once(hub, tiny_model, tiny_adapter):
+    adapter = contents(tiny_adapter("llama", base_model_name_or_path="a/base"))
+    hub.repos = {
+        "a/base": contents(tiny_model("llama3")),
+        "a/lora": adapter | {"checkpoint-9/optimizer.pt": b""},
+    }
+    assert len(open_checkpoint(fetch("a/lora")).loras) == 3 * 7
+    assert sorted(hub.downloads) == sorted([*adapter, *hub.repos["a/base"]])
+    hub.requests.clear()
+    assert len(open_adapters({"a": "a/lora"}, open_checkpoint(fetch("a/base")))["a"].loras) == 3 * 7
+    assert not hub.requests

@@ -237,5 +237,5 @@ def test_random_models(monkeypatch, weight_cache, asked, precision):
 
 
 def test_importing_needs_no_jax():
-    code = "import sys, gemma_engine.loading.formats.orbax_model; sys.exit('jax' in sys.modules)"
+    code = "import sys, gemma_engine.loading.memory_plan; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[4])

@@ -1,0 +1,54 @@
+"""Open a model together with those that it names: an adapter's base, and a base's adapters."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.detect import explaining_faults, open_adapter, open_model
+from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE
+from gemma_engine.loading.formats.peft_adapter import open_peft_model
+from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, is_peft, read_peft_config
+from gemma_engine.loading.hubs.remote import Check
+from gemma_engine.loading.hubs.sources import fetch
+
+logger = logging.getLogger(__name__)
+
+
+def open_checkpoint(source: str, check: Check | None = None) -> Checkpoint:
+    """Read and check the headers of what `fetch` gave. No weights are read. An adapter's base is fetched."""
+    with explaining_faults(source):
+        folder = Path(source).absolute()
+        if not is_peft(folder):
+            return open_model(source)
+        if not any((folder / name).exists() for name in (SINGLE_FILE, SHARD_INDEX)):
+            return open_peft_model(folder, _find_base(folder, check))
+        logger.warning(
+            "%s holds a whole model too, so its adapter is left out. --adapter applies it.", folder
+        )
+        return open_model(source)
+
+
+def fetch_checkpoint(model: str, check: Check) -> Checkpoint:
+    """`check` may refuse it before a long download."""
+    return open_checkpoint(fetch(model, check), check)
+
+
+def open_adapters(names: Mapping[str, str], base: Checkpoint) -> dict[str, Checkpoint]:
+    return {name: open_adapter(fetch(str(place)), base) for name, place in names.items()}
+
+
+def _find_base(adapter: Path, check: Check | None) -> Path:
+    name = read_peft_config(adapter).base
+    try:
+        base = Path(fetch(name, check))
+        if not (base / "config.json").is_file():
+            raise ModelError("That is not a Hugging Face model.")
+        open_model(str(base))
+    except ModelError as error:
+        raise type(error)(
+            f"{adapter} is an adapter for {name!r}. {error} To use another copy of the base, put it in "
+            f"{PEFT_CONFIG} as base_model_name_or_path, or give it as --model with --adapter NAME={adapter}"
+        ) from error
+    return base

@@ -1,0 +1,95 @@
+"""Eight clients on four adapters and their base: the speed, the texts, and the texts across a kill.
+
+python -m loadtest.drills.adapters MODEL "--precision q8"
+"""
+
+import argparse
+import asyncio
+import json
+import statistics
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from gemma_engine.loading import Checkpoint, fetch, open_checkpoint
+from loadtest.drills.service import serve_replicas, service
+
+RANK, ADAPTERS, CLIENTS, TOKENS = 16, 4, 8, 48
+ROLES = ("query", "key", "value", "attention_out", "gate", "up", "down")
+
+
+def write_adapter(folder: Path, base: Checkpoint, seed: int) -> Path:
+    """Random, and on every matrix of the layers."""
+    random, tensors = np.random.default_rng(seed), {}
+    for matrix in (tensor for role in ROLES for tensor in base.tensors[role].values()):
+        module, (outputs, inputs) = matrix.name.removesuffix(".weight"), matrix.shape
+        for half, shape in {"A": (RANK, inputs), "B": (outputs, RANK)}.items():
+            tensors[f"base_model.model.{module}.lora_{half}.weight"] = 0.02 * random.standard_normal(
+                shape, np.float32
+            )
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": RANK}))
+    return folder
+
+
+async def drill(model: str, flags: str, rounds: int, folder: Path) -> bool:
+    base, names = open_checkpoint(fetch(model)), [f"lora-{number}" for number in range(ADAPTERS)]
+    flags += "".join(
+        f" --adapter {write_adapter(folder / name, base, seed)}" for seed, name in enumerate(names)
+    )
+    async with service(model, f"{flags} --no-speculation --max-context 1024", TOKENS) as (server, traffic):
+        models = [traffic.model, *names, *names][:CLIENTS]
+
+        async def together(chosen: list[str]) -> tuple[list[str], float]:
+            start = time.perf_counter()
+            texts = await asyncio.gather(
+                *(replace(traffic, model=name).read(n) for n, name in enumerate(chosen))
+            )
+            return texts, time.perf_counter() - start
+
+        plain, _ = await together([traffic.model] * CLIENTS)
+        traffic.expected = [await replace(traffic, model=name).read(n) for n, name in enumerate(models)]
+        changed = sum(ours != theirs for ours, theirs in zip(traffic.expected, plain, strict=True))
+        shares, texts = [], []
+        for _ in range(rounds):
+            (_, plain_s), (replies, mixed_s) = (
+                await together([traffic.model] * CLIENTS),
+                await together(models),
+            )
+            shares.append(plain_s / mixed_s)
+            texts += replies
+        print(f"{statistics.median(shares):.0%} of the base's speed ({min(shares):.0%} to {max(shares):.0%})")
+
+        before, running = (
+            await traffic.metric("vllm:generation_tokens_total"),
+            asyncio.create_task(together(models)),
+        )
+        while await traffic.metric("vllm:generation_tokens_total") < before + 4 * CLIENTS:
+            await asyncio.sleep(0.05)
+        serve_replicas(server, "model-")[0].kill()
+        for number, text in enumerate(texts + (await running)[0]):
+            traffic.check(number % CLIENTS, text)
+        resumes = await traffic.metric("gemma:resumes_total")
+        print(
+            f"Adapters change {changed} of {CLIENTS} texts. {resumes:.0f} sequences resumed after the kill."
+        )
+        return traffic.verdict() and resumes > 0 and changed > 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="in safetensors")
+    parser.add_argument("flags", nargs="?", default="", help="of `gemma-serve serve`")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        raise SystemExit(not asyncio.run(drill(args.model, args.flags, args.rounds, Path(folder))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Adapters give what PEFT does, and share an engine without touching each other."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from gemma_engine import Engine, RequestError
+from gemma_engine.types import Request
+from tests.gemma_engine.running import GREEDY, answer, prompt_errors, run
+from tests.goldens import load_golden
+from tests.tiny_adapters import ADAPTERS, ALONE, SHARING
+
+GOLDENS = load_golden("adapters")
+BASE = "gemma-27b-like"
+SMALL = {"step_tokens": 32, "max_batch": 16, "introspection": False}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_an_adapter_matches_peft_and_leaves_its_base_alone(tiny_model, tiny_adapter, name):
+    base = ADAPTERS[name][0]
+    engine = Engine.load(tiny_model(base), adapters={name: tiny_adapter(name)}, **SMALL)
+    assert prompt_errors(engine, GOLDENS[name], adapter=name).mean() < 0.002
+    assert prompt_errors(engine, GOLDENS[name]).mean() > 0.05
+    assert prompt_errors(engine, load_golden(base)).mean() < 0.002
+
+
+@pytest.mark.parametrize("name", ALONE)
+def test_an_adapter_as_the_model_finds_its_base_and_matches_peft(tiny_adapter, name):
+    errors = prompt_errors(Engine.load(tiny_adapter(name), **SMALL), GOLDENS[name])
+    assert errors.mean() < 0.01  # its float32 tables are rounded to bfloat16
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny_adapter):
+    own_voice = tiny_adapter("plain")
+    (own_voice / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    (own_voice / "generation_config.json").write_text(json.dumps({"eos_token_id": 77, "temperature": 0.3}))
+    return {"plain": tiny_adapter("plain"), "patterns": tiny_adapter("patterns"), "own-voice": own_voice}
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model, adapters):
+    return Engine.load(tiny_model(BASE), precision="q8", adapters=adapters, **SMALL)
+
+
+def test_an_adapter_works_on_a_quantised_base(engine):
+    assert prompt_errors(engine, GOLDENS["plain"], adapter="plain").mean() < 0.08
+    assert prompt_errors(engine, GOLDENS["plain"]).mean() > 0.8
+
+
+def test_neither_company_nor_other_adapters_change_a_bit_or_a_fingerprint(engine, tiny_model, adapters):
+    prompt = tuple(GOLDENS["plain"]["tokens"])
+    requests = [
+        Request(str(name), prompt, 12, logprobs=2, adapter=name) for name in ("plain", None, "patterns")
+    ]
+    together = run(engine, *requests)
+    assert len({tuple(reply.tokens) for reply in together}) == 3
+    assert len(set(engine.card.fingerprints.values())) == 4
+    for request, reply in zip(requests[1:], together[1:], strict=True):
+        alone = Engine.load(adapters.get(request.adapter, tiny_model(BASE)), precision="q8", **SMALL)
+        assert answer(run(alone, replace(request, adapter=None))[0]) == answer(reply)
+        assert alone.card.fingerprint == engine.card.of(request.adapter).fingerprint
+
+
+def test_a_prefix_is_reused_only_by_its_own_adapter(engine):
+    order = ("plain", None, "patterns", "plain", None)
+    replies = [run(engine, Request("a", (2, *[9] * 40), 1, adapter=name))[0] for name in order]
+    assert [reply.cached_tokens for reply in replies] == [0, 0, 0, 32, 32]
+
+
+def test_an_adapter_has_its_own_template_stop_token_and_sampling(engine):
+    card = engine.card.of("own-voice")
+    assert (card.stop_tokens, card.sampling.temperature, card.sampling.top_k) == ({1, 106, 77}, 0.3, 64)
+    request = Request("a", (2, 9), 3, GREEDY, logit_bias=((77, 100),))
+    assert [run(engine, replace(request, adapter=name))[0].tokens for name in (None, "own-voice")] == [
+        [77] * 3,
+        [77],
+    ]
+    settings = {"max_tokens": 8, "temperature": 0}
+    chat = engine.generate("Why?", chat=True, adapter="own-voice", **settings)
+    assert chat.tokens == engine.generate("Q: Why? A:", adapter="plain", **settings).tokens
+
+
+def test_an_unknown_adapter_is_refused(engine):
+    with pytest.raises(RequestError, match="no adapter 'other'"):
+        engine.add(Request("a", (2,), 1, adapter="other"))
