@@ -16,3 +16,11 @@ class RequestError(ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class ContextError(RequestError):
+    """A prompt is too long. It has at least `tokens`, and may have `most`."""
+
+    def __init__(self, message: str, param: str | None = None, tokens: int = 0, most: int = 0) -> None:
+        super().__init__(message, param, "context_length_exceeded")
+        self.tokens, self.most = tokens, most

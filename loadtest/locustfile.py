@@ -11,6 +11,7 @@ import random
 import sys
 import time
 from argparse import ArgumentParser
+from itertools import islice
 from typing import Any
 
 from locust import HttpUser, events, task
@@ -71,14 +72,15 @@ class Client(HttpUser):
         with self.client.post(
             route, json=body, name=type(self).__name__, stream=True, catch_response=True
         ) as response:
-            first_ms = _ms_since(started)  # the service sends its headers with the first token
             if response.status_code == 429 and self.expects_refusals:
                 response.success()
                 response.request_meta.update(request_type="429", name="refusal")
                 time.sleep(float(response.headers["retry-after"]))
             if response.status_code != 200:
                 return
-            lines = [line.removeprefix(b"data: ") for line in response.iter_lines(chunk_size=None) if line]
+            data = (line[6:] for line in response.iter_lines(chunk_size=None) if line.startswith(b"data: "))
+            lines, first_ms = list(islice(data, 1)), _ms_since(started)
+            lines += data
             total_ms = response.request_meta["response_time"] = _ms_since(started)
             if lines[-1:] != [b"[DONE]"]:
                 error = json.loads(lines[-1]).get("error") if lines else None

@@ -56,7 +56,7 @@ TRIP = {"stops": [{"town": 'a "b"\n\\', "Nights": 2}], "budget": None, "Zeal": 1
 SYSTEM, ASK = say("system", " Be brief.\n"), say("user", "Weather in 東京?  Thanks\t😀 ")
 THOUGHT = {"reasoning_content": "Let me see.\n\n1. Look it up."}
 TWO_CALLS = calling(("weather", {"unit": "°C", "city": "東京"}), ("plan.trip", TRIP), **THOUGHT)
-RESULTS = [result(1, '{"ok": true}'), result(0, " 21 ")]
+RESULTS = [result(0, " 21 "), result(1, '{"ok": true}')]
 
 CHATS = {
     "one turn": ([say("user", "Hi")], []),

@@ -42,6 +42,24 @@ EDITS = (
 )
 
 
+def agents_request(chance, text, body):
+    tool, limit = TOOLS[0]["function"], chance.randint(1, 40)
+    if chance.random() < 0.5:
+        tools = [{"type": "function", **tool}]
+        return "/v1/responses", body | {
+            "input": text,
+            "tools": tools,
+            "tool_choice": "required",
+            "max_output_tokens": limit,
+        }
+    messages = [{"role": "user", "content": text}]
+    return "/v1/messages", body | {
+        "messages": messages,
+        "max_tokens": limit,
+        "thinking": {"type": "adaptive"},
+    }
+
+
 def random_request(chance, card):
     def maybe(share, fields):
         return fields if chance.random() < share else {}
@@ -53,6 +71,8 @@ def random_request(chance, card):
             "input": text,
             "questions": [{"type": "predicate", "instructions": "So?"}],
         }
+    if chance.random() < 0.2:
+        return agents_request(chance, text, model | {"seed": chance.randrange(100)})
     body = model | {
         "seed": chance.randrange(100),
         "max_tokens": chance.randint(1, 40),
@@ -61,7 +81,7 @@ def random_request(chance, card):
     body |= chance.choice([{}, {"temperature": 0}, {"top_k": 0, "top_p": 0.9}, {"presence_penalty": 1}])
     body |= maybe(0.2, {"min_p": 0.05, "repetition_penalty": 1.2})
     body |= maybe(0.3, chance.choice(GRAMMARS)) or chance.choice(
-        [{}, {"stop": ["e", " a"]}, {"min_tokens": 1}]
+        [{}, {"stop": ["e", " a"]}, {"min_tokens": 1, "stop_token_ids": [300]}]
     )
     if chance.random() < 0.25:  # a reply that repeats itself, so that drafts are made, and most are right
         body |= {"logit_bias": {"400": 8}, "temperature": 0.7}
@@ -86,8 +106,11 @@ def random_request(chance, card):
 
 async def answer(api, route, body):
     reply = await api.ok(route, body)
+    if "choices" not in reply:  # the rest has random ids, and says how much was cached
+        items = [item | {"id": None} for item in reply.get("output", ())]
+        return reply.get("answers") or (items, reply.get("content"), reply["usage"]["output_tokens"])
     reply["usage"].pop("prompt_tokens_details", None)  # how much was cached is all that may differ
-    return reply.get("answers") or (reply["choices"], reply["usage"])
+    return reply["choices"], reply["usage"]
 
 
 @pytest.fixture(scope="module", params=DRAFTERS)

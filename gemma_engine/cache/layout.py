@@ -58,7 +58,7 @@ def layout_for(config: ModelConfig, context: int, step_tokens: int, sequences: i
 
     def pages(spec: CacheSpec) -> int:
         longest, typical = (
-            most_pages(spec, context, step_tokens),
+            most_pages(spec, context, step_tokens + config.longest_block),
             most_pages(spec, min(context, TYPICAL_TOKENS), 1),
         )
         # A window is so short that one long prompt can be read beside all the others.

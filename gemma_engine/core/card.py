@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gemma_engine.errors import RequestError
+from gemma_engine.errors import ContextError, RequestError
 from gemma_engine.lens.card import LensCard
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import Request, Sampling, WeightType
+from gemma_engine.types import Embedder, Request, Sampling, WeightType
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class ModelCard:
     lens: LensCard | None = None  # None where introspection is switched off
     adapter: str | None = None  # whose card this is
     adapters: Mapping[str, "ModelCard"] = field(default_factory=dict, hash=False)  # in the base's card
+    embedder: Embedder | None = None  # for a model that gives vectors, and nothing else
 
     @property
     def fingerprints(self) -> dict[str | None, str]:
@@ -45,11 +46,12 @@ class ModelCard:
         if max_tokens < 0:
             raise RequestError(f"max_tokens must be 0 or more, not {max_tokens}", "max_tokens")
         if len(prompt) + max_tokens > self.context:
-            raise RequestError(
+            raise ContextError(
                 f"the context holds {self.context} tokens, but the request needs "
                 f"{len(prompt) + max_tokens}: {len(prompt)} for the prompt and {max_tokens} for the reply",
                 param,
-                "context_length_exceeded",
+                len(prompt),
+                self.context - max_tokens,
             )
         self.check_tokens(prompt, param)
 
@@ -60,13 +62,29 @@ class ModelCard:
                     f"token id {token} is outside the vocabulary (0 to {self.vocab_size - 1})", param
                 )
 
+    def check_task(self, embeds: bool) -> None:
+        if embeds and not self.embedder:
+            raise RequestError(
+                "this model writes text, and gives no embeddings: choose an embedding model",
+                "model",
+                "wrong_task",
+            )
+        if self.embedder and not embeds:
+            raise RequestError(
+                "this is an embedding model, which writes no text: use /v1/embeddings", "model", "wrong_task"
+            )
+
     def check(self, request: Request) -> None:
         """Raise `RequestError` unless this model can run the request."""
+        self.check_task(request.embeds)
         self.check_prompt(request.prompt + request.generated, request.max_tokens - len(request.generated))
         self.check_tokens([token for token, _ in request.logit_bias], "logit_bias")
+        self.check_tokens(sorted(request.stop_tokens), "stop_token_ids")
         if request.guidance:
             self.check_prompt(request.guidance.negative_prompt, request.max_tokens, "negative_prompt")
-        if request.question:
+        if request.question and request.question.tokens:
+            self.check_tokens(request.question.tokens, "question")
+        elif request.question:
             self._check_question(request.question.options, len(request.prompt))
         self._check_lens(request)
         if request.grammar and not self.stop_tokens:

@@ -12,12 +12,14 @@ from gemma_engine import speculation
 from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.budget import Pacer
 from gemma_engine.core.decision_reply import DecisionReply
+from gemma_engine.core.embedding_reply import EmbeddingReply
 from gemma_engine.core.generation import Generation, generate
 from gemma_engine.core.guided_reply import GuidedReply
 from gemma_engine.core.loaded_model import LoadedModel, load_model
 from gemma_engine.core.reply import Reply, StepResult
 from gemma_engine.core.scheduler import Scheduler
 from gemma_engine.errors import RequestError
+from gemma_engine.readouts.codes import CodeHead
 from gemma_engine.sampling.constraint import Constraint
 from gemma_engine.speculation import Drafter, DraftRequest, PromptLookup
 from gemma_engine.types import Chunk, EngineOptions, EngineStats, Request, SequenceId, StepPlan, TokenEvent
@@ -113,11 +115,18 @@ class Engine:
         return joined
 
     def _reply_to(self, request: Request) -> Reply:
+        model = self._model
+        if embedder := self.card.embedder:
+            return EmbeddingReply(request, embedder, model.dense, bool(model.runner.config.longest_block))
+        if request.question and (tokens := list(request.question.tokens)):
+            return DecisionReply(
+                request, CodeHead(tokens, model.head.rows(tokens), logit_cap=model.runner.config.logit_cap)
+            )
         if request.question:
-            return DecisionReply(request, self._model.code_head)
+            return DecisionReply(request, model.code_head)
         stop_tokens = self.card.of(request.adapter).stop_tokens
         if request.guidance:
-            return GuidedReply(request, stop_tokens, self._model.head.sample)
+            return GuidedReply(request, stop_tokens, model.head.sample)
         return Reply(request, stop_tokens)
 
     def _prepare(self, reply: Reply) -> None:

@@ -54,6 +54,7 @@ def generate(
     if engine.busy:
         raise RequestError("generate needs an idle engine: it would swallow the events of other requests")
     card = engine.card.of(adapter)
+    card.check_task(embeds=False)
     tokenizer = card.tokenizer
     given: dict = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     sampling = replace(card.sampling, **{k: v for k, v in given.items() if v is not None})

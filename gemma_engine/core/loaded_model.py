@@ -14,6 +14,7 @@ import numpy as np
 from gemma_engine import __version__, kernels
 from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.core.card import ModelCard
+from gemma_engine.errors import ModelError
 from gemma_engine.execution.head import Head
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.kernels.layout import Updates
@@ -32,6 +33,7 @@ from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.readouts.codes import CodeHead, find_codes, read_trained_head
+from gemma_engine.readouts.embedding import DenseLayer
 from gemma_engine.sampling import Sampler, native, reference
 from gemma_engine.sampling.constraint import grammar_vocabulary
 from gemma_engine.speculation.assistant import Assistant
@@ -51,6 +53,7 @@ class LoadedModel(NamedTuple):
     runner: ModelRunner
     head: Head
     code_head: CodeHead
+    dense: list[DenseLayer]
     lens: LensReader
     editor: Editor
     grammar_vocabularies: dict[frozenset[int], llguidance.LLTokenizer]  # by stop tokens
@@ -61,6 +64,8 @@ class LoadedModel(NamedTuple):
 def load_model(model: str, options: EngineOptions) -> LoadedModel:
     ops, sampler = _start_kernels(options)
     checkpoint = fetch_checkpoint(model, partial(plan_memory, options=options))
+    if checkpoint.embedder:
+        options = _for_embedding(options)
     draft = open_draft(options.draft_model, checkpoint)
     adapters = open_adapters(options.adapters, checkpoint)
     layout = plan_memory(checkpoint, options, draft=draft, adapters=adapters.values()).layout
@@ -79,19 +84,25 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     # Built now, because it holds the GIL for a second. A model with no stop token is refused grammars.
     vocabularies = {
         stop_tokens: grammar_vocabulary(tokenizer, config.vocab_size, stop_tokens or {0})
-        for stop_tokens in {each.stop_tokens for each in (checkpoint, *adapters.values())}
+        for stop_tokens in {
+            each.stop_tokens for each in (checkpoint, *adapters.values()) if not each.embedder
+        }
     }
     release_free_memory()
+    cpu = jax.devices("cpu")[0]
+    with jax.default_device(cpu):
+        dense = [DenseLayer(each, ops) for each in checkpoint.dense]
     screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
 
     # All that could give the same request another answer.
     identity = (
         (__version__, np.__version__, llguidance.__version__, screened),
-        ops.arithmetic(bf16="bf16" in packed.types or jacobians is not None),
+        ops.arithmetic(bf16="bf16" in packed.types or jacobians is not None or bool(dense)),
         [np.asarray(rope_frequencies(spec)).tobytes() for spec in config.distinct_specs],  # from libm
         trained and (trained.weights.tobytes(), trained.temperature),
         (options.introspection, jacobians and jacobians.digest),
         (packed.digest, config, layout.context),
+        (checkpoint.embedder, [each.digest for each in dense]),
     )
     card = ModelCard(
         tokenizer=tokenizer,
@@ -105,6 +116,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         codes=tuple(codes),
         question_context=trained.max_length if trained else None,
         lens=describe_lens(config, lens_file) if options.introspection else None,
+        embedder=checkpoint.embedder,
     )
     adapted = {
         name: replace(
@@ -118,7 +130,6 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         for (name, adapter), digest in zip(adapters.items(), adapter_digests, strict=True)
     }
     card = replace(card, adapters=adapted)
-    cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
         arrays = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
         runner = ModelRunner(checkpoint.architecture, arrays, ops, layout, options, _on_device(updates))
@@ -130,8 +141,27 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         drafter = _load_draft(draft, checkpoint, runner, ops, sampler, options) if draft else None
     editor = Editor(packed.arrays["final_norm"][0], head, jacobians)
     return LoadedModel(
-        card, layout, packed, ops, runner, head, code_head, lens, editor, vocabularies, drafter, reservation
+        card,
+        layout,
+        packed,
+        ops,
+        runner,
+        head,
+        code_head,
+        dense,
+        lens,
+        editor,
+        vocabularies,
+        drafter,
+        reservation,
     )
+
+
+def _for_embedding(options: EngineOptions) -> EngineOptions:
+    for name in ("draft_model", "decision_head", "lens"):
+        if getattr(options, name):
+            raise ModelError(f"An embedding model has no use for --{name.replace('_', '-')}. Leave it out.")
+    return replace(options, introspection=False)
 
 
 def _fingerprint(shared: object, checkpoint: Checkpoint, updates_digest: str) -> str:

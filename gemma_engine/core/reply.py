@@ -35,7 +35,7 @@ class Reply:
         # An earlier attempt has sent all that it read before its last token.
         self._unsent_from = len(self._tokens) - 1 if request.generated else 0
         self.probe = Probe(request, self._unsent_from) if request.watch or request.interventions else None
-        self._stop_tokens = frozenset() if request.ignore_eos else stop_tokens
+        self._stop_tokens = request.stop_tokens.union(() if request.ignore_eos else stop_tokens)
         self._bias = _bias(dict(request.logit_bias))
         self._early_bias = _bias(dict(request.logit_bias) | dict.fromkeys(self._stop_tokens, -math.inf))
         self._penalties = None if request.penalties == Penalties() else request.penalties

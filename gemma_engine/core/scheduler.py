@@ -81,7 +81,7 @@ class Scheduler:
                 tokens = (*sequence.tokens[start:end], *guesses)[: end - start]
                 outputs = range(max(start, sequence.output_from), end)
                 tables = self._cache.page_tables(sequence)
-                self._chunks[sequence] = Chunk(sequence.id, start, tokens, outputs, tables)
+                self._chunks[sequence] = Chunk(sequence.id, start, tokens, outputs, tables, sequence.blocks)
                 return self.budget.spend(sequence, end)
             if not guesses:
                 self._preempt_last()

@@ -24,10 +24,12 @@ class Sequence(CachedTokens):
         scope: bytes | None = b"",
         surcharge: Surcharge = Surcharge(),
         flex: bool = False,
+        blocks: tuple[range, ...] = (),
     ) -> None:
         super().__init__(tokens, output_from, scope)
         self.id = id
         self.priority, self.flex = priority, flex
+        self.blocks = blocks  # each is computed in one step
         self._surcharge = surcharge
 
     @property
@@ -39,9 +41,10 @@ class Sequence(CachedTokens):
         return end - self.computed + max(0, end - self._surcharged_from) * self._surcharge.tokens
 
     def reach(self, budget: int) -> int:
-        """How far that budget takes it. It may overspend by one position, so that any position can run."""
+        """How far that budget takes it. It may overspend by one position or block, so that any can run."""
         plain = self._surcharged_from - self.computed
-        return self.computed + min(budget, plain + max(1, (budget - plain) // (1 + self._surcharge.tokens)))
+        end = self.computed + min(budget, plain + max(1, (budget - plain) // (1 + self._surcharge.tokens)))
+        return next((block.stop for block in self.blocks if block.start < end < block.stop), end)
 
     @property
     def _surcharged_from(self) -> int:

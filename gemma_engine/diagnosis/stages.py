@@ -81,6 +81,8 @@ def diagnose(
 ) -> Report:
     """`on_layer` is given the number of layers after each of them."""
     checkpoint = open_checkpoint(fetch(source))
+    if checkpoint.embedder:
+        raise ModelError(f"{source} is an embedding model, and only those that write text can be diagnosed.")
     if checkpoint.loras:
         raise ModelError(f"{source} is an adapter. Diagnose its base, or the two merged.")
     config, architecture = checkpoint.config, checkpoint.architecture

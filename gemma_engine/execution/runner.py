@@ -52,7 +52,11 @@ class ModelRunner:
         if has_hooks:
             self._hook_tables = HookTables(architecture.config, options)
         # Even empty, the hooks' tables would cost a small model's decoding 2%.
-        buckets = {_Bucket(small, False), _Bucket(small, has_hooks), _Bucket(options.step_tokens, has_hooks)}
+        buckets = {
+            _Bucket(small, False),
+            _Bucket(small, has_hooks),
+            _Bucket(options.step_tokens + self.config.longest_block, has_hooks),
+        }
         step = Decoder(architecture, ops).apply
         self.programs = {
             bucket: compile_for(step, *self._arguments(self._batch((), {}, {}, bucket)), donate=3)
@@ -98,4 +102,15 @@ class ModelRunner:
         hook_tables = self._hook_tables.fill(plan, hooks) if bucket.has_hooks else (None, None)
         by_slot = np.array([*(adapters.get(chunk.sequence, 0) for chunk in plan), 0], np.int32)
         by_row = by_slot[columns[2]] if self._has_adapters else None
-        return Batch._make([*columns, np.int32(len(rows)), np.int32(len(outputs)), *hook_tables, by_row])
+        block_ends = _block_ends(plan, *columns[1:]) if self.config.longest_block else None
+        return Batch._make(
+            [*columns, np.int32(len(rows)), np.int32(len(outputs)), *hook_tables, by_row, block_ends]
+        )
+
+
+def _block_ends(plan: StepPlan, positions: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    ends = positions.copy()
+    for slot, chunk in enumerate(plan):
+        for block in chunk.blocks:
+            ends[(slots == slot) & (block.start <= positions) & (positions < block.stop)] = block.stop - 1
+    return ends

@@ -1,4 +1,4 @@
-// Paged, causal, optionally windowed attention over a flat list of rows.
+// Paged attention over a flat list of rows, each of which sees one run of keys.
 //
 // Keys are cut into segments at fixed positions. Each segment gives a partial softmax, and a query merges
 // its partials in order. So it makes no difference whether one thread computes them all or many share
@@ -163,8 +163,8 @@ class Attention {
           if (sequences[end] != sequences[first] || positions[end] != positions[end - 1] + 1) break;
         }
         const int first_segment = cache_.first_key(positions[first]) / kSegment;
-        tiles.push_back(
-            {first, end - first, head, first_segment, positions[end - 1] / kSegment + 1 - first_segment});
+        tiles.push_back({first, end - first, head, first_segment,
+                         cache_.last_keys[end - 1] / kSegment + 1 - first_segment});
       }
     }
     return tiles;
@@ -243,7 +243,7 @@ class Attention {
   void attend_segment(const Tile& tile, const float* scaled, int segment, Partial* partials) const {
     const int size = heads_.size, first_position = cache_.positions[tile.first_row];
     const int first_page = std::max(segment * kSegment, cache_.first_key(first_position)) / kPage;
-    const int last_page = (first_position + tile.rows - 1) / kPage;
+    const int last_page = cache_.last_keys[tile.first_row + tile.rows - 1] / kPage;
     const int pages = std::min((segment + 1) * kSegmentPages, last_page + 1) - first_page;
     // Pages lie far apart, where no hardware prefetcher follows. So reading the keys fetches the values, and
     // reading those fetches the keys of the next segment.
@@ -267,7 +267,7 @@ class Attention {
     for (int query = 0; query < queries(tile); ++query) {
       const int position = first_position + query / group_, origin = first_page * kPage;
       exponentiate(scores + query * kSegment, pages * kPage, cache_.first_key(position) - origin,
-                   position + 1 - origin, *nth(partials, query));
+                   cache_.last_keys[tile.first_row + query / group_] + 1 - origin, *nth(partials, query));
     }
 
     multiply({scores, queries(tile), kSegment}, pages, kPage, size / Vec::kSize, locate_values,

@@ -271,16 +271,19 @@ void check_pages(const PagedCache& cache, int count, int pages) {
     const int position = index(cache.positions[row], int64_t{cache.page_tables.width} * kPage, "position");
     const bool follows =
         row > 0 && sequence == cache.sequences[row - 1] && position == cache.positions[row - 1] + 1;
-    for (int page = (follows ? position : cache.first_key(position)) / kPage; page <= position / kPage;
-         ++page) {
+    const int last = index(cache.last_keys[row], int64_t{cache.page_tables.width} * kPage, "last key");
+    require(last >= position && !(follows && last < cache.last_keys[row - 1]),
+            "the last keys are out of order");
+    for (int page = (follows ? cache.last_keys[row - 1] : cache.first_key(position)) / kPage;
+         page <= last / kPage; ++page) {
       index(cache.page_tables[sequence][page], pages, "page");
     }
   }
 }
 
-void attend_op(FloatTable qkv, Pages pages, IntTable page_tables, Ints sequences, Ints positions, Int count,
-               Int layer, Int queries, int32_t window, float scale, bool stores, Out<FloatTable> out,
-               Out<Pages> written) {
+void attend_op(FloatTable qkv, Pages pages, IntTable page_tables, Ints sequences, Ints positions,
+               Ints last_keys, Int count, Int layer, Int queries, int32_t window, float scale, bool stores,
+               Out<FloatTable> out, Out<Pages> written) {
   require_in_place(pages, written);
   require(size(pages, 3) == 2 && size(pages, 4) == kPage, "the cache does not hold pages of keys and values");
   require(window >= 0, "the window is negative");
@@ -294,6 +297,7 @@ void attend_op(FloatTable qkv, Pages pages, IntTable page_tables, Ints sequences
                          {page_tables.typed_data(), size(page_tables, 0), size(page_tables, 1)},
                          per_row(sequences, count),
                          per_row(positions, count),
+                         per_row(last_keys, count),
                          window};
   check_pages(cache, value(count), size(pages, 1));
   attend(rows(qkv, count), heads, cache, scale, rows(*out, queries, heads.queries * heads.size));
@@ -380,7 +384,7 @@ GEMMA_OP(rotate, (takes<FloatTable, FloatTable, FloatTable, FloatTable, Int, Int
     .Attr<int32_t>("kv_heads").Attr<bool>("normalises_values").Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(soft_cap, (takes<FloatTable, Int>().Attr<float>("cap").Ret<FloatTable>()))
 GEMMA_OP(new_pages, (ffi::Ffi::Bind().Ret<Pages>()))
-GEMMA_OP(attend, (takes<FloatTable, Pages, IntTable, Ints, Ints, Int, Int, Int>()
+GEMMA_OP(attend, (takes<FloatTable, Pages, IntTable, Ints, Ints, Ints, Int, Int, Int>()
     .Attr<int32_t>("window").Attr<float>("scale").Attr<bool>("stores").Ret<FloatTable>().Ret<Pages>()))
 GEMMA_OP(edit, (takes<FloatTable, Ints, Ints, IntTable, FloatTables, Int, Int, Int>().Ret<FloatTable>()))
 GEMMA_OP(capture, (takes<FloatTable, FloatTable, IntTable, Int, Int, Int>().Ret<FloatTable>()))

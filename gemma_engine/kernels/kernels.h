@@ -142,6 +142,7 @@ struct PagedCache {
   RowsOf<const int32_t> page_tables;  // [sequence][position / kPage]
   const int32_t* sequences;           // [row]
   const int32_t* positions;           // [row]
+  const int32_t* last_keys;           // [row]: at or after its position, and rising with it
   int window;                         // 0 sees every key
 
   int first_key(int position) const { return window && position >= window ? position - window + 1 : 0; }

@@ -117,8 +117,9 @@ class Probe {
     std::iota(positions.begin(), positions.end(), 0);
     int first = 0;
     for (int rows : {141, 1, 5, 13}) {
-      const PagedCache cache{
-          cache_pages.data(), {page_table.data(), 1, pages}, sequences.data(), &positions[first], window};
+      const PagedCache cache{cache_pages.data(), {page_table.data(), 1, pages},
+                             sequences.data(),   &positions[first],
+                             &positions[first],  window};
       Table qkv = random_table(rows, (heads.queries + 2 * heads.kv) * heads.size);
       Table out = random_table(rows, heads.queries * heads.size);
       attend(qkv.rows(), heads, cache, 0.5f, out.rows());

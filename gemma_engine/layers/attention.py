@@ -1,4 +1,4 @@
-"""Causal attention with RoPE and grouped queries, over the paged cache."""
+"""Attention with RoPE and grouped queries, over the paged cache."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
     row = 4 * config.width + 2 * widest + routed
     lens = 2 * len(config.layers) * config.width**2 if options.lens else 0
     mapped = MAPPED_PER_ROW if config.layers[0].embedding_width else 0
-    return PROCESS_BYTES + (4 * row + mapped) * options.step_tokens + lens
+    return PROCESS_BYTES + (4 * row + mapped) * (options.step_tokens + config.longest_block) + lens
 
 
 def _tokenizer_bytes(checkpoint: Checkpoint) -> int:

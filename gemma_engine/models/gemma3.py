@@ -36,7 +36,7 @@ from gemma_engine.text.sentencepiece_vocabulary import (
 )
 from gemma_engine.text.template import JinjaFormat
 from gemma_engine.text.vocabulary import BYTE_PIECE, SPACE, Vocabulary
-from gemma_engine.types import LayerSpec, ModelConfig, Rope, Sampling
+from gemma_engine.types import WHOLE_PROMPT, LayerSpec, ModelConfig, Rope, Sampling
 
 if TYPE_CHECKING:
     from jax import Array
@@ -68,7 +68,8 @@ def _in_layer(hf: str, gguf: str, orbax: str) -> TensorNames:
 class Gemma3(Family):
     name = "gemma3"
     title = "Gemma 3"
-    hf_model_types = ("gemma3", "gemma3_text")
+    hf_model_types: tuple[str, ...] = ("gemma3", "gemma3_text")
+    gguf_embedder = "gemma-embedding"
     hf_defaults: Mapping[str, Any] = {
         "vocab_size": 262_208,
         "hidden_size": 2304,
@@ -137,6 +138,9 @@ class Gemma3(Family):
         return add_residual(layer, x, update, norm="post_ffn_norm")
 
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:
+        if settings.get("use_bidirectional_attention"):
+            causal = HfSettings(settings, use_bidirectional_attention=False, is_causal=True)
+            return bidirectional(self.config_from_hf(causal))
         plain = settings.config(self.name, "hidden_activation", "full_attention")
         if kinds := settings.get("layer_types"):
             if others := set(kinds) - {"sliding_attention", "full_attention"}:
@@ -221,6 +225,17 @@ def _config(
         layers=tuple(local if each else full for each, _ in zip(is_local, plain.layers, strict=True)),
         embedding_scale=plain.width**0.5,
     )
+
+
+def bidirectional(config: ModelConfig) -> ModelConfig:
+    """EmbeddingGemma's layers, whose window reaches half its length to each side."""
+    layers = (
+        replace(spec, window=spec.window // 2 + 1, ahead=spec.window // 2)
+        if spec.window
+        else replace(spec, ahead=WHOLE_PROMPT)
+        for spec in config.layers
+    )
+    return replace(config, layers=tuple(layers))
 
 
 def _from_ollama(settings: Mapping[str, Any]) -> dict[str, Any]:

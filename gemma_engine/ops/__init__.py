@@ -47,6 +47,13 @@ class Batch(NamedTuple):
     edits: Edits | None = None  # both or neither
     captures: Captures | None = None
     adapters: Array | None = None  # [T]: the number of each row's adapter, or 0
+    block_ends: Array | None = None  # [T]: the last position of each row's block, or else its own
+
+    def last_keys(self, spec: LayerSpec) -> Array:
+        """[T]: the last position that each row sees."""
+        if self.block_ends is None or not spec.ahead:
+            return self.positions
+        return self.block_ends.clip(max=self.positions + spec.ahead)
 
 
 class LowRank(NamedTuple):

@@ -164,7 +164,7 @@ class NativeOps:
         kernel = self._kernel(
             "attend", (_floats(len(qkv), spec.heads * spec.head_dim), pages), in_place={1: 1}
         )
-        places = batch.sequences, batch.positions, batch.rows
+        places = batch.sequences, batch.positions, batch.last_keys(spec), batch.rows
         return kernel(
             qkv,
             *cache,

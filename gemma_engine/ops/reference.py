@@ -183,7 +183,9 @@ class ReferenceOps:
         def add_keys(state: tuple[Array, Array, Array], first: Array) -> tuple[Array, Array, Array]:
             peak, total, weighted = state
             key_positions = first + jnp.arange(_KEYS_AT_ONCE)[None]
-            visible = real[:, None] & is_visible(batch.positions[:, None] - key_positions, spec.window)
+            distance = batch.positions[:, None] - key_positions
+            is_ahead = (distance < 0) & (key_positions <= batch.last_keys(spec)[:, None])
+            visible = real[:, None] & (is_visible(distance, spec.window) | is_ahead)
             cached = pages[layer, pages_at(key_positions), :, :, key_positions % PAGE_TOKENS]
             entries = jnp.where(visible[..., None, None, None], cached, 0)
             keys, values = jnp.unstack(entries.astype(jnp.float32), axis=3)
@@ -193,7 +195,7 @@ class ReferenceOps:
             total = total * fade + weights.sum(axis=-1, keepdims=True)
             return new_peak, total, weighted * fade + jnp.einsum("tkgs,tskh->tkgh", weights, values)
 
-        last_position = jnp.max(jnp.where(real, batch.positions, 0))
+        last_position = jnp.max(jnp.where(real, batch.last_keys(spec), 0))
         column = jnp.zeros((*queries.shape[:-1], 1))
         (_, total, weighted), _ = lax.scan(
             lambda state, first: (

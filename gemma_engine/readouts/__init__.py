@@ -1,1 +1,1 @@
-"""What can be read from a position's scores besides its next token."""
+"""What can be read from a prompt besides its next token."""

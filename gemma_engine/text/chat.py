@@ -7,6 +7,8 @@ from typing import Any, Literal, Protocol
 
 THINKING_SWITCH = "enable_thinking"  # the variable by which templates know it
 
+Role = Literal["system", "user", "assistant", "tool", "query", "document"]  # the last two are a reranker's
+
 
 @dataclass(frozen=True)
 class Call:
@@ -16,7 +18,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Message:
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Role
     content: str
     thinking: str = ""  # this and the calls are the assistant's
     calls: Sequence[Call] = ()

@@ -43,6 +43,21 @@ def added_tokens(folder: Path) -> dict[int, str]:
         )
 
 
+def trailing_token(folder: Path) -> int | None:
+    """What the tokenizer puts after every text. No prompt gets that, but an embedding model expects it."""
+    with reading(f"the tokenizer in {folder}"):
+        if processor := _read_json(folder / "tokenizer.json").get("post_processor"):
+            steps = (step for step in processor.get("processors", [processor]) if "single" in step)
+            ends = ((step, step["single"][-1].get("SpecialToken")) for step in steps)
+            return next((step["special_tokens"][end["id"]]["ids"][-1] for step, end in ends if end), None)
+        settings = _folder_settings(folder)
+        if not settings.get("add_eos_token"):
+            return None
+        return {piece: token for token, piece in added_tokens(folder).items()}[
+            _spelling(settings["eos_token"])
+        ]
+
+
 def folder_vocabulary(folder: Path, markers: Collection[str], vocab_size: int | None = None) -> Vocabulary:
     """With `vocab_size`, tokenizer.model is preferred if it has all those tokens: it takes less memory."""
     model_file, json_file = tokenizer_files(folder)

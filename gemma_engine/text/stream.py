@@ -15,23 +15,29 @@ class TextStream:
         """`stand_ins` are read in place of those tokens' spellings, which ordinary tokens could spell too."""
         for string in stop:
             check_unicode(string, "stop")
-        self.stopped = False  # a stop string matched, and the reply is over
+        self.stopped_by: str | None = None  # the stop string that has ended the reply
         self._tokenizer = tokenizer
         self._stand_ins = stand_ins
         self._stops = [string for string in stop if string]
         self._decoder = utf8_decoder()
         self._held = ""
 
-    def push(self, token: int) -> str:
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
+
+    def push(self, token: int, may_stop: bool = True) -> str:
         """Add a token, and return the text that is now safe to send."""
         if self.stopped:
             return ""
         text = self._held + (
             self._stand_ins.get(token) or self._decoder.decode(self._tokenizer.token_bytes(token))
         )
-        if matches := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+        # A match that lies wholly in what was held has been passed over already.
+        found = ((text.find(stop, max(0, len(self._held) + 1 - len(stop))), stop) for stop in self._stops)
+        if may_stop and (matches := [match for match in found if match[0] >= 0]):
+            (start, self.stopped_by), self._held = min(matches), ""
+            return text[:start]
         safe = min((_start_of_overlap(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -66,6 +66,10 @@ def _forms(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
     """
     yield messages
     if any(message.calls for message in messages):  # which no plainer form could keep
+        yield [
+            messages[0],
+            *(replace(each, role="user") if each.role == "system" else each for each in messages[1:]),
+        ]
         return
     if messages[0].role == "system":
         yield [messages[0], *take_turns(messages[1:])]

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text.chat import THINKING_SWITCH, Call, ChatFormat, ChatOptions, Message
+from gemma_engine.text.chat import THINKING_SWITCH, Call, ChatFormat, ChatOptions, Message, Role
 from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
 from gemma_engine.text.masking import MASK, Masker, check_unicode
 from gemma_engine.text.vocabulary import Vocabulary
@@ -68,6 +68,10 @@ class Tokenizer:
         text = self._try_format(messages, ChatOptions([{"type": "function", "function": function}]))
         parts = "declared", syntax.write(call.name, syntax.write_value(call.arguments)), "answered"
         return syntax if all(part in text for part in parts) else None
+
+    def shows(self, role: Role) -> bool:
+        """Whether its template puts a message of that role in the prompt."""
+        return "(said)" in self._try_format([Message(role, "(said)")], ChatOptions())
 
     def encode(self, text: str) -> list[int]:
         """Encode raw text, adding nothing. A special token's spelling is that token."""

@@ -15,12 +15,18 @@ class Transcript:
         stop: Sequence[str],
         chat_prompt: Sequence[int] = (),
         stand_ins: Mapping[int, str] = {},
+        min_tokens: int = 0,
     ) -> None:
         """After a chat's prompt, thinking goes to `thoughts`, where no stop string applies."""
         self.thoughts = ThoughtReader(tokenizer, chat_prompt) if chat_prompt and tokenizer.thoughts else None
         self.tokens: list[int] = []  # the stop token included, though it is not in the text
         self.finish_reason: FinishReason | None = None
         self._stream = TextStream(tokenizer, stop, stand_ins)
+        self._min_tokens = min_tokens
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stream.stopped_by
 
     def read(self, event: TokenEvent) -> str:
         """The text that is now safe to send. A stop string ends the reply, however many tokens follow it."""
@@ -29,7 +35,7 @@ class Transcript:
             self.tokens.append(token)
             is_stop = event.finish_reason == "stop" and count == len(event.tokens)
             if not (is_stop or (self.thoughts and self.thoughts.push(token))):
-                text += self._stream.push(token)
+                text += self._stream.push(token, may_stop=len(self.tokens) > self._min_tokens)
             if self._stream.stopped:
                 self.finish_reason = "stop"
                 return text

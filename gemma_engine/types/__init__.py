@@ -5,8 +5,10 @@ from gemma_engine.types.events import Decision, FinishReason, Logprob, TokenEven
 from gemma_engine.types.lens import MAX_INTERVENTIONS, Cell, Column, Intervention, Watch
 from gemma_engine.types.model import (
     PRECISIONS,
+    WHOLE_PROMPT,
     Activation,
     CacheSpec,
+    Embedder,
     Experts,
     LayerSpec,
     ModelConfig,
@@ -20,12 +22,14 @@ from gemma_engine.types.step import Chunk, SequenceId, StepPlan
 __all__ = [
     "MAX_INTERVENTIONS",
     "PRECISIONS",
+    "WHOLE_PROMPT",
     "Activation",
     "CacheSpec",
     "Cell",
     "Chunk",
     "Column",
     "Decision",
+    "Embedder",
     "EngineOptions",
     "EngineStats",
     "Experts",

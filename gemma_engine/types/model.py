@@ -12,6 +12,7 @@ Activation = Literal["silu", "gelu"]
 # layer that has the same `CacheSpec` and computes its own.
 KvSource = Literal["own", "tied", "shared"]
 
+WHOLE_PROMPT = 1 << 30  # as `LayerSpec.ahead`
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the widest first
 
 
@@ -51,6 +52,7 @@ class LayerSpec:
     kv: KvSource = "own"
     experts: Experts | None = None
     embedding_width: int = 0  # of an embedding that each token has for this layer alone
+    ahead: int = 0  # how many later keys a query sees too, of those in its own block of the prompt
 
     @property
     def cache(self) -> CacheSpec:
@@ -76,6 +78,12 @@ class ModelConfig:
     def distinct_specs(self) -> tuple[LayerSpec, ...]:
         return tuple(dict.fromkeys(self.layers))
 
+    @property
+    def longest_block(self) -> int:
+        """The tokens of a block see each other both ways, so one step must hold them all."""
+        ahead = max(spec.ahead for spec in self.distinct_specs)
+        return min(self.context, ahead + 1) if ahead else 0
+
     @cached_property
     def cache_groups(self) -> dict[CacheSpec, int]:
         """How many layers write to each group, in the order of their first layers."""
@@ -86,3 +94,15 @@ class ModelConfig:
     def last_writer(self) -> int:
         """Once this layer has cached their keys and values, only the rows that need logits go on."""
         return max((index for index, layer in enumerate(self.layers) if layer.kv != "shared"), default=-1)
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """How a model that gives vectors, and no replies, reads a text and sums it up."""
+
+    pooling: Literal["mean", "first", "last"]
+    dimensions: int
+    prompts: tuple[tuple[str, str], ...] = ()  # by name, to go before a text
+    default_prompt: str = ""
+    end_token: int | None = None  # goes after it
+    is_chat: bool = False  # in place of those two, the text is a user's message and the prompt a system's

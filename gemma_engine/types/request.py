@@ -47,6 +47,7 @@ class Question:
 
     options: int
     reports_code_mass: bool = False
+    tokens: tuple[int, ...] = ()  # one for each option, in place of the codes
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Request:
     priority: int = 0  # lower runs first; it changes when the tokens come, never which
     flex: bool = False  # ranks below every priority, gives up its pages, and has no pace to keep
     adapter: str | None = None  # one of `ModelCard.adapters`
+    stop_tokens: frozenset[int] = frozenset()  # besides the model's; `ignore_eos` does not apply to these
+    embeds: bool = False  # asks for the prompt's vector, in place of a reply
 
     @property
     def prefix_scope(self) -> bytes:

@@ -67,7 +67,7 @@ class Traffic:
         if last != "data: [DONE]":
             return f"(failed with {response.status}: {last})"
         choices: dict[int, Any] = {}
-        for event in events:
+        for event in (each for each in events if not each.startswith(":")):
             for choice in json.loads(event.removeprefix("data: "))["choices"]:
                 index = choice.pop("index")
                 choices[index] = _joined(choices.get(index), choice)

@@ -8,10 +8,10 @@ from deployments.router.fleet import Fleet
 from deployments.settings import Settings
 from gemma_engine import __version__
 from serve_app import playground
-from serve_app.api import extensions, openai
+from serve_app.api import anthropic, extensions, openai
 from serve_app.api.auth import RequireKey, read_keys
 from serve_app.api.core.body import DOCUMENTED
-from serve_app.api.openai.errors import install_handlers
+from serve_app.api.errors import install_handlers
 from serve_app.api.request_log import RequestLog
 
 
@@ -25,7 +25,7 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     )
     app.state.fleet = fleet
     install_handlers(app)
-    for package in (openai, extensions, playground):
+    for package in (openai, anthropic, extensions, playground):
         app.include_router(package.routes)
     _, bodies = models_json_schema(
         [(body, "validation") for body in DOCUMENTED], ref_template="#/components/schemas/{model}"

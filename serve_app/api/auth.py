@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.settings import Settings
 from serve_app.api.core.errors import ApiError
-from serve_app.api.openai.errors import error_response
+from serve_app.api.errors import error_response, route_of
 from serve_app.text_files import read_text
 
 logger = logging.getLogger("ray.serve")
@@ -62,28 +62,33 @@ class RequireKey:
         self._has_warned = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or _route(scope) in self._open_paths:
+        if scope["type"] != "http" or route_of(scope) in self._open_paths:
             return await self._app(scope, receive, send)
         client = b""
         if self._digests:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            client = _digest(key.strip())
-            matches = sum(hmac.compare_digest(client, digest) for digest in self._digests)
-            if not matches or scheme.lower() != "bearer":
-                message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+            if not (client := self._identify(Headers(scope=scope))):
+                message = (
+                    "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key`"
+                )
                 refusal = ApiError(
                     401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"}
                 )
-                return await error_response(refusal)(scope, receive, send)
+                return await error_response(refusal, scope)(scope, receive, send)
         elif not self._has_warned and scope.get("server") and not is_loopback(scope["server"][0]):
             self._has_warned = True  # behind Serve's proxy, this is the first that we hear of the address
             logger.warning("This service is reached from the network, and asks for no API key.")
         scope["state"]["client"] = client
         await self._app(scope, receive, send)
 
-
-def _route(scope: Scope) -> str:
-    return scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+    def _identify(self, headers: Headers) -> bytes:
+        """Anthropic's clients may send both headers, of which only one is meant for us."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = [
+            _digest(key.strip())
+            for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        ]
+        matches = [each for each in sent for digest in self._digests if hmac.compare_digest(each, digest)]
+        return matches[0] if matches else b""
 
 
 def _digest(key: str) -> bytes:

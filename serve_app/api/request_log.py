@@ -9,7 +9,7 @@ import uuid
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api.openai.errors import error_response
+from serve_app.api.errors import error_response
 
 logger = logging.getLogger("ray.serve")
 
@@ -46,7 +46,7 @@ class RequestLog:
             frames = "".join(traceback.format_tb(error.__traceback__))
             logger.error("request %s: %s\n%s", request_id, type(error).__name__, frames)
             if status == "unanswered":
-                await error_response(error)(scope, receive, send_with_id)
+                await error_response(error, scope)(scope, receive, send_with_id)
         finally:
             if scope["method"] == "POST":
                 route = getattr(scope.get("route"), "path", "(no route)")

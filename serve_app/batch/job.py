@@ -10,7 +10,7 @@ from typing import Any
 
 from serve_app.batch.errors import JobError, RowError
 from serve_app.batch.output import Output, outcome, write
-from serve_app.batch.recipe import Recipe, custom_id, digest
+from serve_app.batch.recipe import CHAT, Recipe, custom_id, digest
 from serve_app.batch.rows import Row, read_rows
 from serve_app.batch.service import Service
 
@@ -34,7 +34,7 @@ class Source:
             content.update(digest([row.cells, bool(row.fault)]).encode())
             if not usable:
                 try:
-                    recipe.request(row, "", can_chat=True)
+                    recipe.request(row, "", CHAT)
                     usable = True
                 except RowError as error:
                     first_fault = first_fault or f" (line {row.line}: {error})"
@@ -88,7 +88,7 @@ async def run_job(
         name = custom_id(row, number)
         response, error = None, None
         try:
-            route, body = recipe.request(row, name, can_chat)
+            route, body = recipe.request(row, name, usual_route)
             async with slots:
                 reply = await service.post(route, body | {"model": model})
             response = {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body}
@@ -100,7 +100,7 @@ async def run_job(
         return {"id": output.row_id(number), "custom_id": name, "response": response, "error": error}
 
     async with service:
-        can_chat = await service.can_chat(model, recipe)
+        usual_route = await service.find_route(model, recipe)
         if retry:
             work = (answer(*row, old) for row, old in zip(source.rows(), output.records(), strict=True))
         else:

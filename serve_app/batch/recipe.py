@@ -9,7 +9,7 @@ from typing import Any
 from serve_app.batch.errors import RowError
 from serve_app.batch.rows import ID_COLUMNS, Row, column_name
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+ROUTES = CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 
 # {name} or {{name}}. Other braces, such as those of an example in JSON, are text.
 _PLACEHOLDER = re.compile(r"\{(\{ *)?(\w[\w .-]*)(?(1)\})\}")
@@ -36,16 +36,16 @@ class Recipe:
     def columns(self) -> frozenset[str]:
         return frozenset(column_name(match[2]) for match in _PLACEHOLDER.finditer(self.template))
 
-    def request(self, row: Row, name: str, can_chat: bool) -> tuple[str, dict[str, Any]]:
+    def request(self, row: Row, name: str, usual_route: str) -> tuple[str, dict[str, Any]]:
         """The route and the body, but for the model. `name` is the row's custom id."""
         if row.fault:
             raise RowError(row.fault)
         if isinstance(row.cells.get("body"), dict) and "body" not in self.columns:
             route, body = _own_request(row)
-        elif can_chat:
+        elif usual_route == CHAT:
             route, body = CHAT, {"messages": [{"role": "user", "content": self._prompt(row)}]}
         else:
-            route, body = COMPLETIONS, {"prompt": self._prompt(row)}
+            route, body = usual_route, {"input" if usual_route == EMBEDDINGS else "prompt": self._prompt(row)}
         body.setdefault("seed", int(digest(name)[:12], 16))
         return route, self.complete(body)
 
@@ -84,9 +84,11 @@ def _own_request(row: Row) -> tuple[str, dict[str, Any]]:
         for key, value in row.cells["body"].items()
         if value is not None and key not in ("stream", "stream_options")
     }
-    route = row.cells.get("url") or (CHAT if "messages" in body else COMPLETIONS)
-    if route not in (CHAT, COMPLETIONS):
-        raise RowError(f"url must be {CHAT} or {COMPLETIONS}")
+    route = row.cells.get("url") or (
+        CHAT if "messages" in body else EMBEDDINGS if "input" in body else COMPLETIONS
+    )
+    if route not in ROUTES:
+        raise RowError(f"url must be {CHAT}, {COMPLETIONS} or {EMBEDDINGS}")
     return route, body
 
 

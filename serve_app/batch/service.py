@@ -11,7 +11,7 @@ from typing import Any, Self
 import aiohttp
 
 from serve_app.batch.errors import JobError, RowError
-from serve_app.batch.recipe import CHAT, COMPLETIONS, Recipe
+from serve_app.batch.recipe import CHAT, COMPLETIONS, EMBEDDINGS, Recipe
 
 PAUSES_S = (0.25, 0.5, 1, 2, 4, 8, 16)  # between tries, while the service fails
 SILENCE_S = 30  # after which a service is asked whether it lives, and then has as long to say so
@@ -70,18 +70,22 @@ class Service:
             return wanted or bases[0]
         raise JobError(f"{self.url} serves {', '.join(names)}: choose with --model")
 
-    async def can_chat(self, model: str, recipe: Recipe) -> bool:
+    async def find_route(self, model: str, recipe: Recipe) -> str:
         """Ask for one token, which also finds settings that would fail every row."""
         common = {"model": model, "max_tokens": 1}
         recipe = Recipe(system=recipe.system, schema=recipe.schema)
         greeting = {"messages": [{"role": "user", "content": "Hi"}]}
         response = await self.post(CHAT, recipe.complete(common | greeting))
+        if response.error["code"] == "wrong_task":
+            if recipe.system or recipe.schema is not None:
+                raise JobError(f"{model} is an embedding model, which has no use for --system or --schema")
+            return EMBEDDINGS
         chats = response.error["code"] != "no_chat_template"
         if not chats:
             response = await self.post(COMPLETIONS, recipe.complete(common | {"prompt": "Hi"}))
         if response.status == 400:
             raise JobError(f"the service refuses --schema or --system: {response.error['message']}")
-        return chats
+        return CHAT if chats else COMPLETIONS
 
     async def post(self, route: str, body: dict[str, Any]) -> Response:
         """The service's last word on this request. Raises JobError if no request would fare better."""

@@ -8,6 +8,7 @@ from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.system.cores import usable_cores
 from gemma_engine.system.memory import available_memory
+from serve_app.cli.console import UsageError
 from serve_app.cli.flags import add_model, add_precision
 
 HEADING = """\
@@ -28,6 +29,8 @@ def run(args: argparse.Namespace) -> None:
 
     source, cores = fetch(args.model), usable_cores()
     checkpoint = open_checkpoint(source)
+    if checkpoint.embedder:
+        raise UsageError(f"{args.model} is an embedding model, and only those that write text can be timed")
     fitting = most_replicas(
         ModelSettings(model=source, precision=args.precision), checkpoint, available_memory()
     )

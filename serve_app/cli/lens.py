@@ -52,6 +52,8 @@ def run_fit(args: argparse.Namespace) -> None:
 
     output, corpus = _new_file(args.output), read_user_text(args.text)
     checkpoint = open_checkpoint(fetch(args.model))
+    if checkpoint.embedder:
+        raise UsageError(f"{args.model} is an embedding model, which has no lens")
     last = len(checkpoint.config.layers) - 2
     first = min(band(checkpoint.config)[0], last) if args.first_layer is None else args.first_layer
     if not 0 <= first <= last:

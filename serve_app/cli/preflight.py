@@ -2,6 +2,7 @@
 
 import errno
 from functools import partial
+from typing import Literal, NamedTuple
 
 from deployments.router.listener import bind
 from deployments.settings import Address, ModelSettings, Settings
@@ -9,15 +10,23 @@ from deployments.sizing import pinned, plan_replica
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.lens.file import open_lens
-from gemma_engine.loading import fetch, open_adapters, open_checkpoint
+from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
 from gemma_engine.loading.draft import open_draft
 from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.memory import available_memory
-from gemma_engine.text import Message, Tokenizer
+from gemma_engine.text import Message
 from serve_app.api.auth import is_loopback, read_keys
 from serve_app.cli.console import UsageError, say
 
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Task = Literal["chat/completions", "completions", "embeddings"]  # the route that a model is for
+
+
+class PreparedModel(NamedTuple):
+    settings: ModelSettings  # for its replicas
+    task: Task
+    memory_bytes: int
 
 
 def check_address(address: Address) -> None:
@@ -44,12 +53,12 @@ def check_keys(settings: Settings) -> bool:
     return bool(keys)
 
 
-def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSettings, bool]:
-    """Fetch and check a model. Gives the settings for its replicas, and whether it can chat."""
+def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 0) -> PreparedModel:
+    """Fetch and check a model, which must leave `taken_bytes` to others."""
     kernels = select_variant() if model.ops == "native" else "reference"
     say(f"Finding {model.served_name} ...")
     alone = model.model_copy(update={"adapters": {}, "draft_model": None})
-    check = partial(plan_replica, alone, ram=available_memory())
+    check = partial(plan_replica, alone, ram=available_memory() - taken_bytes)
     try:
         source = fetch(model.model, check)
     except ModelError as error:
@@ -59,7 +68,7 @@ def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSetti
         model = model.model_copy(update={"model": FALLBACK_MODEL, "name": None})
         source = fetch(model.model)
     checkpoint = open_checkpoint(source, check)
-    can_chat = _can_chat(checkpoint.tokenizer)
+    task = _task(checkpoint)
     if model.decision_head:
         read_trained_head(model.decision_head, checkpoint.config, find_codes(checkpoint.tokenizer))
     if model.lens:
@@ -68,17 +77,21 @@ def prepare_model(model: ModelSettings, may_fall_back: bool) -> tuple[ModelSetti
         model = model.model_copy(update={"draft_model": draft.source})
     adapters = {name: each.source for name, each in open_adapters(model.adapters, checkpoint).items()}
     model = model.model_copy(update={"adapters": adapters})
-    plan = plan_replica(model, checkpoint, available_memory())
+    plan = plan_replica(model, checkpoint, available_memory() - taken_bytes)
     say(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, "
         f"up to {plan.cache_bytes >> 20} MiB of cache, a context of {plan.context} tokens, {kernels} kernels."
     )
-    return pinned(model.model_copy(update={"model": source, "name": model.served_name}), plan), can_chat
+    settings = pinned(model.model_copy(update={"model": source, "name": model.served_name}), plan)
+    return PreparedModel(settings, task, plan.total_bytes * model.replicas)
 
 
-def _can_chat(tokenizer: Tokenizer) -> bool:
+def _task(checkpoint: Checkpoint) -> Task:
+    tokenizer = checkpoint.tokenizer
+    if checkpoint.embedder:
+        return "embeddings"
     try:
         tokenizer.encode_chat([Message("user", "Hi")])
     except RequestError:
-        return False
-    return True
+        return "completions"
+    return "chat/completions"

@@ -19,9 +19,14 @@ from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_adapters
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
-from serve_app.cli.preflight import check_address, check_keys, prepare_model
+from serve_app.cli.preflight import Task, check_address, check_keys, prepare_model
 
 _KEY_HEADER = f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
+_EXAMPLES: dict[Task, dict[str, Any]] = {
+    "chat/completions": {"max_tokens": 32, "messages": [{"role": "user", "content": "Why is the sky blue?"}]},
+    "completions": {"max_tokens": 32, "prompt": "The sky is blue because"},
+    "embeddings": {"input": "The sky is blue."},
+}
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -45,6 +50,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
     add_adapters(parser, "that requests choose as their model; may be repeated")
+    parser.add_argument("--embedding-model", metavar="M", help="a second model, for /v1/embeddings")
     flag(ModelSettings, "precision", "of the weights in memory", choices=("auto", *PRECISIONS))
     flag(Address, "host", "the address to listen on", metavar="HOST")
     flag(Address, "port", "the port to listen on")
@@ -111,8 +117,13 @@ def read_settings(args: argparse.Namespace) -> Settings:
     model = given(ModelSettings)
     if "model" not in model:
         model = DEFAULT_MODEL | model
+    models = [model]
+    if "embedding_model" in args:
+        models.append(
+            {"model": args.embedding_model} | {key: model[key] for key in ("ops", "threads") if key in model}
+        )
     try:
-        return Settings.model_validate(given(Settings) | {"models": [model], "listen": given(Address)})
+        return Settings.model_validate(given(Settings) | {"models": models, "listen": given(Address)})
     except ValidationError as error:
         fault = error.errors()[0]
         if not fault["loc"]:  # two settings disagree
@@ -136,9 +147,17 @@ def _serve(args: argparse.Namespace) -> None:
     if "api_key" in args:
         os.environ[KEY_VARIABLE] = args.api_key  # which Ray's processes inherit, and Ray never writes down
     has_keys = check_keys(settings)
-    model, can_chat = prepare_model(settings.models[0], may_fall_back="model" not in args)
+    # The small one first, since the other's cache may take all that is left.
+    others = [prepare_model(each, may_fall_back=False) for each in settings.models[1:]]
+    if any(other.task != "embeddings" for other in others):
+        raise UsageError(f"{args.embedding_model} is not an embedding model")
+    model, task, _ = prepare_model(
+        settings.models[0], "model" not in args, sum(other.memory_bytes for other in others)
+    )
     say("Starting Ray ...")
-    with LocalCluster(BUILDER, settings.model_copy(update={"models": [model]})) as cluster:
+    with LocalCluster(
+        BUILDER, settings.model_copy(update={"models": [model, *(other.settings for other in others)]})
+    ) as cluster:
         for stage in cluster.stages():
             if stage == "ray":
                 say(f"Loading and compiling the model ... (logs: {cluster.folder})")
@@ -150,18 +169,13 @@ def _serve(args: argparse.Namespace) -> None:
             say(f"Serving {model.served_name} after {time.monotonic() - started:.0f} s. Ctrl-C stops it.")
             say(f"Open {base_url(address)}/ in a browser, or try:")
             print(
-                curl_line(address, model.served_name, can_chat) + (_KEY_HEADER if has_keys else ""),
+                curl_line(address, model.served_name, task) + (_KEY_HEADER if has_keys else ""),
                 flush=True,
             )
 
 
-def curl_line(address: Address, name: str, can_chat: bool) -> str:
-    body: dict[str, Any] = {"model": name, "max_tokens": 32}
-    if can_chat:
-        route, body["messages"] = "chat/completions", [{"role": "user", "content": "Why is the sky blue?"}]
-    else:
-        route, body["prompt"] = "completions", "The sky is blue because"
-    url = f"{base_url(address)}/v1/{route}"
+def curl_line(address: Address, name: str, task: Task) -> str:
+    body, url = {"model": name} | _EXAMPLES[task], f"{base_url(address)}/v1/{task}"
     return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
 
 

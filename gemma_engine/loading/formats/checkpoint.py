@@ -4,16 +4,25 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from gemma_engine.layers import Architecture
 from gemma_engine.loading.formats.lora import Lora
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import architecture_of
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import ModelConfig, Sampling
+from gemma_engine.types import Embedder, ModelConfig, Sampling
 
 # Chat models' files often name only one of their ends as the end-of-sequence token.
 END_PIECES = frozenset({"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"})
+
+
+class Dense(NamedTuple):
+    """A layer that a pooled vector goes through."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    has_tanh: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +38,8 @@ class Checkpoint:
     files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # `stamps` of the weights' files
     # By role and layer. They run beside the matrices, since rounding a sum would lose a small update.
     loras: Mapping[tuple[str, int], Lora] = field(default_factory=dict, repr=False)
+    embedder: Embedder | None = None
+    dense: tuple[Dense, ...] = field(default=(), repr=False)
 
     def merged(self) -> "Checkpoint":
         """With its updates added into its matrices."""
@@ -46,6 +57,14 @@ class Checkpoint:
     @cached_property
     def architecture(self) -> Architecture:
         return architecture_of(self.config)
+
+
+def pooled_width(width: int, dense: Iterable[Dense]) -> int:
+    for weight, bias, _ in dense:
+        if weight.shape[1:] != (width,) or (bias and bias.shape != weight.shape[:1]):
+            raise ValueError(f"{weight.name} has the shape {weight.shape}, but is given {width} values")
+        width = weight.shape[0]
+    return width
 
 
 def stamps(paths: Iterable[Path]) -> dict[Path, str]:

@@ -14,6 +14,7 @@ from gemma_engine.loading.formats.ollama_model import is_manifest, open_ollama
 from gemma_engine.loading.formats.peft_adapter import open_peft_adapter
 from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, is_peft
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX, open_random
+from gemma_engine.loading.formats.sentence_transformers import is_embedder, open_embedder
 from gemma_engine.loading.formats.tensors import unreadable
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import UnsupportedError
@@ -78,7 +79,7 @@ def _open_path(path: Path) -> Checkpoint:
     names = sorted(child.name for child in path.iterdir())
     ggufs = gguf_models(names)
     if "config.json" in names and (not ggufs or any(name.endswith(".safetensors") for name in names)):
-        return open_hf(path)
+        return open_embedder(path) if is_embedder(path) else open_hf(path)
     if _is_orbax(path):
         from gemma_engine.loading.formats.orbax_model import open_orbax  # Orbax imports JAX
 

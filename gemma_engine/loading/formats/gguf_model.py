@@ -2,21 +2,31 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gguf
 import numpy as np
 
 from gemma_engine.errors import ModelError
-from gemma_engine.loading.formats.checkpoint import END_PIECES, Checkpoint, stamps, with_bans
+from gemma_engine.loading.formats.checkpoint import (
+    END_PIECES,
+    Checkpoint,
+    Dense,
+    pooled_width,
+    stamps,
+    with_bans,
+)
 from gemma_engine.loading.formats.gguf_file import read_gguf, split_parts
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family, GgufHeader, UnsupportedError
-from gemma_engine.types import ModelConfig, Sampling
+from gemma_engine.types import Embedder, ModelConfig, Sampling
 
 _ROPE_DIVISORS = "rope_freqs.weight"
+_DENSE = ("dense_2.weight", "dense_3.weight", "dense.0.weight", "dense.1.weight")  # the last two are Ollama's
+_POOLINGS: dict[int, Literal["mean", "first", "last"]] = {1: "mean", 2: "first", 3: "last"}
+_RANKING = 4
 _OTHER_SENSES = ("v.", "mm.", "a.")  # which Ollama keeps in the same file
 
 
@@ -30,8 +40,14 @@ def open_gguf(path: Path) -> Checkpoint:
         raise UnsupportedError(f"the architecture {metadata['general.architecture']!r}")
     stored = {name: tensor for name, tensor in stored.items() if not name.startswith(_OTHER_SENSES)}
     divisors = stored.pop(_ROPE_DIVISORS, None)
+    settings = {key.removeprefix(f"{family.name}."): value for key, value in metadata.items()}
+    pooling = _POOLINGS.get(settings.get("pooling_type", 0))
+    family = FAMILIES[family.gguf_embedder] if pooling and family.gguf_embedder else family
+    dense = tuple(Dense(stored.pop(name)) for name in _DENSE if pooling and name in stored)
+    if settings.get("pooling_type") == _RANKING:
+        stored.pop("cls.output.weight", None)  # a copy of the head's rows for "yes" and "no"
     header = GgufHeader(
-        settings={key.removeprefix(f"{family.name}."): value for key, value in metadata.items()},
+        settings=settings,
         embedding_rows=stored[family.tensor_names["embedding"].gguf].shape[0],
         has_head=family.tensor_names["head"].gguf in stored,
         rope_divisors=divisors.read_vector() if divisors else None,
@@ -47,6 +63,14 @@ def open_gguf(path: Path) -> Checkpoint:
         role: {layer: in_halves(tensor, config, role, layer) for layer, tensor in by_layer.items()}
         for role, by_layer in select_tensors(path, config, stored, "gguf").items()
     }
+    if config.longest_block and not dense:
+        raise ModelError(
+            f"{path} lacks {family.title}'s dense layers, so its vectors would not be the model's. "
+            "Use a file that was converted with --sentence-transformers-dense-modules."
+        )
+    end_token = (
+        metadata["tokenizer.ggml.eos_token_id"] if metadata.get("tokenizer.ggml.add_eos_token") else None
+    )
     return Checkpoint(
         source=str(path),
         config=config,
@@ -55,6 +79,12 @@ def open_gguf(path: Path) -> Checkpoint:
         load_tokenizer=lambda: family.tokenizer_from_gguf(metadata, config),
         tensors=tensors,
         files=files,
+        embedder=Embedder(
+            pooling, pooled_width(config.width, dense), family.embedding_prompts, end_token=end_token
+        )
+        if pooling
+        else None,
+        dense=dense,
     )
 
 

@@ -42,6 +42,10 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 def open_hf(folder: Path) -> Checkpoint:
     config, paths = read_config(folder), [folder / name for name in weight_files(folder)]
+    if config.longest_block:
+        raise ModelError(
+            f"{folder} has bidirectional attention, so it can only embed, but no modules.json says how."
+        )
     files = stamps(paths)
     return replace(hf_checkpoint(folder, config, read_safetensors(paths)), files=files)
 

@@ -16,6 +16,9 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "modules.json",
     SHARD_INDEX,
 )
 PREFERRED_QUANTS = ("Q8_0", "Q4_0", "BF16", "F16", "Q4_K_M")  # those that load exactly come first
@@ -23,6 +26,11 @@ PREFERRED_QUANTS = ("Q8_0", "Q4_0", "BF16", "F16", "Q4_K_M")  # those that load 
 
 def has_safetensors(names: Collection[str]) -> bool:
     return "config.json" in names and (SINGLE_FILE in names or SHARD_INDEX in names)
+
+
+def module_files(names: Collection[str]) -> list[str]:
+    """Those of sentence-transformers' modules."""
+    return [name for name in names if re.fullmatch(r"\d+_\w+/(config\.json|model\.safetensors)", name)]
 
 
 def has_adapter(names: Collection[str]) -> bool:

@@ -27,6 +27,7 @@ from gemma_engine.loading.hubs.hf_files import (
     choose_gguf,
     has_adapter,
     has_safetensors,
+    module_files,
 )
 from gemma_engine.loading.hubs.remote import Remote, unreachable
 
@@ -142,7 +143,9 @@ class HfModel:
         folder = self._get("config.json" if is_model else PEFT_CONFIG).parent
         with explaining_faults(self.repo):
             (read_config if is_model else read_peft_config)(folder)
-        files = [name for name in (*SMALL_FILES, PEFT_CONFIG, PEFT_WEIGHTS) if name in sizes]
+        files = [name for name in (*SMALL_FILES, PEFT_CONFIG, PEFT_WEIGHTS) if name in sizes] + module_files(
+            sizes
+        )
         if not is_model:
             return files
         if SINGLE_FILE in sizes:

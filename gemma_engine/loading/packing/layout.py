@@ -139,9 +139,8 @@ def plan_layout(
                 _Slot(name, (len(layers), *packed_shape(weight.shape[0], weight.shape[1], first)))
             )
     head = next(slot for slot in layout.slots if slot.name == checkpoint.architecture.head)
-    if type_of(head) == "q8" or (
-        type_of(head) == "q6_k" and head.padded_bytes > SCREENED_SHARE * layout.step_bytes(head.name)
-    ):
+    is_large = head.padded_bytes > SCREENED_SHARE * layout.step_bytes(head.name)
+    if (type_of(head) == "q8" or (type_of(head) == "q6_k" and is_large)) and not checkpoint.embedder:
         layout.slots.append(_Slot("screen", (1, *packed_shape(config.vocab_size, config.width, "q4"))))
     for name, (weight, layers) in stacks.items():
         if not weight.is_matrix:

@@ -58,6 +58,8 @@ class Family(ABC):
         frozenset()
     )  # besides those declared; if none, ends of turns are found by name
     markup = Markup()
+    gguf_embedder: str | None = None  # the family of a GGUF file that has this one's name, and pools
+    embedding_prompts: tuple[tuple[str, str], ...] = ()  # which a GGUF file does not keep
     tokenizer_bytes_per_token = 0  # of memory, beyond the little that every process is allowed
     presets: Mapping[str, Preset] = {}
     lens_bands: Mapping[tuple[int, int], tuple[int, int]] = {}  # by depth and width, where one is published

@@ -12,8 +12,7 @@ from urllib.parse import unquote
 import llguidance
 
 from gemma_engine.errors import RequestError
-from serve_app.api.core.json_schemas import checked
-from serve_app.api.core.output_format import compiled, literal
+from serve_app.api.core.output_format import compiled, enforcing, literal
 from serve_app.api.core.schema import JsonSchema
 
 MAX_RULES = 1 << 14
@@ -40,15 +39,19 @@ Path = tuple[str, ...]
 
 def bare_rules(name: str, schema: JsonSchema, quote: str, strict: bool, param: str) -> dict[str, str]:
     """The rule of that name, and those that it needs. Unless `strict`, what cannot be enforced is ignored."""
-    writer = _RuleWriter(name, checked(schema, param), quote, strict, param)
-    try:
-        rules = writer.write()
-    except (LookupError, TypeError, AttributeError, ValueError) as error:  # any keyword may hold anything
-        if isinstance(error, RequestError):
-            raise
-        raise writer.refusal("it is not a valid JSON schema") from error
-    compiled(name, param, rules=rules)
-    return rules
+
+    def write(schema: JsonSchema) -> dict[str, str]:
+        writer = _RuleWriter(name, schema, quote, strict, param)
+        try:
+            rules = writer.write()
+        except (LookupError, TypeError, AttributeError, ValueError) as error:  # any keyword may hold anything
+            if isinstance(error, RequestError):
+                raise
+            raise writer.refusal("it is not a valid JSON schema") from error
+        compiled(name, param, rules=rules)
+        return rules
+
+    return enforcing(write, schema, strict, param)
 
 
 class _RuleWriter:

@@ -33,7 +33,7 @@ class Choice:
         self._calls = CallReader(tokenizer, self._call_id, is_structured) if may_call else None
         stand_ins = self._calls.stand_ins if self._calls else {}
         self._transcript = Transcript(
-            tokenizer, options.stop, request.prompt if conversation else (), stand_ins
+            tokenizer, options.stop, request.prompt if conversation else (), stand_ins, options.min_tokens
         )
         self.thoughts = self._transcript.thoughts
 
@@ -78,7 +78,9 @@ class Choice:
         # A stop string may have cut a call short.
         if self.finish_reason == "length" or (self._calls and self._calls.is_inside_call):
             return End("length", self._calls.cut_call if self._calls else None)
-        return End("tool_calls" if self._calls and self._calls.calls else "stop")
+        return End(
+            "tool_calls" if self._calls and self._calls.calls else "stop", None, self._transcript.stop_string
+        )
 
     def _call_id(self, number: int) -> str:
         """Like the rest of the reply, a function of the request."""

@@ -1,11 +1,12 @@
 """A conversation in no protocol's words, and the prompt that the model reads for it."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby, takewhile
-from typing import Any, Literal
+from itertools import takewhile
+from typing import Any
 
 from pydantic_core import from_json
 
@@ -18,16 +19,11 @@ from serve_app.api.core import tools
 from serve_app.api.core.output_format import JsonFormat, OutputFormat
 from serve_app.api.core.reply_grammar import Thought
 from serve_app.api.core.requests import check_length
-from serve_app.api.core.tools import ToolCall, Toolset
+from serve_app.api.core.tools import Toolset
+from serve_app.api.core.turns import Turn, with_results
 
-
-@dataclass(frozen=True)
-class Turn:
-    role: Literal["system", "user", "assistant", "tool"]  # a tool's turn is the result of a call
-    text: str
-    calls: Sequence[ToolCall] = ()  # this and the thinking are the assistant's alone
-    thinking: str = ""
-    call_id: str = ""  # of the call that a result answers
+# Claude Code starts its system message with one that changes in every request, which would defeat the cache.
+_CLIENT_HEADERS = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+")
 
 
 @dataclass(frozen=True)
@@ -38,13 +34,14 @@ class Conversation:
     negative_turns: Sequence[Turn] | None = None  # for guidance; by default, all but the system's
     thinking: bool | None = None  # whether the reply should start with it
     variables: Mapping[str, Any] = field(default_factory=dict)  # others for the chat template
+    param: str = "messages"  # what the protocol calls the turns
 
 
 def chat_prompt(
     card: ModelCard, conversation: Conversation, output_format: OutputFormat | None
 ) -> tuple[int, ...]:
     toolset, has_own_calls = conversation.toolset, card.tokenizer.calls is not None
-    messages = list(_messages(conversation.turns, has_own_calls))
+    messages = list(_messages(conversation, has_own_calls))
     reply_so_far = None
     if conversation.continues:
         _check_continuable(conversation, output_format, has_own_calls)
@@ -57,7 +54,7 @@ def chat_prompt(
     declared = [tool.declaration for tool in toolset.tools] if toolset and has_own_calls else []
     thinking = _thinking(card, conversation, output_format)
     variables = {**conversation.variables, **({} if thinking is None else {THINKING_SWITCH: thinking})}
-    check_length(card, _characters(conversation, messages, declared), "messages")
+    check_length(card, _characters(conversation, messages, declared), conversation.param)
     return card.tokenizer.encode_chat(messages, ChatOptions(declared, variables), reply_so_far)
 
 
@@ -95,21 +92,15 @@ def _thinking(card: ModelCard, conversation: Conversation, output_format: Output
     return False if is_set and card.tokenizer.thinks_by_default else None
 
 
-def _messages(turns: Sequence[Turn], has_own_calls: bool) -> Iterator[Message]:
-    calls: Sequence[ToolCall] = ()  # that results would answer
-    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
-        if not are_results:
-            for turn in run:
-                yield _message(turn, has_own_calls)
-                calls = turn.calls
-        elif has_own_calls and calls:
-            numbers = {call.id: number for number, call in enumerate(calls)}
-            for place, result in enumerate(run):
-                in_order = min(place, len(calls) - 1)  # for clients whose ids are missing or all alike
-                number = numbers.get(result.call_id, in_order) if len(numbers) == len(calls) else in_order
-                yield Message("tool", result.text, answers=number)
-        else:  # a template would silently skip a result that answers no call
-            yield Message("user", "\n".join(tools.write_result(result.text) for result in run))
+def _messages(conversation: Conversation, has_own_calls: bool) -> Iterator[Message]:
+    for index, (turn, results) in enumerate(with_results(conversation.turns, conversation.param)):
+        if index == 0 and turn.role == "system":
+            turn = replace(turn, text=_CLIENT_HEADERS.sub("", turn.text))
+        yield _message(turn, has_own_calls)
+        if has_own_calls:
+            yield from (Message("tool", result, answers=number) for number, result in enumerate(results))
+        elif results:
+            yield Message("user", "\n".join(map(tools.write_result, results)))
 
 
 def _message(turn: Turn, has_own_calls: bool) -> Message:
@@ -143,7 +134,9 @@ def _check_continuable(
     if conversation.turns[-1].role != "assistant":
         raise RequestError(f"{param} needs the last message to be the assistant's", param)
     if output_format or conversation.toolset or (conversation.turns[-1].calls and has_own_calls):
-        raise RequestError(f"{param} cannot be combined with structured output or tools", param)
+        raise RequestError(
+            "a last message of the assistant's cannot be continued with structured output or tools", param
+        )
 
 
 def _instructions(toolset: Toolset | None, output_format: OutputFormat | None) -> list[str]:

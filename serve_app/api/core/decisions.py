@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 from fastapi import Request, Response
 from pydantic import Field
-from starlette.types import Send
 
 from gemma_engine import types
 from gemma_engine.errors import RequestError
 from gemma_engine.text import NO_THINKING, Message
 from serve_app.api.core.body import off_loop
-from serve_app.api.core.errors import ApiError
-from serve_app.api.core.models import ServedModel, find_model
+from serve_app.api.core.models import find_model
+from serve_app.api.core.readouts import ReadoutResponse
 from serve_app.api.core.requests import cache_scope, check_length
-from serve_app.api.core.running import RunningResponse, send_json
 from serve_app.api.core.schema import ModelBody
 
 MAX_QUESTIONS = 400
@@ -121,44 +119,20 @@ async def decide(
         return sequence
 
     sequences = await off_loop(lambda: [ask(question, order) for question in questions for order in orders])
-    return _Decisions(model, body, sequences, orders, render)
 
-
-class _Decisions(RunningResponse):
-    def __init__(
-        self,
-        model: ServedModel,
-        body: DecisionBody,
-        sequences: list[types.Request],
-        orders: Sequence[int],
-        render: Callable[[Outcome], dict[str, Any]],
-    ) -> None:
-        super().__init__(model, body.service_tier == "flex")
-        self._sequences = sequences
-        self._orders = orders
-        self._render = render
-
-    async def _answer(self, send: Send) -> None:
-        decisions: dict[int, types.Decision] = {}
-        cached = 0
-        with self._submit(self._sequences) as ticket:
-            while len(decisions) < len(self._sequences):
-                for index, event in await ticket.receive():
-                    if event.decision is None:
-                        raise ApiError(500, event.error or "the decision failed", code="generation_failed")
-                    decisions[index], cached = event.decision, cached + event.cached_tokens
-                    self._model.dispatcher.finish(ticket.jobs[index], "stop")
+    def conclude(events: list[types.TokenEvent]) -> dict[str, Any]:
+        decisions = [event.decision for event in events if event.decision]
         answers = [
-            self._average([decisions[first + i] for i in range(len(self._orders))])
-            for first in range(0, len(decisions), len(self._orders))
+            _average(decisions[first : first + len(orders)], orders)
+            for first in range(0, len(decisions), len(orders))
         ]
-        outcome = Outcome(answers, sum(len(sequence.prompt) for sequence in self._sequences) - cached, cached)
-        await send_json(
-            send,
-            {"model": self._model.name, "system_fingerprint": ticket.fingerprint} | self._render(outcome),
-        )
+        cached = sum(event.cached_tokens for event in events)
+        return render(Outcome(answers, sum(len(sequence.prompt) for sequence in sequences) - cached, cached))
 
-    def _average(self, decisions: list[types.Decision]) -> Answer:
-        in_order = [each.probabilities[::order] for each, order in zip(decisions, self._orders, strict=True)]
-        masses = [each.code_mass for each in decisions if each.code_mass is not None]
-        return Answer(np.mean(in_order, axis=0).tolist(), sum(masses) / len(masses) if masses else None)
+    return ReadoutResponse(model, sequences, body.service_tier == "flex", conclude)
+
+
+def _average(decisions: list[types.Decision], orders: Sequence[int]) -> Answer:
+    in_order = [each.probabilities[::order] for each, order in zip(decisions, orders, strict=True)]
+    masses = [each.code_mass for each in decisions if each.code_mass is not None]
+    return Answer(np.mean(in_order, axis=0).tolist(), sum(masses) / len(masses) if masses else None)

@@ -17,6 +17,7 @@ class ApiError(Exception):
     param: str | None = None
     code: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    cause: RequestError | None = None
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -24,7 +25,7 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case RequestError():
-            return ApiError(400, str(error), error.param, error.code)
+            return ApiError(400, str(error), error.param, error.code, cause=error)
         case QueueFullError():
             return ApiError(429, str(error), code=error.code, headers={"retry-after": "1"})
         case CrashLoopError():  # clients retry every 5xx

@@ -58,6 +58,7 @@ class LensColumn:
 class End:
     reason: Literal["stop", "length", "tool_calls"]
     cut_call: int | None = None  # the number of a call whose arguments were not finished
+    stop_string: str | None = None
 
 
 Event = Text | Thinking | CallStart | CallArguments | ScoredPrompt | ScoredToken | LensColumn | End

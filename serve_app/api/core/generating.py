@@ -1,20 +1,25 @@
 """The response that runs a request's choices, and sends what a protocol makes of their events."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+import asyncio
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
+from pydantic_core import to_json
 from starlette.types import Send
 
+from deployments.router.jobs import Ticket
 from serve_app.api.core.body import off_loop
 from serve_app.api.core.choice import Choice
 from serve_app.api.core.errors import EXPECTED, ApiError, as_api_error
 from serve_app.api.core.events import Event, LensColumn, Progress, Usage
 from serve_app.api.core.models import ServedModel
 from serve_app.api.core.running import RunningResponse, send_json
+from serve_app.api.core.schema import SamplingBody
 
 T = TypeVar("T")
+
+KEEP_ALIVE_S = 10.0
 
 _INLINE_COLUMNS = 32  # of the lens: translated in a few milliseconds
 _STREAM_HEADERS = [
@@ -30,6 +35,11 @@ class Translator(Protocol):
     def whole(self, progress: Progress) -> dict[str, Any]:
         """The body, given every event at once."""
 
+    def start(self, usage: Usage) -> bytes:
+        """What opens a stream, before the prompt has been read."""
+
+    def keep_alive(self) -> bytes: ...
+
     def stream(self, progress: Progress) -> bytes:
         """Server-sent events; none, if there is nothing to tell yet."""
 
@@ -42,62 +52,62 @@ class GeneratingResponse(RunningResponse):
         model: ServedModel,
         choices: Sequence[Choice],
         translator: Translator,
-        *,
-        n: int,
-        stream: bool,
-        flex: bool,
+        body: SamplingBody,
+        n: int = 1,
     ) -> None:
-        super().__init__(model, flex)
+        super().__init__(model, body.service_tier == "flex")
+        self._unfinished = len(choices)
         self._choices = choices
         self._translator = translator
         self._n = n
-        self._streams = stream
+        self._streams = body.stream
 
     async def _answer(self, send: Send) -> None:
-        await (self._stream(send) if self._streams else self._send_whole(send))
-
-    async def _progress(self) -> AsyncGenerator[Progress, None]:
-        running = len(self._choices)
         with self._submit([choice.request for choice in self._choices]) as ticket:
-            while running:
-                events: dict[int, list[Event]] = {}
-                for index, event in await ticket.receive():
-                    choice = self._choices[index]
-                    if choice.finish_reason:  # tokens that were on their way when a stop string matched
-                        continue
-                    events.setdefault(index, []).extend(choice.read(event))
-                    if choice.finish_reason:
-                        self._model.dispatcher.finish(ticket.jobs[index], choice.finish_reason)
-                        running -= 1
-                yield Progress(events, self._usage(), ticket.fingerprint, is_last=not running)
+            await (self._stream if self._streams else self._send_whole)(ticket, send)
 
-    async def _send_whole(self, send: Send) -> None:
+    async def _progress(self, ticket: Ticket) -> Progress:
+        """Waits for the next events. If it is cancelled, none is lost."""
+        events: dict[int, list[Event]] = {}
+        for index, event in await ticket.receive():
+            choice = self._choices[index]
+            if choice.finish_reason:  # tokens that were on their way when a stop string matched
+                continue
+            events.setdefault(index, []).extend(choice.read(event))
+            if choice.finish_reason:
+                self._model.dispatcher.finish(ticket.jobs[index], choice.finish_reason)
+                self._unfinished -= 1
+        return Progress(events, self._usage(), ticket.fingerprint, is_last=not self._unfinished)
+
+    async def _send_whole(self, ticket: Ticket, send: Send) -> None:
         events: dict[int, list[Event]] = {index: [] for index in range(len(self._choices))}
-        async with aclosing(self._progress()) as stream:
-            async for progress in stream:
-                for index, new in progress.events.items():
-                    events[index] += new
+        while self._unfinished:
+            progress = await self._progress(ticket)
+            for index, new in progress.events.items():
+                events[index] += new
         await send_json(send, await _translate(self._translator.whole, replace(progress, events=events)))
 
-    async def _stream(self, send: Send) -> None:
-        started = False
+    async def _stream(self, ticket: Ticket, send: Send) -> None:
+        """It opens at once and never falls silent, or clients would give up on a long prompt."""
+        loop, translator = asyncio.get_running_loop(), self._translator
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await _send_part(send, translator.start(self._usage()))
+        speak_by = loop.time() + KEEP_ALIVE_S
         try:
-            async with aclosing(self._progress()) as stream:
-                async for progress in stream:
-                    if not (data := await _translate(self._translator.stream, progress)):
-                        continue
-                    if not started:
-                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                        started = True
-                    await send(
-                        {"type": "http.response.body", "body": data, "more_body": not progress.is_last}
-                    )
-        except Exception as error:
-            if started:  # clients take a stream that merely closes for a success
-                await send(
-                    {"type": "http.response.body", "body": self._translator.stream_error(as_api_error(error))}
-                )
-            if not (started and isinstance(error, EXPECTED)):
+            while self._unfinished:
+                try:
+                    async with asyncio.timeout_at(speak_by):
+                        progress = await self._progress(ticket)
+                except TimeoutError:
+                    data = translator.keep_alive()
+                else:
+                    data = await _translate(translator.stream, progress)
+                if data:
+                    await _send_part(send, data, is_last=not self._unfinished)
+                    speak_by = loop.time() + KEEP_ALIVE_S
+        except Exception as error:  # clients take a stream that merely closes for a success
+            await _send_part(send, translator.stream_error(as_api_error(error)), is_last=True)
+            if not isinstance(error, EXPECTED):
                 raise
 
     def _usage(self) -> Usage:
@@ -109,6 +119,16 @@ class GeneratingResponse(RunningResponse):
             completion_tokens=sum(choice.completion_tokens for choice in self._choices),
             thinking_tokens=sum(each.tokens for each in thoughts) if thoughts else None,
         )
+
+
+def server_sent(payload: dict[str, Any], name: str = "") -> bytes:
+    # ASCII only: some clients also split lines at U+2028 and U+0085.
+    data = b"data: " + to_json(payload, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"
+    return f"event: {name}\n".encode() + data if name else data
+
+
+async def _send_part(send: Send, data: bytes, is_last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
 
 async def _translate(translate: Callable[[Progress], T], progress: Progress) -> T:

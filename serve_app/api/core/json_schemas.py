@@ -13,9 +13,16 @@ MAX_SCHEMA_REFERENCES = 1000  # a chain of them is nesting too
 
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_CONSTRAINTS = {
+    "string": ("pattern", "format", "minLength", "maxLength"),
+    "number": ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    "array": ("minItems", "maxItems"),
+    "object": ("patternProperties", "minProperties", "maxProperties"),
+}
+_VALUE_TYPES = {"pattern": str, "format": str, "patternProperties": dict}
 
 
-def for_llguidance(schema: JsonSchema, strict: bool, param: str) -> str:
+def for_llguidance(schema: JsonSchema, strict: bool) -> str:
     """Unless `strict`, what cannot be enforced is ignored. Separators are fixed, so a reply cannot idle."""
     options = {
         "whitespace_flexible": False,
@@ -23,7 +30,7 @@ def for_llguidance(schema: JsonSchema, strict: bool, param: str) -> str:
         "key_separator": ": ",
         "lenient": not strict,
     }
-    return json.dumps(checked(schema, param) | {"x-guidance": options})
+    return json.dumps(schema | {"x-guidance": options})
 
 
 def checked(schema: JsonSchema, param: str) -> JsonSchema:
@@ -33,6 +40,24 @@ def checked(schema: JsonSchema, param: str) -> JsonSchema:
     if json.dumps(schema).count('"$ref"') > MAX_SCHEMA_REFERENCES:
         raise RequestError(f"{param} has more than the limit of {MAX_SCHEMA_REFERENCES} references", param)
     return _closed(schema)
+
+
+def constraints(schema: JsonSchema) -> Iterator[tuple[tuple[str, ...], JsonSchema, str, JsonSchema]]:
+    """Each keyword that only narrows a type: its part's path, that part, itself, and a schema of it alone."""
+    for path, part in _parts(schema):
+        for kind, keywords in _CONSTRAINTS.items():
+            for keyword in filter(part.__contains__, keywords):
+                value = part[keyword]
+                # One of the wrong type is a mistake in the schema, and not a limit of ours.
+                if isinstance(value, _VALUE_TYPES.get(keyword, (int, float))):
+                    value = dict.fromkeys(value, True) if isinstance(value, dict) else value
+                    yield path, part, keyword, {"type": kind, keyword: value}
+
+
+def leave_out(part: JsonSchema, keyword: str) -> None:
+    del part[keyword]
+    if keyword == "patternProperties":  # or its keys would be forbidden
+        part["additionalProperties"] = True
 
 
 def blamed_field(schema: JsonSchema, complaint: str) -> str | None:

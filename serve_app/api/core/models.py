@@ -32,14 +32,22 @@ def served_models(request: Request) -> dict[str, ServedModel]:
     }
 
 
-def find_model(request: Request, name: str | None) -> ServedModel:
+def find_model(request: Request, name: str | None, embeds: bool | None = False) -> ServedModel:
+    """`embeds` is the kind of model that the route needs, or None if any will do."""
     models = served_models(request)
-    if name and name in models:
-        return models[name]
-    if name:
+    if name and name not in models:
         message = f"there is no model {name[:200]!r} here; choose among: {', '.join(models)}"
         raise ApiError(404, message, "model", "model_not_found")
-    base, *others = (model for model in models.values() if not model.adapter)
-    if others:
+    bases = [model for model in models.values() if not model.adapter]
+    fitting = [model for model in bases if _may_be(model, embeds=bool(embeds))] or bases
+    if not name and fitting[1:]:
         raise ApiError(400, f"model is needed, to choose among: {', '.join(models)}", "model")
-    return base
+    model = models[name] if name else fitting[0]
+    if embeds is not None:
+        model.card.check_task(embeds)
+    return model
+
+
+def _may_be(model: ServedModel, embeds: bool) -> bool:
+    card = model.dispatcher.replicas.card
+    return card is None or embeds == bool(card.embedder)

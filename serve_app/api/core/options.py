@@ -14,11 +14,12 @@ class Options:
 
     cache_scope: bytes
     n: int = 1
-    max_tokens: int | None = None
-    default_max_tokens: int | None = None  # unlike `max_tokens` it shrinks to fit; None fills the context
+    max_tokens: int | None = None  # it shrinks to what the context leaves
+    default_max_tokens: int | None = None  # and this to the lens's limit too; None fills the context
     min_tokens: int = 0
     ignore_eos: bool = False
     stop: Sequence[str] = ()
+    stop_tokens: frozenset[int] = frozenset()
     seed: int | None = None
     temperature: float | None = None
     top_k: int | None = None

@@ -3,15 +3,18 @@
 import hashlib
 import secrets
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
+from typing import Any
 
 from gemma_engine.core.card import ModelCard
-from gemma_engine.errors import RequestError
-from gemma_engine.types import Guidance, Request, Sampling
+from gemma_engine.errors import ContextError, RequestError
+from gemma_engine.readouts.vectors import encode_truncated
+from gemma_engine.types import Guidance, Penalties, Request, Sampling
 from serve_app.api.core.lens import check_cells, interventions_for, longest_reply, watches_for
 from serve_app.api.core.options import Options
+from serve_app.api.core.schema import SamplingBody
 
 INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
 
@@ -20,17 +23,57 @@ def check_length(card: ModelCard, characters: int, param: str) -> None:
     """Refuse text that cannot fit however it is tokenised, without spending the time to tokenise it."""
     fewest_tokens = characters // card.tokenizer.max_token_bytes
     if fewest_tokens > card.context:
-        raise RequestError(
+        raise ContextError(
             f"the context holds {card.context} tokens, but the prompt needs at least {fewest_tokens} "
             f"for its {characters} characters",
             param,
-            "context_length_exceeded",
+            fewest_tokens,
+            card.context,
         )
+
+
+def fitting_prompt(
+    card: ModelCard, encode: Callable[[str], tuple[int, ...]], text: str, truncate_to: int | None, param: str
+) -> tuple[int, ...]:
+    """For a text that is only read. With `truncate_to`, it is cut to that many tokens, or to the context."""
+    if truncate_to is not None:
+        prompt = encode_truncated(
+            card.tokenizer, encode, text, truncate_to if 0 < truncate_to < card.context else card.context
+        )
+    else:
+        check_length(card, len(text), param)
+        prompt = encode(text)
+    check_fits(card, prompt, param)
+    return prompt
+
+
+def check_fits(card: ModelCard, prompt: tuple[int, ...], param: str) -> None:
+    if len(prompt) > card.context:
+        message = (
+            f"{param} has {len(prompt)} tokens, and the model reads {card.context}: "
+            "split it, or send truncate_prompt_tokens"
+        )
+        raise ContextError(message, param, len(prompt), card.context)
+    card.check_prompt(prompt, 0, param)
 
 
 def cache_scope(client: bytes, salt: str) -> bytes:
     """`client` stands for the API key."""
     return hashlib.sha256(client + b" " + salt.encode()).digest()
+
+
+def sampling_options(body: SamplingBody, client: bytes, **own: Any) -> Options:
+    """`own` are the options that the protocol spells in its own way."""
+    return Options(
+        cache_scope=cache_scope(client, body.cache_salt),
+        seed=body.seed,
+        temperature=body.temperature,
+        top_k=body.top_k,
+        top_p=body.top_p,
+        min_p=body.min_p,
+        penalties=Penalties(body.presence_penalty, body.frequency_penalty, body.repetition_penalty),
+        **own,
+    )
 
 
 def make_requests(
@@ -43,12 +86,17 @@ def make_requests(
     """The `n` sequences of each prompt."""
     if options.output_format and any(options.stop):
         raise RequestError("stop could cut a structured reply short: leave it out", "stop")
+    if options.output_format and not options.stop_tokens <= card.stop_tokens:
+        raise RequestError(
+            "stop_token_ids could cut a structured reply short: leave it out", "stop_token_ids"
+        )
     template = Request(
         id="",
         prompt=(),
         max_tokens=0,
         sampling=_sampling(card, options),
         ignore_eos=options.ignore_eos,
+        stop_tokens=options.stop_tokens,
         min_tokens=options.min_tokens,
         penalties=options.penalties,
         logit_bias=tuple(options.logit_bias.items()),
@@ -68,7 +116,7 @@ def make_requests(
     requests = []
     for prompt, watch in zip_longest(prompts, watches):
         room = card.context - max(len(prompt), len(negative_prompt or ()))
-        limit = max(1, min(longest, room)) if options.max_tokens is None else options.max_tokens
+        limit = min(max(1, longest) if options.max_tokens is None else options.max_tokens, max(1, room))
         if options.min_tokens > limit:
             message = f"min_tokens is {options.min_tokens}, but the reply may have only {limit}"
             raise RequestError(message, "min_tokens")

@@ -16,7 +16,7 @@ from serve_app.api.core.models import ServedModel
 
 
 class RunningResponse(Response, ABC):
-    """No header is sent before there is something to say, so until then a failure can have its own status."""
+    """No header is sent before its work is admitted, so a refusal has a status of its own."""
 
     def __init__(self, model: ServedModel, flex: bool) -> None:
         super().__init__()

@@ -1,15 +1,42 @@
 """What all bodies share. Unknown fields are ignored; known ones that cannot be honoured are refused."""
 
 import json
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from gemma_engine.errors import RequestError
 
 MAX_LOGPROBS = 20
+MAX_MESSAGES = 16384
+MAX_TOOLS = 128
+MAX_PROMPTS = 2048  # times n
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
 
 JsonSchema = dict[str, Any]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str]),
+]
+
+_TEXT_KEYS = dict.fromkeys(
+    ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
+) | {"refusal": "refusal"}
+
+
+def _as_text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    keys = [_TEXT_KEYS.get(str(part.get("type"))) if isinstance(part, dict) else None for part in content]
+    if not all(keys):
+        raise ValueError("only parts of text are supported, not images, audio or files")
+    texts = [part.get(key) for part, key in zip(content, keys, strict=True)]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError('each part needs a string in "text"')
+    return "\n".join(texts)
 
 
 class Schema(BaseModel):
@@ -32,5 +59,32 @@ class Schema(BaseModel):
         return data
 
 
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+Content = Annotated[str, BeforeValidator(_as_text, str | list[TextPart])]
+
+
 class ModelBody(Schema):
     model: str | None = None
+
+
+class WorkBody(ModelBody):
+    cache_salt: str = Field("", max_length=1024)
+    service_tier: str = "auto"  # "flex" yields to other work; the rest are all alike
+
+
+class SamplingBody(WorkBody):
+    """What every protocol's request for a reply may have, by these names."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)  # vLLM's clients switch it off with -1
+    min_p: float = Field(0, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stream: bool = False

@@ -24,6 +24,12 @@ class Tool:
     strict: bool
     declaration: Mapping[str, Any]  # for a chat template, which may show any field, in the order given
 
+    @classmethod
+    def of(cls, name: str, description: str, parameters: JsonSchema, strict: bool) -> "Tool":
+        """Declared as chat completions would, which is the form that templates know."""
+        function = {"name": name, "description": description, "parameters": parameters}
+        return cls(name, description, parameters, strict, {"type": "function", "function": function})
+
 
 @dataclass(frozen=True)
 class ToolCall:

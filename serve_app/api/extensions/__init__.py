@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
-from serve_app.api.extensions import lens, monitoring, systemone, tokens
+from serve_app.api.extensions import lens, monitoring, rerank, systemone, tokens
 
 routes = APIRouter()
-for _module in (lens, monitoring, systemone, tokens):
+for _module in (lens, monitoring, rerank, systemone, tokens):
     routes.include_router(_module.routes)

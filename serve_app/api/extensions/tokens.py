@@ -31,7 +31,7 @@ class DetokenizeBody(ModelBody):
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request, model: str | None = None) -> dict[str, Any]:
-    card = find_model(request, model).card
+    card = find_model(request, model, embeds=None).card
     tokenizer = card.tokenizer
     eos = min(card.stop_tokens, default=None)
     pad = tokenizer.token_id("<pad>")
@@ -42,7 +42,7 @@ async def tokenizer_info(request: Request, model: str | None = None) -> dict[str
 @routes.post("/tokenize", openapi_extra=documented(TokenizeBody))
 async def tokenize(request: Request) -> dict[str, Any]:
     body = await read_body(request, TokenizeBody)
-    card = find_model(request, body.model).card
+    card = find_model(request, body.model, embeds=None).card
     if len(body.prompt) > MAX_CHARACTERS:
         raise RequestError(f"prompt is longer than the limit of {MAX_CHARACTERS:,} characters", "prompt")
     tokens, _ = await off_loop(
@@ -55,7 +55,7 @@ async def tokenize(request: Request) -> dict[str, Any]:
 @routes.post("/detokenize", openapi_extra=documented(DetokenizeBody))
 async def detokenize(request: Request) -> dict[str, Any]:
     body = await read_body(request, DetokenizeBody)
-    card = find_model(request, body.model).card
+    card = find_model(request, body.model, embeds=None).card
     card.check_tokens(body.tokens, "tokens")
     return {"prompt": await off_loop(lambda: card.tokenizer.decode(body.tokens), len(body.tokens) > 1024)}
 

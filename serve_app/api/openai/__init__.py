@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
-from serve_app.api.openai import chat, completions, decisions, models
+from serve_app.api.openai import chat, completions, decisions, embeddings, models, responses
 
 routes = APIRouter()
-for _module in (chat, completions, decisions, models):
+for _module in (chat, completions, decisions, embeddings, models, responses):
     routes.include_router(_module.routes)

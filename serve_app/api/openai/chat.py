@@ -10,18 +10,18 @@ from gemma_engine.errors import RequestError
 from gemma_engine.text.chat import THINKING_SWITCH
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
-from serve_app.api.core.conversation import Conversation, Turn
+from serve_app.api.core.conversation import Conversation
 from serve_app.api.core.events import CallArguments, CallStart, End, Event, ScoredToken, Text, Thinking
+from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import ServedModel, find_model
 from serve_app.api.core.tools import Tool, ToolCall, offer
+from serve_app.api.core.turns import Turn
 from serve_app.api.openai.logprobs import chat_logprob
-from serve_app.api.openai.options import options_of
-from serve_app.api.openai.reply import ChoicesTranslator, respond
+from serve_app.api.openai.options import options_of, thinks_at
+from serve_app.api.openai.reply import ChoicesTranslator
 from serve_app.api.openai.schemas import ChatBody, ChatMessage, NamedTool
 
 routes = APIRouter()
-
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # the models know only off and on
 
 
 @routes.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
@@ -37,7 +37,7 @@ async def chat(request: Request) -> Response:
         logprobs=body.top_logprobs if body.logprobs else None,
     )
     choices = await chat_choices(model.card, conversation_of(body, model.card), options)
-    return respond(model, choices, ChatTranslator(model, body), body)
+    return GeneratingResponse(model, choices, ChatTranslator(model, body), body, body.n)
 
 
 def conversation_of(body: ChatBody, card: ModelCard) -> Conversation:
@@ -57,17 +57,12 @@ def conversation_of(body: ChatBody, card: ModelCard) -> Conversation:
 
 
 def _thinking(body: ChatBody, card: ModelCard) -> bool | None:
-    """Clients send an effort to any model, so one that cannot think ignores it."""
     if THINKING_SWITCH in body.chat_template_kwargs:
         if not isinstance(switch := body.chat_template_kwargs[THINKING_SWITCH], bool):
             param = f"chat_template_kwargs.{THINKING_SWITCH}"
             raise RequestError(f"{param} must be true or false", param)
         return switch
-    if body.reasoning_effort is None or not card.tokenizer.thoughts:
-        return None
-    if body.reasoning_effort not in EFFORTS:
-        raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}", "reasoning_effort")
-    return body.reasoning_effort != "none"
+    return thinks_at(body.reasoning_effort, card, "reasoning_effort")
 
 
 def _turn(message: ChatMessage) -> Turn:
@@ -75,7 +70,9 @@ def _turn(message: ChatMessage) -> Turn:
         role = "system" if message.role == "developer" else message.role
         return Turn(role, message.content, call_id=message.tool_call_id)
     calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in message.tool_calls]
-    return Turn("assistant", message.content, calls, message.reasoning_content or message.reasoning)
+    return Turn(
+        "assistant", message.content or message.refusal, calls, message.reasoning_content or message.reasoning
+    )
 
 
 class ChatTranslator(ChoicesTranslator):

@@ -11,13 +11,15 @@ from gemma_engine.text import Prompt
 from serve_app.api.core.body import documented, off_loop, read_body
 from serve_app.api.core.choice import text_choices
 from serve_app.api.core.events import Event, ScoredPrompt, ScoredToken, Text
+from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import ServedModel, find_model
 from serve_app.api.core.options import Options
 from serve_app.api.core.requests import INLINE_CHARACTERS, check_length
+from serve_app.api.core.schema import MAX_PROMPTS
 from serve_app.api.openai.logprobs import LogprobTable
 from serve_app.api.openai.options import options_of
-from serve_app.api.openai.reply import ChoicesTranslator, respond
-from serve_app.api.openai.schemas import MAX_PROMPTS, CompletionBody
+from serve_app.api.openai.reply import ChoicesTranslator
+from serve_app.api.openai.schemas import CompletionBody
 
 routes = APIRouter()
 
@@ -59,7 +61,7 @@ def _prepare(model: ServedModel, body: CompletionBody, options: Options) -> Resp
     if scored * (1 + (body.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
         message = f"this asks for more than the limit of {MAX_PROMPT_LOGPROBS:,} prompt logprobs"
         raise RequestError(message, "logprobs")
-    return respond(model, choices, CompletionTranslator(model, body, prompts), body)
+    return GeneratingResponse(model, choices, CompletionTranslator(model, body, prompts), body, body.n)
 
 
 class CompletionTranslator(ChoicesTranslator):

@@ -23,15 +23,22 @@ async def list_models(request: Request) -> dict[str, Any]:
 
 @routes.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> dict[str, Any]:
-    return _describe(find_model(request, name))
+    return _describe(find_model(request, name, embeds=None))
 
 
 def _describe(model: ServedModel) -> dict[str, Any]:
-    entry = {"id": model.name, "object": "model", "created": _STARTED, "owned_by": "gemma-serve"}
+    entry: dict[str, Any] = {
+        "id": model.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "gemma-serve",
+    }
     if model.adapter:
         entry["parent"] = model.dispatcher.name
     try:
         card = model.card
     except UnavailableError:
         return entry
+    if card.embedder:
+        entry |= {"dimensions": card.embedder.dimensions, "prompts": dict(card.embedder.prompts)}
     return entry | {"max_model_len": card.context, "precision": card.precision, "kernels": card.kernels}

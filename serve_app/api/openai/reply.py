@@ -6,12 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import to_json
-
-from serve_app.api.core.choice import Choice
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.events import End, Event, LensColumn, Progress, Usage
-from serve_app.api.core.generating import GeneratingResponse, Translator
+from serve_app.api.core.generating import server_sent
 from serve_app.api.core.models import ServedModel
 from serve_app.api.openai.columns import render_column
 from serve_app.api.openai.errors import error_body
@@ -40,6 +37,13 @@ class ChoicesTranslator(ABC):
         choices = [self._choice(index, events) for index, events in progress.events.items()]
         return self._envelope(progress, choices, with_usage=True)
 
+    def start(self, usage: Usage) -> bytes:
+        return b""
+
+    def keep_alive(self) -> bytes:
+        """A comment, since benchmarks take any chunk for the first token."""
+        return b": keep-alive\n\n"
+
     def stream(self, progress: Progress) -> bytes:
         asked, chunks = self._body.stream_options, []
         for index, events in progress.events.items():
@@ -49,10 +53,10 @@ class ChoicesTranslator(ABC):
                 chunks.append(self._envelope(progress, [choice], asked.continuous_usage_stats))
         if progress.is_last and asked.include_usage:
             chunks.append(self._envelope(progress, [], with_usage=True))
-        return b"".join(map(_data, chunks)) + (b"data: [DONE]\n\n" if progress.is_last else b"")
+        return b"".join(map(server_sent, chunks)) + (b"data: [DONE]\n\n" if progress.is_last else b"")
 
     def stream_error(self, error: ApiError) -> bytes:
-        return _data(error_body(error))
+        return server_sent(error_body(error))
 
     @abstractmethod
     def _is_news(self, index: int, events: Sequence[Event]) -> bool: ...
@@ -76,13 +80,6 @@ class ChoicesTranslator(ABC):
         return {**self._head, "system_fingerprint": progress.fingerprint, "choices": choices, **usage}
 
 
-def respond(
-    model: ServedModel, choices: Sequence[Choice], translator: Translator, body: GenerationBody
-) -> GeneratingResponse:
-    flex = body.service_tier == "flex"
-    return GeneratingResponse(model, choices, translator, n=body.n, stream=body.stream, flex=flex)
-
-
 def _usage(usage: Usage) -> dict[str, Any]:
     details = {"completion_tokens_details": {"reasoning_tokens": usage.thinking_tokens}}
     return {
@@ -91,8 +88,3 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     } | ({} if usage.thinking_tokens is None else details)
-
-
-def _data(payload: dict[str, Any]) -> bytes:
-    # ASCII only: some clients also split lines at U+2028 and U+0085.
-    return b"data: " + to_json(payload, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"

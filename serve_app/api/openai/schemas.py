@@ -4,20 +4,38 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import from_json
 
+from gemma_engine.errors import RequestError
 from gemma_engine.types import MAX_INTERVENTIONS
 from serve_app.api.core.lens_fields import Intervention, Lens
-from serve_app.api.core.schema import MAX_LOGPROBS, JsonSchema, ModelBody, Schema
+from serve_app.api.core.schema import (
+    MAX_LOGPROBS,
+    MAX_MESSAGES,
+    MAX_PROMPTS,
+    MAX_TOOLS,
+    Content,
+    JsonSchema,
+    SamplingBody,
+    Schema,
+    Stops,
+    ToolName,
+)
 
-MAX_PROMPTS = 2048  # times n
 MAX_N = 128
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
 MAX_BIASES = 1024
-MAX_MESSAGES = 16384
-MAX_TOOLS = 128
 MAX_CHOICES = 4096
 MAX_TEMPLATE_VARIABLES = 64
+ONE_FORMAT = "send only one of response_format, a schema, a regex, a choice and a grammar"
+
+# vLLM's and llama-server's, for the keys of `structured_outputs`.
+_OLDER_NAMES = {f"guided_{key}": key for key in ("json", "regex", "choice", "grammar")} | {
+    "grammar": "grammar"
+}
+
+
+def _parsed(schema: Any) -> Any:
+    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
 
 
 def _as_prompts(prompt: Any) -> Any:
@@ -31,32 +49,11 @@ def _as_prompts(prompt: Any) -> Any:
     raise ValueError("must be a string, a list of one or more token ids, or a list of either")
 
 
-def _as_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        raise ValueError('only parts of type "text" are supported, not images, audio or files')
-    if not all(isinstance(part.get("text"), str) for part in content):
-        raise ValueError('each part needs a string in "text"')
-    return "\n".join(part["text"] for part in content)
-
-
-class TextPart(Schema):
-    type: Literal["text"]
-    text: str
-
-
 Prompts = Annotated[
     list[str | list[int]],
     Field(max_length=MAX_PROMPTS),
     BeforeValidator(_as_prompts, str | list[int] | list[str] | list[list[int]]),
 ]
-Stops = Annotated[
-    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-    Field(max_length=MAX_STOP_STRINGS),
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str]),
-]
-Content = Annotated[str, BeforeValidator(_as_text, str | list[TextPart])]
 TokenId = Annotated[str, Field(pattern=r"^-?[0-9]{1,12}$")]
 
 
@@ -67,7 +64,7 @@ class StreamOptions(Schema):
 
 class NamedSchema(Schema):
     description: str = ""
-    definition: JsonSchema = Field(alias="schema")
+    definition: JsonSchema = Field({"type": "object"}, alias="schema")
     strict: bool = False
 
 
@@ -79,24 +76,20 @@ class ResponseFormat(Schema):
 class StructuredOutputs(Schema):
     regex: str | None = None
     choice: list[str] | None = Field(default=None, min_length=1, max_length=MAX_CHOICES, fail_fast=True)
+    definition: Annotated[JsonSchema, BeforeValidator(_parsed)] | None = Field(default=None, alias="json")
+    json_object: bool = False
+    grammar: str | None = None
 
-    unsupported: ClassVar = dict.fromkeys(("json", "json_object", "grammar", "structural_tag"), ())
+    unsupported: ClassVar = {"structural_tag": ()}
 
 
-class GenerationBody(ModelBody):
+class GenerationBody(SamplingBody):
     """What completions and chats have in common."""
 
     n: int = Field(1, ge=1, le=MAX_N)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)  # vLLM's clients switch it off with -1
-    min_p: float = Field(0, ge=0, le=1)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = Field([])
+    stop_token_ids: list[int] = Field([], max_length=MAX_BIASES, fail_fast=True)
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -104,14 +97,19 @@ class GenerationBody(ModelBody):
     guidance_scale: float = Field(1, ge=-100, le=100)
     lens: Lens | None = None
     interventions: list[Intervention] = Field([], max_length=MAX_INTERVENTIONS, fail_fast=True)
-    cache_salt: str = Field("", max_length=1024)
-    service_tier: str = "auto"  # "flex" yields to other work; the rest are all alike
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    unsupported: ClassVar = {"best_of": (1,), "stop_token_ids": ([],)} | dict.fromkeys(
-        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"), ()
-    )
+    unsupported: ClassVar = {"best_of": (1,)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_older_names(cls, data: Any) -> Any:
+        given = (
+            [name for name in _OLDER_NAMES if data.get(name) is not None] if isinstance(data, dict) else []
+        )
+        if given and (given[1:] or data.get("structured_outputs")):
+            raise RequestError(ONE_FORMAT, given[0])
+        return data | {"structured_outputs": {_OLDER_NAMES[given[0]]: data[given[0]]}} if given else data
 
 
 class CompletionBody(GenerationBody):
@@ -126,7 +124,7 @@ class CompletionBody(GenerationBody):
 
 
 class FunctionName(Schema):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: ToolName
 
 
 class Function(FunctionName):
@@ -169,6 +167,7 @@ class ToolCall(Schema):
 class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
+    refusal: str = ""
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str = ""
     reasoning_content: str = ""

@@ -35,7 +35,7 @@ export async function* stream(body, signal) {
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
     const events = (unread + part.value).split("\n\n");
     unread = events.pop();
-    for (const event of events) {
+    for (const event of events.filter((each) => each.startsWith("data: "))) {
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);

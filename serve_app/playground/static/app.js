@@ -201,7 +201,7 @@ function draw() {
 // Models
 
 async function listModels() {
-  const { data } = await get("v1/models");
+  const data = (await get("v1/models")).data.filter((model) => !model.dimensions); // which only embed
   if (band) return; // only the key has changed
   $("model").replaceChildren(...data.map(({ id }) => new Option(id)));
   await describeModel();

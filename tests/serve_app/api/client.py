@@ -20,6 +20,11 @@ class Api:
     http: aiohttp.ClientSession
     openai: openai.AsyncOpenAI
 
+    def anthropic(self, **keys):
+        import anthropic  # slow, and few tests need it
+
+        return anthropic.AsyncAnthropic(base_url=self.url, max_retries=0, **(keys or {"api_key": "none"}))
+
     async def get(self, path):
         async with self.http.get(path) as response:
             return response.status, await response.json()
@@ -39,7 +44,7 @@ class Api:
         async with self.http.post(path, json=body | {"stream": True}) as response:
             assert (response.status, response.content_type) == (200, "text/event-stream")
             blocks = (await response.text()).removesuffix("\n\n").split("\n\n")
-        payloads = [block.removeprefix("data: ") for block in blocks]
+        payloads = [block.partition("data: ")[2] for block in blocks if not block.startswith(":")]
         return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
 
 

@@ -48,6 +48,7 @@ async def test_bad_values_are_refused_by_name(api, engine):
         "presence_penalty": [3],
         "repetition_penalty": [0],
         "logit_bias": [{"512": 1}, {"-1": 1}, dict.fromkeys(map(str, range(1025)), 1)],
+        "stop_token_ids": [[512]],
         "model": [["fake"]],
     }.items():
         for value in values:
@@ -60,8 +61,6 @@ async def test_known_fields_that_cannot_be_honoured(api, engine):
         "best_of": 2,
         "functions": [{"name": "f"}],
         "modalities": ["audio"],
-        "guided_json": {},
-        "stop_token_ids": [5],
     }.items():
         error = await refusal(api, engine, CHAT, {"messages": HI, name: value})
         assert (error["param"], error["code"]) == (name, "unsupported_parameter")
@@ -113,5 +112,5 @@ async def test_limits_on_the_amount_of_work(api, engine):
 
 
 async def test_unknown_routes_and_methods_have_the_same_shape(api, engine):
-    await refusal(api, engine, "/v1/embeddings", {}, 404)
+    await refusal(api, engine, "/v1/files", {}, 404)
     await refusal(api, engine, "/v1/models", {}, 405)

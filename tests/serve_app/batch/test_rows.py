@@ -72,10 +72,10 @@ def test_a_named_encoding_is_used(read):
 def test_a_template_fills_in_columns_once_and_keeps_other_braces():
     recipe = Recipe('{First Name} is {{ age }}: {"a": {"b": 1}}', system="Be brief.")
     row = Row(1, {"first_name": "{age}", "age": 7})
-    route, body = recipe.request(row, "x", can_chat=False)
+    route, body = recipe.request(row, "x", "/v1/completions")
     assert (route, body["prompt"]) == (COMPLETIONS, 'Be brief.\n\n{age} is 7: {"a": {"b": 1}}')
     with pytest.raises(RowError, match="no 'age'"):
-        recipe.request(Row(1, {"first_name": "Al"}), "x", can_chat=True)
+        recipe.request(Row(1, {"first_name": "Al"}), "x", "/v1/chat/completions")
 
 
 def test_a_request_keeps_its_own_settings_unless_a_retry_raises_its_limit():

@@ -31,4 +31,4 @@ async def test_text_and_then_a_call():
 async def test_a_stop_string_cuts_the_scores_with_the_text():
     events = await events_for(replace(ASKED, toolset=None), "abcd", stop=["c"], logprobs=0)
     scored = [ScoredToken(token, Logprob(-1.0), is_stop=False) for token in TOKENIZER.encode("abc")]
-    assert events == [*scored, Text("ab"), End("stop")]
+    assert events == [*scored, Text("ab"), End("stop", stop_string="c")]

@@ -17,6 +17,7 @@ from serve_app.api.core.conversation import chat_prompt
 from serve_app.api.openai.chat import conversation_of
 from serve_app.api.openai.schemas import ChatBody
 from tests.conversations import ASK, CHATS, TOOLS, VARIABLES, calling, digest, result, say, tool
+from tests.fake_engine import CARD
 from tests.goldens import load_golden
 from tests.serve_app.api.families import card_with, gemma4_card, qwen_card
 
@@ -131,15 +132,27 @@ def test_a_thought_sent_back_inside_the_content_is_still_a_thought(templates):
     assert prompt(card, [ASK, inline, result(0, "")]) == prompt(card, [ASK, apart, result(0, "")])
 
 
-def test_results_find_their_calls_without_ids_and_none_is_lost():
+def test_results_find_their_calls_without_ids():
     calls = calling(("weather", {}), ("now", {}))
     for call in calls["tool_calls"]:
         del call["id"]
-    written = text(gemma4_card(), [say("tool", "stray"), ASK, calls, say("tool", "21"), say("tool", "noon")])
-    assert "<|turn>user\n<tool_response>\nstray\n</tool_response><turn|>" in written
+    written = text(gemma4_card(), [ASK, calls, say("tool", "21"), say("tool", "noon")])
     assert (
         'weather{value:<|"|>21<|"|>}<tool_response|><|tool_response>response:now{value:<|"|>noon' in written
     )
+
+
+def test_results_are_paired_with_calls_by_id_in_every_format(templates):
+    calls = calling(("price", {"of": "pears"}), ("price", {"of": "plums"}))
+    pears, plums, note = result(0, "17"), result(1, "82"), say("system", "Note.")
+    for card in (CARD, gemma4_card(), qwen_card(templates["qwen3"])):
+        in_order = text(card, [ASK, calls, pears, plums, note])
+        assert in_order.index("17") < in_order.index("82") < in_order.index("Note.")
+        assert text(card, [ASK, calls, plums, note, pears]) == in_order
+        assert text(card, [ASK, calls, plums, note]) == in_order.replace("17", "(no result)")
+        for messages in ([ASK, pears], [ASK, calls, result(2, "?")], [pears, ASK, calls]):
+            with pytest.raises(RequestError, match="answers no call"):
+                text(card, messages)
 
 
 @pytest.mark.parametrize(

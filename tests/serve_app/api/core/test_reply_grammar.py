@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import llguidance
@@ -17,6 +18,7 @@ from serve_app.api.openai.chat import conversation_of
 from serve_app.api.openai.options import options_of
 from serve_app.api.openai.schemas import ChatBody
 from tests.conversations import ASK, TOOLS, calling, result
+from tests.fake_engine import CARD
 from tests.serve_app.api.families import gemma4_card, qwen_card
 
 GEMMA = gemma4_card()
@@ -149,7 +151,6 @@ async def test_what_cannot_be_enforced_is_refused_only_if_strict(schema, message
         {"anyOf": []},
         7,
         False,
-        {"type": "string", "pattern": "("},
         {"type": "string", "maxLength": "/ | /"},
         {"type": "array", "maxItems": "9"},
         {"$ref": "#/properties/v"},
@@ -202,3 +203,17 @@ async def test_qwens_grammar(templates):
     always = qwen_card(templates["qwen3_thinking_2507"])
     assert accepts(always, await choice_for(always, **JSON), "Hm.\n</think>\n\n{}")
     assert accepts(always, await choice_for(always, **JSON, reasoning_effort="none"), "{}")
+
+
+@pytest.mark.parametrize("card", [GEMMA, replace(CARD, context=8192)], ids=["bare", "json"])
+@pytest.mark.parametrize("pattern", ["^(?!a)", r"(a)\1", "("])
+async def test_a_constraint_that_cannot_be_enforced_is_named_or_else_left_out(card, pattern):
+    rest = {"type": "string", "maxLength": 3}
+    lenient, plain = [
+        await choice_for(card, **one_tool(each, strict=False)) for each in (rest | {"pattern": pattern}, rest)
+    ]
+    assert lenient.request.grammar == plain.request.grammar
+    with pytest.raises(
+        RequestError, match=r"cannot be enforced at properties\.v\.pattern: .*(not supported|unclosed)"
+    ):
+        await choice_for(card, **one_tool(rest | {"pattern": pattern}, strict=True))

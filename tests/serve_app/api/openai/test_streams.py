@@ -22,6 +22,8 @@ def text_of(events):
         ("a🙂b", {"max_tokens": 3}, "a", "length", 3),
         ("one END two", {"stop": "END"}, "one ", "stop", 7),
         ("EN ENEND!", {"stop": ["1", "2", "3", "4", "5", "END"]}, "EN EN", "stop", 8),
+        ("a.b.c.d", {"stop": ".", "min_tokens": 4}, "a.b.c", "stop", 6),
+        ("xaaab", {"stop": "aa", "min_tokens": 3}, "xa", "stop", 4),
         ("one EN", {"stop": "END"}, "one EN", "stop", 7),
         ("one END", {"stop": "END", "max_tokens": 6}, "one EN", "length", 6),
         ("a<bos>b", {"stop": "os"}, "a<b", "stop", 2),
@@ -106,11 +108,11 @@ async def test_a_stream_that_cannot_be_resumed_ends_with_an_error(engine):
         other.thread.stop()
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_failure_before_the_first_token_has_its_own_status(api, engine, stream):
+async def test_a_failure_before_the_first_token_is_told_either_way(api, engine):
     engine.script = [RuntimeError("no good")]
-    status, reply = await api.post(PATH, {"prompt": "a", "stream": stream})
+    status, reply = await api.post(PATH, {"prompt": "a"})
     assert (status, reply["error"]["type"]) == (500, "server_error")
+    assert await api.events(PATH, {"prompt": "a"}) == [reply]
 
 
 async def test_a_request_that_fails_in_the_engine_fails_alone(api, engine):

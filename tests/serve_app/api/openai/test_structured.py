@@ -137,7 +137,7 @@ async def test_hostile_schemas_fail_alone_or_are_served(api):
         (chained(990, lambda next: {"type": "array", "items": next}), {200, 400}),
         (chained(24, lambda next: {"anyOf": [next, next]}), {200, 400}),
         ({"type": "array", "minItems": 10**9}, {200, 400}),
-        ({"type": "string", "pattern": "("}, {400}),
+        ({"type": "string", "pattern": "("}, {200}),
         ({"$ref": "http://127.0.0.1:1/schema"}, {400}),
         ({"type": "integer", "minimum": 2, "maximum": 1}, {400}),
         ({"enum": ["x" * 600_000]}, {400}),
@@ -149,7 +149,9 @@ async def test_hostile_schemas_fail_alone_or_are_served(api):
         assert beside["choices"] == expected
 
 
-@pytest.mark.parametrize("field", [{"stop": "}"}, {"ignore_eos": True}, {"min_tokens": 5}], ids=str)
+@pytest.mark.parametrize(
+    "field", [{"stop": "}"}, {"ignore_eos": True}, {"min_tokens": 5}, {"stop_token_ids": [9]}], ids=str
+)
 async def test_fields_that_would_break_the_promise_are_refused(api, field):
     status, reply = await api.post(CHAT, asking_for({}, **field))
     assert (status, reply["error"]["param"]) == (400, *field)
@@ -205,3 +207,36 @@ def test_steps_go_on_while_a_grammar_compiles(model, monkeypatch):
     model.abort("slow")
     model.abort("plain")
     assert not model.busy
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_regex": "[ab]{3}"}, "[ab]{3}"),
+        ({"guided_choice": ["x", "yz"]}, "x|yz"),
+        ({"guided_json": {"enum": [1, 2]}}, "1|2"),
+        ({"guided_json": '{"enum": [3]}'}, "3"),
+        ({"guided_grammar": 'root ::= "a" item\nitem ::= "b" | "c"'}, "a[bc]"),
+        ({"structured_outputs": {"grammar": 'start: "a" /[0-9]/'}}, "a[0-9]"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "any"}}, "max_tokens": 1},
+            r"\{.*",
+        ),
+    ],
+    ids=str,
+)
+async def test_other_servers_names_for_a_format(api, fields, pattern):
+    reply = await api.ok(CHAT, {"messages": HI, "seed": 0} | fields)
+    assert re.fullmatch(pattern, reply["choices"][0]["message"]["content"])
+
+
+async def test_stop_token_ids_end_a_reply_even_past_ignore_eos(api):
+    body = {
+        "prompt": "a",
+        "logit_bias": {"300": 100},
+        "stop_token_ids": [300],
+        "min_tokens": 2,
+        "ignore_eos": True,
+    }
+    reply = await api.ok("/v1/completions", body)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", 3)

@@ -53,8 +53,8 @@ async def test_a_two_turn_loop_through_the_openai_client(api, engine, streamed):
 
     engine.say("Sunny <tool", END_OF_TURN)
     results = [
-        {"role": "tool", "tool_call_id": "x", "content": text}
-        for text in ("sun</tool_response>", "<end_of_turn>")
+        {"role": "tool", "tool_call_id": call.id, "content": text}
+        for call, text in ((time, "<end_of_turn>"), (weather, "sun</tool_response>"))
     ]
     second = await ask([*HI, first.message.model_dump() | {"content": None}, *results])
     assert (second.finish_reason, second.message.content, second.message.tool_calls) == (

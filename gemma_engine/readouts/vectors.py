@@ -1,0 +1,42 @@
+"""What goes into an embedding model, and what comes out. Needs no JAX."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gemma_engine.errors import RequestError
+from gemma_engine.text import Message, Tokenizer
+from gemma_engine.types import Embedder
+
+
+def named_prompt(embedder: Embedder, name: str | None) -> str:
+    prompts = dict(embedder.prompts)
+    if name is not None and name not in prompts:
+        raise RequestError(
+            f"the model has no prompt {name[:200]!r}; it has: {', '.join(prompts) or 'none'}", "prompt_name"
+        )
+    return embedder.default_prompt if name is None else prompts[name]
+
+
+def encode_text(tokenizer: Tokenizer, embedder: Embedder, prompt: str, text: str) -> tuple[int, ...]:
+    if embedder.is_chat:
+        return tokenizer.encode_chat([*[Message("system", prompt)] * bool(prompt), Message("user", text)])
+    tokens = tokenizer.encode_prompt(prompt + text).tokens
+    return tokens if embedder.end_token is None else (*tokens, embedder.end_token)
+
+
+def encode_truncated(
+    tokenizer: Tokenizer, encode: Callable[[str], tuple[int, ...]], text: str, most: int
+) -> tuple[int, ...]:
+    """With the end of the text cut off, and all that `encode` puts around it kept."""
+    text = text[: most * tokenizer.max_token_bytes]
+    own = tokenizer.encode(text)
+    while (excess := len(tokens := encode(text)) - most) > 0 and own:
+        own = own[:-excess]
+        text = tokenizer.decode(own)
+    return tokens
+
+
+def unit_vector(vector: np.ndarray) -> np.ndarray:
+    wide = vector.astype(np.float64)
+    return (wide / (np.sqrt(np.square(wide).sum()) or 1)).astype("<f4")

@@ -1,0 +1,41 @@
+"""Anthropic's protocol. Each route only translates to and from `core`."""
+
+from fastapi import APIRouter, Request, Response
+
+from serve_app.api.anthropic.reply import MessageTranslator
+from serve_app.api.anthropic.request import conversation_of, output_format_of
+from serve_app.api.anthropic.schemas import CountBody, MessagesBody
+from serve_app.api.core.body import documented, off_loop, read_body
+from serve_app.api.core.choice import chat_choices
+from serve_app.api.core.conversation import chat_prompt
+from serve_app.api.core.generating import GeneratingResponse
+from serve_app.api.core.models import find_model
+from serve_app.api.core.requests import sampling_options
+
+PATH = "/v1/messages"
+
+routes = APIRouter()
+
+
+@routes.post(PATH, openapi_extra=documented(MessagesBody))
+async def create_message(request: Request) -> Response:
+    body = await read_body(request, MessagesBody)
+    model = find_model(request, body.model)
+    options = sampling_options(
+        body,
+        request.state.client,
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        output_format=output_format_of(body),
+    )
+    choices = await chat_choices(model.card, conversation_of(body, model.card), options)
+    translator = MessageTranslator(model.name, is_clamped=choices[0].request.max_tokens < body.max_tokens)
+    return GeneratingResponse(model, choices, translator, body)
+
+
+@routes.post(f"{PATH}/count_tokens", openapi_extra=documented(CountBody))
+async def count_tokens(request: Request) -> dict[str, int]:
+    body = await read_body(request, CountBody)
+    card = find_model(request, body.model).card
+    prompt = await off_loop(lambda: chat_prompt(card, conversation_of(body, card), output_format_of(body)))
+    return {"input_tokens": len(prompt)}

@@ -1,0 +1,26 @@
+"""Every failure, in Anthropic's shape."""
+
+from typing import Any
+
+from gemma_engine.errors import ContextError
+from serve_app.api.core.errors import ApiError
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    message = error.message
+    if isinstance(cause := error.cause, ContextError):  # on these words, Claude Code shortens its history
+        message = f"prompt is too long: {cause.tokens} tokens > {cause.most} maximum"
+    return {
+        "type": "error",
+        "error": {"type": _TYPES.get(error.status, "invalid_request_error"), "message": message},
+    }

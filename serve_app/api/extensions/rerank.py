@@ -1,0 +1,113 @@
+"""POST /v1/rerank, in Cohere's and Jina's shape. A document's score is the model's "yes" against its "no"."""
+
+import uuid
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field
+
+from gemma_engine import types
+from gemma_engine.core.card import ModelCard
+from gemma_engine.errors import RequestError
+from gemma_engine.text import NO_THINKING, Message, Tokenizer
+from serve_app.api.core.body import documented, off_loop, read_body
+from serve_app.api.core.models import find_model
+from serve_app.api.core.readouts import ReadoutResponse
+from serve_app.api.core.requests import cache_scope, check_length, fitting_prompt
+from serve_app.api.core.schema import MAX_PROMPTS, WorkBody
+
+routes = APIRouter()
+
+MAX_QUERY_CHARACTERS = 4_000_000  # times the documents, since each is read with it
+
+# What Qwen3-Reranker was trained on.
+SYSTEM = (
+    "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
+    'Note that the answer can only be "yes" or "no".'
+)
+INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+
+Document = Annotated[
+    str, BeforeValidator(lambda given: given.get("text") if isinstance(given, dict) else given)
+]
+
+
+class RerankBody(WorkBody):
+    query: str = Field(min_length=1)
+    documents: list[Document] = Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+    instruction: str = INSTRUCTION
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+
+
+@routes.post("/v1/rerank", openapi_extra=documented(RerankBody))
+@routes.post("/v2/rerank", openapi_extra=documented(RerankBody))
+async def rerank(request: Request) -> Response:
+    body = await read_body(request, RerankBody)
+    model = find_model(request, body.model)
+    question, scope = (
+        types.Question(2, tokens=_answers(model.card.tokenizer)),
+        cache_scope(request.state.client, body.cache_salt),
+    )
+    prompts = await off_loop(partial(_prompts, model.card, body))
+    sequences = [
+        types.Request(uuid.uuid4().hex, each, 0, question=question, cache_scope=scope, adapter=model.adapter)
+        for each in prompts
+    ]
+
+    def render(events: list[types.TokenEvent]) -> dict[str, Any]:
+        scores = [event.decision.probabilities[0] for event in events if event.decision]
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
+            for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+        ]
+        return {
+            "results": results,
+            "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts))),
+        }
+
+    return ReadoutResponse(model, sequences, body.service_tier == "flex", render)
+
+
+def _answers(tokenizer: Tokenizer) -> tuple[int, int]:
+    yes, no = tokenizer.token_id("yes"), tokenizer.token_id("no")
+    if yes is None or no is None:
+        raise RequestError(
+            'this model cannot rerank: it has no tokens for "yes" and "no"', "model", "wrong_task"
+        )
+    return yes, no
+
+
+def _prompts(card: ModelCard, body: RerankBody) -> list[tuple[int, ...]]:
+    tokenizer, shared = card.tokenizer, len(body.query) + len(body.instruction)
+    check_length(card, shared, "query")
+    if shared * len(body.documents) > MAX_QUERY_CHARACTERS:
+        raise RequestError(
+            f"the query times the documents is over the limit of {MAX_QUERY_CHARACTERS:,} characters", "query"
+        )
+    # A template that is made for reranking has roles of its own, and would skip a user's message.
+    has_own_roles = not tokenizer.shows("user") and tokenizer.shows("document")
+
+    def encode(document: str) -> tuple[int, ...]:
+        if most := body.max_tokens_per_doc:
+            document = tokenizer.decode(tokenizer.encode(document[: most * tokenizer.max_token_bytes])[:most])
+        if has_own_roles:
+            messages = [
+                Message("system", body.instruction),
+                Message("query", body.query),
+                Message("document", document),
+            ]
+        else:
+            text = f"<Instruct>: {body.instruction}\n<Query>: {body.query}\n<Document>: {document}"
+            messages = [Message("system", SYSTEM), Message("user", text)]
+        return tokenizer.encode_chat(messages, NO_THINKING)
+
+    most = body.truncate_prompt_tokens or (-1 if body.max_tokens_per_doc else None)
+    return [
+        fitting_prompt(card, encode, each, most, f"documents[{index}]")
+        for index, each in enumerate(body.documents)
+    ]

@@ -1,0 +1,85 @@
+"""POST /v1/embeddings."""
+
+import base64
+import uuid
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from gemma_engine import types
+from gemma_engine.core.card import ModelCard
+from gemma_engine.errors import RequestError
+from gemma_engine.readouts.vectors import encode_text, named_prompt, unit_vector
+from serve_app.api.core.body import documented, off_loop, read_body
+from serve_app.api.core.models import find_model
+from serve_app.api.core.readouts import ReadoutResponse
+from serve_app.api.core.requests import cache_scope, check_fits, fitting_prompt
+from serve_app.api.core.schema import WorkBody
+from serve_app.api.openai.schemas import Prompts
+
+routes = APIRouter()
+
+
+class EmbeddingBody(WorkBody):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    prompt_name: str | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+
+
+@routes.post("/v1/embeddings", openapi_extra=documented(EmbeddingBody))
+async def embed(request: Request) -> Response:
+    body = await read_body(request, EmbeddingBody)
+    model = find_model(request, body.model, embeds=True)
+    prompts = await off_loop(partial(_prompts, model.card, body))
+    scope = cache_scope(request.state.client, body.cache_salt)
+    sequences = [
+        types.Request(uuid.uuid4().hex, each, 0, cache_scope=scope, adapter=model.adapter, embeds=True)
+        for each in prompts
+    ]
+
+    def render(events: list[types.TokenEvent]) -> dict[str, Any]:
+        data = [
+            {"object": "embedding", "index": index, "embedding": _written(event, body)}
+            for index, event in enumerate(events)
+        ]
+        return {
+            "object": "list",
+            "data": data,
+            "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts))),
+        }
+
+    return ReadoutResponse(model, sequences, body.service_tier == "flex", render)
+
+
+def _prompts(card: ModelCard, body: EmbeddingBody) -> list[tuple[int, ...]]:
+    assert card.embedder
+    if (body.dimensions or 0) > card.embedder.dimensions:
+        raise RequestError(f"dimensions can be at most the model's {card.embedder.dimensions}", "dimensions")
+    encode, prompts = (
+        partial(encode_text, card.tokenizer, card.embedder, named_prompt(card.embedder, body.prompt_name)),
+        [],
+    )
+    for index, given in enumerate(body.input):
+        param = f"input[{index}]"
+        if not given:
+            raise RequestError(f"{param} is empty", param)
+        if isinstance(given, list):
+            check_fits(card, tuple(given), param)
+            prompts.append(tuple(given))
+        else:
+            prompts.append(fitting_prompt(card, encode, given, body.truncate_prompt_tokens, param))
+    return prompts
+
+
+def _written(event: types.TokenEvent, body: EmbeddingBody) -> str | list[float]:
+    vector = np.frombuffer(event.embedding or b"", "<f4")
+    if body.dimensions and body.dimensions < len(vector):
+        vector = unit_vector(vector[: body.dimensions])
+    return (
+        base64.b64encode(vector.tobytes()).decode() if body.encoding_format == "base64" else vector.tolist()
+    )

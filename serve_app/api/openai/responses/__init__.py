@@ -1,0 +1,27 @@
+"""POST /v1/responses. Nothing is stored, so each request holds its whole history."""
+
+from fastapi import APIRouter, Request, Response
+
+from serve_app.api.core.body import documented, read_body
+from serve_app.api.core.choice import chat_choices
+from serve_app.api.core.generating import GeneratingResponse
+from serve_app.api.core.models import find_model
+from serve_app.api.core.requests import sampling_options
+from serve_app.api.openai.responses.reply import ResponseTranslator
+from serve_app.api.openai.responses.request import conversation_of, output_format_of
+from serve_app.api.openai.responses.schemas import ResponseBody
+
+routes = APIRouter()
+
+
+@routes.post("/v1/responses", openapi_extra=documented(ResponseBody))
+async def respond(request: Request) -> Response:
+    body = await read_body(request, ResponseBody)
+    model = find_model(request, body.model)
+    options = sampling_options(
+        body, request.state.client, max_tokens=body.max_output_tokens, output_format=output_format_of(body)
+    )
+    choices = await chat_choices(model.card, conversation_of(body, model.card), options)
+    return GeneratingResponse(
+        model, choices, ResponseTranslator(model.name, body, choices[0].request.sampling), body
+    )

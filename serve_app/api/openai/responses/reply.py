@@ -1,0 +1,176 @@
+"""A reply as a response's output items, whole or as events."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any
+
+from gemma_engine.types import Sampling
+from serve_app.api.core.blocks import Block, BlockTranslator, Payload
+from serve_app.api.core.errors import ApiError
+from serve_app.api.core.events import Progress, Usage
+from serve_app.api.openai.responses.request import CUSTOM_PARAMETER
+from serve_app.api.openai.responses.schemas import ResponseBody
+
+# For each type of item: the prefix of its id, the stem of its events, and the key of its text.
+_ITEMS = {
+    "message": ("msg", "output_text", "text"),
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class ResponseTranslator(BlockTranslator):
+    def __init__(self, model: str, body: ResponseBody, sampling: Sampling) -> None:
+        super().__init__()
+        self._id, self._numbers, self._tools = uuid.uuid4().hex, count(), body.flat_tools
+        self._opening = {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("completed_at", "incomplete_details", "error", "usage")),
+            **_settings(body, sampling),
+        }
+
+    def start(self, usage: Usage) -> bytes:
+        return self._send([_event("created", response=self._opening)]) + self.keep_alive()
+
+    def keep_alive(self) -> bytes:
+        """Codex does not count a comment as a sign of life."""
+        return self._send([_event("in_progress", response=self._opening)])
+
+    def stream_error(self, error: ApiError) -> bytes:
+        """The official clients raise on the first of these, and Codex reads the second."""
+        cause = {"code": error.code or "server_error", "message": error.message}
+        failed = self._opening | {"status": "failed", "error": cause}
+        details = cause | {"param": error.param}
+        return self._send(
+            [
+                {"type": "error", **details, "error": details | {"type": "server_error"}},
+                _event("failed", response=failed),
+            ]
+        )
+
+    def _send(self, events: Iterable[Payload]) -> bytes:
+        return super()._send(event | {"sequence_number": next(self._numbers)} for event in events)
+
+    def _opened(self, block: Block) -> Iterator[Payload]:
+        yield _event("output_item.added", output_index=block.index, item=self._item(block, is_done=False))
+        if block.kind != "call":
+            yield self._within(block, "content_part.added", part=_part(block))
+
+    def _grown(self, block: Block, text: str) -> Iterator[Payload]:
+        if (type := self._type(block)) != "custom_tool_call":  # whose text is still inside JSON
+            yield self._within(block, f"{_ITEMS[type][1]}.delta", delta=text)
+
+    def _closed(self, block: Block) -> Iterator[Payload]:
+        item = self._item(block)
+        _, stem, key = _ITEMS[item["type"]]
+        if item["type"] == "custom_tool_call":
+            yield self._within(block, f"{stem}.delta", delta=item[key])
+        named = {"name": item["name"]} if item["type"] == "function_call" else {}
+        yield self._within(block, f"{stem}.done", **{key: item.get(key, block.text)}, **named)
+        if block.kind != "call":
+            yield self._within(block, "content_part.done", part=_part(block))
+        yield _event("output_item.done", output_index=block.index, item=item)
+
+    def _ended(self, progress: Progress) -> Iterator[Payload]:
+        response = self._reply(progress)
+        yield _event(response["status"], response=response)
+
+    def _reply(self, progress: Progress) -> Payload:
+        if self._end and self._end.reason == "length":
+            ending: Payload = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            ending = {"status": "completed", "completed_at": int(time.time())}
+        output = list(map(self._item, self._blocks))
+        return (
+            self._opening
+            | ending
+            | {"output": output, "usage": _usage(progress.usage), "system_fingerprint": progress.fingerprint}
+        )
+
+    def _type(self, block: Block) -> str:
+        if block.kind != "call":
+            return "message" if block.kind == "text" else "reasoning"
+        return "custom_tool_call" if self._tools[block.name][1].type == "custom" else "function_call"
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ITEMS[self._type(block)][0]}_{self._id}{block.index}"
+
+    def _item(self, block: Block, is_done: bool = True) -> Payload:
+        status = ("incomplete" if block.is_cut else "completed") if is_done else "in_progress"
+        item = {"type": self._type(block), "id": self._item_id(block), "status": status}
+        if block.kind != "call":
+            own: Payload = {"role": "assistant"} if block.kind == "text" else {"summary": []}
+            return item | own | {"content": [_part(block)] if is_done else []}
+        namespace, tool = self._tools[block.name]
+        item |= {"call_id": block.call_id, "name": tool.name} | (
+            {"namespace": namespace} if namespace else {}
+        )
+        if tool.type == "function":
+            return item | {"arguments": block.text}
+        return item | {"input": json.loads(block.text)[CUSTOM_PARAMETER] if status == "completed" else ""}
+
+    def _within(self, block: Block, event: str, /, **fields: Any) -> Payload:
+        fields |= {} if block.kind == "call" else {"content_index": 0}
+        fields |= {"logprobs": []} if event.startswith("output_text") else {}
+        return _event(event, item_id=self._item_id(block), output_index=block.index, **fields)
+
+
+def _event(event: str, /, **fields: Any) -> Payload:
+    return {"type": f"response.{event}", **fields}
+
+
+def _part(block: Block) -> Payload:
+    if block.kind == "thinking":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+
+def _usage(usage: Usage) -> Payload:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.thinking_tokens or 0},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+
+
+def _settings(body: ResponseBody, sampling: Sampling) -> Payload:
+    """A response repeats its request, and strict clients want every key."""
+    sent = (
+        "instructions",
+        "max_output_tokens",
+        "tool_choice",
+        "parallel_tool_calls",
+        "reasoning",
+        "metadata",
+        "prompt_cache_key",
+        "presence_penalty",
+        "frequency_penalty",
+    )
+    form = body.text.format
+    return body.model_dump(include=set(sent)) | {
+        "tools": [
+            tool.model_dump(exclude={"format"} if tool.type == "function" else {"parameters", "strict"})
+            for tool in body.tools
+        ],
+        "text": {
+            "format": form.model_dump(by_alias=True) if form.type == "json_schema" else {"type": form.type}
+        },
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "service_tier": "flex" if body.service_tier == "flex" else "default",
+        "top_logprobs": 0,
+        "truncation": "disabled",
+        **dict.fromkeys(("store", "background"), False),
+        **dict.fromkeys(("previous_response_id", "max_tool_calls", "safety_identifier")),
+    }
