@@ -81,7 +81,7 @@ def test_a_template_fills_in_columns_once_and_keeps_other_braces():
 def test_a_request_keeps_its_own_settings_unless_a_retry_raises_its_limit():
     own = {"messages": [{"role": "system", "content": "Mine"}], "seed": 0, "max_completion_tokens": 5}
     row = Row(1, {"url": CHAT, "body": own | {"stream": True}})
-    assert Recipe(system="No", max_tokens=9).request(row, "x", True) == (CHAT, own | {"service_tier": "flex"})
-    assert Recipe(max_tokens=9, raises_limits=True).request(row, "x", True)[1]["max_completion_tokens"] == 9
+    assert Recipe(system="No", max_tokens=9).request(row, "x", CHAT) == (CHAT, own | {"service_tier": "flex"})
+    assert Recipe(max_tokens=9, raises_limits=True).request(row, "x", CHAT)[1]["max_completion_tokens"] == 9
     with pytest.raises(RowError, match="url must be"):
-        Recipe().request(Row(1, {"url": "/v1/embeddings", "body": {}}), "x", True)
+        Recipe().request(Row(1, {"url": "/v1/moderations", "body": {}}), "x", CHAT)
