@@ -15,6 +15,7 @@ def with_revisions(model: ModelSettings) -> ModelSettings:
             "name": model.served_name,
             "model": _pin(model.model),
             "draft_model": model.draft_model and _pin(model.draft_model),
+            "mmproj": model.mmproj and _pin(model.mmproj),
             "adapters": {name: _pin(place) for name, place in model.adapters.items()},
         }
     )

@@ -60,6 +60,8 @@ class ModelSettings(_Closed):
     introspection: bool = _DEFAULTS.introspection
     lens: str | None = None
     adapters: dict[_Text, _Text] = {}  # by the name that requests give as their model
+    images: bool = _DEFAULTS.images
+    mmproj: _Text | None = None
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

@@ -9,6 +9,7 @@ from deployments.settings import ModelSettings, Settings
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
 from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
+from gemma_engine.loading.vision import TextOnly
 from gemma_engine.models import PRESETS
 from gemma_engine.system.cores import usable_cores
 
@@ -74,13 +75,15 @@ def most_replicas(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> int
 def pinned(model: ModelSettings, plan: MemoryPlan) -> ModelSettings:
     """Settings that give this plan on any node, so that every replica, and any replacement, is alike."""
     fixed = {"max_context": plan.context, "cache_bytes": plan.cache_bytes}
+    if isinstance(plan.tower, TextOnly) and plan.tower.warning:
+        fixed["images"] = False
     return ModelSettings.model_validate(model.model_dump() | fixed)
 
 
 def with_resources(model: ModelSettings) -> tuple[ModelSettings, dict[str, float]]:
     """What Ray should reserve for a replica. Shared weights count in full: it may be alone on its node."""
     resources: dict[str, float] = {"num_cpus": model.threads or 1}
-    companions = filter(None, (model.draft_model, *model.adapters.values()))
+    companions = filter(None, (model.draft_model, model.mmproj, *model.adapters.values()))
     if not (all(map(_is_at_hand, companions)) and (shape := known_shape(model))):
         return model, resources
     plan = _plan(*shape, UNLIMITED)

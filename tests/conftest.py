@@ -8,6 +8,7 @@ from tests.downloads import download_templates
 from tests.k_quants import write_mixed_gguf
 from tests.tiny_adapters import ADAPTERS, write_tiny_adapter
 from tests.tiny_models import write_tiny_model
+from tests.tiny_towers import write_seeing_model
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,6 +37,11 @@ def tiny_model(tmp_path_factory):
     return functools.cache(
         lambda name, **sizes: write_tiny_model(name, tmp_path_factory.mktemp(name), **sizes)
     )
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    return functools.cache(lambda name: write_seeing_model(name, tmp_path_factory.mktemp(f"{name}-seeing")))
 
 
 @pytest.fixture(scope="session")

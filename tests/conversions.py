@@ -14,6 +14,18 @@ from tests.goldens import FOLDER
 RECORD = FOLDER / "conversions.json"
 
 
+REARRANGEMENTS = {  # that llama.cpp's converter makes of a tower's tensors
+    "none": lambda values: values,
+    "plus one": lambda values: values + 1,
+    "channels first": lambda values: (
+        values.reshape(len(values) if values.ndim > 1 else 1, -1, 3).swapaxes(1, 2)
+        if values.ndim and values.shape[-1] % 3 == 0
+        else values
+    ),
+    "x and y first": lambda values: values.swapaxes(0, 1) if values.ndim == 3 else values,
+}
+
+
 def hf_tensors(folder):
     return {name: each.astype(np.float32) for name, each in load_file(folder / "model.safetensors").items()}
 
@@ -21,22 +33,37 @@ def hf_tensors(folder):
 def write_converted(name, folder, path, change=None):
     """`change` may alter the tensors, each a pair of its values and its type."""
     record, originals = json.loads(RECORD.read_text())[name], hf_tensors(folder)
-    writer = gguf.GGUFWriter(path, record["keys"].pop("general.architecture")[1])
-    for key, (types, value) in record["keys"].items():
-        writer.add_key_value(key, value, *(gguf.GGUFValueType[each] for each in types))
     tensors = {
         tensor: (originals[source] if isinstance(source, str) else np.float32(source), kind)
         for tensor, (kind, source) in record["tensors"].items()
     }
-    for tensor, (values, kind) in (change(tensors) if change else tensors).items():
+    _write_gguf(path, record["keys"], change(tensors) if change else tensors)
+    assert change or hashlib.sha256(path.read_bytes()).hexdigest() == record["sha256"]
+    return path
+
+
+def write_mmproj(name, folder, path, change=None):
+    """Of a model that `write_seeing_model` wrote."""
+    record, originals = json.loads((FOLDER / "mmproj.json").read_text())[name], hf_tensors(folder)
+    tensors = {
+        tensor: (np.ascontiguousarray(REARRANGEMENTS[how](originals[source])).reshape(shape), kind)
+        for tensor, (kind, shape, source, how) in record["tensors"].items()
+    }
+    _write_gguf(path, record["keys"], change(tensors) if change else tensors)
+    return path
+
+
+def _write_gguf(path, keys, tensors):
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture")[1])
+    for key, (types, value) in keys.items():
+        writer.add_key_value(key, value, *(gguf.GGUFValueType[each] for each in types))
+    for tensor, (values, kind) in tensors.items():
         kind = gguf.GGMLQuantizationType[kind]
         writer.add_tensor(tensor, gguf.quants.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    assert change or hashlib.sha256(path.read_bytes()).hexdigest() == record["sha256"]
-    return path
 
 
 def orbax_tree(folder):
@@ -112,11 +139,11 @@ def _orbax_layer(hf):
     return layer | {name: {"scale": hf[source]} for name, source in norms.items()}
 
 
-def write_orbax(folder, path):
+def write_orbax(folder, path, more=None):
     import jax
     import orbax.checkpoint as ocp
 
-    tree = jax.tree.map(lambda each: np.ascontiguousarray(each, bfloat16), orbax_tree(folder))
+    tree = jax.tree.map(lambda each: np.ascontiguousarray(each, bfloat16), orbax_tree(folder) | (more or {}))
     ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).save(path, tree)
     (path / "tokenizer.json").write_bytes((folder / "tokenizer.json").read_bytes())
     return path

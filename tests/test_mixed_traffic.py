@@ -17,6 +17,7 @@ from gemma_engine import Engine, kernels, speculation
 from serve_app.cli import main
 from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
+from tests.pictures import blobs, user
 from tests.serve_app.api.client import serving
 from tests.tiny_models import ASSISTANT
 
@@ -28,6 +29,7 @@ DRAFTERS = {
     "gemma-26b-like": "gemma-26b-like",
 }
 CACHE_BYTES = {"gemma-27b-like": 700_000, "gemma-e2b-like": 300_000, "gemma-26b-like": 270_000}
+PICTURES = blobs(0, 40, 30), blobs(1, 40, 30), blobs(2, 8, 200)
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1, "x"]}}}}}]
 PREFIXES = ("", "Once upon a time, and a very good time it was, ", "ab ab ab ab " * 8)
 SCHEMA = {"properties": {"n": {"type": "integer"}, "tags": {"items": {"enum": ["x", "y"]}, "minItems": 4}}}
@@ -96,6 +98,10 @@ def random_request(chance, card):
         body |= maybe(0.4, {"logprobs": 2}) | maybe(0.4, {"echo": True})
         return "/v1/completions", body | {"prompt": text, "negative_prompt": chance.choice(PREFIXES)}
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+    if chance.random() < 0.6:
+        messages[1] = user(chance.choice(PICTURES), text[-30:], detail="low")
+        if "lens" in body and card.tower.two_way != "none":
+            body["lens"]["prompt_positions"] = "last"
     body |= maybe(0.4, {"logprobs": True, "top_logprobs": 2})
     if card.tokenizer.thoughts:  # with a liking for the markers of thoughts and calls
         body |= maybe(0.5, {"reasoning_effort": "low", "logit_bias": {"100": 6, "101": 4}})
@@ -114,8 +120,9 @@ async def answer(api, route, body):
 
 
 @pytest.fixture(scope="module", params=DRAFTERS)
-def engines(request, tiny_model, tiny_adapter, tmp_path_factory):
-    model, draft, lens = str(tiny_model(request.param)), tiny_model(DRAFTERS[request.param]), None
+def engines(request, seeing_model, tiny_model, tiny_adapter, tmp_path_factory):
+    model, draft, lens = str(seeing_model(request.param)), DRAFTERS[request.param], None
+    draft = tiny_model(draft) if draft == ASSISTANT else model
     if request.param == "gemma-27b-like":
         lens = str(tmp_path_factory.mktemp("lens") / "lens")
         main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
@@ -180,6 +187,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines
             assert ours == expected, (seed, request)
         seen.update(part for part in ("reasoning_content", "tool_calls") if f"'{part}':" in str(alone))
     seen["preemptions"] = sum(engine.stats.preemptions for engine in busy)
-    assert set(+seen) == {"accepted_drafts", "hits", "preemptions", "resumes"} | (
+    seen["images"] = min(engine.stats.encoded_views for engine in busy)
+    assert set(+seen) == {"accepted_drafts", "hits", "images", "preemptions", "resumes"} | (
         {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
     )

@@ -258,7 +258,7 @@ def write_tiny_model(name, folder, vocab_size=None):
     if "vision_config" in config:
         tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
         tensors |= _vision_tensors(config["vision_config"]["hidden_size"], decoder["hidden_size"], random)
-    _write_bf16_safetensors(folder / "model.safetensors", tensors)
+    write_bf16_safetensors(folder / "model.safetensors", tensors)
     return folder
 
 
@@ -397,7 +397,7 @@ def _vision_tensors(width, text_width, random):
     return {name: random.standard_normal(shape) for name, shape in shapes.items()}
 
 
-def _write_bf16_safetensors(path, tensors):
+def write_bf16_safetensors(path, tensors):
     header, data = {"__metadata__": {"format": "pt"}}, b""
     for name, tensor in tensors.items():
         upper_halves = (tensor.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()

@@ -18,10 +18,10 @@ class BatchLimits:
         batch: list[Job] = []
         tokens = 0
         for job in jobs:
-            tokens += len(job.request.prompt)
+            tokens += job.size
             if batch and (len(batch) == self.size or tokens > self.tokens):
                 yield batch
-                batch, tokens = [], len(job.request.prompt)
+                batch, tokens = [], job.size
             batch.append(job)
         if batch:
             yield batch
@@ -86,4 +86,4 @@ class Batcher:
 
     def _tally(self, job: Job, change: int) -> None:
         self._count += change
-        self.tokens[job.ticket.flex] += change * len(job.request.prompt)
+        self.tokens[job.ticket.flex] += change * job.size

@@ -113,7 +113,7 @@ class Dispatcher:
         full = ""
         if self.batcher.tickets[ticket.flex] >= most_requests + self.replicas.room:
             full = f"{most_requests} requests"
-        elif tokens and tokens + sum(len(job.request.prompt) for job in ticket.jobs) > most_tokens:
+        elif tokens and tokens + sum(job.size for job in ticket.jobs) > most_tokens:
             full = f"{most_tokens} tokens"
         if full:
             self.meter.count_refusal(QueueFullError.code)

@@ -10,6 +10,7 @@ from functools import cached_property
 from gemma_engine.types import Request, TokenEvent
 
 PREFIX_BLOCK = 64  # tokens: the grain at which the router remembers which replica has read what
+BYTES_PER_TOKEN = 40  # in a tuple
 TYPICAL_REPLY = 512  # a chat's `max_tokens` is often the whole context, which says nothing of its length
 
 
@@ -43,9 +44,17 @@ class Job:
     def prefixes(self) -> list[int]:
         """A hash of the prompt up to the end of each whole block."""
         prompt, hashes = self.request.prompt, [hash(self.request.adapter)]
-        for end in range(PREFIX_BLOCK, len(prompt) + 1, PREFIX_BLOCK):
-            hashes.append(hash((hashes[-1], prompt[end - PREFIX_BLOCK : end])))
+        images = {image.start // PREFIX_BLOCK: image.digest for image in self.request.images}
+        for block in range(len(prompt) // PREFIX_BLOCK):
+            tokens = prompt[block * PREFIX_BLOCK : (block + 1) * PREFIX_BLOCK]
+            hashes.append(hash((hashes[-1], tokens, images.get(block))))
         return hashes[1:]
+
+    @cached_property
+    def size(self) -> int:
+        """What it takes to hold, in tokens."""
+        pixel_bytes = sum(len(image.pixels) for image in self.request.all_images)
+        return len(self.request.prompt) + pixel_bytes // BYTES_PER_TOKEN
 
     def next_attempt(self) -> Request:
         """Each attempt has its own id: an unreachable replica may not be dead, and may yet be heard from."""

@@ -34,6 +34,10 @@ class Pacer:
     def work_per_step(self) -> float:
         return self._gap_s / self._seconds - STEP_WORK if self._seconds else math.inf
 
+    def seconds_for(self, work: float) -> float:
+        """Of a step with so much, but no more than streams should wait."""
+        return min(self._gap_s, self._seconds * (STEP_WORK + work))
+
     def work_at(self, position: int) -> float:
         keys = sum(each * min(position, window or position) for window, each in self._per_key.items())
         return 1 + ATTENTION_SLOWNESS * keys / self._per_token

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gemma_engine.errors import ContextError, RequestError
 from gemma_engine.lens.card import LensCard
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import Embedder, Request, Sampling, WeightType
+from gemma_engine.types import Embedder, ImageSpan, Request, Sampling, TowerConfig, WeightType
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class ModelCard:
     adapter: str | None = None  # whose card this is
     adapters: Mapping[str, "ModelCard"] = field(default_factory=dict, hash=False)  # in the base's card
     embedder: Embedder | None = None  # for a model that gives vectors, and nothing else
+    tower: TowerConfig | None = None
+    no_images: str = "it has no vision tower"  # why, if there is none
 
     @property
     def fingerprints(self) -> dict[str | None, str]:
@@ -82,6 +84,10 @@ class ModelCard:
         self.check_tokens(sorted(request.stop_tokens), "stop_token_ids")
         if request.guidance:
             self.check_prompt(request.guidance.negative_prompt, request.max_tokens, "negative_prompt")
+            self._check_images(request.guidance.images, len(request.guidance.negative_prompt))
+        self._check_images(request.images, len(request.prompt))
+        if request.images and request.question:
+            raise RequestError("a decision cannot be asked about an image", "images")
         if request.question and request.question.tokens:
             self.check_tokens(request.question.tokens, "question")
         elif request.question:
@@ -100,6 +106,28 @@ class ModelCard:
             message = f"the decision head reads {self.question_context} tokens, but the prompt has {tokens}"
             raise RequestError(message, code="context_length_exceeded")
 
+    def require_tower(self, param: str) -> TowerConfig:
+        if not self.tower:
+            raise RequestError(f"this model takes no images: {self.no_images}", param, "images_unsupported")
+        return self.tower
+
+    def _check_images(self, images: Sequence[ImageSpan], prompt_tokens: int) -> None:
+        end = 0
+        for image in images:
+            tower, (width, height), tokens = (
+                self.require_tower("images"),
+                image.size,
+                image.stop - image.start,
+            )
+            side = tower.patch * tower.cell
+            if not end <= image.start < image.stop < prompt_tokens:
+                raise RequestError("the images must be in order, apart, and before the prompt's last token")
+            is_cells = width % side == height % side == 0 and width * height == tokens * side**2
+            fits = tokens <= tower.most_tokens and 0 < max(image.size) <= tower.positions * tower.patch
+            if not (is_cells and fits and len(image.pixels) == 3 * width * height):
+                raise RequestError(f"the tower makes no {tokens} tokens of {width} x {height} pixels")
+            end = image.stop
+
     def require_lens(self, param: str) -> LensCard:
         if not self.lens:
             message = f"the operator has switched introspection off for this model: leave out {param}"
@@ -110,6 +138,12 @@ class ModelCard:
         if watch := request.watch:
             self.require_lens("lens").check_watch(watch)
             self.check_tokens([token for forms in watch.pinned for token in forms], "lens")
+            # Such an image is one step, and each watched layer of each position costs as much as a token.
+            end = request.images[-1].stop if request.images else 0
+            if self.tower and self.tower.two_way != "none" and watch.first_position < end:
+                raise RequestError(
+                    f"the lens can watch this model only after its images, from position {end}", "lens"
+                )
         if interventions := request.interventions:
             self.require_lens("interventions").check_interventions(interventions)
             self.check_tokens([token for each in interventions for token in each.tokens], "interventions")

@@ -15,10 +15,12 @@ from gemma_engine.core.decision_reply import DecisionReply
 from gemma_engine.core.embedding_reply import EmbeddingReply
 from gemma_engine.core.generation import Generation, generate
 from gemma_engine.core.guided_reply import GuidedReply
+from gemma_engine.core.image_encoder import ImageEncoder
 from gemma_engine.core.loaded_model import LoadedModel, load_model
 from gemma_engine.core.reply import Reply, StepResult
 from gemma_engine.core.scheduler import Scheduler
 from gemma_engine.errors import RequestError
+from gemma_engine.loading.memory_plan import kept_soft_tokens
 from gemma_engine.readouts.codes import CodeHead
 from gemma_engine.sampling.constraint import Constraint
 from gemma_engine.speculation import Drafter, DraftRequest, PromptLookup
@@ -35,7 +37,12 @@ class Engine:
         self._drafter: Drafter | None = model.draft or (PromptLookup() if options.speculation else None)
         self._cache = CacheManager(model.layout, options)
         self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000)
-        self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens, self._pacer)
+        self._images = ImageEncoder(model.tower, kept_soft_tokens(options)) if model.tower else None
+        self._soft_tokens = self._images.soft_tokens if self._images else {}
+        self._scheduler = Scheduler(
+            self._cache, options.max_batch, options.step_tokens, self._pacer, self._soft_tokens
+        )
+        self._step_seconds = 0.0  # of the last one
         self._step_tokens = options.step_tokens
         self._replies: dict[str, Reply] = {}
         # Apart, so that no grammar queues behind a large model's edits, which take seconds.
@@ -61,6 +68,7 @@ class Engine:
             pages=self._cache.pages,
             free_pages=self._cache.free_pages,
             preemptions=self._scheduler.preemptions,
+            encoded_views=self._images.views if self._images else 0,
         )
 
     @property
@@ -93,7 +101,9 @@ class Engine:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
         if self._preparing:
             self._schedule_prepared()
-        started = time.monotonic()
+        if self._images:
+            self._images.work(self._scheduler.running, self._seconds_for_images())
+        started, self._step_seconds = time.monotonic(), 0.0
         plan = self._scheduler.schedule(
             self._drafter.propose(self._draft_requests()) if self._drafter else {}
         )
@@ -101,7 +111,8 @@ class Engine:
             return []
         results = self._read(plan, self._run(plan))
         self._update(plan, results)
-        self._pacer.learn(self._scheduler.budget.spent, time.monotonic() - started)
+        self._step_seconds = time.monotonic() - started
+        self._pacer.learn(self._scheduler.budget.spent, self._step_seconds)
         self._reserve_unused_memory()
         return [result.event for result in results if result.event]
 
@@ -114,6 +125,10 @@ class Engine:
                     first.extend(event)
         return joined
 
+    def _seconds_for_images(self) -> float:
+        """What the last step left of a full one. If steps are full, the tower gets a third of the time."""
+        return max(self._pacer.seconds_for(self._step_tokens) - self._step_seconds, self._step_seconds / 2)
+
     def _reply_to(self, request: Request) -> Reply:
         model = self._model
         if embedder := self.card.embedder:
@@ -125,9 +140,10 @@ class Engine:
         if request.question:
             return DecisionReply(request, model.code_head)
         stop_tokens = self.card.of(request.adapter).stop_tokens
+        two_way = bool(model.runner.config.longest_block)
         if request.guidance:
-            return GuidedReply(request, stop_tokens, model.head.sample)
-        return Reply(request, stop_tokens)
+            return GuidedReply(request, stop_tokens, two_way, model.head.sample)
+        return Reply(request, stop_tokens, two_way)
 
     def _prepare(self, reply: Reply) -> None:
         """What may take seconds, on another thread, so that no step waits for it."""
@@ -172,7 +188,7 @@ class Engine:
             chunk.sequence: self._adapter_numbers[self._replies[chunk.sequence.request].request.adapter]
             for chunk in plan
         }
-        hidden, captured = self._model.runner.run(plan, hooks, adapters)
+        hidden, captured = self._model.runner.run(plan, hooks, adapters, self._soft_tokens)
         self._model.weights.release_rows()
         if len(captured):
             self._model.lens.read(probed, captured)

@@ -13,8 +13,10 @@ from gemma_engine.types import Chunk, Request, SequenceId
 
 
 class GuidedReply(Reply):
-    def __init__(self, request: Request, stop_tokens: frozenset[int], sampler: Sampler) -> None:
-        super().__init__(request, stop_tokens)
+    def __init__(
+        self, request: Request, stop_tokens: frozenset[int], two_way: bool, sampler: Sampler
+    ) -> None:
+        super().__init__(request, stop_tokens, two_way)
         assert request.guidance
         self._own, self._negative = SequenceId(request.id), SequenceId(request.id, 1)
         self._prompts = {self._own: request.prompt, self._negative: request.guidance.negative_prompt}

@@ -5,11 +5,12 @@ import logging
 import os
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import llguidance
 import numpy as np
+import PIL
 
 from gemma_engine import __version__, kernels
 from gemma_engine.cache.layout import CacheLayout
@@ -17,6 +18,7 @@ from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ModelError
 from gemma_engine.execution.head import Head
 from gemma_engine.execution.runner import ModelRunner
+from gemma_engine.execution.tower_runner import TowerRunner
 from gemma_engine.kernels.layout import Updates
 from gemma_engine.layers.decoder import rope_frequencies
 from gemma_engine.lens.editor import Editor
@@ -25,10 +27,14 @@ from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.reader import LensReader
 from gemma_engine.loading import Checkpoint, Weights, load_weights, open_adapters
 from gemma_engine.loading.draft import MOST_DRAFTED_SEQUENCES, draft_layout, draft_precision, open_draft
+from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.memory_plan import plan_memory
 from gemma_engine.loading.opening import fetch_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.loading.packing.updates import pack_adapters
+from gemma_engine.loading.packing.weights import load_tower
+from gemma_engine.loading.vision import TextOnly, usable_tower
+from gemma_engine.models import VISIONS
 from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
@@ -59,6 +65,7 @@ class LoadedModel(NamedTuple):
     grammar_vocabularies: dict[frozenset[int], llguidance.LLTokenizer]  # by stop tokens
     draft: DraftModel | Assistant | None
     reservation: Reservation
+    tower: TowerRunner | None
 
 
 def load_model(model: str, options: EngineOptions) -> LoadedModel:
@@ -68,8 +75,11 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         options = _for_embedding(options)
     draft = open_draft(options.draft_model, checkpoint)
     adapters = open_adapters(options.adapters, checkpoint)
-    layout = plan_memory(checkpoint, options, draft=draft, adapters=adapters.values()).layout
-    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    plan = plan_memory(checkpoint, options, draft=draft, adapters=adapters.values())
+    config, tokenizer, layout = checkpoint.config, checkpoint.tokenizer, plan.layout
+    stored_tower = usable_tower(plan.tower, checkpoint)
+    if isinstance(stored_tower, TextOnly) and stored_tower.warning:
+        logger.warning(stored_tower.warning)
     reservation = Reservation(layout.size_in_bytes)
     if layout.context < (options.max_context or config.context):
         logger.warning(
@@ -92,17 +102,19 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     cpu = jax.devices("cpu")[0]
     with jax.default_device(cpu):
         dense = [DenseLayer(each, ops) for each in checkpoint.dense]
+        tower, tower_identity = _load_tower(stored_tower, ops, options)
     screened = options.screened_head and "screen" in packed.arrays and options.ops == "native"
 
     # All that could give the same request another answer.
     identity = (
         (__version__, np.__version__, llguidance.__version__, screened),
-        ops.arithmetic(bf16="bf16" in packed.types or jacobians is not None or bool(dense)),
+        ops.arithmetic(bf16="bf16" in packed.types or jacobians is not None or bool(dense or tower)),
         [np.asarray(rope_frequencies(spec)).tobytes() for spec in config.distinct_specs],  # from libm
         trained and (trained.weights.tobytes(), trained.temperature),
         (options.introspection, jacobians and jacobians.digest),
         (packed.digest, config, layout.context),
         (checkpoint.embedder, [each.digest for each in dense]),
+        tower_identity,
     )
     card = ModelCard(
         tokenizer=tokenizer,
@@ -117,6 +129,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         question_context=trained.max_length if trained else None,
         lens=describe_lens(config, lens_file) if options.introspection else None,
         embedder=checkpoint.embedder,
+        **_vision_of(checkpoint, stored_tower),
     )
     adapted = {
         name: replace(
@@ -126,13 +139,22 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
             sampling=adapter.sampling,
             stop_tokens=adapter.stop_tokens,
             fingerprint=_fingerprint(identity, adapter, digest),
+            **_vision_of(adapter, stored_tower),
         )
         for (name, adapter), digest in zip(adapters.items(), adapter_digests, strict=True)
     }
     card = replace(card, adapters=adapted)
     with jax.default_device(cpu):
         arrays = jax.device_put(packed.arrays, cpu)  # aligned arrays are shared, not copied
-        runner = ModelRunner(checkpoint.architecture, arrays, ops, layout, options, _on_device(updates))
+        runner = ModelRunner(
+            checkpoint.architecture,
+            arrays,
+            ops,
+            layout,
+            options,
+            _on_device(updates),
+            tower.config if tower else None,
+        )
         head = Head(checkpoint.architecture, arrays, ops, sampler, screened)
         code_head = trained or CodeHead(
             list(codes.values()), head.rows(list(codes.values())), logit_cap=config.logit_cap
@@ -154,6 +176,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         vocabularies,
         drafter,
         reservation,
+        tower,
     )
 
 
@@ -162,6 +185,26 @@ def _for_embedding(options: EngineOptions) -> EngineOptions:
         if getattr(options, name):
             raise ModelError(f"An embedding model has no use for --{name.replace('_', '-')}. Leave it out.")
     return replace(options, introspection=False)
+
+
+def _load_tower(
+    tower: StoredTower | TextOnly, ops: Ops, options: EngineOptions
+) -> tuple[TowerRunner | None, object]:
+    """Also gives all that could make it see a picture otherwise."""
+    if isinstance(tower, TextOnly):
+        return None, None
+    config, packed = tower.config, load_tower(tower, options.precision, physical_cores()[0].numa_node)
+    runner = TowerRunner(config, VISIONS[config.kind], jax.device_put(packed.arrays), ops)
+    return runner, (config, packed.digest, PIL.__version__)
+
+
+def _vision_of(checkpoint: Checkpoint, tower: StoredTower | TextOnly) -> dict[str, Any]:
+    """The fields of its card."""
+    if isinstance(tower, StoredTower) and checkpoint.changes_tower:
+        tower = TextOnly("its adapter changes the vision tower. Merge the two, and serve the result")
+    return (
+        {"tower": None, "no_images": tower.reason} if isinstance(tower, TextOnly) else {"tower": tower.config}
+    )
 
 
 def _fingerprint(shared: object, checkpoint: Checkpoint, updates_digest: str) -> str:

@@ -6,6 +6,7 @@ A reply changes nothing but itself. It says what a step meant in a `StepResult`,
 import math
 from array import array
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +27,9 @@ class StepResult(NamedTuple):
 
 
 class Reply:
-    def __init__(self, request: Request, stop_tokens: frozenset[int]) -> None:
-        self.request = request
+    def __init__(self, request: Request, stop_tokens: frozenset[int], two_way: bool = False) -> None:
+        """With `two_way`, the soft tokens of each view see each other both ways."""
+        self.request, self._two_way = request, two_way
         self.scheduled = [SequenceId(request.id)]  # the sequences that the scheduler should hold
         self.constraint: Constraint | None = None
         self.state: np.ndarray | None = None  # the head's input from which its last token was drawn
@@ -103,7 +105,13 @@ class Reply:
             output_from = min(output_from, surcharge.start)
         # An edited sequence's keys and values are not those that its tokens name.
         scope = None if request.interventions else request.prefix_scope
-        return Sequence(id, tokens, output_from, request.priority, scope, surcharge, request.flex)
+        given = request.guidance.images if id.branch and request.guidance else request.images
+        # How soon an answer comes must not tell which pictures another client has sent.
+        images = tuple(replace(each, digest=each.digest + request.cache_scope) for each in given)
+        blocks = tuple(range(each.start, each.stop) for each in images if self._two_way)
+        return Sequence(
+            id, tokens, output_from, request.priority, scope, surcharge, request.flex, blocks, images
+        )
 
     def _draw(self, drafts: tuple[int, ...] = ()) -> Draw:
         """Of the token that would follow these drafts."""

@@ -5,7 +5,7 @@ decoding, prefix hits, recomputing after preemption and checking drafts alike. S
 """
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from itertools import chain
 from operator import attrgetter
 
@@ -21,15 +21,21 @@ LONG_STEPS = 4  # work of more steps than this is long
 
 class Scheduler:
     def __init__(
-        self, cache: CacheManager, max_batch: int, step_tokens: int, pacer: Pacer | None = None
+        self,
+        cache: CacheManager,
+        max_batch: int,
+        step_tokens: int,
+        pacer: Pacer | None = None,
+        encoded: Container[bytes] = (),
     ) -> None:
+        """`encoded` has the digests of the images that can be read by now."""
         self.waiting: list[Sequence] = []  # both by rank, then oldest first
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.budget = Budget(step_tokens)  # of the latest step
         self._chunks: dict[Sequence, Chunk] = {}  # likewise
         self._sequences: dict[SequenceId, Sequence] = {}
-        self._cache = cache
+        self._cache, self._encoded = cache, encoded
         self._max_batch, self._step_tokens, self._pacer = max_batch, step_tokens, pacer
 
     def add(self, sequence: Sequence) -> None:
@@ -77,11 +83,23 @@ class Scheduler:
         while self.budget and sequence in self.running:
             start = sequence.computed
             end = min(self.budget.reach(sequence), len(sequence.tokens) + len(guesses))
+            if image := sequence.awaited(self._encoded):
+                end = min(end, image.start)
             if self._cache.reserve(sequence, end):
+                if end <= start:
+                    return None
                 tokens = (*sequence.tokens[start:end], *guesses)[: end - start]
                 outputs = range(max(start, sequence.output_from), end)
                 tables = self._cache.page_tables(sequence)
-                self._chunks[sequence] = Chunk(sequence.id, start, tokens, outputs, tables, sequence.blocks)
+                self._chunks[sequence] = Chunk(
+                    sequence.id,
+                    start,
+                    tokens,
+                    outputs,
+                    tables,
+                    sequence.blocks,
+                    sequence.images_within(start, end),
+                )
                 return self.budget.spend(sequence, end)
             if not guesses:
                 self._preempt_last()

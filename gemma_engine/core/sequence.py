@@ -1,10 +1,10 @@
 """One run of tokens that the scheduler holds, and what computing it costs."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from gemma_engine.cache.prefix import CachedTokens
-from gemma_engine.types import SequenceId
+from gemma_engine.types import ImageSpan, SequenceId
 
 
 class Surcharge(NamedTuple):
@@ -25,8 +25,9 @@ class Sequence(CachedTokens):
         surcharge: Surcharge = Surcharge(),
         flex: bool = False,
         blocks: tuple[range, ...] = (),
+        images: tuple[ImageSpan, ...] = (),
     ) -> None:
-        super().__init__(tokens, output_from, scope)
+        super().__init__(tokens, output_from, scope, images)
         self.id = id
         self.priority, self.flex = priority, flex
         self.blocks = blocks  # each is computed in one step
@@ -44,7 +45,14 @@ class Sequence(CachedTokens):
         """How far that budget takes it. It may overspend by one position or block, so that any can run."""
         plain = self._surcharged_from - self.computed
         end = self.computed + min(budget, plain + max(1, (budget - plain) // (1 + self._surcharge.tokens)))
-        return next((block.stop for block in self.blocks if block.start < end < block.stop), end)
+        cut = next((block for block in self.blocks if block.start < end < block.stop), None)
+        return end if cut is None else cut.start if cut.start > self.computed else cut.stop
+
+    def awaited(self, encoded: Container[bytes]) -> ImageSpan | None:
+        """Its next image that is not among those digests. It can be computed only up to there."""
+        return next(
+            (each for each in self.images if each.stop > self.computed and each.digest not in encoded), None
+        )
 
     @property
     def _surcharged_from(self) -> int:

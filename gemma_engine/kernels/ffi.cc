@@ -149,7 +149,7 @@ void require_in_place(Buffer input, Out<Buffer> output) {
 
 // With no `kv_heads`, the rows hold only queries.
 Heads split_heads(FloatTable qkv, int kv_heads, int head_size) {
-  require(kv_heads >= 0 && head_size > 0 && head_size % 32 == 0, "the head size is not a multiple of 32");
+  require(kv_heads >= 0 && head_size > 0 && head_size % 16 == 0, "the head size is not a multiple of 16");
   const int queries = size(qkv, 1) / head_size - 2 * kv_heads;
   require(size(qkv, 1) % head_size == 0 && queries > 0, "qkv does not split into heads");
   return {queries, kv_heads, head_size};
@@ -241,6 +241,20 @@ void rms_norm_op(FloatTable x, FloatTable gains, Int layer, Int count, float eps
   rms_norm(rows(x, count, width), gain(gains, layer, width), eps, rows(*out, count, width));
 }
 
+void layer_norm_op(FloatTable x, FloatTable gains, FloatTable biases, Int layer, Int count, float eps,
+                   Out<FloatTable> out) {
+  const int width = size(x, 1);
+  require(gains.element_count() && biases.element_count(), "the norm has no weights");
+  layer_norm(rows(x, count, width), gain(gains, layer, width), gain(biases, layer, width), eps,
+             rows(*out, count, width));
+}
+
+void add_bias_op(FloatTable x, FloatTable biases, Int layer, Int count, bool gelu, Out<FloatTable> out) {
+  require_in_place(x, out);
+  require(biases.element_count(), "the bias is empty");
+  add_bias(rows(x, count, size(x, 1)), gain(biases, layer, size(x, 1)), gelu);
+}
+
 void add_residual_op(FloatTable x, FloatTable update, FloatTable gains, Int layer, Int count, float eps,
                      Out<FloatTable> out) {
   const int width = size(x, 1);
@@ -255,6 +269,7 @@ void rotations_op(Ints positions, Floats frequencies, Int count, Out<FloatTable>
 void rotate_op(FloatTable qkv, FloatTable rotations, FloatTable query_gains, FloatTable key_gains, Int layer,
                Int count, int32_t kv_heads, bool normalises_values, float eps, Out<FloatTable> out) {
   const Heads heads = split_heads(qkv, kv_heads, size(rotations, 1));
+  require(heads.size % 32 == 0, "the head size is not a multiple of 32");
   require_in_place(qkv, out);
   rotate(rows(qkv, count), heads, rows(rotations, count), gain(query_gains, layer, heads.size),
          gain(key_gains, layer, heads.size), normalises_values, eps);
@@ -378,6 +393,8 @@ GEMMA_OP(mix_experts, (takes<FloatTable, IntTable, FloatTable, IntTables, IntTab
 GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, BitTable, Int>()
     .Attr<int32_t>("rescored").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(rms_norm, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
+GEMMA_OP(layer_norm, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
+GEMMA_OP(add_bias, (takes<FloatTable, FloatTable, Int, Int>().Attr<bool>("gelu").Ret<FloatTable>()))
 GEMMA_OP(add_residual, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(rotations, (takes<Ints, Floats, Int>().Ret<FloatTable>()))
 GEMMA_OP(rotate, (takes<FloatTable, FloatTable, FloatTable, FloatTable, Int, Int>()

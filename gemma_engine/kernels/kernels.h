@@ -88,6 +88,8 @@ void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Updat
 void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out,
                   const Updates& updates = {});
 void gate(ConstRows gates, ConstRows ups, Activation activation, Rows out);
+// x += bias, and then GELU if it is asked for.
+void add_bias(Rows x, const float* bias, bool gelu);
 
 // experts.cc
 
@@ -121,6 +123,7 @@ struct Heads {
 };
 
 void rms_norm(ConstRows x, const float* gain, float eps, Rows out);
+void layer_norm(ConstRows x, const float* gain, const float* bias, float eps, Rows out);
 // x += update, which is normalised first unless `gain` is null.
 void add_residual(Rows x, ConstRows update, const float* gain, float eps);
 // Each row of `out` becomes the cosines, then the sines, of position * frequencies.

@@ -122,4 +122,13 @@ void gate(ConstRows gates, ConstRows ups, Activation activation, Rows out) {
   });
 }
 
+void add_bias(Rows x, const float* bias, bool gelu) {
+  parallel_for(x.count, [&](int row) {
+    for (int i = 0; i < x.width; i += Vec::kSize) {
+      const Vec biased = Vec::load(x[row] + i) + Vec::load(bias + i);
+      (gelu ? activate(biased, Activation::kGelu) : biased).store(x[row] + i);
+    }
+  });
+}
+
 }  // namespace gemma

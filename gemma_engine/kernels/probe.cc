@@ -142,6 +142,9 @@ class Probe {
     gate(x.rows(), update.rows(), Activation::kGelu, x.rows());
     soft_cap(x.rows(), 1.5f);
     keep(x);
+    layer_norm(update.rows(), gain.values.data(), update.rows()[0], 1e-6f, x.rows());
+    add_bias(x.rows(), gain.values.data(), true);
+    keep(x);
   }
 
   void sampling() {

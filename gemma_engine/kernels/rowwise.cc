@@ -42,6 +42,17 @@ void rms_norm(ConstRows x, const float* gain, float eps, Rows out) {
   });
 }
 
+void layer_norm(ConstRows x, const float* gain, const float* bias, float eps, Rows out) {
+  parallel_for(x.count, [&](int row) {
+    Vec total = Vec::all(0);
+    for (int i = 0; i < x.width; i += Vec::kSize) total = total + Vec::load(x[row] + i);
+    const Vec mean = Vec::all(sum(total) / x.width);
+    for (int i = 0; i < x.width; i += Vec::kSize) (Vec::load(x[row] + i) - mean).store(out[row] + i);
+    const Normalised centred(out[row], x.width, gain, eps);
+    for (int i = 0; i < x.width; i += Vec::kSize) (centred.at(i) + Vec::load(bias + i)).store(out[row] + i);
+  });
+}
+
 void add_residual(Rows x, ConstRows update, const float* gain, float eps) {
   parallel_for(x.count, [&](int row) {
     const Normalised normalised(update[row], x.width, gain, eps);

@@ -110,6 +110,8 @@ class Decoder(nn.Module):
     def __call__(self, batch: Batch, page_tables: tuple[Array, ...], pages: tuple[Array, ...]) -> Carry:
         config, ops, weights = self.architecture.config, self.ops, self.variables["params"]
         x = ops.embed(weights["embedding"], batch.tokens, batch.rows, scale=config.embedding_scale)
+        if soft := batch.soft_tokens:
+            x = jnp.where(soft.is_soft[:, None], soft.values, x)
         captured = jnp.zeros((len(batch.captures.places), config.width)) if batch.captures else None
         turns = rotations(config, ops, batch.positions, batch.rows)
         inputs = Inputs(batch, page_tables, turns, x, weights.get(LAYER_TABLE))

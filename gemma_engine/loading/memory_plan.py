@@ -3,18 +3,22 @@
 import bisect
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from gemma_engine.cache.layout import CacheLayout, layout_for
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.layers.vision import Axis
 from gemma_engine.loading.draft import draft_layout, draft_precision
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX
-from gemma_engine.loading.packing.layout import packed_bytes
+from gemma_engine.loading.formats.tower import StoredTower
+from gemma_engine.loading.packing.layout import packed_bytes, plan_tower_layout
 from gemma_engine.loading.packing.updates import update_bytes
+from gemma_engine.loading.vision import TextOnly, choose_tower
 from gemma_engine.models import FAMILIES
 from gemma_engine.system.memory import GIB, available_memory
-from gemma_engine.types import EngineOptions, ModelConfig
+from gemma_engine.types import EngineOptions, ModelConfig, TowerConfig
 
 PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and a small tokenizer
 MAPPED_PER_ROW = 1 << 19  # what the system maps, on average, around a row that is read from a file
@@ -28,6 +32,8 @@ class MemoryPlan:
     weight_bytes: int
     cache_bytes: int
     total_bytes: int  # the expected peak of one replica, once its cache is full
+    tower: StoredTower | TextOnly
+    tower_bytes: int = 0  # of the weights
 
     @property
     def context(self) -> int:
@@ -41,20 +47,54 @@ def plan_memory(
     draft: Checkpoint | None = None,
     adapters: Collection[Checkpoint] = (),
 ) -> MemoryPlan:
-    config, weights = checkpoint.config, packed_bytes(checkpoint, options.precision)
+    """A tower that nobody asked for is left out, if only then the model fits."""
+    available = available_memory() if available_bytes is None else available_bytes
+    plan, tower = (
+        partial(_plan, checkpoint, options, available, draft, adapters),
+        choose_tower(checkpoint, options),
+    )
+    try:
+        return plan(tower)
+    except ModelError as error:
+        if options.mmproj or isinstance(tower, TextOnly):
+            raise
+        return plan(
+            TextOnly("its vision tower does not fit in memory", f"Serving text only. With images: {error}")
+        )
+
+
+def kept_soft_tokens(options: EngineOptions) -> int:
+    return options.prefix_cache_tokens // 8 if options.prefix_cache else 0
+
+
+def _plan(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    available: int,
+    draft: Checkpoint | None,
+    adapters: Collection[Checkpoint],
+    tower: StoredTower | TextOnly,
+) -> MemoryPlan:
+    config, tower_bytes, for_images = checkpoint.config, 0, 0
+    if isinstance(tower, StoredTower):
+        config, tower_bytes = (
+            tower.config.applied_to(config),
+            plan_tower_layout(tower, options.precision).size,
+        )
+        for_images = _encoding_bytes(tower.config, options)
+    weights = packed_bytes(checkpoint, options.precision) + tower_bytes
     weights += sum(map(update_bytes, (checkpoint, *adapters)))
     if config.target_width:
         raise ModelError(
             f"{checkpoint.source} is an assistant, which can only draft for another model. "
             "Give it as --draft-model, and the model that it assists as --model."
         )
-    available = available_memory() if available_bytes is None else available_bytes
-    fixed = weights + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
+    fixed = weights + for_images + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
     other_endings = {adapter.stop_tokens for adapter in adapters} - {checkpoint.stop_tokens}
     fixed += len(other_endings) * GRAMMAR_BYTES_PER_TOKEN * config.vocab_size
     if draft:
         fixed += packed_bytes(draft, draft_precision(draft)) + update_bytes(draft)
-        fixed += draft_layout(draft.config, config, options).size_in_bytes
+        fixed += draft_layout(draft.config, checkpoint.config, options).size_in_bytes
     # Left to choose, leave a tenth of what remains to everything else on the machine.
     room = options.cache_bytes or int(0.9 * (available - fixed))
 
@@ -83,7 +123,7 @@ def plan_memory(
     most = room if options.cache_bytes else options.max_batch
     sequences = bisect.bisect(range(1, most + 1), room, key=lambda n: size(context, n))
     layout = layout_for(config, context, options.step_tokens, sequences)
-    return MemoryPlan(layout, weights, layout.size_in_bytes, fixed + layout.size_in_bytes)
+    return MemoryPlan(layout, weights, layout.size_in_bytes, fixed + layout.size_in_bytes, tower, tower_bytes)
 
 
 def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
@@ -97,6 +137,14 @@ def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
     lens = 2 * len(config.layers) * config.width**2 if options.lens else 0
     mapped = MAPPED_PER_ROW if config.layers[0].embedding_width else 0
     return PROCESS_BYTES + (4 * row + mapped) * (options.step_tokens + config.longest_block) + lens
+
+
+def _encoding_bytes(tower: TowerConfig, options: EngineOptions) -> int:
+    """The largest view on its way through the tower, and the soft tokens that are kept."""
+    heads = tower.heads * Axis.of(tower.head_dim).size
+    patch = 3 * tower.patch**2 + 4 * tower.width + 12 * heads  # queries in float32, and two layers of cache
+    soft_tokens = 3 * tower.most_tokens + kept_soft_tokens(options)
+    return tower.most_tokens * tower.cell**2 * patch + 4 * tower.output_width * soft_tokens
 
 
 def _tokenizer_bytes(checkpoint: Checkpoint) -> int:

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from gemma_engine.layers import Architecture
 from gemma_engine.models.common import Family, Preset
+from gemma_engine.models.common.vision import Vision
 from gemma_engine.types import ModelConfig
 
 FAMILIES: dict[str, Family] = {
@@ -16,6 +17,7 @@ FAMILIES: dict[str, Family] = {
 PRESETS: dict[str, Preset] = {
     name: each for family in FAMILIES.values() for name, each in family.presets.items()
 }
+VISIONS: dict[str, Vision] = {each.name: each for family in FAMILIES.values() for each in family.visions}
 
 
 def architecture_of(config: ModelConfig) -> Architecture:

@@ -36,6 +36,13 @@ class Captures(NamedTuple):
     real: Array
 
 
+class SoftTokens(NamedTuple):
+    """What a tower has made of an image takes the place of some rows' embeddings."""
+
+    values: Array  # [T, D]
+    is_soft: Array  # [T]
+
+
 class Batch(NamedTuple):
     """One step's tokens, from any mix of sequences. The rows whose output is wanted come first."""
 
@@ -48,6 +55,7 @@ class Batch(NamedTuple):
     captures: Captures | None = None
     adapters: Array | None = None  # [T]: the number of each row's adapter, or 0
     block_ends: Array | None = None  # [T]: the last position of each row's block, or else its own
+    soft_tokens: SoftTokens | None = None
 
     def last_keys(self, spec: LayerSpec) -> Array:
         """[T]: the last position that each row sees."""
@@ -132,6 +140,13 @@ class Ops(Protocol):
         """The chosen experts' gated MLPs, summed by their shares. Each matrix is all experts', end to end."""
 
     def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array: ...
+
+    def layer_norm(
+        self, x: Array, gains: Array, biases: Array, layer: Int, rows: Int, *, eps: float
+    ) -> Array: ...
+
+    def add_bias(self, x: Array, biases: Array, layer: Int, rows: Int, *, gelu: bool = False) -> Array:
+        """x + bias, and then GELU if it is asked for."""
 
     def add_residual(
         self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float

@@ -122,6 +122,16 @@ class NativeOps:
     def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
         return self._kernel("rms_norm", _floats(*x.shape))(x, gains, layer, rows, eps=np.float32(eps))
 
+    def layer_norm(
+        self, x: Array, gains: Array, biases: Array, layer: Int, rows: Int, *, eps: float
+    ) -> Array:
+        return self._kernel("layer_norm", _floats(*x.shape))(
+            x, gains, biases, layer, rows, eps=np.float32(eps)
+        )
+
+    def add_bias(self, x: Array, biases: Array, layer: Int, rows: Int, *, gelu: bool = False) -> Array:
+        return self._kernel("add_bias", _floats(*x.shape), in_place={0: 0})(x, biases, layer, rows, gelu=gelu)
+
     def add_residual(
         self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float
     ) -> Array:

@@ -130,6 +130,14 @@ class ReferenceOps:
     def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
         return _normalise(x, gains, layer, eps)
 
+    def layer_norm(
+        self, x: Array, gains: Array, biases: Array, layer: Int, rows: Int, *, eps: float
+    ) -> Array:
+        return _normalise(x - x.mean(axis=-1, keepdims=True), gains, layer, eps) + biases[layer]
+
+    def add_bias(self, x: Array, biases: Array, layer: Int, rows: Int, *, gelu: bool = False) -> Array:
+        return jax.nn.gelu(x + biases[layer], approximate=True) if gelu else x + biases[layer]
+
     def add_residual(
         self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float
     ) -> Array:

@@ -86,7 +86,7 @@ class Assistant:
             self._states[slot] = draft.state
             for tables, table in zip(self._page_tables, wanted.page_tables, strict=True):
                 tables[slot, : len(table)] = table
-        batch = Batch._make([*columns, np.int32(len(rows)), np.int32(len(rows)), None, None, None, None])
+        batch = Batch._make([*columns, np.int32(len(rows)), np.int32(len(rows)), *[None] * 5])
         return (
             self._variables,
             batch,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gemma_engine.text.vocabulary import Vocabulary
 
-FIRST_BYTE = 238  # the special tokens' ids must be lower
+FIRST_BYTE = 238  # no special token may have a byte's id
 SYLLABLES = [consonant + vowel for consonant in "bdklmnrst" for vowel in "aeiou"]
 
 

@@ -6,6 +6,9 @@ from itertools import groupby
 from typing import Any, Literal, Protocol
 
 THINKING_SWITCH = "enable_thinking"  # the variable by which templates know it
+# Lone surrogates, which no accepted text contains.
+IMAGE = "\ud801"  # an image's place in a message
+SOFT_TOKENS = "\ud802"  # the place of one view's soft tokens in a prompt
 
 Role = Literal["system", "user", "assistant", "tool", "query", "document"]  # the last two are a reranker's
 
@@ -45,12 +48,17 @@ class ChatFormat(Protocol):
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str: ...
 
 
+def trimmed(content: str) -> str:
+    """Each of its texts, as Gemma's templates have it."""
+    return IMAGE.join(text.strip() for text in content.split(IMAGE))
+
+
 def take_turns(messages: Sequence[Message]) -> list[Message]:
     """Make system messages the user's, and join neighbours of one role. Trims as most templates do."""
     return [
         Message(
             "assistant" if is_assistant else "user",
-            "\n\n".join(each.content if each.role == "system" else each.content.strip() for each in run),
+            "\n\n".join(each.content if each.role == "system" else trimmed(each.content) for each in run),
         )
         for is_assistant, run in groupby(messages, lambda message: message.role == "assistant")
     ]

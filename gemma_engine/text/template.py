@@ -1,11 +1,12 @@
 """A model's own chat template. It comes from a downloaded file, so it runs in a sandbox."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text.chat import ChatOptions, Message, take_turns
+from gemma_engine.text.chat import IMAGE, ChatOptions, Message, take_turns
 
 # A template that read the clock would make equal requests differ. Llama 3's falls back on this date.
 TODAY = datetime(2024, 7, 26)
@@ -44,7 +45,7 @@ class JinjaFormat:
         for form in _forms(messages):
             try:
                 text = _compile(self.source).render(
-                    {**options.variables, **variables, "messages": list(map(_fields, form))}
+                    {**options.variables, **variables, "messages": [self._fields(each) for each in form]}
                 )
             except RequestError:
                 raise
@@ -57,6 +58,31 @@ class JinjaFormat:
                 f"the model's chat template cannot render these messages: {problem}", "messages"
             )
         return text if text.startswith(self.start) else self.start + text
+
+    def _fields(self, message: Message) -> dict[str, Any]:
+        """A template that knows nothing of images gets their places as part of the text."""
+        in_parts = self._needs_parts or (IMAGE in message.content and self._shows_images)
+        return _fields(message) | ({"content": _parts(message.content)} if in_parts else {})
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        return "(said)" not in self._try("(said)") and "(said)" in self._try(_parts("(said)"))
+
+    @cached_property
+    def _shows_images(self) -> bool:
+        shown = self._try(_parts(IMAGE + "(said)"))
+        return "(said)" in shown and "'(said)'" not in shown and shown != self._try(_parts("(said)"))
+
+    def _try(self, content: object) -> str:
+        with suppress(Exception):
+            messages = [{"role": "user", "content": content}]
+            return _compile(self.source).render(self.variables, messages=messages, range=_Ranges())
+        return ""
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = [piece for piece in re.split(f"({IMAGE})", content) if piece] or [""]
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _forms(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text.chat import THINKING_SWITCH, Call, ChatFormat, ChatOptions, Message, Role
+from gemma_engine.text.chat import IMAGE, THINKING_SWITCH, Call, ChatFormat, ChatOptions, Message, Role
 from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
 from gemma_engine.text.masking import MASK, Masker, check_unicode
 from gemma_engine.text.vocabulary import Vocabulary
@@ -92,6 +92,14 @@ class Tokenizer:
         reply_so_far: Message | None = None,
     ) -> tuple[int, ...]:
         """Encode a conversation up to where the assistant goes on. No message can forge a special token."""
+        text = self.render_chat(messages, options, reply_so_far)
+        check_unicode(text.replace(MASK, ""), "messages")
+        return self.encode_rendered(text)
+
+    def render_chat(
+        self, messages: Sequence[Message], options: ChatOptions, reply_so_far: Message | None = None
+    ) -> str:
+        """Its messages are masked, and their images have yet to be spelt out."""
         if self.chat_format is None:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or an instruction-tuned model",
@@ -104,7 +112,11 @@ class Tokenizer:
             self._mask(options.tools, "tools"), self._mask(options.variables, "chat_template_kwargs")
         )
         text = self.chat_format.render([self._prepared(message) for message in messages], options)
-        text += self._start_of_reply(text, options, self._prepared(reply_so_far or Message("assistant", "")))
+        return text + self._start_of_reply(
+            text, options, self._prepared(reply_so_far or Message("assistant", ""))
+        )
+
+    def encode_rendered(self, text: str) -> tuple[int, ...]:
         if MASK not in text:
             return tuple(self._vocabulary.encode(text))
         spans = self._vocabulary.special_pattern.split(text)
@@ -138,8 +150,8 @@ class Tokenizer:
             thought = thought.removeprefix(syntax.label).removesuffix("\n")
             message = replace(message, thinking=thought, content=content.removeprefix(syntax.gap))
         calls = [Call(*self._mask([call.name, call.arguments], "messages")) for call in message.calls]
-        content, thinking = self._mask([message.content, message.thinking], "messages")
-        return replace(message, content=content, thinking=thinking, calls=calls)
+        thinking, *texts = self._mask([message.thinking, *message.content.split(IMAGE)], "messages")
+        return replace(message, content=IMAGE.join(texts), thinking=thinking, calls=calls)
 
     def _start_of_reply(self, prompt: str, options: ChatOptions, reply: Message) -> str:
         """A template may have opened a thought, even one that has no switch."""

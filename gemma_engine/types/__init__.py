@@ -18,6 +18,7 @@ from gemma_engine.types.model import (
 )
 from gemma_engine.types.request import Guidance, Penalties, Question, Request, Sampling
 from gemma_engine.types.step import Chunk, SequenceId, StepPlan
+from gemma_engine.types.vision import Detail, ImageSpan, TowerConfig
 
 __all__ = [
     "MAX_INTERVENTIONS",
@@ -29,12 +30,14 @@ __all__ = [
     "Chunk",
     "Column",
     "Decision",
+    "Detail",
     "Embedder",
     "EngineOptions",
     "EngineStats",
     "Experts",
     "FinishReason",
     "Guidance",
+    "ImageSpan",
     "Intervention",
     "LayerSpec",
     "Logprob",
@@ -48,6 +51,7 @@ __all__ = [
     "SequenceId",
     "StepPlan",
     "TokenEvent",
+    "TowerConfig",
     "Watch",
     "WeightType",
 ]

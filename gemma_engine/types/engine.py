@@ -29,6 +29,8 @@ class EngineOptions:
     lens: str | None = None  # a file with a Jacobian lens
     token_gap_ms: int = 500  # how long a step should take at most, while streams wait for it
     adapters: Mapping[str, str] = field(default_factory=dict, hash=False)  # by name, each given as a model is
+    images: bool = True  # whether to load the vision tower, if the model has one
+    mmproj: str | None = None  # a GGUF file with the tower; default: the model's own, or the one beside it
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -54,6 +56,10 @@ class EngineOptions:
             raise ModelError(
                 "A draft model is of no use with speculation switched off. Leave out one of the two."
             )
+        if self.mmproj and not self.images:
+            raise ModelError(
+                "An mmproj file is of no use with images switched off. Leave out one of the two."
+            )
         if self.lens and not self.introspection:
             raise ModelError("A lens is of no use with introspection switched off. Leave out one of the two.")
 
@@ -67,3 +73,4 @@ class EngineStats:
     pages: int
     free_pages: int  # counts pages that only the prefix cache still remembers
     preemptions: int
+    encoded_views: int = 0  # that the vision tower has computed

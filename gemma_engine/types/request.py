@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gemma_engine.errors import RequestError
 from gemma_engine.types.lens import Intervention, Watch
+from gemma_engine.types.vision import ImageSpan
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Guidance:
 
     scale: float
     negative_prompt: tuple[int, ...]
+    images: tuple[ImageSpan, ...] = ()  # in the negative prompt
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ class Request:
     adapter: str | None = None  # one of `ModelCard.adapters`
     stop_tokens: frozenset[int] = frozenset()  # besides the model's; `ignore_eos` does not apply to these
     embeds: bool = False  # asks for the prompt's vector, in place of a reply
+    images: tuple[ImageSpan, ...] = ()  # in the prompt, in order
+
+    @property
+    def all_images(self) -> tuple[ImageSpan, ...]:
+        return self.images + (self.guidance.images if self.guidance else ())
 
     @property
     def prefix_scope(self) -> bytes:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from gemma_engine.types.vision import ImageSpan
+
 
 class SequenceId(NamedTuple):
     request: str
@@ -17,6 +19,7 @@ class Chunk(NamedTuple):
     outputs: range  # the last of its positions: those whose output is wanted
     page_tables: tuple[memoryview, ...]  # a read-only copy from each cache group
     blocks: tuple[range, ...] = ()  # of positions that see each other both ways
+    images: tuple[ImageSpan, ...] = ()  # those that it overlaps
 
     @property
     def end(self) -> int:

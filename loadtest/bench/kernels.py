@@ -66,7 +66,7 @@ def attention(ops: NativeOps, sequences: int, new_tokens: int, context: int) -> 
     owners, offsets = np.divmod(np.arange(rows, dtype=np.int32), new_tokens)
     tables = jnp.arange(sequences * context // PAGE_TOKENS).reshape(sequences, -1)
     parts = owners, offsets + context - new_tokens, owners, rows, rows
-    batch = Batch._make([*map(jnp.asarray, parts), None, None, None, None])
+    batch = Batch._make([*map(jnp.asarray, parts), *[None] * 5])
     qkv = _normal(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
     pages = jnp.full(GroupLayout(spec.cache, layers, tables.size).shape, 0.01, jnp.float16)
 

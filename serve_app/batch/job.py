@@ -66,7 +66,7 @@ def identify(source: Source, recipe: Recipe, model: str) -> dict[str, Any]:
         "system": digest(recipe.system),
         "schema": digest(recipe.schema),
         "max_tokens": recipe.max_tokens,
-    }
+    } | ({"image": digest(recipe.images)} if recipe.images else {})
 
 
 async def run_job(
@@ -88,8 +88,8 @@ async def run_job(
         name = custom_id(row, number)
         response, error = None, None
         try:
-            route, body = recipe.request(row, name, usual_route)
-            async with slots:
+            async with slots:  # first, since a body may hold images
+                route, body = recipe.request(row, name, usual_route)
                 reply = await service.post(route, body | {"model": model})
             response = {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body}
             if reply.status != 200:

@@ -159,7 +159,11 @@ def _same_job(path: Path, state: TextIO, job: dict[str, Any], may_differ: tuple[
         stored = json.load(state)
         if stored["format"] != FORMAT:
             raise JobError(f"{state.name} has format {stored['format']}, not {FORMAT}: upgrade gemma-serve")
-        changed = [name for name in job if name not in may_differ and stored["job"][name] != job[name]]
+        changed = [
+            name
+            for name in job | stored["job"]
+            if name not in may_differ and stored["job"].get(name) != job.get(name)
+        ]
     except (ValueError, KeyError, TypeError):
         raise JobError(f"{path} exists, and {state.name} is damaged: {_REMEDY}") from None
     if changed:

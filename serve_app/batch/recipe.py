@@ -4,9 +4,11 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from serve_app.batch.errors import RowError
+from serve_app.batch.images import image_parts
 from serve_app.batch.rows import ID_COLUMNS, Row, column_name
 
 ROUTES = CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
@@ -31,9 +33,15 @@ class Recipe:
     schema: dict[str, Any] | None = None
     max_tokens: int | None = None
     raises_limits: bool = False  # `max_tokens` also replaces a request's own, if that is lower
+    images: tuple[str, ...] = ()  # the columns that name them
+    folder: Path = Path()  # from which they do
 
     @property
     def columns(self) -> frozenset[str]:
+        return self._text_columns.union(self.images)
+
+    @property
+    def _text_columns(self) -> frozenset[str]:
         return frozenset(column_name(match[2]) for match in _PLACEHOLDER.finditer(self.template))
 
     def request(self, row: Row, name: str, usual_route: str) -> tuple[str, dict[str, Any]]:
@@ -42,8 +50,8 @@ class Recipe:
             raise RowError(row.fault)
         if isinstance(row.cells.get("body"), dict) and "body" not in self.columns:
             route, body = _own_request(row)
-        elif usual_route == CHAT:
-            route, body = CHAT, {"messages": [{"role": "user", "content": self._prompt(row)}]}
+        elif usual_route == CHAT or self.images:
+            route, body = CHAT, {"messages": [{"role": "user", "content": self._content(row)}]}
         else:
             route, body = usual_route, {"input" if usual_route == EMBEDDINGS else "prompt": self._prompt(row)}
         body.setdefault("seed", int(digest(name)[:12], 16))
@@ -68,11 +76,20 @@ class Recipe:
                 body[key] = max(own, self.max_tokens)
         return body
 
+    def _content(self, row: Row) -> str | list[dict[str, Any]]:
+        if not self.images:
+            return self._prompt(row)
+        if not (
+            parts := [part for name in self.images for part in image_parts(row.cells.get(name), self.folder)]
+        ):
+            raise RowError(f"the row has nothing under {', '.join(self.images)}")
+        return [*parts, {"type": "text", "text": self._prompt(row)}]
+
     def _prompt(self, row: Row) -> str:
-        if missing := sorted(self.columns - row.cells.keys()):
+        if missing := sorted(self._text_columns - row.cells.keys()):
             raise RowError(f"the row has no {missing[0]!r}: add it, or name other columns in --template")
-        texts = {name: _as_text(row.cells[name]) for name in self.columns}
-        if not any(text.strip() for text in texts.values()):
+        texts = {name: _as_text(row.cells[name]) for name in self._text_columns}
+        if not self.images and not any(text.strip() for text in texts.values()):
             raise RowError(f"the row has nothing under {', '.join(sorted(texts))}")
         return _PLACEHOLDER.sub(lambda match: texts[column_name(match[2])], self.template)
 

@@ -22,6 +22,7 @@ from serve_app.batch.errors import JobError
 from serve_app.batch.job import Source, identify, run_job
 from serve_app.batch.output import Outcome, claim
 from serve_app.batch.recipe import Recipe
+from serve_app.batch.rows import column_name
 from serve_app.batch.service import Service
 from serve_app.cli.console import INTERRUPTED, UsageError, say
 from serve_app.cli.flags import add_adapters, count
@@ -44,9 +45,16 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag("--max-tokens", type=count, metavar="N", help="the longest reply")
     flag("--system", metavar="TEXT", help="a system message for every row")
     flag("--template", default="{prompt}", metavar="TEXT", help="the prompt, with {column} for a row's cell")
+    flag(
+        "--image",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="with the path of an image to show; may be repeated",
+    )
     flag("--schema", type=Path, metavar="FILE", help="a JSON schema that every reply must follow")
     flag("--retry", action="store_true", help="redo only the failed and cut-off rows of a finished job")
-    flag("--concurrency", type=count, default=128, metavar="N", help="requests at once (default: 128)")
+    flag("--concurrency", type=count, metavar="N", help="requests at once (default: 128, or 16 with --image)")
     flag("--encoding", metavar="NAME", help="of INPUT, if it is neither UTF-8 nor UTF-16")
 
 
@@ -72,7 +80,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _run(args: argparse.Namespace) -> Counter[Outcome]:
-    recipe = Recipe(args.template, args.system, _read_schema(args.schema), args.max_tokens)
+    recipe = Recipe(
+        args.template,
+        args.system,
+        _read_schema(args.schema),
+        args.max_tokens,
+        images=tuple(map(column_name, args.image)),
+        folder=args.input.parent,
+    )
     if not recipe.columns:
         raise UsageError("--template names no column: put one in braces, as in 'Translate: {text}'")
     key = (args.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
@@ -108,7 +123,8 @@ def _run(args: argparse.Namespace) -> Counter[Outcome]:
             tqdm(total=total, initial=done, unit="row", smoothing=0, disable=None) as bar,
         ):
             service = Service(url, key)
-            asyncio.run(run_job(source, recipe, output, service, args.concurrency, args.retry, bar.update))
+            concurrency = args.concurrency or (16 if args.image else 128)
+            asyncio.run(run_job(source, recipe, output, service, concurrency, args.retry, bar.update))
         return output.tally()
 
 

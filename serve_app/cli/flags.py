@@ -17,6 +17,13 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=("auto", *PRECISIONS), default="auto")
 
 
+def add_vision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mmproj", metavar="FILE", help="the vision tower (default: the model's, or one beside it)"
+    )
+    parser.add_argument("--no-images", dest="images", action="store_false", help="leave the vision tower out")
+
+
 def add_adapters(parser: argparse.ArgumentParser, text: str) -> None:
     parser.add_argument(
         "--adapter",

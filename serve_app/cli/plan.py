@@ -9,15 +9,16 @@ from typing import Any
 import yaml
 
 from deployments.settings import ModelSettings
-from deployments.sizing import NodePlan, known_shape, plan_node
+from deployments.sizing import NodePlan, known_shape, pinned, plan_node
 from gemma_engine.cache.layout import TYPICAL_TOKENS
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.loading.vision import TextOnly
 from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
 from gemma_engine.types import PRECISIONS
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_adapters, add_model, add_precision, count, size
+from serve_app.cli.flags import add_adapters, add_model, add_precision, add_vision, count, size
 from serve_app.cli.launch import BUILDER
 
 
@@ -39,6 +40,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--lens", type=os.path.abspath, metavar="FILE", help="leave room for it, and serve it"
     )
     parser.add_argument("--draft-model", metavar="M", help="leave room for it, and draft with it")
+    add_vision(parser)
     add_adapters(parser, "to leave room for and serve; may be repeated")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
 
@@ -52,6 +54,8 @@ def run(args: argparse.Namespace) -> None:
         lens=args.lens,
         draft_model=args.draft_model,
         adapters=args.adapters,
+        images=args.images,
+        mmproj=args.mmproj,
     )
     plan = _plan(model, args)
     if isinstance(plan, ModelError):
@@ -103,6 +107,9 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
     rows = {
         "replicas per node": f"{plan.replicas}, with {plan.threads} threads each ({replicas} in all)",
         "weights": f"{memory.weight_bytes / GIB:.2f} GiB",
+        "images": memory.tower.warning or f"no: {memory.tower.reason}"
+        if isinstance(memory.tower, TextOnly)
+        else f"yes, with {memory.tower_bytes / GIB:.2f} GiB of those weights (--no-images leaves them out)",
         "cache": f"{memory.cache_bytes / GIB:.2f} GiB",
         "memory per replica": f"{memory.total_bytes / GIB:.2f} GiB",
         "context": f"{memory.context:,} tokens",
@@ -123,6 +130,8 @@ def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
         "cache_bytes": plan.memory.cache_bytes,
     } | ({"lens": model.lens} if model.lens else {})
     entry |= {"draft_model": _portable(model.draft_model)} if model.draft_model else {}
+    entry |= {"mmproj": _portable(model.mmproj)} if model.mmproj else {}
+    entry |= {} if pinned(model, plan.memory).images else {"images": False}
     if model.adapters:
         entry["adapters"] = {name: _portable(place) for name, place in model.adapters.items()}
     return {

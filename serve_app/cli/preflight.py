@@ -12,6 +12,8 @@ from gemma_engine.kernels import select_variant
 from gemma_engine.lens.file import open_lens
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
 from gemma_engine.loading.draft import open_draft
+from gemma_engine.loading.formats.tower import StoredTower
+from gemma_engine.loading.vision import usable_tower
 from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.memory import available_memory
 from gemma_engine.text import Message
@@ -57,7 +59,7 @@ def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 
     """Fetch and check a model, which must leave `taken_bytes` to others."""
     kernels = select_variant() if model.ops == "native" else "reference"
     say(f"Finding {model.served_name} ...")
-    alone = model.model_copy(update={"adapters": {}, "draft_model": None})
+    alone = model.model_copy(update={"adapters": {}, "draft_model": None, "mmproj": None})
     check = partial(plan_replica, alone, ram=available_memory() - taken_bytes)
     try:
         source = fetch(model.model, check)
@@ -77,7 +79,13 @@ def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 
         model = model.model_copy(update={"draft_model": draft.source})
     adapters = {name: each.source for name, each in open_adapters(model.adapters, checkpoint).items()}
     model = model.model_copy(update={"adapters": adapters})
+    if model.mmproj:
+        model = model.model_copy(update={"mmproj": fetch(model.mmproj)})
     plan = plan_replica(model, checkpoint, available_memory() - taken_bytes)
+    if isinstance(tower := usable_tower(plan.tower, checkpoint), StoredTower):
+        say(f"Images go through the vision tower in {tower.source}.")
+    elif tower.warning:
+        say(tower.warning)
     say(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, "
         f"up to {plan.cache_bytes >> 20} MiB of cache, a context of {plan.context} tokens, {kernels} kernels."

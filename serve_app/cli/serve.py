@@ -17,7 +17,7 @@ from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.types import PRECISIONS
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_adapters
+from serve_app.cli.flags import add_adapters, add_vision
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import Task, check_address, check_keys, prepare_model
 
@@ -50,6 +50,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
     add_adapters(parser, "that requests choose as their model; may be repeated")
+    add_vision(parser)
     parser.add_argument("--embedding-model", metavar="M", help="a second model, for /v1/embeddings")
     flag(ModelSettings, "precision", "of the weights in memory", choices=("auto", *PRECISIONS))
     flag(Address, "host", "the address to listen on", metavar="HOST")

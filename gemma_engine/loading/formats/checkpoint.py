@@ -9,12 +9,15 @@ from typing import NamedTuple
 from gemma_engine.layers import Architecture
 from gemma_engine.loading.formats.lora import Lora
 from gemma_engine.loading.formats.tensors import Tensor
+from gemma_engine.loading.formats.tower import StoredTower, no_tower
 from gemma_engine.models import architecture_of
 from gemma_engine.text import Tokenizer
 from gemma_engine.types import Embedder, ModelConfig, Sampling
 
 # Chat models' files often name only one of their ends as the end-of-sequence token.
-END_PIECES = frozenset({"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"})
+END_PIECES = frozenset(
+    {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_utterance>"}
+)
 
 
 class Dense(NamedTuple):
@@ -40,6 +43,8 @@ class Checkpoint:
     loras: Mapping[tuple[str, int], Lora] = field(default_factory=dict, repr=False)
     embedder: Embedder | None = None
     dense: tuple[Dense, ...] = field(default=(), repr=False)
+    open_tower: Callable[[], StoredTower] = field(default=no_tower, repr=False)
+    changes_tower: bool = False  # by an adapter
 
     def merged(self) -> "Checkpoint":
         """With its updates added into its matrices."""

@@ -1,6 +1,7 @@
 """Models in GGUF files, by the conventions of llama.cpp and of Ollama."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from gemma_engine.loading.formats.checkpoint import (
     with_bans,
 )
 from gemma_engine.loading.formats.gguf_file import read_gguf, split_parts
+from gemma_engine.loading.formats.gguf_tower import TOWER_PREFIXES, find_gguf_tower
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES
@@ -27,7 +29,7 @@ _ROPE_DIVISORS = "rope_freqs.weight"
 _DENSE = ("dense_2.weight", "dense_3.weight", "dense.0.weight", "dense.1.weight")  # the last two are Ollama's
 _POOLINGS: dict[int, Literal["mean", "first", "last"]] = {1: "mean", 2: "first", 3: "last"}
 _RANKING = 4
-_OTHER_SENSES = ("v.", "mm.", "a.")  # which Ollama keeps in the same file
+_OTHER_SENSES = (*TOWER_PREFIXES, "a.")  # which Ollama keeps in the same file
 
 
 def open_gguf(path: Path) -> Checkpoint:
@@ -36,9 +38,11 @@ def open_gguf(path: Path) -> Checkpoint:
     metadata, stored = read_gguf(paths)
     if metadata.get("general.type") == "adapter":
         raise ModelError(f"{path} is an adapter. Give its base as --model, and this as --adapter NAME={path}")
+    if metadata["general.architecture"] == "clip":
+        raise ModelError(f"{path} is a vision tower. Give its decoder as --model, and this as --mmproj.")
     if not (family := FAMILIES.get(metadata["general.architecture"])):
         raise UnsupportedError(f"the architecture {metadata['general.architecture']!r}")
-    stored = {name: tensor for name, tensor in stored.items() if not name.startswith(_OTHER_SENSES)}
+    senses = {name: stored.pop(name) for name in list(stored) if name.startswith(_OTHER_SENSES)}
     divisors = stored.pop(_ROPE_DIVISORS, None)
     settings = {key.removeprefix(f"{family.name}."): value for key, value in metadata.items()}
     pooling = _POOLINGS.get(settings.get("pooling_type", 0))
@@ -85,6 +89,7 @@ def open_gguf(path: Path) -> Checkpoint:
         if pooling
         else None,
         dense=dense,
+        open_tower=partial(find_gguf_tower, path, settings, senses, config),
     )
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import END_PIECES, with_bans
-from gemma_engine.models import FAMILIES
+from gemma_engine.models import FAMILIES, VISIONS
 from gemma_engine.models.common import Family, HfSettings, UnsupportedError
-from gemma_engine.types import ModelConfig, Sampling
+from gemma_engine.types import ModelConfig, Sampling, TowerConfig
 
 Settings = dict[str, Any]
 
@@ -28,6 +28,16 @@ def read_config(folder: Path) -> ModelConfig:
     family, settings = _settings(folder)
     generation = read_json(folder / "generation_config.json", optional=True)
     return with_bans(family.config_from_hf(settings), generation.get("suppress_tokens") or ())
+
+
+def read_tower_config(folder: Path, decoder: ModelConfig) -> TowerConfig | None:
+    settings = read_json(folder / "config.json")
+    vision = next((each for each in VISIONS.values() if each.hf_model_type == settings["model_type"]), None)
+    if not (vision and settings.get("vision_config")):
+        return None
+    joined = read_json(folder / "processor_config.json", optional=True).get("image_processor")
+    processor = joined or read_json(folder / "preprocessor_config.json", optional=True)
+    return vision.config_from_hf(settings, processor, decoder)
 
 
 def read_sampling(folder: Path, default: Sampling) -> Sampling:

@@ -3,12 +3,19 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
-from gemma_engine.loading.formats.hf_config import read_config, read_json, read_sampling, read_stop_tokens
+from gemma_engine.loading.formats.hf_config import (
+    read_config,
+    read_json,
+    read_sampling,
+    read_stop_tokens,
+    read_tower_config,
+)
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import (
     FLOAT_TYPES,
@@ -17,6 +24,7 @@ from gemma_engine.loading.formats.tensors import (
     require_bytes,
     wrong_contents,
 )
+from gemma_engine.loading.formats.tower import StoredTower, no_tower, select_tower
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family
 from gemma_engine.text.loading import added_tokens
@@ -24,16 +32,15 @@ from gemma_engine.types import ModelConfig
 
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_WRAPPERS = {"model", "language_model", "base_model"}
+_WRAPPERS = {"model", "language_model", "text_model", "base_model"}
+_TOWER_WRAPPERS = {
+    *("vision_tower", "vision_model", "vision_embedder"),
+    *("embed_vision", "multimodal_embedder", "multi_modal_projector", "connector"),
+}
 _SKIPPED = {
-    *(
-        "vision_tower",
-        "vision_embedder",
-        "embed_vision",
-        "multi_modal_projector",
-        "audio_tower",
-        "embed_audio",
-    ),
+    "audio_tower",
+    "embed_audio",
+    "position_ids",
     "rotary_emb",
     "masked_embedding",  # a drafter's shortcut through its head, for which we have the screen
 }
@@ -66,13 +73,22 @@ def hf_checkpoint(
         load_tokenizer=lambda: family.tokenizer_from_folder(tokenizer_folder, config),
         tensors=select_tensors(folder, config, stored, "hf"),
         gain_offset=family.gain_offset,
+        open_tower=partial(_open_tower, folder, config),
     )
 
 
-def read_safetensors(paths: list[Path]) -> dict[str, Tensor]:
-    """The text model's tensors, named without their wrappers."""
+def _open_tower(folder: Path, decoder: ModelConfig) -> StoredTower:
+    paths = [folder / name for name in weight_files(folder)]
+    files, config = stamps(paths), read_tower_config(folder, decoder)
+    if not (config and (stored := read_safetensors(paths, of_tower=True))):
+        return no_tower()
+    return select_tower(folder, config, stored, "hf", files)
+
+
+def read_safetensors(paths: list[Path], of_tower: bool = False) -> dict[str, Tensor]:
+    """The decoder's tensors or else the tower's, named without their wrappers."""
     stored: dict[str, Tensor] = {}
-    for name, tensor in chain.from_iterable(map(_read_file, paths)):
+    for name, tensor in chain.from_iterable(_read_file(path, of_tower) for path in paths):
         if (other := stored.setdefault(name, tensor)) is not tensor:
             raise ModelError(
                 f"{paths[0].parent} holds both {other.name} and {tensor.name}. Save the model again."
@@ -81,7 +97,7 @@ def read_safetensors(paths: list[Path]) -> dict[str, Tensor]:
 
 
 def short_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS | _TOWER_WRAPPERS)
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -108,7 +124,7 @@ def _drop_tied_head(stored: dict[str, Tensor], family: Family) -> bool:
     return True
 
 
-def _read_file(path: Path) -> Iterator[tuple[str, Tensor]]:
+def _read_file(path: Path, of_tower: bool) -> Iterator[tuple[str, Tensor]]:
     """The safetensors package would map the whole file, and count every page read against our memory."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
@@ -118,7 +134,7 @@ def _read_file(path: Path) -> Iterator[tuple[str, Tensor]]:
         header = json.loads(file.read(header_bytes))
     header.pop("__metadata__", None)
     for name, entry in header.items():
-        if _SKIPPED.intersection(name.split(".")):
+        if _SKIPPED.intersection(parts := name.split(".")) or _TOWER_WRAPPERS.isdisjoint(parts) == of_tower:
             continue
         if entry["dtype"] not in FLOAT_TYPES:
             raise ModelError(

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.gguf_adapter import open_gguf_adapter
 from gemma_engine.loading.formats.gguf_model import open_gguf
+from gemma_engine.loading.formats.gguf_tower import open_mmproj
 from gemma_engine.loading.formats.hf_config import read_json
 from gemma_engine.text import ChatOptions, Message, Tokenizer
 from gemma_engine.text.chat import ChatFormat
@@ -46,6 +48,8 @@ def open_ollama(manifest: Path) -> Checkpoint:
     if "messages" in blobs:
         logger.warning("The MESSAGE lines of %s are not applied. Send them with each chat.", manifest)
     model = open_gguf(blobs["model"])
+    if "projector" in blobs:
+        model = replace(model, open_tower=partial(open_mmproj, blobs["projector"], model.config))
     for kind, blob in layers:
         if kind == "adapter":
             if model.loras:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,11 @@ from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.orbax_store import Leaf, open_leaves
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import FLOAT_TYPES, RowReader, Tensor
+from gemma_engine.loading.formats.tower import StoredTower, no_tower, select_tower
 from gemma_engine.models import FAMILIES, PRESETS
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.loading import tokenizer_files
-from gemma_engine.types import ModelConfig
+from gemma_engine.types import ModelConfig, TowerConfig
 
 # By kind and rank: the stored axes that make a matrix's rows, and those that make its columns.
 _AXES = {
@@ -34,14 +36,16 @@ _AXES = {
     },
 }
 _OTHER_SENSES = re.compile(r"(?i)vision|siglip|audio|encoder|/mm_")
+_TOWER_WRAPPERS = re.compile(r"^((SigLiPFromPatches_0|vision_encoder|siglip_encoder)/)+")
 _LEAVES = ("w", "scale", "input_embedding")
 _TYPES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
 def open_orbax(folder: Path) -> Checkpoint:
     files = stamps(sorted(path for path in folder.rglob("*") if path.is_file()))
-    stored = {tensor.name: tensor for tensor in _text_tensors(folder)}
-    config = _config(folder, stored)
+    arrays = _parameters(folder)
+    stored = {tensor.name: tensor for tensor in _text_tensors(folder, arrays)}
+    config, tower = _config(folder, stored)
     family = FAMILIES[config.family]
     return Checkpoint(
         source=str(folder),
@@ -52,18 +56,37 @@ def open_orbax(folder: Path) -> Checkpoint:
         tensors=select_tensors(folder, config, stored, "orbax"),
         gain_offset=family.gain_offset,
         files=files,
+        open_tower=partial(_open_tower, folder, arrays, tower, files),
     )
 
 
-def _text_tensors(folder: Path) -> Iterator[Tensor]:
-    """Leaves out the other senses, and whatever a training run keeps beside its `params`."""
+def _parameters(folder: Path) -> dict[str, Leaf]:
+    """Leaves out whatever a training run keeps beside its `params`."""
     arrays = open_leaves(folder)
     has_params = any(path.startswith("params/") for path in arrays)
-    for path, array in arrays.items():
-        name = path.removeprefix("params/").removeprefix("transformer/")
+    return {
+        path.removeprefix("params/").removeprefix("transformer/"): array
+        for path, array in arrays.items()
+        if path.startswith("params/") or not has_params
+    }
+
+
+def _open_tower(
+    folder: Path, arrays: dict[str, Leaf], config: TowerConfig | None, files: dict[Path, str]
+) -> StoredTower:
+    stored = {
+        _TOWER_WRAPPERS.sub("", name).removesuffix("/w"): _tensor(folder, name, "", array)
+        for name, array in arrays.items()
+        if _OTHER_SENSES.search(name) and "audio" not in name
+    }
+    return select_tower(folder, config, stored, "orbax", files) if config and stored else no_tower()
+
+
+def _text_tensors(folder: Path, arrays: dict[str, Leaf]) -> Iterator[Tensor]:
+    for name, array in arrays.items():
         parent, _, leaf = name.rpartition("/")
         name = parent if leaf in _LEAVES else name
-        if _OTHER_SENSES.search(name) or (has_params and not path.startswith("params/")):
+        if _OTHER_SENSES.search(name):
             continue
         kind = name.rpartition("/")[2]
         if kind in ("kv_einsum", "gating_einsum"):  # two matrices, of which experts have a pair each
@@ -88,22 +111,24 @@ def _tensor(folder: Path, name: str, kind: str, array: Leaf) -> Tensor:
 
     def load() -> RowReader:
         whole = array.restore()  # a tensor is often one compressed chunk, so parts cost as much
-        matrix = whole.transpose([axis for group in groups for axis in group]).reshape(-1, shape[-1])
+        matrix = whole.transpose([axis for group in groups for axis in group]).reshape(
+            -1, math.prod(shape[-1:])
+        )
         return lambda rows: np.ascontiguousarray(matrix[rows]).view(np.uint8)
 
     return Tensor(name, shape, _TYPES[array.dtype], load)
 
 
-def _config(folder: Path, stored: dict[str, Tensor]) -> ModelConfig:
+def _config(folder: Path, stored: dict[str, Tensor]) -> tuple[ModelConfig, TowerConfig | None]:
     """There is no config, and shapes do not tell the window or RoPE: only the presets are known."""
     if "embedder" in stored:
         rows, width = stored["embedder"].shape
         layers = len({name.partition("/")[0] for name in stored if name.startswith("layer_")})
-        for config in (preset.config for preset in PRESETS.values()):
+        for config, tower in ((preset.config, preset.tower) for preset in PRESETS.values()):
             family = FAMILIES[config.family]  # two may have a size of the same depth and width
             query_norm = str(family.tensor_names["query_norm"].orbax).format(0)
             if (len(config.layers), config.width) == (layers, width) and query_norm in stored:
-                return replace(config, vocab_size=family.vocab_size(rows))
+                return replace(config, vocab_size=family.vocab_size(rows)), tower
     known = "; ".join(f"{each.title} {', '.join(each.presets)}" for each in FAMILIES.values() if each.presets)
     raise ModelError(
         f"{folder} is an Orbax checkpoint, but not of {known}. "

@@ -90,7 +90,14 @@ def _with_updates(base: Checkpoint, folder: Path, loras: dict[str, Lora]) -> Che
         stop_tokens=base.stop_tokens | read_stop_tokens(folder, base.config, added_tokens(folder)),
         files={**base.files, **stamps([folder / PEFT_WEIGHTS, folder / PEFT_CONFIG])},
         loras=select_loras(folder, base, loras, "hf"),
+        changes_tower=_changes_tower(folder),
     )
+
+
+def _changes_tower(folder: Path) -> bool:
+    """Training on text alone leaves updates in the tower too, but those are still zero."""
+    stored = read_safetensors([folder / PEFT_WEIGHTS], of_tower=True)
+    return any("lora_A" not in name and tensor.read().any() for name, tensor in stored.items())
 
 
 def _read_changes(folder: Path) -> _Changes:

@@ -1,11 +1,13 @@
 """Models with no files. `random:SIZE` has a preset's shapes and noise for weights."""
 
 from collections import defaultdict
+from functools import partial
 from typing import NoReturn
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.tensors import Tensor
+from gemma_engine.loading.formats.tower import StoredTower, no_tower
 from gemma_engine.models import FAMILIES, PRESETS, architecture_of
 from gemma_engine.types import ModelConfig
 
@@ -36,4 +38,5 @@ def open_random(source: str) -> Checkpoint:
         family.sampling,
         family.stop_tokens,
         lambda: family.byte_tokenizer(preset.config),
+        open_tower=partial(StoredTower, source, preset.tower) if preset.tower else no_tower,
     )

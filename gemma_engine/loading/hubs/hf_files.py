@@ -18,6 +18,8 @@ SMALL_FILES = (
     "generation_config.json",
     "config_sentence_transformers.json",
     "sentence_bert_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     SHARD_INDEX,
 )
@@ -42,7 +44,7 @@ def choose_gguf(names: Collection[str], choice: str | None) -> str | None:
     models = gguf_models(list(names))
     if choice and choice.endswith(".gguf"):
         first = split_parts(choice)[0]
-        return first if first in models else None
+        return first if first in names else None
     for quant in [choice] if choice else PREFERRED_QUANTS:
         pattern = re.compile(rf"(^|[-._/]){re.escape(quant)}[-.]", re.IGNORECASE)
         if matches := [model for model in models if pattern.search(model)]:

@@ -16,6 +16,7 @@ from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.detect import explaining_faults, open_model
 from gemma_engine.loading.formats.gguf_file import gguf_models, split_parts
+from gemma_engine.loading.formats.gguf_tower import choose_mmproj
 from gemma_engine.loading.formats.hf_config import read_config
 from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE, weight_files
 from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS, read_peft_config
@@ -114,8 +115,9 @@ class HfModel:
             files = self._folder_files(sizes)
             outline = partial(_folder_outline, snapshot)
         elif file := choose_gguf(sizes, self.choice) or "":
-            files = split_parts(file)
-            outline = partial(self._gguf_outline, {name: sizes[name] for name in files})
+            # The tower comes first, so that a model in the cache has it.
+            files = [*filter(None, [choose_mmproj(sizes, file)]), *split_parts(file)]
+            outline = partial(self._gguf_outline, {name: sizes[name] for name in split_parts(file)})
             if info.gated:  # which only a file's address tells
                 huggingface_hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUT_SECONDS)
         elif models := gguf_models(list(sizes)):
@@ -131,8 +133,8 @@ class HfModel:
         def get() -> Path:
             logger.info("Downloading %s %s", self.repo, file)
             with _explaining(self.repo):
-                first, *_ = map(self._get, files)
-            return first if file else first.parent
+                paths = {name: self._get(name) for name in files}
+            return paths[file] if file else paths[files[0]].parent
 
         missing = sum(sizes.get(name, 0) for name in files if not (snapshot / name).exists())
         return Remote(self._pinned(commit, file), get, missing, snapshot, outline)

@@ -14,6 +14,7 @@ from gemma_engine.layers import Weight
 from gemma_engine.layers.architecture import LAYER_TABLE, TABLES, Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.tensors import FLOAT_TYPES
+from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.packing.panels import packed_shape
 from gemma_engine.types import PRECISIONS, Precision, WeightType
 
@@ -145,6 +146,17 @@ def plan_layout(
     for name, (weight, layers) in stacks.items():
         if not weight.is_matrix:
             layout.slots.append(_Slot(name, (len(layers), *weight.shape), is_packed=False))
+    return layout
+
+
+def plan_tower_layout(tower: StoredTower, precision: Precision | Literal["auto"]) -> PackedLayout:
+    """It is never q4: a tower's time goes into arithmetic, which fewer bits than eight do not shorten."""
+    is_wide = precision == "bf16" or (precision == "auto" and not tower.is_quantised)
+    layout = PackedLayout([], {}, dict.fromkeys(tower.stacks, 1.0))
+    for name, (weight, layers) in tower.stacks.items():
+        type: Precision = "bf16" if is_wide or weight.is_sensitive else "q8"
+        shape = packed_shape(weight.shape[0], weight.shape[1], type) if weight.is_matrix else weight.shape
+        layout.slots.append(_Slot(name, (len(layers), *shape), weight.is_matrix))
     return layout
 
 

@@ -1,11 +1,12 @@
 """Noise in the place of weights, written straight into the packed arrays."""
 
 import zlib
+from collections.abc import Mapping
 
 import numpy as np
 
 from gemma_engine.kernels.layout import BLOCK_COLUMNS, type_of
-from gemma_engine.layers.architecture import LAYER_TABLE, Architecture
+from gemma_engine.layers.architecture import LAYER_TABLE, Stack
 from gemma_engine.loading.packing.file_pages import release
 from gemma_engine.loading.packing.panels import chunks, scales_of
 from gemma_engine.types import WeightType
@@ -14,9 +15,9 @@ _VALUE_RMS: dict[WeightType, float] = {"q8": 73.9, "q4": 4.64}  # of uniformly r
 _MANTISSA_RMS = 1.53  # of a uniformly random number from 1 to 2
 
 
-def fill_random(architecture: Architecture, arrays: dict[str, np.ndarray]) -> None:
+def fill_random(stacks: Mapping[str, Stack], arrays: dict[str, np.ndarray]) -> None:
     """Write all but the screen, from random bits. Every matrix roughly keeps the variance of its input."""
-    for name, stack in architecture.stacks.items():
+    for name, stack in stacks.items():
         weight, array = stack.weight, arrays[name]
         if not weight.is_matrix:
             array[...] = weight.typical

@@ -5,20 +5,29 @@ import logging
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, cast
 
 import numpy as np
 
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import BLOCK_BYTES, PANEL_ROWS, type_of
-from gemma_engine.layers.architecture import LAYER_TABLE
+from gemma_engine.layers.architecture import LAYER_TABLE, Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.tensors import Tensor
+from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.packing.file_pages import checksum, expect_scattered_reads, map_new, release
-from gemma_engine.loading.packing.layout import LAYOUT_VERSION, Arrays, part_panels, plan_layout
+from gemma_engine.loading.packing.layout import (
+    LAYOUT_VERSION,
+    Arrays,
+    PackedLayout,
+    part_panels,
+    plan_layout,
+    plan_tower_layout,
+)
 from gemma_engine.loading.packing.panels import chunks, is_finite, pack_blocks, pack_rows, pack_screen
 from gemma_engine.loading.packing.random_weights import fill_random
 from gemma_engine.loading.packing.weight_cache import load_cached
@@ -58,17 +67,36 @@ def load_weights(
     uniform: bool = False,
 ) -> Weights:
     """Pack the weights, or map them from the cache, where each NUMA node has a copy of its own."""
-    layout = plan_layout(checkpoint, precision, uniform)
+    return _load(
+        checkpoint, plan_layout(checkpoint, precision, uniform), partial(_fill, checkpoint), numa_node
+    )
 
+
+def load_tower(tower: StoredTower, precision: Precision | Literal["auto"], numa_node: int = 0) -> Weights:
+    return _load(
+        tower,
+        plan_tower_layout(tower, precision),
+        partial(_fill_stacks, tower.stacks, tower.tensors, 0),
+        numa_node,
+    )
+
+
+def _load(
+    stored: Checkpoint | StoredTower,
+    layout: PackedLayout,
+    fill_arrays: Callable[[Arrays], None],
+    numa_node: int,
+) -> Weights:
     def fill(buffer: np.ndarray) -> None:
-        logger.info("Packing %s at %s (%.2f GiB)", checkpoint.source, layout.precision, layout.size / 2**30)
-        _fill(checkpoint, layout.arrays(buffer))
+        logger.info("Packing %s at %s (%.2f GiB)", stored.source, layout.precision, layout.size / 2**30)
+        fill_arrays(layout.arrays(buffer))
+        check_unchanged(stored)
         release_free_memory()
 
     cached = None
-    if checkpoint.tensors:
-        key = f"{LAYOUT_VERSION} {os.path.realpath(checkpoint.source)} {layout}"
-        cached = load_cached(key, numa_node, f"{checkpoint.files} {checkpoint.config}", layout, fill)
+    if stored.tensors:
+        key = f"{LAYOUT_VERSION} {os.path.realpath(stored.source)} {layout}"
+        cached = load_cached(key, numa_node, f"{stored.files} {stored.config}", layout, fill)
     if cached:
         buffer, digest = cached
     else:
@@ -105,20 +133,23 @@ def _allocate_in_file(size: int) -> np.ndarray:
 
 
 def _fill(checkpoint: Checkpoint, arrays: Arrays) -> None:
-    if checkpoint.tensors:
-        _fill_from_tensors(checkpoint, arrays)
-    else:
-        fill_random(checkpoint.architecture, arrays)
+    _fill_stacks(checkpoint.architecture.stacks, checkpoint.tensors, checkpoint.gain_offset, arrays)
     if "screen" in arrays:
         _fill_screen(checkpoint, arrays[checkpoint.architecture.head][0], arrays["screen"][0])
-    check_unchanged(checkpoint)
 
 
-def _fill_from_tensors(checkpoint: Checkpoint, arrays: Arrays) -> None:
+def _fill_stacks(
+    stacks: Mapping[str, Stack],
+    tensors: Mapping[str, Mapping[int, Tensor]],
+    gain_offset: float,
+    arrays: Arrays,
+) -> None:
+    if not tensors:
+        return fill_random(stacks, arrays)
     # The tables come first: a format that must hold one whole does so while the rest takes no memory yet.
-    for name, (weight, layers) in checkpoint.architecture.stacks.items():
+    for name, (weight, layers) in stacks.items():
         for index, layer in enumerate(layers):
-            parts = {role: checkpoint.tensors[role][layer] for role in weight.parts}
+            parts = {role: tensors[role][layer] for role in weight.parts}
             if weight.is_matrix:
                 for role, matrix in part_panels(weight, arrays[name], index).items():
                     _in_threads(
@@ -126,7 +157,7 @@ def _fill_from_tensors(checkpoint: Checkpoint, arrays: Arrays) -> None:
                     )
             else:
                 vector = np.concatenate([_finite_vector(tensor) for tensor in parts.values()])
-                arrays[name][index] = vector + (checkpoint.gain_offset if weight.is_gain else 0)
+                arrays[name][index] = vector + (gain_offset if weight.is_gain else 0)
 
 
 def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -> None:
@@ -174,7 +205,7 @@ def _in_threads(function: Callable[..., None], calls: Iterable[tuple]) -> None:
         list(pool.map(lambda arguments: function(*arguments), calls))
 
 
-def check_unchanged(checkpoint: Checkpoint) -> None:
+def check_unchanged(checkpoint: Checkpoint | StoredTower) -> None:
     with contextlib.suppress(OSError):
         if stamps(checkpoint.files) == checkpoint.files:
             return

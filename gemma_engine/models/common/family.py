@@ -12,9 +12,10 @@ from gemma_engine import text
 from gemma_engine.layers import LayerContext, Weight
 from gemma_engine.models.common.gguf_header import GgufHeader
 from gemma_engine.models.common.hf_settings import HfSettings
+from gemma_engine.models.common.vision import Vision
 from gemma_engine.text.markup import Markup
 from gemma_engine.text.template import JinjaFormat
-from gemma_engine.types import LayerSpec, ModelConfig, Sampling
+from gemma_engine.types import LayerSpec, ModelConfig, Sampling, TowerConfig
 
 if TYPE_CHECKING:
     from jax import Array
@@ -42,6 +43,7 @@ class Preset:
     gguf_repo: str  # a conversion that needs no account
     lens: str | None = None  # OWNER/REPOSITORY/FILE of a published Jacobian lens
     is_gated: bool = True  # `hf_repo` needs an account
+    tower: TowerConfig | None = None
 
 
 class Family(ABC):
@@ -58,6 +60,7 @@ class Family(ABC):
         frozenset()
     )  # besides those declared; if none, ends of turns are found by name
     markup = Markup()
+    visions: tuple[Vision, ...] = ()  # the towers that its decoder may have
     gguf_embedder: str | None = None  # the family of a GGUF file that has this one's name, and pools
     embedding_prompts: tuple[tuple[str, str], ...] = ()  # which a GGUF file does not keep
     tokenizer_bytes_per_token = 0  # of memory, beyond the little that every process is allowed

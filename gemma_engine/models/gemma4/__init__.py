@@ -31,6 +31,7 @@ from gemma_engine.models.gemma4.chat import MARKUP, SPECIAL_TOKENS, TURN_MARKERS
 from gemma_engine.models.gemma4.config import HF_DEFAULTS, NAME, config_from_gguf, config_from_hf
 from gemma_engine.models.gemma4.presets import PRESETS
 from gemma_engine.models.gemma4.tensor_names import TENSOR_NAMES
+from gemma_engine.models.gemma4.vision import EMBEDDER, TOWER
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.byte_vocabulary import ByteVocabulary
 from gemma_engine.text.json_vocabulary import JsonVocabulary, unsplit_json_from_gguf
@@ -52,6 +53,7 @@ class Gemma4(Family):
     sampling = Gemma3.sampling
     stop_tokens = frozenset(SPECIAL_TOKENS[end] for end in ("<eos>", "<turn|>", "<|tool_response>"))
     markup = MARKUP
+    visions = (TOWER, EMBEDDER)
     tokenizer_bytes_per_token = 1000  # it has two merges for each
     presets: Mapping[str, Preset] = PRESETS
 

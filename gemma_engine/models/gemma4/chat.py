@@ -6,6 +6,7 @@ from typing import Any
 
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Call, ChatOptions, Message
+from gemma_engine.text.chat import trimmed
 from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
 
 _TOOL_MARKERS = (
@@ -21,9 +22,10 @@ SPECIAL_TOKENS = {
     **{piece: token for token, piece in enumerate(("<pad>", "<eos>", "<bos>", "<unk>", "<mask>"))},
     **{piece: token for token, piece in enumerate(_TOOL_MARKERS, 46)},
     **{"<|think|>": 98, "<|channel>": 100, "<channel|>": 101, "<|turn>": 105, "<turn|>": 106},
+    **{"<|image>": 255_999, "<|image|>": 258_880, "<image|>": 258_882},
 }
 TURN_MARKERS = ("<|turn>", "<turn|>")
-_MEDIA_MARKERS = ("<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>", "<|video|>")
+_MEDIA_MARKERS = ("<|audio>", "<|audio|>", "<audio|>", "<|video|>")
 
 THOUGHTS = ThoughtSyntax("<|channel>", "thought\n", "<channel|>")
 CALLS = CallSyntax("<|tool_call>", "call:", "", "", "<tool_call|>", separator="", quote='<|"|>')
@@ -58,7 +60,7 @@ class Gemma4Format:
             ):
                 text += f"{_OPEN_THOUGHT}{turn.thinking}\n{THOUGHTS.close}"
             text += "".join(map(_call, turn.calls)) + "".join(_result(turn, each) for each in results)
-            text += turn.content.strip()
+            text += trimmed(turn.content)
             is_waiting = results and not turn.content.strip() and index == len(turns) - 1
             if turn.calls and not results:
                 text += "<|tool_response>"

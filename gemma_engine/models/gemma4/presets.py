@@ -5,6 +5,8 @@ from typing import Any
 
 from gemma_engine.models.common import HfSettings, Preset
 from gemma_engine.models.gemma4.config import GLOBAL, HF_DEFAULTS, LOCAL, config_from_hf
+from gemma_engine.models.gemma4.vision import EMBEDDER, TOWER
+from gemma_engine.types import TowerConfig
 
 _SHAPE_KEYS = (
     "num_hidden_layers",
@@ -35,6 +37,27 @@ SETTINGS: dict[str, dict[str, Any]] = {
     )
 }
 _BANNED = {"12B": (258882, 258883)}  # the ends of an image and of a sound
+_LARGE_TOWER = {
+    "vision_config": {
+        "num_hidden_layers": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 72,
+        "standardize": True,
+    },
+    "text_config": {"use_bidirectional_attention": "vision"},
+}
+
+
+def _tower(size: str) -> TowerConfig:
+    decoder, text = config_from_hf(HfSettings(SETTINGS[size])), {"text_config": dict[str, Any]()}
+    if size == "12B":
+        return EMBEDDER.config_from_hf(text | {"vision_config": {}}, {}, decoder)
+    small = text | {"vision_config": {"use_clipped_linears": True}}
+    return TOWER.config_from_hf(small if size.startswith("E") else _LARGE_TOWER, {}, decoder)
+
 
 PRESETS = {
     f"gemma-4-{size.lower()}": Preset(
@@ -44,6 +67,7 @@ PRESETS = {
         kaggle_handle=f"google/gemma-4/transformers/gemma-4-{size.lower()}-it",
         gguf_repo=f"ggml-org/gemma-4-{size}-it-GGUF",
         is_gated=False,
+        tower=_tower(size),
     )
     for size, settings in SETTINGS.items()
 }

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from serve_app.api.anthropic.reply import MessageTranslator
 from serve_app.api.anthropic.request import conversation_of, output_format_of
 from serve_app.api.anthropic.schemas import CountBody, MessagesBody
-from serve_app.api.core.body import documented, off_loop, read_body
+from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
 from serve_app.api.core.conversation import chat_prompt
 from serve_app.api.core.generating import GeneratingResponse
@@ -37,5 +37,6 @@ async def create_message(request: Request) -> Response:
 async def count_tokens(request: Request) -> dict[str, int]:
     body = await read_body(request, CountBody)
     card = find_model(request, body.model).card
-    prompt = await off_loop(lambda: chat_prompt(card, conversation_of(body, card), output_format_of(body)))
-    return {"input_tokens": len(prompt)}
+    conversation = conversation_of(body, card)
+    prompt = await conversation.off_loop(lambda: chat_prompt(card, conversation, output_format_of(body)))
+    return {"input_tokens": len(prompt.tokens)}

@@ -7,12 +7,14 @@ from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from serve_app.api.anthropic.schemas import (
     CountBody,
+    ImageBlock,
     InputMessage,
     TextBlock,
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
 )
+from serve_app.api.core.content import Content
 from serve_app.api.core.conversation import Conversation
 from serve_app.api.core.output_format import JsonFormat
 from serve_app.api.core.tools import Tool, ToolCall, Toolset, offer
@@ -43,7 +45,11 @@ def _toolset(body: CountBody) -> Toolset | None:
 
 def _turns(message: InputMessage) -> Iterator[Turn]:
     blocks = message.content
-    texts = [block.text for block in blocks if isinstance(block, TextBlock)]
+    parts = [
+        each.text if isinstance(each, TextBlock) else each.source
+        for each in blocks
+        if isinstance(each, TextBlock | ImageBlock)
+    ]
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     calls = [
         ToolCall(block.name, json.dumps(block.input, ensure_ascii=False), block.id)
@@ -55,9 +61,11 @@ def _turns(message: InputMessage) -> Iterator[Turn]:
     for result in results:
         yield Turn(
             "tool",
-            f"Error: {result.content}" if result.is_error else result.content,
+            "Error: " * result.is_error + result.content.text,
             call_id=result.tool_use_id,
+            pictures=result.content.pictures,
         )
-    if texts or not results:
+    if parts or not results:
         thinking = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
-        yield Turn(message.role, "\n".join(texts), calls, thinking if message.role == "assistant" else "")
+        content, thinking = Content.of(parts), thinking if message.role == "assistant" else ""
+        yield Turn(message.role, content.text, calls, thinking, pictures=content.pictures)

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
+from gemma_engine.images import Picture
+from serve_app.api.core.content import Content, MixedContent, TextContent, read_source
 from serve_app.api.core.schema import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    Content,
     JsonSchema,
     SamplingBody,
     Schema,
@@ -20,9 +21,9 @@ _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor"
 
 def _as_blocks(content: Any) -> Any:
     if isinstance(content, list) and any(
-        isinstance(each, dict) and each.get("type") in ("image", "document") for each in content
+        isinstance(each, dict) and each.get("type") == "document" for each in content
     ):
-        raise ValueError("only text is supported, not images or documents")
+        raise ValueError("only text and images are supported, not documents")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -40,6 +41,11 @@ class TextBlock(Schema):
     text: str
 
 
+class ImageBlock(Schema):
+    type: Literal["image"]
+    source: Annotated[Picture, PlainValidator(read_source, dict[str, str])]
+
+
 class ThinkingBlock(Schema):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -55,12 +61,12 @@ class ToolUseBlock(Schema):
 class ToolResultBlock(Schema):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Content = ""
+    content: MixedContent = Field(default_factory=Content)
     is_error: bool = False
 
 
 InputBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
 ]
 
 
@@ -99,7 +105,7 @@ class OutputConfig(Schema):
 
 class CountBody(SamplingBody):
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: Content = ""
+    system: TextContent = ""
     tools: Annotated[
         list[MessagesTool], Field(max_length=MAX_TOOLS, fail_fast=True), BeforeValidator(_without_hosted)
     ] = Field([])

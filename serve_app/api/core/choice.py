@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterator, Sequence
 
 from gemma_engine.core.card import ModelCard
+from gemma_engine.images import ChatPrompt
 from gemma_engine.text import Tokenizer, Transcript
 from gemma_engine.types import FinishReason, Request, TokenEvent
-from serve_app.api.core.body import off_loop
 from serve_app.api.core.call_reader import CallReader
 from serve_app.api.core.conversation import Conversation, chat_prompt, negative_conversation, thought_after
 from serve_app.api.core.errors import ApiError
@@ -84,7 +84,7 @@ class Choice:
 
     def _call_id(self, number: int) -> str:
         """Like the rest of the reply, a function of the request."""
-        identity = repr((self.request.seed, self.request.prompt, number))
+        identity = repr((self.request.seed, self.request.prompt, number, *self.request.images))
         return "call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
 
 
@@ -96,7 +96,11 @@ def text_choices(
 ) -> list[Choice]:
     """`n` for each prompt, in order."""
     requests = make_requests(
-        card, options, prompts, negative_prompt, reply_grammar(card.tokenizer, options.output_format)
+        card,
+        options,
+        list(map(ChatPrompt, prompts)),
+        None if negative_prompt is None else ChatPrompt(negative_prompt),
+        reply_grammar(card.tokenizer, options.output_format),
     )
     return [Choice(each, card.tokenizer, options) for each in requests]
 
@@ -108,7 +112,7 @@ async def chat_choices(card: ModelCard, conversation: Conversation, options: Opt
         prompt, is_guided = chat_prompt(card, conversation, form), options.guidance_scale != 1
         negative = chat_prompt(card, negative_conversation(conversation), form) if is_guided else None
         grammar = reply_grammar(
-            card.tokenizer, form, toolset, thought_after(card, conversation, form, prompt)
+            card.tokenizer, form, toolset, thought_after(card, conversation, form, prompt.tokens)
         )
         requests = make_requests(card, options, [prompt], negative, grammar)
         return [Choice(each, card.tokenizer, options, conversation) for each in requests]
@@ -122,4 +126,4 @@ async def chat_choices(card: ModelCard, conversation: Conversation, options: Opt
         or any(turn.calls for turn in turns)
     )
     characters = sum(len(turn.text) + len(turn.thinking) + 64 for turn in turns)
-    return await off_loop(prepare, not is_plain or characters > INLINE_CHARACTERS)
+    return await conversation.off_loop(prepare, not is_plain or characters > INLINE_CHARACTERS)

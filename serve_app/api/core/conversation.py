@@ -1,27 +1,34 @@
 """A conversation in no protocol's words, and the prompt that the model reads for it."""
 
+import asyncio
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
+from gemma_engine.images import ChatPrompt, encode_chat
 from gemma_engine.text import Call, ChatOptions, Message
-from gemma_engine.text.chat import THINKING_SWITCH
+from gemma_engine.text.chat import IMAGE, THINKING_SWITCH
 from gemma_engine.text.thoughts import leaves_thought_open
 from serve_app.api.core import tools
+from serve_app.api.core.body import off_loop
 from serve_app.api.core.output_format import JsonFormat, OutputFormat
 from serve_app.api.core.reply_grammar import Thought
 from serve_app.api.core.requests import check_length
 from serve_app.api.core.tools import Toolset
 from serve_app.api.core.turns import Turn, with_results
 
+T = TypeVar("T")
+
+_IMAGE_THREADS = ThreadPoolExecutor(2, "images")
 # Claude Code starts its system message with one that changes in every request, which would defeat the cache.
 _CLIENT_HEADERS = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+")
 
@@ -36,12 +43,22 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # others for the chat template
     param: str = "messages"  # what the protocol calls the turns
 
+    async def off_loop(self, work: Callable[[], T], is_long: bool = True) -> T:
+        """Images take long and much memory, so they have threads of their own, which text never needs."""
+        if any(turn.pictures for turn in (*self.turns, *(self.negative_turns or ()))):
+            return await asyncio.get_running_loop().run_in_executor(_IMAGE_THREADS, work)
+        return await off_loop(work, is_long)
+
 
 def chat_prompt(
     card: ModelCard, conversation: Conversation, output_format: OutputFormat | None
-) -> tuple[int, ...]:
+) -> ChatPrompt:
     toolset, has_own_calls = conversation.toolset, card.tokenizer.calls is not None
-    messages = list(_messages(conversation, has_own_calls))
+    if any(turn.pictures for turn in conversation.turns if turn.role in ("system", "assistant")):
+        raise RequestError("images can go only in the messages of users and tools", conversation.param)
+    turns = with_results(conversation.turns, conversation.param)
+    messages = list(_messages(turns, has_own_calls))
+    pictures = [picture for turn, results in turns for each in (turn, *results) for picture in each.pictures]
     reply_so_far = None
     if conversation.continues:
         _check_continuable(conversation, output_format, has_own_calls)
@@ -55,7 +72,9 @@ def chat_prompt(
     thinking = _thinking(card, conversation, output_format)
     variables = {**conversation.variables, **({} if thinking is None else {THINKING_SWITCH: thinking})}
     check_length(card, _characters(conversation, messages, declared), conversation.param)
-    return card.tokenizer.encode_chat(messages, ChatOptions(declared, variables), reply_so_far)
+    return encode_chat(
+        card, messages, pictures, ChatOptions(declared, variables), reply_so_far, conversation.param
+    )
 
 
 def thought_after(
@@ -92,15 +111,20 @@ def _thinking(card: ModelCard, conversation: Conversation, output_format: Output
     return False if is_set and card.tokenizer.thinks_by_default else None
 
 
-def _messages(conversation: Conversation, has_own_calls: bool) -> Iterator[Message]:
-    for index, (turn, results) in enumerate(with_results(conversation.turns, conversation.param)):
+def _messages(turns: list[tuple[Turn, list[Turn]]], has_own_calls: bool) -> Iterator[Message]:
+    for index, (turn, results) in enumerate(turns):
         if index == 0 and turn.role == "system":
             turn = replace(turn, text=_CLIENT_HEADERS.sub("", turn.text))
         yield _message(turn, has_own_calls)
+        # No model has learnt to see an image inside a result, so those follow as the user's.
+        texts, images = (
+            [each.text.replace(IMAGE, "(image)") for each in results],
+            IMAGE * sum(len(each.pictures) for each in results),
+        )
         if has_own_calls:
-            yield from (Message("tool", result, answers=number) for number, result in enumerate(results))
-        elif results:
-            yield Message("user", "\n".join(map(tools.write_result, results)))
+            yield from (Message("tool", text, answers=number) for number, text in enumerate(texts))
+        if written := ("" if has_own_calls else "\n".join(map(tools.write_result, texts))) + images:
+            yield Message("user", written)
 
 
 def _message(turn: Turn, has_own_calls: bool) -> Message:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError, RequestError
+from gemma_engine.images import ChatPrompt
 from gemma_engine.readouts.vectors import encode_truncated
 from gemma_engine.types import Guidance, Penalties, Request, Sampling
 from serve_app.api.core.lens import check_cells, interventions_for, longest_reply, watches_for
@@ -79,8 +80,8 @@ def sampling_options(body: SamplingBody, client: bytes, **own: Any) -> Options:
 def make_requests(
     card: ModelCard,
     options: Options,
-    prompts: Sequence[tuple[int, ...]],
-    negative_prompt: tuple[int, ...] | None,
+    prompts: Sequence[ChatPrompt],
+    negative_prompt: ChatPrompt | None,
     grammar: str | None,
 ) -> list[Request]:
     """The `n` sequences of each prompt."""
@@ -101,26 +102,27 @@ def make_requests(
         penalties=options.penalties,
         logit_bias=tuple(options.logit_bias.items()),
         grammar=grammar,
-        guidance=None if negative_prompt is None else Guidance(options.guidance_scale, negative_prompt),
+        guidance=None if negative_prompt is None else Guidance(options.guidance_scale, *negative_prompt),
         interventions=interventions_for(card, options.interventions),
         cache_scope=options.cache_scope,
         logprobs=options.logprobs,
         prompt_logprobs=options.prompt_logprobs,
         adapter=card.adapter,
     )
-    watches = watches_for(card, options.lens, prompts) if options.lens else []
+    texts = [prompt.tokens for prompt in prompts]
+    watches = watches_for(card, options.lens, texts) if options.lens else []
     longest = max(options.default_max_tokens or card.context, options.min_tokens)
     if watches:
-        longest = min(longest, longest_reply(watches, prompts, options.n))
+        longest = min(longest, longest_reply(watches, texts, options.n))
 
     requests = []
     for prompt, watch in zip_longest(prompts, watches):
-        room = card.context - max(len(prompt), len(negative_prompt or ()))
+        room = card.context - max(len(prompt.tokens), len(negative_prompt.tokens) if negative_prompt else 0)
         limit = min(max(1, longest) if options.max_tokens is None else options.max_tokens, max(1, room))
         if options.min_tokens > limit:
             message = f"min_tokens is {options.min_tokens}, but the reply may have only {limit}"
             raise RequestError(message, "min_tokens")
-        request = replace(template, prompt=prompt, max_tokens=limit, watch=watch)
+        request = replace(template, prompt=prompt.tokens, images=prompt.images, max_tokens=limit, watch=watch)
         card.check(request)
         # Chosen here rather than by a replica, so that any replica would give the same reply.
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64

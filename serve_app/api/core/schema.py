@@ -1,7 +1,7 @@
 """What all bodies share. Unknown fields are ignored; known ones that cannot be honoured are refused."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -22,22 +22,6 @@ Stops = Annotated[
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str]),
 ]
 
-_TEXT_KEYS = dict.fromkeys(
-    ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
-) | {"refusal": "refusal"}
-
-
-def _as_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    keys = [_TEXT_KEYS.get(str(part.get("type"))) if isinstance(part, dict) else None for part in content]
-    if not all(keys):
-        raise ValueError("only parts of text are supported, not images, audio or files")
-    texts = [part.get(key) for part, key in zip(content, keys, strict=True)]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError('each part needs a string in "text"')
-    return "\n".join(texts)
-
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True)
@@ -57,14 +41,6 @@ class Schema(BaseModel):
                 remedy = f"leave it out, or send {json.dumps(neutral[0])}" if neutral else "leave it out"
                 raise RequestError(f"{name} is not supported: {remedy}", name, "unsupported_parameter")
         return data
-
-
-class TextPart(Schema):
-    type: Literal["text"]
-    text: str
-
-
-Content = Annotated[str, BeforeValidator(_as_text, str | list[TextPart])]
 
 
 class ModelBody(Schema):

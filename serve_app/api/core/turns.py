@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gemma_engine.errors import RequestError
+from gemma_engine.images import Picture
 from serve_app.api.core.tools import ToolCall
 
 NO_RESULT = "(no result)"
@@ -17,18 +18,19 @@ class Turn:
     calls: Sequence[ToolCall] = ()  # this and the thinking are the assistant's alone
     thinking: str = ""
     call_id: str = ""  # of the call that a result answers
+    pictures: Sequence[Picture] = ()  # one for each `IMAGE` in the text
 
 
-def with_results(turns: Sequence[Turn], param: str) -> list[tuple[Turn, list[str]]]:
+def with_results(turns: Sequence[Turn], param: str) -> list[tuple[Turn, list[Turn]]]:
     """The other turns, each with the results of its calls in their order, by which a model pairs them."""
-    joined: list[tuple[Turn, dict[int, list[str]]]] = []
+    joined: list[tuple[Turn, dict[int, list[Turn]]]] = []
     named: dict[
-        str, tuple[list[int], dict[int, list[str]]]
+        str, tuple[list[int], dict[int, list[Turn]]]
     ] = {}  # by id: its calls, and their turn's results
-    latest: tuple[Sequence[ToolCall], dict[int, list[str]]] = (), {}
+    latest: tuple[Sequence[ToolCall], dict[int, list[Turn]]] = (), {}
     for turn in turns:
         if turn.role != "tool":
-            results: dict[int, list[str]] = {}
+            results: dict[int, list[Turn]] = {}
             joined.append((turn, results))
             latest = (turn.calls, results) if turn.calls else latest
             own: dict[str, list[int]] = {}
@@ -46,11 +48,19 @@ def with_results(turns: Sequence[Turn], param: str) -> list[tuple[Turn, list[str
                 param,
             )
         number = next((each for each in numbers if each not in results), numbers[-1])
-        results.setdefault(number, []).append(turn.text)
+        results.setdefault(number, []).append(turn)
     return [
         (
             turn,
-            ["\n".join(results.get(number, [NO_RESULT])) for number in range(max(results, default=-1) + 1)],
+            [
+                _joined(results.get(number, [Turn("tool", NO_RESULT)]))
+                for number in range(max(results, default=-1) + 1)
+            ],
         )
         for turn, results in joined
     ]
+
+
+def _joined(results: list[Turn]) -> Turn:
+    pictures = [picture for each in results for picture in each.pictures]
+    return Turn("tool", "\n".join(each.text for each in results), pictures=pictures)

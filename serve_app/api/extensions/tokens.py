@@ -65,7 +65,8 @@ async def render_chat(request: Request) -> dict[str, Any]:
     """The prompt that this body would give /v1/chat/completions."""
     body = await read_body(request, ChatBody)
     card = find_model(request, body.model).card
-    tokens = await off_loop(lambda: chat_prompt(card, conversation_of(body, card), output_format_of(body)))
+    conversation = conversation_of(body, card)
+    tokens, _ = await conversation.off_loop(lambda: chat_prompt(card, conversation, output_format_of(body)))
     return {
         "prompt": await off_loop(lambda: card.tokenizer.decode(tokens)),
         "tokens": tokens,

@@ -66,12 +66,17 @@ def _thinking(body: ChatBody, card: ModelCard) -> bool | None:
 
 
 def _turn(message: ChatMessage) -> Turn:
+    text, pictures = message.content.text, message.content.pictures
     if message.role != "assistant":
         role = "system" if message.role == "developer" else message.role
-        return Turn(role, message.content, call_id=message.tool_call_id)
+        return Turn(role, text, call_id=message.tool_call_id, pictures=pictures)
     calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in message.tool_calls]
     return Turn(
-        "assistant", message.content or message.refusal, calls, message.reasoning_content or message.reasoning
+        "assistant",
+        text or message.refusal,
+        calls,
+        message.reasoning_content or message.reasoning,
+        pictures=pictures,
     )
 
 

@@ -41,4 +41,6 @@ def _describe(model: ServedModel) -> dict[str, Any]:
         return entry
     if card.embedder:
         entry |= {"dimensions": card.embedder.dimensions, "prompts": dict(card.embedder.prompts)}
+    if card.tower:
+        entry["input_modalities"] = ["text", "image"]
     return entry | {"max_model_len": card.context, "precision": card.precision, "kernels": card.kernels}

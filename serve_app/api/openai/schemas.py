@@ -8,13 +8,13 @@ from pydantic_core import from_json
 
 from gemma_engine.errors import RequestError
 from gemma_engine.types import MAX_INTERVENTIONS
+from serve_app.api.core.content import Content, MixedContent
 from serve_app.api.core.lens_fields import Intervention, Lens
 from serve_app.api.core.schema import (
     MAX_LOGPROBS,
     MAX_MESSAGES,
     MAX_PROMPTS,
     MAX_TOOLS,
-    Content,
     JsonSchema,
     SamplingBody,
     Schema,
@@ -166,7 +166,7 @@ class ToolCall(Schema):
 
 class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = ""
+    content: MixedContent = Field(default_factory=Content)
     refusal: str = ""
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str = ""

@@ -4,6 +4,7 @@ import { asCurl, check, get } from "./api.js";
 import { showDetails } from "./details.js";
 import { $, element, pinColour, visible } from "./dom.js";
 import { Heatmap } from "./heatmap.js";
+import { acceptImages, attached, contentOf, setAttached, thumbnail } from "./images.js";
 import { Reply, describeEdit } from "./reply.js";
 import { chosen, fitToEditKind, fitToModel, readEdit, readLens, readSampling } from "./settings.js";
 
@@ -11,6 +12,7 @@ let turns = []; // each is { plain, edited, cards }; a chat goes on from the pla
 let pins = [];
 let edits = [];
 let band; // known once a model has been described
+let seeing = []; // the models that take images
 let queue = Promise.resolve();
 let stopper = new AbortController();
 let queued = 0;
@@ -76,24 +78,24 @@ function nextBody() {
   if (chosen("mode") === "completion") return { ...readSampling(), prompt: text };
   const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
   const history = turns.flatMap(({ plain }) => [plain.body.messages.at(-1), { role: "assistant", content: plain.text }]);
-  return { ...readSampling(), messages: [...system, ...history, { role: "user", content: text }] };
+  return { ...readSampling(), messages: [...system, ...history, { role: "user", content: contentOf(text) }] };
 }
 
 async function send() {
   await setUp;
-  if (queued || !$("prompt").value || !$("sampling").reportValidity()) return;
-  const body = nextBody();
-  const question = body.messages?.at(-1).content;
-  if (!question) clear();
+  if (queued || !($("prompt").value || attached().length) || !$("sampling").reportValidity()) return;
+  const [body, question, images] = [nextBody(), $("prompt").value, attached()];
+  if (!body.messages) clear();
   const plain = new Reply(body);
   const turn = { plain, cards: element("div", { class: "replies" }, plain.card) };
-  const bubble = question ? [element("p", { class: "question" }, question)] : [];
+  const bubble = body.messages ? [element("p", { class: "question" }, ...images.map(thumbnail), question)] : [];
   const node = element("div", { class: "turn" }, ...bubble, turn.cards);
   turns.push(turn);
   renewEdited(turn);
   $("transcript").append(node);
   $("transcript").scrollTop = $("transcript").scrollHeight;
-  if (question) $("prompt").value = "";
+  if (body.messages) $("prompt").value = "";
+  setAttached([]);
   heatmap.forgetSelection();
 
   enqueue(async (signal) => {
@@ -103,7 +105,8 @@ async function send() {
       if (!plain.tokens && turns.includes(turn)) {
         turns.pop();
         node.remove();
-        $("prompt").value ||= question ?? "";
+        $("prompt").value ||= question;
+        setAttached([...images, ...attached()]);
       }
       throw error;
     }
@@ -202,12 +205,19 @@ function draw() {
 
 async function listModels() {
   const data = (await get("v1/models")).data.filter((model) => !model.dimensions); // which only embed
+  seeing = data.filter((model) => model.input_modalities?.includes("image")).map(({ id }) => id);
   if (band) return; // only the key has changed
   $("model").replaceChildren(...data.map(({ id }) => new Option(id)));
   await describeModel();
 }
 
+function offerImages() {
+  $("attach").hidden = chosen("mode") !== "chat" || !seeing.includes($("model").value);
+  if ($("attach").hidden) setAttached([]);
+}
+
 async function describeModel() {
+  offerImages();
   const facts = await get(`v1/lens?${new URLSearchParams({ model: $("model").value })}`);
   band = facts.band ?? [];
   fitToModel(facts);
@@ -238,6 +248,7 @@ on($("model"), "change", () => {
 on(document.querySelector("header .switch"), "change", () => {
   clear();
   $("system-field").hidden = chosen("mode") !== "chat";
+  offerImages();
 });
 on($("prompt"), "keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -246,5 +257,6 @@ on($("prompt"), "keydown", (event) => {
 });
 on(document, "keydown", ({ key }) => key === "Escape" && !$("curl").open && stop());
 
+acceptImages(prepare);
 fitToEditKind();
 prepare(listModels);

@@ -211,6 +211,16 @@ def test_norms_residuals_and_rope(native, gains):
         assert_allclose(got, expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("gelu", [False, True])
+def test_layer_norm_and_bias(native, gelu):
+    x, (gains, biases) = 3 * normal(4, 96) + 50, jnp.asarray(normal(2, 2, 96))
+
+    def run(ops):
+        return ops.add_bias(ops.layer_norm(x, gains, biases, 1, 4, eps=0.1), biases, 0, 4, gelu=gelu)
+
+    assert_allclose(run(native), run(reference), atol=2e-5)
+
+
 @precisions
 def test_best_tokens(native, precision):
     x, head = -np.abs(on_the_int8_grid(normal(3, 32))), np.abs(normal(16000, 32))

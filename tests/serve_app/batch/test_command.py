@@ -13,10 +13,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from gemma_engine import Engine
 from serve_app.batch import service
 from serve_app.batch.job import LOOKAHEAD
 from serve_app.cli import main
 from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher, until
+from tests.pictures import blobs
 from tests.serve_app.api.client import serving
 
 OUT = Path("out.jsonl")
@@ -282,3 +284,19 @@ async def test_a_job_of_format_1_is_continued(mock):
     assert await batch(mock) == 3
     assert texts() == [None, "b"]
     assert mock.bodies[-1]["seed"] == 0xD46956579625
+
+
+async def test_a_column_of_image_paths(seeing_model, capsys):
+    Path("scans").mkdir()
+    blobs(0, 30, 30).save("scans/a b.png")
+    Path("scans/broken.png").write_bytes(b"nothing")
+    rows = ['"scans/a b.png"', str(Path("scans/a b.png").absolute()), "gone.png", "scans/broken.png", ""]
+    given("id\tScan", *(f"{number}\t{cell}" for number, cell in enumerate(rows)))
+    engine = Engine.load(seeing_model("gemma-27b-like"), max_batch=2, introspection=False)
+    flags = "--template", "What is this?", "--max-tokens", "2", "--image"
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
+        assert await batch(api, *flags, "scan") == 3
+        assert await batch(api, *flags, "id") == 2
+    assert [row["error"] for row in records()[:2]] == [None, None] and engine.stats.encoded_views == 1
+    causes = "there is no image file gone.png", "image 1 is not a JPEG", "the row has nothing under scan"
+    assert all(cause in row["error"]["message"] for row, cause in zip(records()[2:], causes, strict=True))

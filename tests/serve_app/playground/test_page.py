@@ -10,6 +10,7 @@ from playwright.async_api import async_playwright, expect
 
 from gemma_engine import Engine
 from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
+from tests.pictures import blobs, saved
 from tests.serve_app.api.client import serving
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -137,3 +138,33 @@ async def test_a_key_raw_completion_and_curl(monkeypatch):
         assert json.loads(words[-1])["seed"] == engine.requests[-1].seed
         assert "Authorization: Bearer $GEMMA_SERVE_API_KEY" in words
         assert "sesame" not in command
+
+
+HAND_OVER = """([kind, bytes, type]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([new Uint8Array(bytes)], "given", { type }));
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  const event = new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options);
+  document.getElementById("prompt").dispatchEvent(event);
+}"""
+
+
+async def test_images_are_attached_pasted_and_dropped(seeing_model):
+    engine = Engine.load(seeing_model("gemma-27b-like"), max_batch=2)
+    files = [saved(blobs(seed, 40, 30)) for seed in range(3)]
+    async with playground(engine) as page:
+        async with page.expect_file_chooser() as chooser:
+            await page.get_by_role("button", name="Attach image").click()
+        await (await chooser.value).set_files({"name": "a.png", "mimeType": "image/png", "buffer": files[0]})
+        for kind, data in zip(("paste", "drop"), files[1:], strict=True):
+            await page.evaluate(HAND_OVER, [kind, list(data), "image/png"])
+        await page.get_by_label("Remove image 3").click()
+        await page.evaluate(HAND_OVER, ["drop", [0], "application/pdf"])
+        await expect(page.get_by_role("alert")).to_have_text("given is not a JPEG, PNG, GIF or WebP image.")
+        await page.get_by_label("Max tokens").fill("2")
+        await say(page, "Which?")
+        await expect(page.locator(".reply .hint")).to_contain_text("tokens/s")
+        await expect(page.locator(".question img")).to_have_count(2)
+        await expect(page.locator(".question img").first).to_have_js_property("naturalWidth", 40)
+        await expect(page.locator("#attached img")).to_have_count(0)
+        assert engine.stats.encoded_views == 2

@@ -61,9 +61,13 @@ def _turns(items: Sequence[Item]) -> Iterator[Turn]:
             continue
         for item in run:
             if isinstance(item, OutputItem):
-                yield Turn("tool", item.output, call_id=item.call_id)
+                yield Turn("tool", item.output.text, call_id=item.call_id, pictures=item.output.pictures)
             elif isinstance(item, MessageItem):
-                yield Turn("user" if item.role == "user" else "system", item.content)
+                yield Turn(
+                    "user" if item.role == "user" else "system",
+                    item.content.text,
+                    pictures=item.content.pictures,
+                )
 
 
 def _is_the_assistants(item: Item) -> bool:
@@ -72,11 +76,13 @@ def _is_the_assistants(item: Item) -> bool:
 
 def _reply(items: list[Item]) -> Turn:
     """Its thinking, its text and each of its calls are items of their own."""
+    contents = [item.content for item in items if isinstance(item, MessageItem)]
     return Turn(
         "assistant",
-        "\n\n".join(item.content for item in items if isinstance(item, MessageItem)),
+        "\n\n".join(content.text for content in contents),
         [_call(item) for item in items if isinstance(item, CallItem)],
         "\n\n".join(item.content or item.summary for item in items if isinstance(item, ReasoningItem)),
+        pictures=[picture for content in contents for picture in content.pictures],
     )
 
 

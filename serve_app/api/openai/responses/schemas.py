@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from gemma_engine.errors import RequestError
+from serve_app.api.core.content import Content, MixedContent, TextContent
 from serve_app.api.core.schema import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    Content,
     JsonSchema,
     SamplingBody,
     Schema,
@@ -49,13 +49,13 @@ def _without_hosted(tools: Any) -> Any:
 class MessageItem(Schema):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content = ""
+    content: MixedContent = Field(default_factory=Content)
 
 
 class ReasoningItem(Schema):
     type: Literal["reasoning"]
-    content: Content = ""
-    summary: Content = ""
+    content: TextContent = ""
+    summary: TextContent = ""
 
 
 class CallItem(Schema):
@@ -70,7 +70,7 @@ class CallItem(Schema):
 class OutputItem(Schema):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Content = ""
+    output: MixedContent = Field(default_factory=Content)
 
 
 Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(discriminator="type")]

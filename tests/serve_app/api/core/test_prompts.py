@@ -26,7 +26,7 @@ GOLDEN = load_golden("chats")
 
 def prompt(card, messages, tools=(), variables=None, **fields):
     body = {"messages": messages, "tools": list(tools), "chat_template_kwargs": variables} | fields
-    return chat_prompt(card, conversation_of(ChatBody.model_validate(body), card), None)
+    return chat_prompt(card, conversation_of(ChatBody.model_validate(body), card), None).tokens
 
 
 def text(card, *arguments, **fields):

@@ -23,6 +23,7 @@ from gemma_engine.layers import (
 )
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames, UnsupportedError
 from gemma_engine.models.common.gemma_tokenizer import gemma_format, gemma_tokenizer
+from gemma_engine.models.gemma3.vision import PUBLISHED, VISION
 from gemma_engine.text import ChatOptions, Message, Tokenizer
 from gemma_engine.text.byte_vocabulary import ByteVocabulary
 from gemma_engine.text.chat import take_turns
@@ -54,6 +55,8 @@ SPECIAL_TOKENS = {
     "<unk>": 3,
     "<start_of_turn>": 105,
     "<end_of_turn>": 106,
+    "<start_of_image>": 255_999,
+    "<end_of_image>": 256_000,
 }
 TURN_MARKERS = ("<start_of_turn>", "<end_of_turn>")
 MARKERS = (*TURN_MARKERS, "<bos>", "<pad>", "<eos>", "<start_of_image>", "<end_of_image>")
@@ -109,6 +112,7 @@ class Gemma3(Family):
         "key_norm": _in_layer("self_attn.k_norm", "attn_k_norm", "attn/_key_norm"),
     }
     gain_offset = 1.0
+    visions = (VISION,)
     sampling = Sampling(temperature=1.0, top_k=64, top_p=0.95)
     stop_tokens = frozenset({SPECIAL_TOKENS["<eos>"], SPECIAL_TOKENS["<end_of_turn>"]})
     lens_bands: Mapping[tuple[int, int], tuple[int, int]] = {(18, 640): (10, 16), (26, 1152): (11, 24)}
@@ -287,6 +291,7 @@ def _preset(
         kaggle_handle=f"google/gemma-3/flax/{'gemma-3' if size == '270m' else 'gemma3'}-{size}-it",
         gguf_repo=f"ggml-org/{name}-GGUF",
         lens=f"neuronpedia/jacobian-lens/{name}/jlens/Salesforce-wikitext/{name}_jacobian_lens.pt",
+        tower=VISION.config_from_hf(PUBLISHED, {}, plain) if long else None,
     )
 
 

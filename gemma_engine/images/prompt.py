@@ -1,0 +1,94 @@
+"""A chat's prompt, with a span for each view of each of its images."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from PIL import Image
+
+from gemma_engine.core.card import ModelCard
+from gemma_engine.errors import ContextError, RequestError
+from gemma_engine.images.decoding import Picture, decode, read_size
+from gemma_engine.models import VISIONS
+from gemma_engine.text import ChatOptions, Message
+from gemma_engine.text.chat import IMAGE, SOFT_TOKENS
+from gemma_engine.types import ImageSpan, TowerConfig
+
+MAX_IMAGES = 64  # these two for one prompt
+MAX_TOTAL_PIXELS = 400_000_000
+
+
+class ChatPrompt(NamedTuple):
+    tokens: tuple[int, ...]
+    images: tuple[ImageSpan, ...] = ()
+
+
+def encode_chat(
+    card: ModelCard,
+    messages: Sequence[Message],
+    pictures: Sequence[Picture],
+    options: ChatOptions,
+    reply_so_far: Message | None = None,
+    param: str = "messages",
+) -> ChatPrompt:
+    """The messages have `IMAGE` in the place of each picture. Whatever headers can tell is refused first."""
+    tokenizer = card.tokenizer
+    if not pictures:
+        return ChatPrompt(tokenizer.encode_chat(messages, options, reply_so_far))
+    tower = card.require_tower(param)
+    vision = VISIONS[tower.kind]
+    _check_headers(card, tower, pictures, param)
+    text, *rests = (
+        tokenizer.render_chat(messages, options, reply_so_far).replace(vision.marker, IMAGE).split(IMAGE)
+    )
+    if len(rests) != len(pictures):
+        raise RequestError(
+            f"the model's chat template shows {len(rests)} of the {len(pictures)} images", param
+        )
+
+    views: list[tuple[Image.Image, int]] = []
+    for (name, picture), rest in zip(_named(pictures), rests, strict=True):
+        image = decode(picture, name, param)
+        layout = vision.layout(tower, image.size, picture.detail)
+        views += zip(vision.views(tower, image, picture.detail), layout.tokens, strict=True)
+        text += layout.text + rest
+
+    placeholder = tokenizer.token_id(vision.placeholder) or 0
+    first, *others = map(tokenizer.encode_rendered, text.split(SOFT_TOKENS))
+    tokens, spans = list(first), []
+    for (view, count), after in zip(views, others, strict=True):
+        spans.append(_span(view, len(tokens), count))
+        tokens += [placeholder if placeholder < card.vocab_size else 0] * count + list(after)
+    return ChatPrompt(tuple(tokens), tuple(spans))
+
+
+def _check_headers(card: ModelCard, tower: TowerConfig, pictures: Sequence[Picture], param: str) -> None:
+    if len(pictures) > MAX_IMAGES:
+        raise RequestError(f"there are {len(pictures)} images, and the limit is {MAX_IMAGES}", param)
+    sizes = [read_size(picture, name, param) for name, picture in _named(pictures)]
+    if sum(map(math.prod, sizes)) > MAX_TOTAL_PIXELS:
+        message = (
+            f"the images have more than the limit of {MAX_TOTAL_PIXELS:,} pixels in all: scale them down"
+        )
+        raise RequestError(message, param, "image_too_large")
+    layouts = (
+        VISIONS[tower.kind].layout(tower, size, each.detail)
+        for size, each in zip(sizes, pictures, strict=True)
+    )
+    if (tokens := sum(sum(layout.tokens) for layout in layouts)) > card.context:
+        message = (
+            f"the context holds {card.context} tokens, but the images alone need {tokens}: "
+            "send fewer, or a lower detail"
+        )
+        raise ContextError(message, param, tokens, card.context)
+
+
+def _named(pictures: Sequence[Picture]) -> Iterator[tuple[str, Picture]]:
+    return ((f"image {number}", picture) for number, picture in enumerate(pictures, 1))
+
+
+def _span(view: Image.Image, start: int, tokens: int) -> ImageSpan:
+    pixels, digest = view.tobytes(), hashlib.sha256(repr(view.size).encode())
+    digest.update(pixels)
+    return ImageSpan(start, start + tokens, view.size, pixels, digest.digest())

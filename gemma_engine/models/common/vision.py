@@ -1,0 +1,64 @@
+"""All that sets one way of seeing apart: its tower, its files, and how an image becomes part of a prompt."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from gemma_engine.layers.vision import TowerLayers
+from gemma_engine.text.chat import SOFT_TOKENS
+from gemma_engine.types import Detail, ModelConfig, TowerConfig
+
+Size = tuple[int, int]  # width and height
+Shapes = Mapping[str, tuple[int, ...]]  # of stored tensors, by name
+
+
+class TowerNames(NamedTuple):
+    """What each format calls one tensor, with {} for its layer.
+
+    "a|b" is the first of them that has the right shape. "a[1]" indexes a stack, "a:ndh>nhd" moves axes, and
+    "a:chw" has a patch's channels first.
+    """
+
+    hf: str  # less the wrappers, such as "vision_tower."
+    gguf: str
+    orbax: str = ""
+
+
+class Layout(NamedTuple):
+    """What stands in a prompt for one image."""
+
+    text: str  # with `SOFT_TOKENS` once for each view
+    tokens: list[int]  # of each view
+
+    @classmethod
+    def of(cls, text: str, tokens_each: int) -> "Layout":
+        return cls(text, [tokens_each] * text.count(SOFT_TOKENS))
+
+
+class Vision(TowerLayers):
+    name: str  # GGUF's projector type
+    hf_model_type: str
+    tensor_names: Mapping[str, TowerNames]  # by the names of `weights`
+    marker: str  # what a chat template writes for an image
+    placeholder: str  # the token that stands for a soft one, if the vocabulary has it
+
+    @abstractmethod
+    def config_from_hf(
+        self, settings: Mapping[str, Any], processor: Mapping[str, Any], decoder: ModelConfig
+    ) -> TowerConfig:
+        """From a whole config.json, and the settings of its image processor."""
+
+    @abstractmethod
+    def config_from_gguf(
+        self, settings: Mapping[str, Any], shapes: Shapes, decoder: ModelConfig
+    ) -> TowerConfig:
+        """`settings` are the keys after "clip.vision."."""
+
+    @abstractmethod
+    def layout(self, config: TowerConfig, size: Size, detail: Detail) -> Layout: ...
+
+    @abstractmethod
+    def views(self, config: TowerConfig, image: Image.Image, detail: Detail) -> list[Image.Image]:
+        """What the tower is shown of an upright RGB image, in the order of its `layout`."""
