@@ -28,7 +28,7 @@ DRAFTERS = {
     "gemma-e2b-like": ASSISTANT,
     "gemma-26b-like": "gemma-26b-like",
 }
-CACHE_BYTES = {"gemma-27b-like": 700_000, "gemma-e2b-like": 300_000, "gemma-26b-like": 270_000}
+CACHE_BYTES = {"gemma-27b-like": 850_000, "gemma-e2b-like": 340_000, "gemma-26b-like": 420_000}
 PICTURES = blobs(0, 40, 30), blobs(1, 40, 30), blobs(2, 8, 200)
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1, "x"]}}}}}]
 PREFIXES = ("", "Once upon a time, and a very good time it was, ", "ab ab ab ab " * 8)
@@ -127,7 +127,7 @@ def engines(request, seeing_model, tiny_model, tiny_adapter, tmp_path_factory):
         lens = str(tmp_path_factory.mktemp("lens") / "lens")
         main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
     adapters = {name: tiny_adapter(name, request.param) for name in ("per-layer", "patterns")}
-    common = {"precision": "q8", "lens": lens, "max_context": 320, "adapters": adapters}
+    common = {"precision": "q8", "lens": lens, "max_context": 384, "adapters": adapters}
     calm = Engine.load(model, **common, prefix_cache=False, speculation=False)
     busy = common | {"cache_bytes": CACHE_BYTES[request.param], "max_batch": 8}
     first = Engine.load(model, **busy, step_tokens=19, prefix_cache_tokens=64)

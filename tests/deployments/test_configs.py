@@ -104,7 +104,8 @@ def test_plan_27b(tmp_path, capsys):
     assert main(shlex.split(f"plan --model 27b --ram 256GiB --cores 64 --nodes 3 -o {output}")) == 0
     printed = capsys.readouterr().out
     assert "2, with 32 threads each (6 in all)" in printed
-    assert re.search(r"weights +50\.31 GiB", printed)  # 27,009,002,240 parameters of two bytes
+    assert re.search(r"weights +51\.13 GiB", printed)  # 27,009,002,240 parameters of two bytes, and these:
+    assert re.search(r"images +yes, with 0\.82 GiB", printed)
     assert "64 of 1,024 tokens, or 1 of the full context" in printed
 
     replica = deployments_of(output.read_text())["model-gemma-3-27b-it"]

@@ -15,7 +15,9 @@ def plan(size, gib, **options):
 
 @pytest.mark.parametrize(("size", "gib"), [("270m", 0.10), ("4b", 2.61), ("27b", 10.41)])
 def test_local_layers_hold_only_their_window(size, gib):
-    assert plan(size, 256, max_batch=1, step_tokens=1).cache_bytes / GIB == pytest.approx(gib, abs=0.01)
+    assert plan(size, 256, max_batch=1, step_tokens=1, images=False).cache_bytes / GIB == pytest.approx(
+        gib, abs=0.01
+    )
 
 
 def test_the_context_shrinks_to_fit_unless_it_was_asked_for():

@@ -71,7 +71,7 @@ async def test_bad_messages(api, engine):
     for messages, param, words in [
         ([], "messages", "at least 1"),
         ([{"role": "king", "content": "a"}], "messages[0].role", "'assistant'"),
-        ([*HI, {"role": "user", "content": [image]}], "messages[1].content", "not images"),
+        ([*HI, {"role": "user", "content": [image]}], "messages[1].content", "send the image itself"),
         ([{"role": "user", "content": [{"type": "text"}]}], "messages[0].content", "needs a string"),
         (
             [{"role": "assistant", "tool_calls": [{"id": "1"}]}],

@@ -296,7 +296,8 @@ async def test_a_column_of_image_paths(seeing_model, capsys):
     flags = "--template", "What is this?", "--max-tokens", "2", "--image"
     async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
         assert await batch(api, *flags, "scan") == 3
-        assert await batch(api, *flags, "id") == 2
+        assert await batch(api, *flags, "scan", "--image", "scan") == 1
+    assert "belongs to a job with another" in capsys.readouterr().err
     assert [row["error"] for row in records()[:2]] == [None, None] and engine.stats.encoded_views == 1
     causes = "there is no image file gone.png", "image 1 is not a JPEG", "the row has nothing under scan"
     assert all(cause in row["error"]["message"] for row, cause in zip(records()[2:], causes, strict=True))

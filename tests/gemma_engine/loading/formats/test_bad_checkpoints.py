@@ -128,7 +128,7 @@ def test_integer_safetensors(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"keys": {"general.architecture": "clip"}}, "architecture 'clip'"),
+        ({"keys": {"general.architecture": "mamba"}}, "architecture 'mamba'"),
         ({"keys": {"llama.expert_count": 8}}, "mixture of experts"),
         ({"keys": {"llama.rope.scaling.type": "yarn"}}, "yarn RoPE"),
         ({"keys": {"llama.rope.dimension_count": 16}}, "part of a head"),

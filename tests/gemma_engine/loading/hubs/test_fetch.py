@@ -227,7 +227,7 @@ def test_gguf_repositories(hub, gguf_files, model, files):
     hub.repos["a/b"] = gguf_files
     path = fetch(model)
     assert path.endswith(files[0])
-    assert hub.downloads == files
+    assert hub.downloads == ["mmproj-Q8_0.gguf", *files]
     hub.online = False
     assert fetch(model) == path
 
