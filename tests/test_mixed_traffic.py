@@ -48,7 +48,7 @@ def agents_request(chance, text, body):
     tool, limit = TOOLS[0]["function"], chance.randint(1, 40)
     if chance.random() < 0.5:
         tools = [{"type": "function", **tool}]
-        return "/v1/responses", body | {
+        return "/v1/responses", {"model": "fake"} | body | {
             "input": text,
             "tools": tools,
             "tool_choice": "required",

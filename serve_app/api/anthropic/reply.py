@@ -22,7 +22,8 @@ class MessageTranslator(BlockTranslator):
     def __init__(self, model: str, is_clamped: bool) -> None:
         """`is_clamped` says that the context leaves fewer tokens than were asked for."""
         super().__init__()
-        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+        self._head: Payload = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
+        self._head |= {"model": model, "container": None, "stop_details": None}
         self._is_clamped = is_clamped
 
     def start(self, usage: Usage) -> bytes:
@@ -79,7 +80,7 @@ class MessageTranslator(BlockTranslator):
 
 def _content(block: Block) -> Payload:
     if block.kind == "text":
-        return {"type": "text", "text": block.text}
+        return {"type": "text", "text": block.text, "citations": None}
     if block.kind == "thinking":
         return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.text else ""}
     return {
@@ -87,6 +88,7 @@ def _content(block: Block) -> Payload:
         "id": block.call_id,
         "name": block.name,
         "input": json.loads(block.text or "{}"),
+        "caller": {"type": "direct"},
     }
 
 
@@ -100,4 +102,6 @@ def _usage(usage: Usage) -> Payload:
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.thinking_tokens or 0},
+        **dict.fromkeys(("cache_creation", "inference_geo", "server_tool_use", "service_tier")),
     }

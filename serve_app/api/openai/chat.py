@@ -94,6 +94,7 @@ class ChatTranslator(ChoicesTranslator):
 
     def _content(self, index: int, events: Sequence[Event]) -> dict[str, Any]:
         message: dict[str, Any] = {} if index in self._started else {"role": "assistant"}
+        message |= {} if self._body.stream else {"refusal": None, "annotations": []}
         self._started.add(index)
         if calls := self._calls(events):
             self._calling.add(index)
@@ -105,7 +106,7 @@ class ChatTranslator(ChoicesTranslator):
         logprobs = [chat_logprob(self._tokenizer, each.token, each.logprob) for each in scored]
         return {
             "delta" if self._body.stream else "message": message | ({"tool_calls": calls} if calls else {}),
-            "logprobs": {"content": logprobs} if self._wants_logprobs else None,
+            "logprobs": {"content": logprobs, "refusal": None} if self._wants_logprobs else None,
         }
 
     def _calls(self, events: Sequence[Event]) -> list[dict[str, Any]]:

@@ -17,7 +17,11 @@ from tests.serve_app.api.families import gemma4_card
 
 RESPONSES, MESSAGES, CHAT = "/v1/responses", "/v1/messages", "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
-BODIES = {RESPONSES: {"input": HI}, MESSAGES: {"messages": HI, "max_tokens": 99}, CHAT: {"messages": HI}}
+BODIES = {
+    RESPONSES: {"model": "fake", "input": HI},
+    MESSAGES: {"messages": HI, "max_tokens": 99},
+    CHAT: {"messages": HI},
+}
 FRUIT = {"type": "object", "properties": {"fruit": {"type": "string"}}, "required": ["fruit"]}
 THOUGHT = "<|channel>thought\nTwo prices.\n<channel|>"
 PEARS, PLUMS = (
@@ -158,7 +162,7 @@ async def test_codexs_namespaces_and_custom_tools_come_back_as_they_were_declare
     ]
     said = PEARS.replace("price", "shop.price") + '<|tool_call>call:patch{input:<|"|>+"a"\n<|"|>}<tool_call|>'
     say(engine, said)
-    events = await api.events(RESPONSES, {"input": "Hi", "tools": tools})
+    events = await api.events(RESPONSES, {"model": "fake", "input": "Hi", "tools": tools})
     price, patch = items = [event["item"] for event in events if event["type"] == "response.output_item.done"]
     assert (price["namespace"], price["name"], patch["type"], patch["input"]) == (
         "shop",
@@ -167,7 +171,7 @@ async def test_codexs_namespaces_and_custom_tools_come_back_as_they_were_declare
         '+"a"\n',
     )
     assert events[-1]["response"]["output"] == items
-    await api.ok(RESPONSES, {"input": [*HI, *items], "tools": tools})
+    await api.ok(RESPONSES, {"model": "fake", "input": [*HI, *items], "tools": tools})
     assert "start: PATCH" in prompts(engine)[0]
     assert prompts(engine)[1].startswith(prompts(engine)[0] + said)
 
@@ -194,7 +198,7 @@ async def test_max_tokens_shrinks_to_the_context_and_a_prompt_never_does(api, en
     long = [{"role": "user", "content": "a" * 8100}]
     chat = await api.ok(CHAT, {"messages": long, "max_tokens": 32_000})
     assert (chat["usage"]["total_tokens"], chat["choices"][0]["finish_reason"]) == (8192, "length")
-    response = await api.ok(RESPONSES, {"input": long, "max_output_tokens": 32_000})
+    response = await api.ok(RESPONSES, {"model": "fake", "input": long, "max_output_tokens": 32_000})
     assert (response["status"], response["output"][0]["status"]) == ("incomplete", "incomplete")
     reasons = [
         (await api.ok(MESSAGES, {"messages": long, "max_tokens": n}))["stop_reason"] for n in (5, 32_000)
@@ -282,7 +286,9 @@ async def test_a_stream_that_fails_raises_in_each_client(api, engine):
         _ = [
             event async for event in await api.openai.responses.create(model="fake", input="Hi", stream=True)
         ]
-    assert (await api.events(RESPONSES, {"input": "Hi"}))[-1]["response"]["status"] == "failed"
+    assert (await api.events(RESPONSES, {"model": "fake", "input": "Hi"}))[-1]["response"][
+        "status"
+    ] == "failed"
     async with api.anthropic() as client, client.messages.stream(model="fake", **BODIES[MESSAGES]) as stream:
         with pytest.raises(anthropic.APIStatusError, match="no good"):
             await stream.get_final_message()

@@ -124,6 +124,7 @@ class Reasoning(Schema):
 
 
 class ResponseBody(SamplingBody):
+    model: str  # Open Responses requires it
     input: Annotated[
         list[Item],
         Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
