@@ -7,6 +7,7 @@ import pytest
 from tests.downloads import download_templates
 from tests.k_quants import write_mixed_gguf
 from tests.tiny_adapters import ADAPTERS, write_tiny_adapter
+from tests.tiny_hybrid import write_hybrid
 from tests.tiny_models import write_tiny_model
 from tests.tiny_towers import write_seeing_model
 
@@ -42,6 +43,11 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seeing_model(tmp_path_factory):
     return functools.cache(lambda name: write_seeing_model(name, tmp_path_factory.mktemp(f"{name}-seeing")))
+
+
+@pytest.fixture(scope="session")
+def hybrid_model(templates, tmp_path_factory):
+    return write_hybrid(tmp_path_factory.mktemp("hybrid"), templates["qwen3_5_nothink"])
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def write_converted(name, folder, path, change=None):
         tensor: (originals[source] if isinstance(source, str) else np.float32(source), kind)
         for tensor, (kind, source) in record["tensors"].items()
     }
-    _write_gguf(path, record["keys"], change(tensors) if change else tensors)
+    write_gguf(path, record["keys"], change(tensors) if change else tensors)
     assert change or hashlib.sha256(path.read_bytes()).hexdigest() == record["sha256"]
     return path
 
@@ -49,11 +49,11 @@ def write_mmproj(name, folder, path, change=None):
         tensor: (np.ascontiguousarray(REARRANGEMENTS[how](originals[source])).reshape(shape), kind)
         for tensor, (kind, shape, source, how) in record["tensors"].items()
     }
-    _write_gguf(path, record["keys"], change(tensors) if change else tensors)
+    write_gguf(path, record["keys"], change(tensors) if change else tensors)
     return path
 
 
-def _write_gguf(path, keys, tensors):
+def write_gguf(path, keys, tensors):
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture")[1])
     for key, (types, value) in keys.items():
         writer.add_key_value(key, value, *(gguf.GGUFValueType[each] for each in types))

@@ -10,6 +10,7 @@ import os
 import random
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
 from tests.pictures import blobs, user
 from tests.serve_app.api.client import serving
+from tests.tiny_adapters import write_tiny_adapter
 from tests.tiny_models import ASSISTANT
 
 SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 3))
@@ -27,8 +29,14 @@ DRAFTERS = {
     "gemma-27b-like": "gemma-27b-like",
     "gemma-e2b-like": ASSISTANT,
     "gemma-26b-like": "gemma-26b-like",
+    "hybrid": None,
 }
-CACHE_BYTES = {"gemma-27b-like": 850_000, "gemma-e2b-like": 340_000, "gemma-26b-like": 420_000}
+CACHE_BYTES = {
+    "gemma-27b-like": 850_000,
+    "gemma-e2b-like": 340_000,
+    "gemma-26b-like": 420_000,
+    "hybrid": 2_300_000,
+}
 PICTURES = blobs(0, 40, 30), blobs(1, 40, 30), blobs(2, 8, 200)
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1, "x"]}}}}}]
 PREFIXES = ("", "Once upon a time, and a very good time it was, ", "ab ab ab ab " * 8)
@@ -87,7 +95,9 @@ def random_request(chance, card):
     )
     if chance.random() < 0.25:  # a reply that repeats itself, so that drafts are made, and most are right
         body |= {"logit_bias": {"400": 8}, "temperature": 0.7}
-    body |= maybe(0.3, {"guidance_scale": 1.5}) | maybe(0.2, {"service_tier": "flex"})
+    body |= maybe(0.4, chance.choice([{"guidance_scale": 1.5}, {"workspace_off": "medium"}])) | maybe(
+        0.2, {"service_tier": "flex"}
+    )
     body |= maybe(0.3, {"interventions": chance.sample(EDITS, chance.randint(1, 2))})
     lens = {
         "type": chance.choice(["logit", "jacobian"] if card.lens.jacobian_layers else ["logit"]),
@@ -98,13 +108,29 @@ def random_request(chance, card):
         body |= maybe(0.4, {"logprobs": 2}) | maybe(0.4, {"echo": True})
         return "/v1/completions", body | {"prompt": text, "negative_prompt": chance.choice(PREFIXES)}
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
-    if chance.random() < 0.6:
+    if card.tower and chance.random() < 0.6:
         messages[1] = user(chance.choice(PICTURES), text[-30:], detail="low")
-        if "lens" in body and card.tower.two_way != "none":
-            body["lens"]["prompt_positions"] = "last"
+        if card.tower.two_way != "none":  # which must read an image in one step
+            body.pop("workspace_off", None)
+            body.get("lens", {})["prompt_positions"] = "last"
     body |= maybe(0.4, {"logprobs": True, "top_logprobs": 2})
     if card.tokenizer.thoughts:  # with a liking for the markers of thoughts and calls
-        body |= maybe(0.5, {"reasoning_effort": "low", "logit_bias": {"100": 6, "101": 4}})
+        body |= maybe(
+            0.5,
+            {
+                "reasoning_effort": "low",
+                "logit_bias": dict(
+                    zip(
+                        map(
+                            card.tokenizer.special_id,
+                            (card.tokenizer.thoughts.open, card.tokenizer.thoughts.close),
+                        ),
+                        (6, 4),
+                        strict=True,
+                    )
+                ),
+            },
+        )
         if "min_tokens" not in body:
             body |= maybe(0.4, {"tools": TOOLS, "tool_choice": chance.choice(["auto", "required"])})
     return "/v1/chat/completions", body | {"messages": messages, "show_schema": False}
@@ -120,14 +146,19 @@ async def answer(api, route, body):
 
 
 @pytest.fixture(scope="module", params=DRAFTERS)
-def engines(request, seeing_model, tiny_model, tiny_adapter, tmp_path_factory):
-    model, draft, lens = str(seeing_model(request.param)), DRAFTERS[request.param], None
-    draft = tiny_model(draft) if draft == ASSISTANT else model
+def engines(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
+    model = str(hybrid_model if request.param == "hybrid" else seeing_model(request.param))
+    draft, lens = DRAFTERS[request.param], None
+    draft = tiny_model(draft) if draft == ASSISTANT else draft and model
     if request.param == "gemma-27b-like":
         lens = str(tmp_path_factory.mktemp("lens") / "lens")
         main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
-    adapters = {name: tiny_adapter(name, request.param) for name in ("per-layer", "patterns")}
-    common = {"precision": "q8", "lens": lens, "max_context": 384, "adapters": adapters}
+    adapters = {
+        name: write_tiny_adapter(name, tmp_path_factory.mktemp(name), Path(model))
+        for name in ("per-layer", "patterns")
+    }
+    context = 384 if draft else 1536  # Qwen3.5's template says much about tools
+    common = {"precision": "q8", "lens": lens, "max_context": context, "adapters": adapters}
     calm = Engine.load(model, **common, prefix_cache=False, speculation=False)
     busy = common | {"cache_bytes": CACHE_BYTES[request.param], "max_batch": 8}
     first = Engine.load(model, **busy, step_tokens=19, prefix_cache_tokens=64)
@@ -188,6 +219,8 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines
         seen.update(part for part in ("reasoning_content", "tool_calls") if f"'{part}':" in str(alone))
     seen["preemptions"] = sum(engine.stats.preemptions for engine in busy)
     seen["images"] = min(engine.stats.encoded_views for engine in busy)
-    assert set(+seen) == {"accepted_drafts", "hits", "images", "preemptions", "resumes"} | (
-        {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
-    )
+    assert set(+seen) == ({"accepted_drafts", "images"} if calm.card.tower else set()) | {
+        "hits",
+        "preemptions",
+        "resumes",
+    } | ({"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set())

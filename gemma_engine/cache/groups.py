@@ -1,4 +1,4 @@
-"""Each kind of state has its own rule for which pages a sequence must reserve, may reuse, and gives back.
+"""The groups of keys and values: which pages a sequence must reserve, may reuse, and gives back.
 
 Rolling back needs no rule here: the keys of a rejected draft are simply written over.
 """
@@ -120,7 +120,3 @@ class SlidingWindowGroup(CacheGroup):
 
     def _first_page(self, position: int) -> int:
         return max(0, position - self.layout.spec.window + 1) // PAGE_TOKENS
-
-
-def make_group(layout: GroupLayout, options: EngineOptions) -> CacheGroup:
-    return (SlidingWindowGroup if layout.spec.window else CacheGroup)(layout, options)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from gemma_engine.kernels.layout import PAGE_TOKENS
 from gemma_engine.types import CacheSpec, ModelConfig
 
@@ -15,6 +17,8 @@ def pages_for(tokens: int) -> int:
 
 def most_pages(spec: CacheSpec, tokens: int, step_tokens: int) -> int:
     """That a sequence of this length holds at once. A window needs a step's tokens too, at any alignment."""
+    if spec.state:
+        return 1
     return (
         min(pages_for(tokens), pages_for(spec.window - 1 + step_tokens) + 1)
         if spec.window
@@ -24,7 +28,7 @@ def most_pages(spec: CacheSpec, tokens: int, step_tokens: int) -> int:
 
 @dataclass(frozen=True)
 class GroupLayout:
-    """A page holds `PAGE_TOKENS` tokens for all the layers of its group."""
+    """A page holds `PAGE_TOKENS` tokens for all the layers of its group, or one sequence's state."""
 
     spec: CacheSpec
     layers: int
@@ -32,11 +36,18 @@ class GroupLayout:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.spec.state:
+            return self.layers, self.pages, self.spec.state
         return self.layers, self.pages, self.spec.kv_heads, 2, PAGE_TOKENS, self.spec.head_dim
 
     @property
+    def dtype(self) -> str:
+        """A state is not rounded, or its bits would depend on where steps end."""
+        return "float32" if self.spec.state else "float16"
+
+    @property
     def page_bytes(self) -> int:
-        return 2 * self.layers * math.prod(self.shape[2:])
+        return np.dtype(self.dtype).itemsize * self.layers * math.prod(self.shape[2:])
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,8 @@ def layout_for(config: ModelConfig, context: int, step_tokens: int, sequences: i
     """Room for that many typical sequences, and at least for one that fills the context."""
 
     def pages(spec: CacheSpec) -> int:
+        if spec.state:
+            return sequences + max(2, sequences // 4)  # the rest are for snapshots
         longest, typical = (
             most_pages(spec, context, step_tokens + config.longest_block),
             most_pages(spec, min(context, TYPICAL_TOKENS), 1),

@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from operator import add, lt
 
-from gemma_engine.cache.groups import make_group
-from gemma_engine.cache.layout import CacheLayout
+from gemma_engine.cache.groups import CacheGroup, SlidingWindowGroup
+from gemma_engine.cache.layout import CacheLayout, GroupLayout
 from gemma_engine.cache.prefix import CachedTokens
+from gemma_engine.cache.states import StateGroup
 from gemma_engine.kernels.layout import PAGE_TOKENS
 from gemma_engine.types import EngineOptions
 
 
 class CacheManager:
     def __init__(self, layout: CacheLayout, options: EngineOptions) -> None:
-        self._groups = [make_group(group, options) for group in layout.groups]
+        self._groups = [_make_group(group, options) for group in layout.groups]
         self._share_prefixes = options.prefix_cache
 
     @property
@@ -98,3 +99,8 @@ class CacheManager:
 
     def _shares(self, sequence: CachedTokens) -> bool:
         return self._share_prefixes and sequence.shares_pages
+
+
+def _make_group(layout: GroupLayout, options: EngineOptions) -> CacheGroup:
+    kind = StateGroup if layout.spec.state else SlidingWindowGroup if layout.spec.window else CacheGroup
+    return kind(layout, options)

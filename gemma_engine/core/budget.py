@@ -28,7 +28,7 @@ class Pacer:
             routed = layer.experts.chosen * layer.experts.width if layer.experts else 0
             projected = 2 * (layer.heads + layer.kv_heads) * layer.head_dim
             self._per_token += config.width * (projected + 3 * (layer.ffn_width + routed))
-            self._per_key[layer.window] += 2 * layer.heads * layer.head_dim
+            self._per_key[layer.window] += 0 if layer.recurrence else 2 * layer.heads * layer.head_dim
 
     @property
     def work_per_step(self) -> float:

@@ -27,6 +27,7 @@ class ModelCard:
     adapter: str | None = None  # whose card this is
     adapters: Mapping[str, "ModelCard"] = field(default_factory=dict, hash=False)  # in the base's card
     embedder: Embedder | None = None  # for a model that gives vectors, and nothing else
+    only_decides: bool = False  # it was trained for decisions, on a prompt of its own
     tower: TowerConfig | None = None
     no_images: str = "it has no vision tower"  # why, if there is none
 
@@ -79,6 +80,9 @@ class ModelCard:
     def check(self, request: Request) -> None:
         """Raise `RequestError` unless this model can run the request."""
         self.check_task(request.embeds)
+        if self.only_decides and not (request.question and not request.question.tokens):
+            message = "this model only answers questions with options: use /v1/decisions or /v1/systemone"
+            raise RequestError(message, "model", "wrong_task")
         self.check_prompt(request.prompt + request.generated, request.max_tokens - len(request.generated))
         self.check_tokens([token for token, _ in request.logit_bias], "logit_bias")
         self.check_tokens(sorted(request.stop_tokens), "stop_token_ids")
@@ -144,6 +148,17 @@ class ModelCard:
                 raise RequestError(
                     f"the lens can watch this model only after its images, from position {end}", "lens"
                 )
+        if request.workspace_off:
+            self.require_lens("workspace_off").check_workspace(request.workspace_off)
+            if (
+                request.guidance
+                or request.question
+                or (request.images and self.tower and self.tower.two_way != "none")
+            ):
+                message = (
+                    "workspace_off cannot be combined with guidance, a decision, or images in this model"
+                )
+                raise RequestError(message, "workspace_off")
         if interventions := request.interventions:
             self.require_lens("interventions").check_interventions(interventions)
             self.check_tokens([token for each in interventions for token in each.tokens], "interventions")

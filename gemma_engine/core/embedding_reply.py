@@ -19,26 +19,14 @@ class EmbeddingReply(Reply):
         self._pooled = {"mean": range(length), "first": range(1), "last": range(length - 1, length)}[
             embedder.pooling
         ]
-        self._blocks = (range(length),) if is_bidirectional else ()
+        self._is_bidirectional = is_bidirectional
         self._dense = dense
         self._sum = np.zeros(1)  # a row at a time, so that it does not depend on how steps cut the prompt
 
     def first_sequences(self) -> list[Sequence]:
-        request = self.request
-        scope = (
-            None if self._blocks else request.prefix_scope
-        )  # a block's first keys depend on its last tokens
-        return [
-            Sequence(
-                self.scheduled[0],
-                request.prompt,
-                self._pooled.start,
-                request.priority,
-                scope,
-                flex=request.flex,
-                blocks=self._blocks,
-            )
-        ]
+        if self._is_bidirectional:
+            return [self._as_one_block(self._pooled.start)]
+        return [self._sequence(self.scheduled[0], self.request.prompt, self._pooled.start)]
 
     def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
         return LogitsRequest("none")

@@ -10,6 +10,7 @@ import numpy as np
 
 from gemma_engine import speculation
 from gemma_engine.cache.manager import CacheManager
+from gemma_engine.core.ablated_reply import AblatedReply
 from gemma_engine.core.budget import Pacer
 from gemma_engine.core.decision_reply import DecisionReply
 from gemma_engine.core.embedding_reply import EmbeddingReply
@@ -34,7 +35,8 @@ class Engine:
         self.card = model.card
         self._model = model
         self._adapter_numbers = {name: number for number, name in enumerate((None, *self.card.adapters))}
-        self._drafter: Drafter | None = model.draft or (PromptLookup() if options.speculation else None)
+        may_guess = options.speculation and not model.runner.config.is_recurrent  # a state cannot be rewound
+        self._drafter: Drafter | None = model.draft or (PromptLookup() if may_guess else None)
         self._cache = CacheManager(model.layout, options)
         self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000)
         self._images = ImageEncoder(model.tower, kept_soft_tokens(options)) if model.tower else None
@@ -81,8 +83,9 @@ class Engine:
             raise RequestError(f"request {request.id!r} is already running")
         self.card.of(request.adapter).check(request)
         reply = self._replies[request.id] = self._reply_to(request)
-        if request.grammar or request.interventions:
-            threads = self._edit_thread if request.interventions else self._grammar_threads
+        has_edits = request.interventions or request.workspace_off
+        if request.grammar or has_edits:
+            threads = self._edit_thread if has_edits else self._grammar_threads
             self._preparing[request.id] = threads.submit(self._prepare, reply)
         else:
             self._schedule(reply)
@@ -130,17 +133,16 @@ class Engine:
         return max(self._pacer.seconds_for(self._step_tokens) - self._step_seconds, self._step_seconds / 2)
 
     def _reply_to(self, request: Request) -> Reply:
-        model = self._model
+        model, two_way = self._model, bool(self._model.runner.config.longest_block)
         if embedder := self.card.embedder:
-            return EmbeddingReply(request, embedder, model.dense, bool(model.runner.config.longest_block))
-        if request.question and (tokens := list(request.question.tokens)):
-            return DecisionReply(
-                request, CodeHead(tokens, model.head.rows(tokens), logit_cap=model.runner.config.logit_cap)
-            )
+            return EmbeddingReply(request, embedder, model.dense, two_way)
         if request.question:
-            return DecisionReply(request, model.code_head)
+            tokens, cap = list(request.question.tokens), model.runner.config.logit_cap
+            head = CodeHead(tokens, model.head.rows(tokens), logit_cap=cap) if tokens else model.code_head
+            return DecisionReply(request, head, two_way and self.card.only_decides)
         stop_tokens = self.card.of(request.adapter).stop_tokens
-        two_way = bool(model.runner.config.longest_block)
+        if request.workspace_off:
+            return AblatedReply(request, stop_tokens, model.editor)
         if request.guidance:
             return GuidedReply(request, stop_tokens, two_way, model.head.sample)
         return Reply(request, stop_tokens, two_way)
@@ -151,6 +153,8 @@ class Engine:
         if request.grammar:
             vocabulary = model.grammar_vocabularies[self.card.of(request.adapter).stop_tokens]
             reply.constraint = Constraint(vocabulary, request.grammar, request.generated)
+        if request.workspace_off:
+            model.editor.prepare_for_spans(request.workspace_off.jacobian)
         if reply.probe:
             reply.probe.edits = model.editor.edits(request.interventions)
 
@@ -182,7 +186,11 @@ class Engine:
 
     def _run(self, plan: StepPlan) -> np.ndarray:
         """Gives the head's input for each wanted output."""
-        probed = [(chunk, probe) for chunk in plan if (probe := self._replies[chunk.sequence.request].probe)]
+        probed = [
+            (chunk, probe)
+            for chunk in plan
+            if (probe := self._replies[chunk.sequence.request].probe_of(chunk.sequence))
+        ]
         hooks = {chunk.sequence: probe.hooks(chunk) for chunk, probe in probed}
         adapters = {
             chunk.sequence: self._adapter_numbers[self._replies[chunk.sequence.request].request.adapter]

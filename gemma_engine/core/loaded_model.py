@@ -73,6 +73,8 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
     checkpoint = fetch_checkpoint(model, partial(plan_memory, options=options))
     if checkpoint.embedder:
         options = _for_embedding(options)
+    if checkpoint.readout:
+        options = replace(options, introspection=False, lens=None)
     draft = open_draft(options.draft_model, checkpoint)
     adapters = open_adapters(options.adapters, checkpoint)
     plan = plan_memory(checkpoint, options, draft=draft, adapters=adapters.values())
@@ -86,7 +88,11 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
             "Memory allows a context of %d tokens, not the model's %d.", layout.context, config.context
         )
     codes = find_codes(tokenizer)
-    trained = read_trained_head(options.decision_head, config, codes) if options.decision_head else None
+    trained = (
+        read_trained_head(folder, config, codes)
+        if (folder := options.decision_head or checkpoint.readout)
+        else None
+    )
     lens_file = open_lens(options.lens, checkpoint) if options.lens else None
     jacobians = Jacobians(lens_file, config.width) if lens_file else None
     updates, (own_updates, *adapter_digests) = pack_adapters([checkpoint, *adapters.values()])
@@ -129,6 +135,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         question_context=trained.max_length if trained else None,
         lens=describe_lens(config, lens_file) if options.introspection else None,
         embedder=checkpoint.embedder,
+        only_decides=bool(checkpoint.readout),
         **_vision_of(checkpoint, stored_tower),
     )
     adapted = {
@@ -161,7 +168,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         )
         lens = LensReader(config, arrays["final_norm"], ops, head, tokenizer, jacobians)
         drafter = _load_draft(draft, checkpoint, runner, ops, sampler, options) if draft else None
-    editor = Editor(packed.arrays["final_norm"][0], head, jacobians)
+        editor = Editor(packed.arrays["final_norm"][0], head, jacobians, ops)
     return LoadedModel(
         card,
         layout,

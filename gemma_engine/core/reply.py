@@ -36,7 +36,9 @@ class Reply:
         self._tokens = array("i", request.prompt + request.generated)
         # An earlier attempt has sent all that it read before its last token.
         self._unsent_from = len(self._tokens) - 1 if request.generated else 0
-        self.probe = Probe(request, self._unsent_from) if request.watch or request.interventions else None
+        self.probe = (
+            Probe(request.watch, self._unsent_from) if request.watch or request.interventions else None
+        )
         self._stop_tokens = request.stop_tokens.union(() if request.ignore_eos else stop_tokens)
         self._bias = _bias(dict(request.logit_bias))
         self._early_bias = _bias(dict(request.logit_bias) | dict.fromkeys(self._stop_tokens, -math.inf))
@@ -48,6 +50,9 @@ class Reply:
     def most_drafts(self) -> int:
         """A grammar's mask is known for the next position only, and a wrong guess's column is dear."""
         return 0 if self.constraint or self.request.watch else self._remaining - 1
+
+    def probe_of(self, id: SequenceId) -> Probe | None:
+        return self.probe
 
     def first_sequences(self) -> list[Sequence]:
         """For the scheduler, one for each of `scheduled`."""
@@ -96,21 +101,37 @@ class Reply:
     def _remaining(self) -> int:
         return len(self.request.prompt) + self.request.max_tokens - len(self._tokens)
 
-    def _sequence(self, id: SequenceId, tokens: Iterable[int], output_from: int) -> Sequence:
-        request, surcharge = self.request, Surcharge()
-        if (
-            self.probe and request.watch and not id.branch
-        ):  # a watched layer goes through the head, as a token does
-            surcharge = Surcharge(self.probe.next_position, len(request.watch.layers))
+    def _sequence(
+        self, id: SequenceId, tokens: Iterable[int], output_from: int, surcharge: Surcharge = Surcharge()
+    ) -> Sequence:
+        request, scope = self.request, self._scope(id)
+        if self.probe and request.watch and not id.branch:
+            # A watched layer goes through the head, as a token does.
+            surcharge = surcharge._replace(start=self.probe.next_position, tokens=len(request.watch.layers))
             output_from = min(output_from, surcharge.start)
-        # An edited sequence's keys and values are not those that its tokens name.
-        scope = None if request.interventions else request.prefix_scope
         given = request.guidance.images if id.branch and request.guidance else request.images
         # How soon an answer comes must not tell which pictures another client has sent.
         images = tuple(replace(each, digest=each.digest + request.cache_scope) for each in given)
         blocks = tuple(range(each.start, each.stop) for each in images if self._two_way)
         return Sequence(
             id, tokens, output_from, request.priority, scope, surcharge, request.flex, blocks, images
+        )
+
+    def _scope(self, id: SequenceId) -> bytes | None:
+        """An edited sequence's keys and values are not those that its tokens name."""
+        return None if self.request.interventions else self.request.prefix_scope
+
+    def _as_one_block(self, output_from: int) -> Sequence:
+        """All of its prompt sees all the rest, so no page of it could serve another."""
+        request, blocks = self.request, (range(len(self.request.prompt)),)
+        return Sequence(
+            self.scheduled[0],
+            request.prompt,
+            output_from,
+            request.priority,
+            None,
+            flex=request.flex,
+            blocks=blocks,
         )
 
     def _draw(self, drafts: tuple[int, ...] = ()) -> Draw:

@@ -12,6 +12,7 @@ class Surcharge(NamedTuple):
 
     start: int = 0
     tokens: int = 0
+    always: int = 0  # and every position as this many more
 
 
 class Sequence(CachedTokens):
@@ -39,12 +40,15 @@ class Sequence(CachedTokens):
 
     def cost(self, end: int) -> int:
         """Of computing it that far, in tokens."""
-        return end - self.computed + max(0, end - self._surcharged_from) * self._surcharge.tokens
+        return (end - self.computed) * (1 + self._surcharge.always) + max(
+            0, end - self._surcharged_from
+        ) * self._surcharge.tokens
 
     def reach(self, budget: int) -> int:
         """How far that budget takes it. It may overspend by one position or block, so that any can run."""
-        plain = self._surcharged_from - self.computed
-        end = self.computed + min(budget, plain + max(1, (budget - plain) // (1 + self._surcharge.tokens)))
+        plain, each = self._surcharged_from - self.computed, 1 + self._surcharge.always
+        dearer = max(1, (budget - plain * each) // (each + self._surcharge.tokens))
+        end = self.computed + min(-(-budget // each), plain + dearer)
         cut = next((block for block in self.blocks if block.start < end < block.stop), None)
         return end if cut is None else cut.start if cut.start > self.computed else cut.stop
 

@@ -170,13 +170,14 @@ class _NumpyOps:
         kv_heads: int,
         normalises_values: bool,
         eps: float,
+        head_dim: int,
     ) -> np.ndarray:
         def turned(heads: np.ndarray, which: int) -> np.ndarray:
             real, imaginary = np.split(_norm(heads, gains[which][layer], eps) if gains else heads, 2, axis=-1)
             pairs = (real + 1j * imaginary) * turns
             return np.concatenate([pairs.real, pairs.imag], axis=-1)
 
-        queries, keys, values = _heads(qkv, kv_heads, 2 * turns.shape[1])
+        queries, keys, values = _heads(qkv, kv_heads, head_dim)
         values = _norm(values, 1, eps) if normalises_values else values
         return np.concatenate([*turned(queries, 0), *turned(keys, 1), *values], axis=1)
 

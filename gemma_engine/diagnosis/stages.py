@@ -85,6 +85,8 @@ def diagnose(
         raise ModelError(f"{source} is an embedding model, and only those that write text can be diagnosed.")
     if checkpoint.loras:
         raise ModelError(f"{source} is an adapter. Diagnose its base, or the two merged.")
+    if checkpoint.config.is_recurrent:
+        raise ModelError(f"{source} has recurrent layers, and only those with attention can be diagnosed.")
     config, architecture = checkpoint.config, checkpoint.architecture
     length = min(config.context, max(MOST_LOGITS, _widest_window(config) + PAST_WINDOW))
     model = load_model(source, replace(OPTIONS, precision=options.precision, max_context=length))

@@ -7,7 +7,14 @@ import numpy as np
 
 from gemma_engine.execution.programs import aligned_zeros
 from gemma_engine.ops import Captures, Edits
-from gemma_engine.types import MAX_INTERVENTIONS, EngineOptions, ModelConfig, SequenceId, StepPlan
+from gemma_engine.types import (
+    MAX_INTERVENTIONS,
+    WORKSPACE_TOKENS,
+    EngineOptions,
+    ModelConfig,
+    SequenceId,
+    StepPlan,
+)
 
 
 class Edit(NamedTuple):
@@ -16,6 +23,7 @@ class Edit(NamedTuple):
     layer: int
     u: np.ndarray | None
     w: np.ndarray
+    position: int = -1  # if it is for one only
 
 
 class Hooks(NamedTuple):
@@ -31,7 +39,8 @@ class HookTables:
 
     def __init__(self, config: ModelConfig, options: EngineOptions) -> None:
         edits = min(options.max_batch, options.step_tokens) * MAX_INTERVENTIONS * len(config.layers)
-        self._edit_places = aligned_zeros((edits, 3), np.int32)
+        edits += WORKSPACE_TOKENS * (options.step_tokens + len(config.layers))
+        self._edit_places = aligned_zeros((edits, 4), np.int32)
         self._edit_vectors = aligned_zeros((edits, 2, config.width), np.float32)
         self._capture_places = aligned_zeros((options.step_tokens + len(config.layers), 2), np.int32)
 
@@ -45,8 +54,8 @@ class HookTables:
             rows = (first_row + position - chunk.outputs.start for position in own.captured_positions)
             captures += [(layer, row) for row in rows for layer in own.captured_layers]
             first_row += len(chunk.outputs)
-        for index, (slot, (layer, u, w)) in enumerate(edits):
-            self._edit_places[index] = layer, slot, u is None
+        for index, (slot, (layer, u, w, position)) in enumerate(edits):
+            self._edit_places[index] = layer, slot, u is None, position
             self._edit_vectors[index] = w if u is None else u, w
         self._capture_places[: len(captures)] = np.reshape(captures, (-1, 2))
         return (

@@ -11,7 +11,7 @@ from jax import Array
 from gemma_engine.cache.layout import CacheLayout, pages_for
 from gemma_engine.execution.hooks import Hooks, HookTables
 from gemma_engine.execution.programs import aligned_zeros, compile_for
-from gemma_engine.kernels.layout import Updates
+from gemma_engine.kernels.layout import STATE_TABLE, Updates
 from gemma_engine.layers import Architecture
 from gemma_engine.layers.decoder import Decoder, decoder_variables
 from gemma_engine.ops import Batch, Ops, SoftTokens
@@ -54,8 +54,8 @@ class ModelRunner:
         self._variables = decoder_variables(architecture, arrays, updates)
         self._has_adapters = bool(updates)
         # A program is given these to keep, so whoever runs one must put back those that it returns.
-        self.pages = tuple(ops.new_pages(group.shape) for group in layout.groups)
-        self._longest_table = pages_for(layout.context)
+        self.pages = tuple(ops.new_pages(group.shape, group.dtype) for group in layout.groups)
+        self._longest_table = max(pages_for(layout.context), STATE_TABLE)
         self._page_tables = self.new_page_tables(options.max_batch)
         small, has_hooks = min(SMALL_STEP, options.step_tokens), options.introspection
         if has_hooks:

@@ -29,7 +29,7 @@ function(add_variant name)
     endif()
   endif()
   add_library(${name} MODULE
-    attention.cc experts.cc head.cc limits.cc linear.cc low_rank.cc product.cc rowwise.cc sampling.cc)
+    attention.cc experts.cc head.cc limits.cc linear.cc low_rank.cc product.cc recurrence.cc rowwise.cc sampling.cc)
   target_compile_definitions(${name} PRIVATE GEMMA_ISA_HEADER="isa/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE common Threads::Threads)

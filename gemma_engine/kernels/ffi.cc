@@ -6,7 +6,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <exception>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
@@ -177,9 +179,10 @@ void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::
                updates_of(weights, stacks, layer, count, parts[0].inputs()));
 }
 
-void gate_op(FloatTable gates, FloatTable ups, Int count, bool gelu, Out<FloatTable> out) {
+void gate_op(FloatTable gates, FloatTable ups, Int count, int32_t kind, Out<FloatTable> out) {
   const int width = size(gates, 1);
-  gate(rows(gates, count, width), rows(ups, count, width), activation(gelu), rows(*out, count, width));
+  gate(rows(gates, count, width), rows(ups, count, width), Activation(index(kind, 3, "activation")),
+       rows(*out, count, width));
 }
 
 void route_op(FloatTable scores, FloatTable scales, Int layer, Int count, float scale, Out<IntTable> chosen,
@@ -208,8 +211,9 @@ void mix_experts_op(FloatTable x, IntTable chosen, FloatTable shares, IntTables 
 }
 
 // Zeros that take no memory until they are written: the system supplies each of its pages at first use.
-void new_pages_op(Out<Pages> pages) {
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(pages->typed_data()), end = begin + pages->size_bytes();
+void new_pages_op(Out<ffi::AnyBuffer> pages) {
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(pages->untyped_data()),
+                  end = begin + pages->size_bytes();
   const uintptr_t page = sysconf(_SC_PAGESIZE), first = (begin + page - 1) / page * page,
                   last = end / page * page;
   const auto at = [](uintptr_t address) { return reinterpret_cast<char*>(address); };
@@ -267,9 +271,11 @@ void rotations_op(Ints positions, Floats frequencies, Int count, Out<FloatTable>
 }
 
 void rotate_op(FloatTable qkv, FloatTable rotations, FloatTable query_gains, FloatTable key_gains, Int layer,
-               Int count, int32_t kv_heads, bool normalises_values, float eps, Out<FloatTable> out) {
-  const Heads heads = split_heads(qkv, kv_heads, size(rotations, 1));
-  require(heads.size % 32 == 0, "the head size is not a multiple of 32");
+               Int count, int32_t kv_heads, int32_t head_size, bool normalises_values, float eps,
+               Out<FloatTable> out) {
+  const Heads heads = split_heads(qkv, kv_heads, head_size);
+  require(size(rotations, 1) % 32 == 0 && size(rotations, 1) <= head_size,
+          "the rotations do not fit the heads");
   require_in_place(qkv, out);
   rotate(rows(qkv, count), heads, rows(rotations, count), gain(query_gains, layer, heads.size),
          gain(key_gains, layer, heads.size), normalises_values, eps);
@@ -318,21 +324,82 @@ void attend_op(FloatTable qkv, Pages pages, IntTable page_tables, Ints sequences
   attend(rows(qkv, count), heads, cache, scale, rows(*out, queries, heads.queries * heads.size));
 }
 
+// Each sequence's rows, which must follow on from its state.
+std::vector<StateRun> state_runs(IntTable tables, Ints sequences, Ints positions, Int count, int slots) {
+  require(size(tables, 1) * sizeof(int32_t) >= sizeof(StateTable), "the state tables are too narrow");
+  const int32_t *sequence_of = per_row(sequences, count), *position_of = per_row(positions, count);
+  std::vector<int> order(value(count));
+  std::iota(order.begin(), order.end(), 0);
+  const auto place = [&](int row) { return std::pair(sequence_of[row], position_of[row]); };
+  std::sort(order.begin(), order.end(), [&](int a, int b) { return place(a) < place(b); });
+  std::vector<StateRun> runs;
+  for (int row : order) {
+    if (runs.empty() || sequence_of[runs.back().rows[0]] != sequence_of[row]) {
+      StateTable table;
+      const int64_t sequence = index(sequence_of[row], size(tables, 0), "sequence");
+      std::memcpy(&table, tables.typed_data() + sequence * size(tables, 1), sizeof table);
+      index(table.own, slots, "slot");
+      for (int64_t slot : {table.source, table.snapshots[0].slot, table.snapshots[1].slot})
+        index(std::max<int64_t>(slot, 0), slots, "slot");
+      const int64_t repeated = int64_t{table.length} - position_of[row];
+      require(position_of[row] >= 0 && (repeated == 0 || repeated == 1), "a state cannot be rewound");
+      runs.push_back({table, position_of[row], {}});
+    }
+    StateRun& run = runs.back();
+    require(position_of[row] - run.first_position == int(run.rows.size()), "a sequence's rows have a gap");
+    run.rows.push_back(row);
+  }
+  return runs;
+}
+
+void recur_op(FloatTable mixed, FloatTable decays, FloatTable writes, FloatTables convolutions,
+              FloatTable rates, FloatTable rate_biases, FloatTable gains, FloatTables slots, IntTable tables,
+              Ints sequences, Ints positions, Int count, Int layer, Int layer_in_cache, int32_t key_heads,
+              int32_t key_size, bool is_tiled, float eps, Out<FloatTable> out, Out<FloatTables> written) {
+  require_in_place(slots, written);
+  const int heads = size(rates, 1), value_size = size(gains, 1), taps = size(convolutions, 2);
+  require(key_heads > 0 && heads > 0 && heads % key_heads == 0 && key_size > 0 && key_size % 16 == 0 &&
+              value_size > 0 && value_size % kStateColumns == 0 && taps > 0 && rate_biases.element_count(),
+          "the heads have the wrong shape");
+  const float* convolution = convolutions.typed_data() + index(value(layer), size(convolutions, 0), "layer") *
+                                                             size(convolutions, 1) * taps;
+  const DeltaNet net{key_heads,
+                     heads,
+                     key_size,
+                     value_size,
+                     taps,
+                     is_tiled,
+                     convolution,
+                     gain(rates, layer, heads),
+                     gain(rate_biases, layer, heads),
+                     gain(gains, layer, value_size),
+                     eps};
+  require(size(convolutions, 1) == net.channels() && size(slots, 2) == net.state_size() &&
+              size(decays, 1) >= heads && size(writes, 1) >= heads,
+          "the weights or the states do not fit the heads");
+  const Rows all{slots.typed_data(), size(slots, 0) * size(slots, 1), size(slots, 2)};
+  const Rows own{all[index(value(layer_in_cache), size(slots, 0), "layer") * size(slots, 1)], size(slots, 1),
+                 all.width};
+  recur(rows(mixed, count, net.channels() + heads * value_size), rows(decays, count), rows(writes, count),
+        net, state_runs(tables, sequences, positions, count, own.count), own,
+        rows(*out, count, heads * value_size));
+}
+
 void edit_op(FloatTable x, Ints sequences, Ints positions, IntTable places, FloatTables vectors, Int edits,
              Int layer, Int count, Out<FloatTable> out) {
   require_in_place(x, out);
-  require(size(places, 1) == 3 && size(vectors, 0) == size(places, 0) && size(vectors, 1) == 2,
+  require(size(places, 1) == 4 && size(vectors, 0) == size(places, 0) && size(vectors, 1) == 2,
           "the edits have the wrong shape");
   const Rows h = rows(x, count, size(vectors, 2));
   const int32_t *sequence_of = per_row(sequences, count), *position_of = per_row(positions, count);
   const auto table = rows(places, edits);
   for (int64_t at = 0; at < table.count; ++at) {
     if (table[at][0] != value(layer)) continue;
-    const int sequence = table[at][1], steers = table[at][2];
+    const int sequence = table[at][1], steers = table[at][2], position = table[at][3];
     const float *u = vectors.typed_data() + 2 * at * h.width, *w = u + h.width;
     for (int row = 0; row < h.count; ++row) {
       if (sequence_of[row] != sequence || (steers && position_of[row] == 0)) continue;
-      edit(h[row], h.width, steers ? nullptr : u, w);
+      if (position < 0 || position == position_of[row]) edit(h[row], h.width, steers ? nullptr : u, w);
     }
   }
 }
@@ -386,7 +453,7 @@ GEMMA_OP(linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
     .Attr<int32_t>("stacks").Ret<FloatTable>()))
 GEMMA_OP(gated_linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
     .Attr<int32_t>("stacks").Attr<bool>("gelu").Ret<FloatTable>()))
-GEMMA_OP(gate, (takes<FloatTable, FloatTable, Int>().Attr<bool>("gelu").Ret<FloatTable>()))
+GEMMA_OP(gate, (takes<FloatTable, FloatTable, Int>().Attr<int32_t>("activation").Ret<FloatTable>()))
 GEMMA_OP(route, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("scale").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(mix_experts, (takes<FloatTable, IntTable, FloatTable, IntTables, IntTables, Int, Int>().RemainingArgs()
     .Attr<int32_t>("first_down_stack").Attr<int32_t>("experts").Attr<bool>("gelu").Ret<FloatTable>()))
@@ -398,11 +465,15 @@ GEMMA_OP(add_bias, (takes<FloatTable, FloatTable, Int, Int>().Attr<bool>("gelu")
 GEMMA_OP(add_residual, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(rotations, (takes<Ints, Floats, Int>().Ret<FloatTable>()))
 GEMMA_OP(rotate, (takes<FloatTable, FloatTable, FloatTable, FloatTable, Int, Int>()
-    .Attr<int32_t>("kv_heads").Attr<bool>("normalises_values").Attr<float>("eps").Ret<FloatTable>()))
+    .Attr<int32_t>("kv_heads").Attr<int32_t>("head_size")
+    .Attr<bool>("normalises_values").Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(soft_cap, (takes<FloatTable, Int>().Attr<float>("cap").Ret<FloatTable>()))
-GEMMA_OP(new_pages, (ffi::Ffi::Bind().Ret<Pages>()))
+GEMMA_OP(new_pages, (ffi::Ffi::Bind().Ret<ffi::AnyBuffer>()))
 GEMMA_OP(attend, (takes<FloatTable, Pages, IntTable, Ints, Ints, Ints, Int, Int, Int>()
     .Attr<int32_t>("window").Attr<float>("scale").Attr<bool>("stores").Ret<FloatTable>().Ret<Pages>()))
+GEMMA_OP(recur, (takes<FloatTable, FloatTable, FloatTable, FloatTables, FloatTable, FloatTable, FloatTable,
+    FloatTables, IntTable, Ints, Ints, Int, Int, Int>().Attr<int32_t>("key_heads").Attr<int32_t>("key_size")
+    .Attr<bool>("is_tiled").Attr<float>("eps").Ret<FloatTable>().Ret<FloatTables>()))
 GEMMA_OP(edit, (takes<FloatTable, Ints, Ints, IntTable, FloatTables, Int, Int, Int>().Ret<FloatTable>()))
 GEMMA_OP(capture, (takes<FloatTable, FloatTable, IntTable, Int, Int, Int>().Ret<FloatTable>()))
 // clang-format on

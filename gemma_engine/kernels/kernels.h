@@ -79,7 +79,7 @@ struct Updates {
 
 // linear.cc
 
-enum class Activation { kSilu, kGelu };
+enum class Activation { kSilu, kGelu, kSigmoid };
 
 void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out);
 // The outputs of each part follow those of the one before.
@@ -129,7 +129,7 @@ void add_residual(Rows x, ConstRows update, const float* gain, float eps);
 // Each row of `out` becomes the cosines, then the sines, of position * frequencies.
 void rotations(const int32_t* positions, const float* frequencies, Rows out);
 // RoPE on the query and key heads, each normalised first unless the gains are null. The value heads may
-// be normalised too, without a gain.
+// be normalised too, without a gain. Only the first `rotations.width` of a head turn.
 void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain, const float* key_gain,
             bool normalises_values, float eps);
 // x = cap * tanh(x / cap), but minus infinity stays.
@@ -154,5 +154,42 @@ struct PagedCache {
 // Stores the keys and values of every row of `qkv`, then attends for the first `out.count` of them. Rows
 // that hold only queries store nothing, and read what another layer has stored.
 void attend(ConstRows qkv, Heads heads, const PagedCache& cache, float scale, Rows out);
+
+// recurrence.cc
+
+constexpr int kStateColumns = 32;  // of a head's state, that are stored together
+
+// One layer of a gated DeltaNet.
+struct DeltaNet {
+  int key_heads, value_heads, key_size, value_size, taps;
+  bool is_tiled;                     // value heads take the key heads in turn, rather than in runs
+  const float* convolution;          // [channel][tap]
+  const float *rates, *rate_biases;  // [value head]; the rates are negative
+  const float* gain;                 // [value size]
+  float eps;
+
+  int channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
+  int state_size() const { return value_heads * key_size * value_size + taps * channels(); }
+};
+
+// Where one sequence's state is. Each number names a slot, or is -1 for none.
+struct StateTable {
+  int32_t source, own;  // it is read from the first, or else starts from zeros, and is left in the second
+  int32_t length;       // the tokens that the source has taken in: a row may repeat the last of them
+  struct {
+    int32_t length, slot;
+  } snapshots[2];
+};
+
+// A sequence's share of a step.
+struct StateRun {
+  StateTable table;
+  int first_position;
+  std::vector<int> rows;  // in the order of their positions
+};
+
+// A row of `mixed` holds the queries, keys, values and gates; `decays` and `writes` a number for each head.
+void recur(ConstRows mixed, ConstRows decays, ConstRows writes, const DeltaNet& net,
+           const std::vector<StateRun>& runs, Rows slots, Rows out);
 
 }  // namespace gemma

@@ -8,6 +8,7 @@ PANEL_ROWS = 16  # rows of a matrix that are stored, and multiplied, together
 BLOCK_COLUMNS = 32  # columns that share a quantisation scale
 SLAB_RANK = PANEL_ROWS
 PAGE_TOKENS = 16  # in a page of the cache
+STATE_TABLE = 7  # numbers in a `StateTable`
 
 # Of what one panel stores together. It is the last axis of a packed stack, and so tells the stack's type.
 BLOCK_BYTES: dict[WeightType, int] = {

@@ -31,12 +31,12 @@ void unpack_row(Format, const uint8_t* stored, int row, float* out) {
   }
 }
 
-// Both activations are x * sigmoid(z): tanh GELU has z = 2 sqrt(2 / pi) (x + 0.044715 x^3).
+// SiLU and GELU are both x * sigmoid(z): tanh GELU has z = 2 sqrt(2 / pi) (x + 0.044715 x^3).
 Vec activate(Vec x, Activation activation) {
   const Vec minus_z = activation == Activation::kGelu
                           ? x * fma(x * x, Vec::all(-0.0713548163f), Vec::all(-1.59576912f))
                           : x * -1.f;
-  return x / (Vec::all(1) + exp(minus_z));
+  return (activation == Activation::kSigmoid ? Vec::all(1) : x) / (Vec::all(1) + exp(minus_z));
 }
 
 }  // namespace

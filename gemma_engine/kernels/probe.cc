@@ -29,6 +29,7 @@ class Probe {
       attention({1, 1, 64}, window);
     }
     rowwise();
+    recurrence();
     sampling();
     return std::move(results_);
   }
@@ -126,6 +127,18 @@ class Probe {
       keep(out);
       first += rows;
     }
+  }
+
+  void recurrence() {
+    Table weights = random_table(1, 3 * 128), rates = random_table(2, 2);
+    for (float& rate : rates.values) rate = -rate * rate;
+    const float* given = weights.values.data();
+    const DeltaNet net{1, 2, 32, 32, 3, false, given, rates.rows()[0], rates.rows()[1], given, 1e-6f};
+    Table mixed = random_table(4, 192), gates = random_table(4, 2), out = random_table(4, 64);
+    Table slots = random_table(2, net.state_size());
+    const StateRun run{{-1, 0, 0, {{2, 1}, {0, -1}}}, 0, {3, 0, 1, 2}};
+    recur(mixed.rows(), gates.rows(), gates.rows(), net, {run}, slots.rows(), out.rows());
+    keep(out);
   }
 
   void rowwise() {

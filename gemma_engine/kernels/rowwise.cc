@@ -75,7 +75,7 @@ void rotations(const int32_t* positions, const float* frequencies, Rows out) {
 
 void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain, const float* key_gain,
             bool normalises_values, float eps) {
-  const int half = heads.size / 2;
+  const int half = rotations.width / 2;
   parallel_for(qkv.count, [&](int row) {
     for (int head = 0; head < heads.queries + heads.kv; ++head) {
       float* x = qkv[row] + head * heads.size;
@@ -86,6 +86,7 @@ void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain,
         (first * cos - second * sin).store(x + i);
         (second * cos + first * sin).store(x + half + i);
       }
+      for (int i = 2 * half; i < heads.size; i += Vec::kSize) normalised.at(i).store(x + i);
     }
     for (int head = 0; normalises_values && head < heads.kv; ++head) {
       float* x = qkv[row] + (heads.queries + heads.kv + head) * heads.size;

@@ -5,8 +5,9 @@ import JAX, so a family can be read, and its memory planned, in a process that h
 """
 
 from gemma_engine.layers.architecture import Architecture
-from gemma_engine.layers.attention import attention, attention_weights
+from gemma_engine.layers.attention import attention, attention_weights, head_norm_weights
 from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.delta_net import delta_net, delta_net_weights
 from gemma_engine.layers.experts import expert_weights, mixture_of_experts
 from gemma_engine.layers.layer_embedding import layer_embedding, layer_embedding_weights
 from gemma_engine.layers.linear import gated_mlp, gated_mlp_weights, linear
@@ -20,9 +21,12 @@ __all__ = [
     "add_residual",
     "attention",
     "attention_weights",
+    "delta_net",
+    "delta_net_weights",
     "expert_weights",
     "gated_mlp",
     "gated_mlp_weights",
+    "head_norm_weights",
     "layer_embedding",
     "layer_embedding_weights",
     "linear",

@@ -23,7 +23,7 @@ class TokenInputs(NamedTuple):
 
 @dataclass
 class LayerContext:
-    """`attention` replaces `cache` and `rows`. The rest stays as it is through the layer."""
+    """`attention` or `delta_net` replaces `cache` and `rows`. The rest stays as it is through the layer."""
 
     config: ModelConfig
     spec: LayerSpec

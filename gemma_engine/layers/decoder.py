@@ -168,5 +168,6 @@ def rotations(config: ModelConfig, ops: Ops, positions: Array, rows: Array) -> t
 
 def rope_frequencies(spec: LayerSpec) -> Array:
     """[H / 2]"""
-    exponents = np.arange(0, spec.head_dim, 2) / spec.head_dim
+    width = spec.rope.width or spec.head_dim
+    exponents = np.arange(0, width, 2) / width
     return jnp.asarray((spec.rope.base**-exponents / spec.rope.divisors).astype(np.float32))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemma_engine.errors import RequestError
-from gemma_engine.types import MAX_INTERVENTIONS, Intervention, Watch
+from gemma_engine.types import MAX_INTERVENTIONS, WORKSPACE_TOKENS, Intervention, Watch, WorkspaceOff
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,12 @@ class LensCard:
         self.check_layers(watch.layers, watch.jacobian, "lens")
         if watch.first_position < 0 or watch.top_k < 0 or not all(watch.pinned):
             raise RequestError("the lens has a negative count, or a pinned word with no token", "lens")
+
+    def check_workspace(self, off: WorkspaceOff) -> None:
+        self.check_layers(off.layers, off.jacobian, "workspace_off")
+        if not (0 <= off.strongest <= WORKSPACE_TOKENS and 0 <= off.spared <= 2 * WORKSPACE_TOKENS):
+            message = f"workspace_off removes up to {WORKSPACE_TOKENS} tokens, and spares up to twice as many"
+            raise RequestError(message, "workspace_off")
 
     def check_interventions(self, interventions: Sequence[Intervention]) -> None:
         param = "interventions"

@@ -19,9 +19,9 @@ from gemma_engine.layers.decoder import (
     layer_parameters,
     rotations,
 )
-from gemma_engine.ops import Batch, Int, PagedCache
+from gemma_engine.ops import Batch, DeltaWeights, Int, PagedCache
 from gemma_engine.ops.reference import ReferenceOps, is_visible, split_heads
-from gemma_engine.types import LayerSpec
+from gemma_engine.types import LayerSpec, Recurrence
 
 FIRST_POSITION = 16  # the earlier ones act as attention sinks, and are unlike the rest
 
@@ -37,6 +37,25 @@ class _UncachedOps(ReferenceOps):
         keys, values = cache.pages if spec.kv == "shared" else own
         attended = jax.nn.dot_product_attention(queries, keys, values, mask=visible, scale=spec.query_scale)
         return attended.reshape(len(qkv), -1), jnp.stack([keys, values]) if len(cache.pages) else cache.pages
+
+    def recur(
+        self,
+        projected: tuple[Array, Array, Array],
+        weights: DeltaWeights,
+        cache: PagedCache,
+        batch: Batch,
+        layer: Int,
+        layer_in_cache: Int,
+        *,
+        spec: Recurrence,
+        eps: float,
+    ) -> tuple[Array, Array]:
+        table = jnp.array([[-1, 0, 0, 0, -1, 0, -1]])  # from zeros, in the one slot, with no snapshots
+        fresh, one = (
+            PagedCache(jnp.zeros((1, 1, spec.state)), table),
+            batch._replace(sequences=0 * batch.positions),
+        )
+        return super().recur(projected, weights, fresh, one, layer, 0, spec=spec, eps=eps)[0], cache.pages
 
 
 class State(NamedTuple):

@@ -1,5 +1,7 @@
 """A Jacobian lens in memory, packed as the kernels read a matrix."""
 
+from functools import cached_property
+
 import numpy as np
 
 from gemma_engine.execution.programs import aligned_zeros
@@ -15,6 +17,14 @@ class Jacobians:
         for panels, matrix in zip(self.stack, file.matrices(), strict=True):
             panels[...] = pack_matrix(matrix, "bf16")
         self.digest = checksum(self.stack.reshape(-1)).hex(), file.layers
+
+    @cached_property
+    def transposed(self) -> np.ndarray:
+        """For pulling many vectors back. It takes memory only once somebody needs that."""
+        stack = aligned_zeros(self.stack.shape, np.uint8)
+        for panels, own in zip(stack, self.stack, strict=True):
+            panels[...] = pack_matrix(np.ascontiguousarray(unpack_bf16(own).T), "bf16")
+        return stack
 
     def pull_back(self, vector: np.ndarray, layer: int) -> np.ndarray:
         """`vector @ J`, a row at a time: BLAS would choose the order of the sums by its CPU and threads."""

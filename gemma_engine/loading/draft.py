@@ -18,6 +18,12 @@ def open_draft(name: str | None, target: Checkpoint) -> Checkpoint | None:
     if not name:
         return None
     draft = open_checkpoint(fetch(str(name)))
+    for each in (target, draft):
+        if each.config.is_recurrent:
+            raise ModelError(
+                f"{each.source} has recurrent layers, which cannot take back a wrong guess. "
+                "Leave out --draft-model."
+            )
     if draft.config.target_width:
         _check_assistant(draft, target)
         return draft

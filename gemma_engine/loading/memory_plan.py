@@ -127,14 +127,15 @@ def _plan(
 
 
 def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
-    """The process itself, a step's activations, and at most a matrix for each layer of a lens."""
+    """The process itself, a step's activations, and for each layer of a lens a matrix and its transpose."""
     specs = config.distinct_specs
     widest = max(each.ffn_width + (each.heads + each.kv_heads) * each.head_dim for each in specs)
     routed = max(
         each.experts.chosen * (2 * config.width + each.experts.width) if each.experts else 0 for each in specs
     )
-    row = 4 * config.width + 2 * widest + routed
-    lens = 2 * len(config.layers) * config.width**2 if options.lens else 0
+    recurrent = max(2 * each.recurrence.channels if each.recurrence else 0 for each in specs)
+    row = 4 * config.width + 2 * widest + routed + recurrent
+    lens = 4 * len(config.layers) * config.width**2 if options.lens else 0
     mapped = MAPPED_PER_ROW if config.layers[0].embedding_width else 0
     return PROCESS_BYTES + (4 * row + mapped) * (options.step_tokens + config.longest_block) + lens
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gemma_engine.layers import LayerContext, Weight, attention, norm_weights
+from gemma_engine.layers import LayerContext, Weight, attention, head_norm_weights
 from gemma_engine.models.common import TensorNames
 from gemma_engine.models.common.qwen_markup import QWEN_MARKUP
 from gemma_engine.models.llama import Llama
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Qwen3(Llama):
     name = "qwen3"
     title = "dense Qwen3"
-    hf_model_types = ("qwen3",)
+    hf_model_types: tuple[str, ...] = ("qwen3",)
     hf_defaults: Mapping[str, Any] = {
         **Llama.hf_defaults,
         "vocab_size": 151_936,
@@ -37,7 +37,7 @@ class Qwen3(Llama):
     markup = QWEN_MARKUP
 
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:
-        return super().layer_weights(width, spec) | norm_weights(spec.head_dim, "query_norm", "key_norm")
+        return super().layer_weights(width, spec) | head_norm_weights(spec)
 
     def attention(self, layer: LayerContext, qkv: Array) -> Array:
         return attention(layer, qkv, norms=("query_norm", "key_norm"))

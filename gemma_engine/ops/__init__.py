@@ -6,15 +6,16 @@ of a `layer`, because XLA would copy a slice. Only the first `rows` of T are rea
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 from gemma_engine.kernels.layout import MixedStack, Updates
-from gemma_engine.types import Activation, LayerSpec
+from gemma_engine.types import Activation, LayerSpec, Recurrence
 
 if TYPE_CHECKING:  # families name these ops, and the router reads families without JAX
     from jax import Array
 
 Int: TypeAlias = "Array | int"
+Gate: TypeAlias = Activation | Literal["sigmoid"]
 Matrices: TypeAlias = "Array | MixedStack"
 
 
@@ -24,7 +25,7 @@ class Edits(NamedTuple):
     One that steers is `h += |h| * w` instead, and spares position 0, which attention uses as a sink.
     """
 
-    places: Array  # [E, 3]: the layer, the sequence, and whether it steers
+    places: Array  # [E, 4]: the layer, the sequence, whether it steers, and its one position or else -1
     vectors: Array  # [E, 2, D]: u and w
     real: Array  # how many of the E are not padding
 
@@ -74,8 +75,19 @@ class LowRank(NamedTuple):
 class PagedCache(NamedTuple):
     """One cache group. Within a page, the order of the numbers is the ops' own."""
 
-    pages: Array  # float16 [layers, pages, KV heads, 2, PAGE_TOKENS, H]
-    page_tables: Array  # [sequences, position // PAGE_TOKENS]
+    pages: Array  # float16 [layers, pages, KV heads, 2, PAGE_TOKENS, H]; or float32 [layers, slots, state]
+    page_tables: (
+        Array  # [sequences, position // PAGE_TOKENS]; or for each sequence a `StateTable` of kernels.h
+    )
+
+
+class DeltaWeights(NamedTuple):
+    """Whole stacks."""
+
+    convolution: Array  # [layers, channels, 1, taps]
+    rates: Array  # [layers, value heads], negative
+    rate_biases: Array
+    gains: Array
 
 
 class Routes(NamedTuple):
@@ -93,7 +105,7 @@ class Ops(Protocol):
     def arithmetic(self, bf16: bool) -> str:
         """Equal names give equal bits, for a model that has bf16 matrices or has none."""
 
-    def new_pages(self, shape: tuple[int, ...]) -> Array:
+    def new_pages(self, shape: tuple[int, ...], dtype: str = "float16") -> Array:
         """Zeros for a cache group."""
 
     def progress(self) -> int:
@@ -117,7 +129,7 @@ class Ops(Protocol):
     ) -> Array:
         """activation(gate) * up, of two parts. In an ordinary stack, their panels alternate."""
 
-    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Activation) -> Array:
+    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Gate) -> Array:
         """activation(gates) * ups"""
 
     def route(
@@ -167,10 +179,12 @@ class Ops(Protocol):
         kv_heads: int,
         normalises_values: bool,
         eps: float,
+        head_dim: int = 0,
     ) -> Array:
         """RoPE on the query and key heads, each normalised first if there are gains for the two.
 
-        The values' norm has no gain. With no `kv_heads`, the rows hold only queries.
+        The values' norm has no gain. With no `kv_heads`, the rows hold only queries. `head_dim` is for
+        heads that are wider than the rotations.
         """
 
     def attend(
@@ -179,6 +193,24 @@ class Ops(Protocol):
         """Cache the keys and values of the whole batch, and attend for `rows`. Also gives the new pages.
 
         The rows of a layer that shares another's keys and values hold only queries.
+        """
+
+    def recur(
+        self,
+        projected: tuple[Array, Array, Array],
+        weights: DeltaWeights,
+        cache: PagedCache,
+        batch: Batch,
+        layer: Int,
+        layer_in_cache: Int,
+        *,
+        spec: Recurrence,
+        eps: float,
+    ) -> tuple[Array, Array]:
+        """A gated DeltaNet over the whole batch, up to its last product. Also gives the new states.
+
+        It is given the queries, keys, values and gates together; then what decides each head's decay, and
+        how strongly it writes.
         """
 
     def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:

@@ -10,8 +10,19 @@ from jax import Array, ShapeDtypeStruct
 
 from gemma_engine import kernels
 from gemma_engine.kernels.layout import PANEL_ROWS, MixedStack, stored_columns, type_of
-from gemma_engine.ops import Batch, Captures, Edits, Int, LowRank, Matrices, PagedCache, Routes
-from gemma_engine.types import Activation, LayerSpec
+from gemma_engine.ops import (
+    Batch,
+    Captures,
+    DeltaWeights,
+    Edits,
+    Gate,
+    Int,
+    LowRank,
+    Matrices,
+    PagedCache,
+    Routes,
+)
+from gemma_engine.types import Activation, LayerSpec, Recurrence
 
 RESCORED_PANELS = 256  # docs/performance.md gives what this loses
 
@@ -56,9 +67,9 @@ class NativeOps:
     def arithmetic(self, bf16: bool) -> str:
         return kernels.arithmetic(self.name, bf16)
 
-    def new_pages(self, shape: tuple[int, ...]) -> Array:
+    def new_pages(self, shape: tuple[int, ...], dtype: str = "float16") -> Array:
         """They take memory only as they are written."""
-        return self._kernel("new_pages", ShapeDtypeStruct(shape, jnp.float16))()
+        return self._kernel("new_pages", ShapeDtypeStruct(shape, dtype))()
 
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
         kernel = self._kernel("embed", _floats(len(tokens), table.shape[2] * stored_columns(type_of(table))))
@@ -88,8 +99,9 @@ class NativeOps:
         arguments = x, places, layer, rows, *stacks, *jax.tree.leaves(low_rank)
         return kernel(*arguments, stacks=np.int32(len(stacks)), gelu=activation == "gelu")
 
-    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Activation) -> Array:
-        return self._kernel("gate", _floats(*gates.shape))(gates, ups, rows, gelu=activation == "gelu")
+    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Gate) -> Array:
+        kind = np.int32(("silu", "gelu", "sigmoid").index(activation))
+        return self._kernel("gate", _floats(*gates.shape))(gates, ups, rows, activation=kind)
 
     def route(
         self, scores: Array, scales: Array, layer: Int, rows: Int, *, chosen: int, scale: float
@@ -153,6 +165,7 @@ class NativeOps:
         kv_heads: int,
         normalises_values: bool,
         eps: float,
+        head_dim: int = 0,
     ) -> Array:
         kernel = self._kernel("rotate", _floats(*qkv.shape), in_place={0: 0})
         both = map(_or_empty, gains or (None, None))
@@ -163,6 +176,7 @@ class NativeOps:
             layer,
             rows,
             kv_heads=np.int32(kv_heads),
+            head_size=np.int32(head_dim or rotations.shape[1]),
             normalises_values=normalises_values,
             eps=np.float32(eps),
         )
@@ -184,6 +198,32 @@ class NativeOps:
             window=np.int32(spec.window),
             scale=np.float32(spec.query_scale),
             stores=spec.kv != "shared",
+        )
+
+    def recur(
+        self,
+        projected: tuple[Array, Array, Array],
+        weights: DeltaWeights,
+        cache: PagedCache,
+        batch: Batch,
+        layer: Int,
+        layer_in_cache: Int,
+        *,
+        spec: Recurrence,
+        eps: float,
+    ) -> tuple[Array, Array]:
+        results = _floats(len(projected[0]), spec.value_heads * spec.value_dim), _floats(*cache.pages.shape)
+        vectors = weights._replace(convolution=weights.convolution.squeeze(2))
+        places = batch.sequences, batch.positions, batch.rows, layer, layer_in_cache
+        return self._kernel("recur", results, in_place={7: 1})(
+            *projected,
+            *vectors,
+            *cache,
+            *places,
+            key_heads=np.int32(spec.key_heads),
+            key_size=np.int32(spec.key_dim),
+            is_tiled=spec.is_tiled,
+            eps=np.float32(eps),
         )
 
     def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:

@@ -8,9 +8,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gemma_engine.kernels.layout import PAGE_TOKENS, MixedStack
-from gemma_engine.ops import Batch, Captures, Edits, Int, LowRank, Matrices, PagedCache, Routes
+from gemma_engine.ops import (
+    Batch,
+    Captures,
+    DeltaWeights,
+    Edits,
+    Gate,
+    Int,
+    LowRank,
+    Matrices,
+    PagedCache,
+    Routes,
+)
+from gemma_engine.ops.delta_net import delta_net
 from gemma_engine.ops.unpacking import unpack
-from gemma_engine.types import Activation, LayerSpec
+from gemma_engine.types import Activation, LayerSpec, Recurrence
 
 _PANELS_AT_ONCE = 1024  # bounds the float32 copy of a large matrix
 _KEYS_AT_ONCE = 128
@@ -58,8 +70,8 @@ class ReferenceOps:
     def arithmetic(self, bf16: bool) -> str:
         return self.name
 
-    def new_pages(self, shape: tuple[int, ...]) -> Array:
-        return jnp.zeros(shape, jnp.float16)
+    def new_pages(self, shape: tuple[int, ...], dtype: str = "float16") -> Array:
+        return jnp.zeros(shape, dtype)
 
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
         return unpack(table[0, tokens // 16])[jnp.arange(len(tokens)), tokens % 16] * scale
@@ -95,8 +107,8 @@ class ReferenceOps:
         gate, up = jnp.split(_add_low_rank(both, x, low_rank, layer) if low_rank else both, 2, axis=1)
         return self.gate(gate, up, rows, activation=activation)
 
-    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Activation) -> Array:
-        return (jax.nn.gelu(gates, approximate=True) if activation == "gelu" else jax.nn.silu(gates)) * ups
+    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Gate) -> Array:
+        return getattr(jax.nn, activation)(gates) * ups  # its GELU is the one with tanh
 
     def route(
         self, scores: Array, scales: Array, layer: Int, rows: Int, *, chosen: int, scale: float
@@ -158,14 +170,18 @@ class ReferenceOps:
         kv_heads: int,
         normalises_values: bool,
         eps: float,
+        head_dim: int = 0,
     ) -> Array:
+        width = rotations.shape[-1]
         cos, sin = jnp.split(rotations[:, None], 2, axis=-1)
 
         def turn(heads: Array, gains: Array | None) -> Array:
-            first, second = jnp.split(_normalise(heads, gains, layer, eps), 2, axis=-1)
-            return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+            first, second, still = jnp.split(
+                _normalise(heads, gains, layer, eps), [width // 2, width], axis=-1
+            )
+            return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, still], axis=-1)
 
-        queries, keys, values = split_heads(qkv, kv_heads, rotations.shape[-1])
+        queries, keys, values = split_heads(qkv, kv_heads, head_dim or width)
         query_gains, key_gains = gains or (None, None)
         values = _unit_rms(values, eps) if normalises_values else values
         turned = turn(queries, query_gains), turn(keys, key_gains), values
@@ -215,11 +231,35 @@ class ReferenceOps:
         )
         return (weighted / total).reshape(len(qkv), -1), pages
 
+    def recur(
+        self,
+        projected: tuple[Array, Array, Array],
+        weights: DeltaWeights,
+        cache: PagedCache,
+        batch: Batch,
+        layer: Int,
+        layer_in_cache: Int,
+        *,
+        spec: Recurrence,
+        eps: float,
+    ) -> tuple[Array, Array]:
+        own = DeltaWeights(*(stack[layer] for stack in weights))
+        outputs, slots = delta_net(
+            projected, own, cache.pages[layer_in_cache], cache.page_tables, batch, spec
+        )
+        gates = jax.nn.silu(projected[0][:, spec.channels :])
+        gated = (_unit_rms(outputs, eps) * own.gains).reshape(gates.shape) * gates
+        return gated, cache.pages.at[layer_in_cache].set(slots)
+
     def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:
         def apply(index: Array, x: Array) -> Array:
-            (edited, sequence, steers), (u, w) = edits.places[index], edits.vectors[index]
+            (edited, sequence, steers, position), (u, w) = edits.places[index], edits.vectors[index]
             amounts = jnp.where(steers, jnp.linalg.norm(x, axis=1) * (batch.positions > 0), x @ u)
-            chosen = (edited == layer) & (batch.sequences == sequence)
+            chosen = (
+                (edited == layer)
+                & (batch.sequences == sequence)
+                & ((position < 0) | (batch.positions == position))
+            )
             return jnp.where(chosen[:, None], x + amounts[:, None] * w, x)
 
         return lax.fori_loop(0, edits.real, apply, x)

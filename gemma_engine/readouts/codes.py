@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from gemma_engine.errors import ModelError, RequestError
+from gemma_engine.loading.formats.decision_model import DECISION_CONFIG, READOUT, TWO_WAY
 from gemma_engine.text import NO_THINKING, Message, Tokenizer
 from gemma_engine.types import ModelConfig
 
@@ -48,12 +49,16 @@ def find_codes(tokenizer: Tokenizer) -> dict[str, int]:
 def read_trained_head(folder: str, config: ModelConfig, codes: dict[str, int]) -> CodeHead:
     path = Path(folder).expanduser()
     try:
-        settings = json.loads((path / "decision_config.json").read_bytes())
-        weights = load_file(path / "readout.safetensors")["weight"]
-        temperature, max_length = float(settings["temperature"]), int(settings["max_length"])
+        settings = json.loads((path / DECISION_CONFIG).read_bytes())
+        weights = load_file(path / READOUT)["weight"]
+        temperature, max_length = (
+            float(settings["temperature"]),
+            settings["max_length"] and int(settings["max_length"]),
+        )
+        mode = TWO_WAY if config.longest_block else "causal"
         faults = {
             f"its format_id is not {TRAINED_FORMAT}": settings["format_id"] != TRAINED_FORMAT,
-            "its attention_mode is not causal": settings["attention_mode"] != "causal",
+            f"its attention_mode is not {mode}": settings["attention_mode"] != mode,
             "its pooling is not of the last token": "last" not in settings["pooling"],
             "its codes or token_ids are not this tokenizer's": (settings["codes"], settings["token_ids"])
             != (list(codes), list(codes.values())),

@@ -84,11 +84,11 @@ def _byte_level(use_regex: bool) -> dict[str, Any]:
     return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": use_regex}
 
 
-def _split_words(number: str) -> list[dict[str, Any]]:
-    """The splitting of Llama 3 and Qwen, which differ only in how many digits make a word."""
+def _split_words(number: str, letters: str = r"\p{L}") -> list[dict[str, Any]]:
+    """The splitting of Llama 3 and Qwen, which differ only in what makes a number or a word."""
     pattern = (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{number}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{number}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     return [split, _byte_level(use_regex=False)]
@@ -96,12 +96,13 @@ def _split_words(number: str) -> list[dict[str, Any]]:
 
 # A GGUF only names its pre-tokenizer, in `tokenizer.ggml.pre`.
 LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
-QWEN_NAMES = ("qwen2", "deepseek-r1-qwen")
+QWEN_NAMES = ("qwen2", "deepseek-r1-qwen", "qwen35")
 PRE_TOKENIZERS = {
     "gpt-2": [_byte_level(use_regex=True)],
     "smollm": [{"type": "Digits", "individual_digits": True}, _byte_level(use_regex=True)],
     **dict.fromkeys(LLAMA3_NAMES, _split_words(r"\p{N}{1,3}")),
     **dict.fromkeys(QWEN_NAMES, _split_words(r"\p{N}")),
+    "qwen35": _split_words(r"\p{N}", r"\p{L}\p{M}"),
 }
 
 

@@ -2,7 +2,16 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Tags(NamedTuple):
+    open: str
+    after_key: str
+    close: str
+
+
+PARAMETER = Tags("<parameter=", ">\n", "\n</parameter>\n")
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,8 @@ class CallSyntax:
     separator: str  # before a call that follows text or another call
     # With a quote, arguments are not JSON: keys are bare and sorted, and strings go unescaped between quotes.
     quote: str | None = None
+    has_tags: bool = False  # nor with these: each is between `PARAMETER`'s tags, and a string has no quotes
+    after_text: str | None = None  # where that is not the separator
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -37,6 +48,15 @@ class CallSyntax:
         return header + arguments + self.after_arguments + self.close
 
     def write_value(self, value: Any, quotes_keys: bool = False) -> str:
+        if self.has_tags:
+            texts = {
+                key: json.dumps(each, ensure_ascii=False) if isinstance(each, dict | list) else each
+                for key, each in value.items()
+            }
+            return "".join(
+                f"{PARAMETER.open}{key}{PARAMETER.after_key}{text}{PARAMETER.close}"
+                for key, text in texts.items()
+            )
         if not (quote := self.quote):
             return json.dumps(value, ensure_ascii=False)
         if isinstance(value, dict):

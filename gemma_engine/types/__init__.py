@@ -2,7 +2,15 @@
 
 from gemma_engine.types.engine import EngineOptions, EngineStats
 from gemma_engine.types.events import Decision, FinishReason, Logprob, TokenEvent
-from gemma_engine.types.lens import MAX_INTERVENTIONS, Cell, Column, Intervention, Watch
+from gemma_engine.types.lens import (
+    MAX_INTERVENTIONS,
+    WORKSPACE_TOKENS,
+    Cell,
+    Column,
+    Intervention,
+    Watch,
+    WorkspaceOff,
+)
 from gemma_engine.types.model import (
     PRECISIONS,
     WHOLE_PROMPT,
@@ -13,6 +21,7 @@ from gemma_engine.types.model import (
     LayerSpec,
     ModelConfig,
     Precision,
+    Recurrence,
     Rope,
     WeightType,
 )
@@ -24,6 +33,7 @@ __all__ = [
     "MAX_INTERVENTIONS",
     "PRECISIONS",
     "WHOLE_PROMPT",
+    "WORKSPACE_TOKENS",
     "Activation",
     "CacheSpec",
     "Cell",
@@ -45,6 +55,7 @@ __all__ = [
     "Penalties",
     "Precision",
     "Question",
+    "Recurrence",
     "Request",
     "Rope",
     "Sampling",
@@ -54,4 +65,5 @@ __all__ = [
     "TowerConfig",
     "Watch",
     "WeightType",
+    "WorkspaceOff",
 ]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 MAX_INTERVENTIONS = 4  # in one request; a step's table of edits is sized by it
+WORKSPACE_TOKENS = 10  # likewise, at one position and layer
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,13 @@ class Intervention:
     layers: tuple[int, ...]
     alpha: float
     jacobian: bool = False  # whether the directions are the Jacobian lens's, or the logit lens's
+
+
+@dataclass(frozen=True)
+class WorkspaceOff:
+    """At each position and each of these layers, removes the span of the lens's strongest tokens."""
+
+    layers: tuple[int, ...]
+    jacobian: bool = False
+    strongest: int = WORKSPACE_TOKENS
+    spared: int = 10  # of the likeliest next tokens there, which are left in

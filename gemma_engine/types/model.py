@@ -22,6 +22,7 @@ class Rope:
 
     base: float
     divisors: tuple[float, ...] = (1.0,)  # one for all pairs, or one each; infinity holds a pair still
+    width: int = 0  # if not 0, only that many of a head's first values turn, as if they were the whole
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,27 @@ class CacheSpec:
     kv_heads: int
     head_dim: int
     window: int
+    state: int = 0  # if not 0, it keeps that many floats for a whole sequence, and nothing for each token
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A gated DeltaNet, which takes the place of attention."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution over queries, keys and values
+    is_tiled: bool = False  # value heads take the key heads in turn, rather than in runs
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state(self) -> int:
+        return self.value_heads * self.key_dim * self.value_dim + self.taps * self.channels
 
 
 @dataclass(frozen=True)
@@ -53,9 +75,12 @@ class LayerSpec:
     experts: Experts | None = None
     embedding_width: int = 0  # of an embedding that each token has for this layer alone
     ahead: int = 0  # how many later keys a query sees too, of those in its own block of the prompt
+    recurrence: Recurrence | None = None
 
     @property
     def cache(self) -> CacheSpec:
+        if self.recurrence:
+            return CacheSpec(0, 0, 0, self.recurrence.state)
         return CacheSpec(self.kv_heads, self.head_dim, self.window)
 
 
@@ -77,6 +102,10 @@ class ModelConfig:
     @cached_property
     def distinct_specs(self) -> tuple[LayerSpec, ...]:
         return tuple(dict.fromkeys(self.layers))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(spec.recurrence for spec in self.distinct_specs)
 
     @property
     def longest_block(self) -> int:

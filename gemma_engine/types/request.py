@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gemma_engine.errors import RequestError
-from gemma_engine.types.lens import Intervention, Watch
+from gemma_engine.types.lens import Intervention, Watch, WorkspaceOff
 from gemma_engine.types.vision import ImageSpan
 
 
@@ -80,6 +80,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()  # besides the model's; `ignore_eos` does not apply to these
     embeds: bool = False  # asks for the prompt's vector, in place of a reply
     images: tuple[ImageSpan, ...] = ()  # in the prompt, in order
+    workspace_off: WorkspaceOff | None = None  # acts before any interventions
 
     @property
     def all_images(self) -> tuple[ImageSpan, ...]:

@@ -25,6 +25,14 @@ def least_work(config: ModelConfig, row: Row, screened_head: bool) -> Work:
         query_width, kv_width = spec.heads * spec.head_dim, 2 * spec.kv_heads * spec.head_dim
         kv_weights = config.width * kv_width * {"own": 2, "tied": 1, "shared": 0}[spec.kv] // 2
         other_weights = config.width * (2 * query_width + 3 * spec.ffn_width + 3 * spec.embedding_width)
+        if net := spec.recurrence:  # its state is read and written at every step
+            weights = config.width * (net.channels + 2 * net.value_heads * net.value_dim + 3 * spec.ffn_width)
+            multiply_adds, layer_weights = (
+                multiply_adds + tokens * (weights + 3 * net.state),
+                layer_weights + weights,
+            )
+            cache_bytes += row.clients * (row.output - 1) * 8 * net.state
+            continue
         if experts := spec.experts:  # a step reads those that any client chose, here at random
             one = 3 * config.width * experts.width
             chosen = experts.count * (1 - (1 - experts.chosen / experts.count) ** row.clients)

@@ -11,6 +11,7 @@ SAMPLING = Sampling(temperature=1.0, top_k=64, top_p=0.95)
 Q8_270M, Q4_270M, Q8_1B = "gemma-3-270m-q8_0.gguf", "gemma-3-270m-q4_0.gguf", "random-1b-q8_0.gguf"
 K_SMOL, Q8_SMOL, BF16_SMOL = (f"smol-1.7b-{type}.gguf" for type in ("q4_k_m", "q8_0", "bf16"))
 Q8_E2B, Q8_EXPERTS = "random-e2b-q8_0.gguf", "random-26b-a4b-q8_0.gguf"
+Q8_HYBRID = "random-qwen3.5-0.8b-q8_0.gguf"
 Q4, Q6_K, Q8, BF16 = 18 / 32, 210 / 256, 34 / 32, 2  # bytes for each weight, its block's scales included
 
 
@@ -29,6 +30,7 @@ MODELS = {
     Q8_1B: Model(*GEMMA, Q8, Q8, Q4),
     Q8_E2B: Model(*GEMMA, Q8, Q8, Q4),
     Q8_EXPERTS: Model(*GEMMA, Q8, Q8, Q4),
+    Q8_HYBRID: Model(151_643, range(1_000, 150_000), Q8, Q8, Q4),
     K_SMOL: Model(*SMOL, 0.603, Q6_K, Q6_K),
     Q8_SMOL: Model(*SMOL, Q8, Q8, Q4),
     BF16_SMOL: Model(*SMOL, BF16, BF16, BF16),
@@ -100,6 +102,10 @@ GROUPS = {
     "table": TABLE,
     "1.7b": SMOL_TABLE,
     "gemma-4": GEMMA4_TABLE,
+    "qwen3.5": (
+        Row("hybrid-decode", Q8_HYBRID, clients=1, own=8, output=48),
+        Row("hybrid-batch", Q8_HYBRID, clients=8, own=64, output=24, target=1.5),
+    ),
     "clients": tuple(Row(f"clients-{n}", Q8_270M, n, own=32, output=32) for n in (1, 2, 4, 8, 16, 32, 64)),
     "lengths": tuple(Row(f"length-{n}", Q8_270M, 1, own=n, output=16) for n in (512, 2048, 8192, 16384)),
 }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from deployments.ray_adapter.local_cluster import ClusterError
 from gemma_engine import __version__
 from gemma_engine.errors import ModelError
-from serve_app.cli import batch, bench, diagnose, execute, lens, plan, serve
+from serve_app.cli import audit, batch, bench, diagnose, execute, lens, plan, serve
 from serve_app.cli.console import INTERRUPTED, UsageError, say, show_engine_progress
 
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, batch, plan, bench, diagnose, lens, execute):
+    for command in (serve, batch, plan, bench, diagnose, lens, audit, execute):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     show_engine_progress()

@@ -22,7 +22,7 @@ from serve_app.cli.console import UsageError, say
 
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Task = Literal["chat/completions", "completions", "embeddings"]  # the route that a model is for
+Task = Literal["chat/completions", "completions", "embeddings", "decisions"]  # the route that a model is for
 
 
 class PreparedModel(NamedTuple):
@@ -71,8 +71,8 @@ def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 
         source = fetch(model.model)
     checkpoint = open_checkpoint(source, check)
     task = _task(checkpoint)
-    if model.decision_head:
-        read_trained_head(model.decision_head, checkpoint.config, find_codes(checkpoint.tokenizer))
+    if head := model.decision_head or checkpoint.readout:
+        read_trained_head(head, checkpoint.config, find_codes(checkpoint.tokenizer))
     if model.lens:
         open_lens(model.lens, checkpoint)
     if draft := open_draft(model.draft_model, checkpoint):
@@ -98,6 +98,8 @@ def _task(checkpoint: Checkpoint) -> Task:
     tokenizer = checkpoint.tokenizer
     if checkpoint.embedder:
         return "embeddings"
+    if checkpoint.readout:
+        return "decisions"
     try:
         tokenizer.encode_chat([Message("user", "Hi")])
     except RequestError:

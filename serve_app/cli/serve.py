@@ -26,6 +26,10 @@ _EXAMPLES: dict[Task, dict[str, Any]] = {
     "chat/completions": {"max_tokens": 32, "messages": [{"role": "user", "content": "Why is the sky blue?"}]},
     "completions": {"max_tokens": 32, "prompt": "The sky is blue because"},
     "embeddings": {"input": "The sky is blue."},
+    "decisions": {
+        "input": "It is raining.",
+        "questions": [{"type": "predicate", "instructions": "Is it wet?"}],
+    },
 }
 
 

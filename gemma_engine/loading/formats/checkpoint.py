@@ -45,6 +45,7 @@ class Checkpoint:
     dense: tuple[Dense, ...] = field(default=(), repr=False)
     open_tower: Callable[[], StoredTower] = field(default=no_tower, repr=False)
     changes_tower: bool = False  # by an adapter
+    readout: str | None = None  # the folder with that of a model that only decides
 
     def merged(self) -> "Checkpoint":
         """With its updates added into its matrices."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.decision_model import is_decision_model, open_decision_model
 from gemma_engine.loading.formats.gguf_adapter import open_gguf_adapter
 from gemma_engine.loading.formats.gguf_file import gguf_models
 from gemma_engine.loading.formats.gguf_model import open_gguf
@@ -79,6 +80,8 @@ def _open_path(path: Path) -> Checkpoint:
     names = sorted(child.name for child in path.iterdir())
     ggufs = gguf_models(names)
     if "config.json" in names and (not ggufs or any(name.endswith(".safetensors") for name in names)):
+        if is_decision_model(path):
+            return open_decision_model(path)
         return open_embedder(path) if is_embedder(path) else open_hf(path)
     if _is_orbax(path):
         from gemma_engine.loading.formats.orbax_model import open_orbax  # Orbax imports JAX

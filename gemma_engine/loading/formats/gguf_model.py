@@ -45,6 +45,10 @@ def open_gguf(path: Path) -> Checkpoint:
     senses = {name: stored.pop(name) for name in list(stored) if name.startswith(_OTHER_SENSES)}
     divisors = stored.pop(_ROPE_DIVISORS, None)
     settings = {key.removeprefix(f"{family.name}."): value for key, value in metadata.items()}
+    if guessing := settings.get("nextn_predict_layers"):  # the last few only guess further ahead
+        settings["block_count"] -= guessing
+        unread = tuple(f"blk.{settings['block_count'] + index}." for index in range(guessing))
+        stored = {name: tensor for name, tensor in stored.items() if not name.startswith(unread)}
     pooling = _POOLINGS.get(settings.get("pooling_type", 0))
     family = FAMILIES[family.gguf_embedder] if pooling and family.gguf_embedder else family
     dense = tuple(Dense(stored.pop(name)) for name in _DENSE if pooling and name in stored)

@@ -41,6 +41,8 @@ _SKIPPED = {
     "audio_tower",
     "embed_audio",
     "position_ids",
+    "visual",
+    "mtp",  # layers that guess further ahead
     "rotary_emb",
     "masked_embedding",  # a drafter's shortcut through its head, for which we have the screen
 }
@@ -65,13 +67,18 @@ def hf_checkpoint(
     config = replace(config, tied_head=config.tied_head and _drop_tied_head(stored, family))
     if embedding := stored.get(family.tensor_names["embedding"].hf):
         config = family.with_added_tokens(config, added, embedding.shape[0])
+    tensors = select_tensors(folder, config, stored, "hf")
+    for role in family.hf_conversions.keys() & tensors.keys():
+        tensors[role] = {
+            layer: each.mapped(family.hf_conversions[role]) for layer, each in tensors[role].items()
+        }
     return Checkpoint(
         source=str(folder),
         config=config,
         sampling=read_sampling(folder, family.sampling),
         stop_tokens=read_stop_tokens(folder, config, added),
         load_tokenizer=lambda: family.tokenizer_from_folder(tokenizer_folder, config),
-        tensors=select_tensors(folder, config, stored, "hf"),
+        tensors=tensors,
         gain_offset=family.gain_offset,
         open_tower=partial(_open_tower, folder, config),
     )

@@ -75,6 +75,9 @@ class Tensor:
                 return False
         return True
 
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
+        return computed_tensor(self.name, self.shape, lambda rows: function(self.read(rows)))
+
     def transposed(self) -> "Tensor":
         """Of a small matrix, which is then held whole."""
         whole = cache(self.read)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from gemma_engine.loading.formats.decision_model import DECISION_CONFIG, READOUT
 from gemma_engine.loading.formats.gguf_file import gguf_models, split_parts
 from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE
 from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS
@@ -21,6 +22,8 @@ SMALL_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "modules.json",
+    DECISION_CONFIG,
+    READOUT,
     SHARD_INDEX,
 )
 PREFERRED_QUANTS = ("Q8_0", "Q4_0", "BF16", "F16", "Q4_K_M")  # those that load exactly come first

@@ -157,7 +157,7 @@ def _fill_stacks(
                     )
             else:
                 vector = np.concatenate([_finite_vector(tensor) for tensor in parts.values()])
-                arrays[name][index] = vector + (gain_offset if weight.is_gain else 0)
+                arrays[name][index] = vector.reshape(weight.shape) + (gain_offset if weight.is_gain else 0)
 
 
 def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -> None:
@@ -175,7 +175,7 @@ def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -
 
 
 def _finite_vector(tensor: Tensor) -> np.ndarray:
-    if not np.isfinite(vector := tensor.read_vector()).all():
+    if not np.isfinite(vector := tensor.read().ravel()).all():
         raise not_finite(tensor)
     return vector
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from gemma_engine import text
 from gemma_engine.layers import LayerContext, Weight
@@ -24,7 +26,8 @@ if TYPE_CHECKING:
 class TensorNames(NamedTuple):
     """What each format calls one tensor, with {} for its layer.
 
-    "a|b" is the first of them that a file has. "a[1]" is the second piece of a matrix that joins several.
+    "a|b" is the first of them that a file has. "a[1]" is the second piece of a matrix that joins several,
+    and "a[1 of each head]" of one that joins two head by head.
     """
 
     hf: str  # less the wrappers, such as "model."
@@ -54,6 +57,7 @@ class Family(ABC):
     tensor_names: Mapping[str, TensorNames]  # by role: see `Weight.parts`
 
     gain_offset = 0.0  # added to the stored weights of norms, except in a GGUF, whose converter has done so
+    hf_conversions: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {}  # by role; and likewise
     gguf_pairs_rope_rows = False  # whether the converter made RoPE's partners neighbours in queries and keys
     sampling = Sampling()  # where the model's files are silent
     stop_tokens: frozenset[int] = (

@@ -7,22 +7,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gemma_engine.layers import (
-    LayerContext,
-    Weight,
-    add_residual,
-    attention,
-    attention_weights,
-    gated_mlp,
-    gated_mlp_weights,
-    linear,
-    norm_weights,
-    rms_norm,
-)
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames, UnsupportedError
 from gemma_engine.models.common.gemma_tokenizer import gemma_format, gemma_tokenizer
+from gemma_engine.models.gemma3 import definition
 from gemma_engine.models.gemma3.vision import PUBLISHED, VISION
 from gemma_engine.text import ChatOptions, Message, Tokenizer
 from gemma_engine.text.byte_vocabulary import ByteVocabulary
@@ -38,9 +27,6 @@ from gemma_engine.text.sentencepiece_vocabulary import (
 from gemma_engine.text.template import JinjaFormat
 from gemma_engine.text.vocabulary import BYTE_PIECE, SPACE, Vocabulary
 from gemma_engine.types import WHOLE_PROMPT, LayerSpec, ModelConfig, Rope, Sampling
-
-if TYPE_CHECKING:
-    from jax import Array
 
 logger = logging.getLogger(__name__)
 
@@ -126,20 +112,8 @@ class Gemma3(Family):
             "27b": _preset("27b", 62, 5376, 21504, 32, 16, 128, long=True),
         }
 
-    def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:
-        return (
-            attention_weights(width, spec)
-            | gated_mlp_weights(width, spec)
-            | norm_weights(width, "attention_norm", "ffn_norm", "post_attention_norm", "post_ffn_norm")
-            | norm_weights(spec.head_dim, "query_norm", "key_norm")
-        )
-
-    def layer(self, layer: LayerContext, x: Array) -> Array:
-        qkv = linear(layer, rms_norm(layer, x, "attention_norm"), "qkv")
-        attended = attention(layer, qkv, norms=("query_norm", "key_norm"))
-        x = add_residual(layer, x, attended, norm="post_attention_norm")
-        update = gated_mlp(layer, rms_norm(layer, x, "ffn_norm"))
-        return add_residual(layer, x, update, norm="post_ffn_norm")
+    layer_weights = staticmethod(definition.layer_weights)
+    layer = staticmethod(definition.run_layer)
 
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:
         if settings.get("use_bidirectional_attention"):

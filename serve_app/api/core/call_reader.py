@@ -1,17 +1,24 @@
 """Splits a reply that follows `reply_grammar`, as it arrives, into text and calls."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from gemma_engine.text import Tokenizer
 from serve_app.api.core.argument_readers import CLOSE, OPEN, QUOTE, BareReader, JsonReader
 from serve_app.api.core.events import CallArguments, CallStart, Text
-from serve_app.api.core.tools import OUR_CALLS
+from serve_app.api.core.tagged_notation import TaggedReader
+from serve_app.api.core.tools import OUR_CALLS, Tool
+
+Reader = BareReader | JsonReader | TaggedReader
 
 
 class CallReader:
     def __init__(
-        self, tokenizer: Tokenizer, call_id: Callable[[int], str], calls_only_at_start: bool
+        self,
+        tokenizer: Tokenizer,
+        call_id: Callable[[int], str],
+        calls_only_at_start: bool,
+        tools: Sequence[Tool] = (),
     ) -> None:
         own, syntax = tokenizer.calls, tokenizer.calls or OUR_CALLS
         self.calls = 0
@@ -20,12 +27,13 @@ class CallReader:
             zip(map(tokenizer.special_id, own.markers if own else ()), (OPEN, CLOSE, QUOTE), strict=False)
         )
         self._open = OPEN if own else syntax.open
-        self._lead = syntax.separator if own else ""  # which the template puts between text and a call
+        self._lead = (syntax.after_text or syntax.separator) if own else ""  # between text and a call
         self._header = re.compile(
-            rf"{self._open}{re.escape(syntax.before_name)}([\w.-]+){re.escape(syntax.after_name)}(?=\{{)"
+            rf"{self._open}{re.escape(syntax.before_name)}([\w.-]+){re.escape(syntax.after_name)}"
+            + ("" if syntax.has_tags else r"(?=\{)")
         )
-        self._new_arguments = BareReader if syntax.quote else JsonReader
-        self._arguments: BareReader | JsonReader | None = None
+        self._syntax, self._schemas = syntax, {tool.name: tool.parameters for tool in tools}
+        self._arguments: Reader | None = None
         self._call_id = call_id
         self._calls_only_at_start = calls_only_at_start
         self._is_answer = False
@@ -44,15 +52,21 @@ class CallReader:
         self._held += text
         while self._held:
             if self._arguments:
-                yield CallArguments(self.calls - 1, self._read_arguments(self._arguments))
+                if arguments := self._read_arguments(self._arguments):
+                    yield CallArguments(self.calls - 1, arguments)
             elif not self.calls and (length := self._text_length(is_last)):
                 yield Text(self._take(length))
             elif header := self._header.search(self._held):
                 self._take(header.end())
-                self.calls, self._arguments = self.calls + 1, self._new_arguments()
+                self.calls, self._arguments = self.calls + 1, self._reader_for(header[1])
                 yield CallStart(self.calls - 1, self._call_id(self.calls - 1), header[1])
             else:
                 return
+
+    def _reader_for(self, name: str) -> Reader:
+        if self._syntax.has_tags:
+            return TaggedReader(self._schemas.get(name, {}))
+        return BareReader() if self._syntax.quote else JsonReader()
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]
@@ -64,11 +78,10 @@ class CallReader:
         self._is_answer |= self._calls_only_at_start and not self._open.startswith(held[: len(self._open)])
         if self._open in held and not self._is_answer:
             return len(held.partition(self._open)[0].removesuffix(self._lead))
-        tail = held.rfind(opening[0])
-        could_open = tail >= 0 and opening.startswith(held[tail:]) and not (is_last or self._is_answer)
-        return tail if could_open else len(held)
+        tails = range(max(0, len(held) - len(opening)), 0 if is_last or self._is_answer else len(held))
+        return next((tail for tail in tails if opening.startswith(held[tail:])), len(held))
 
-    def _read_arguments(self, reader: BareReader | JsonReader) -> str:
+    def _read_arguments(self, reader: Reader) -> str:
         pieces = []
         for character in self._held:
             pieces.append(reader.read(character))

@@ -30,7 +30,9 @@ class Choice:
         self._owes_prompt = request.prompt_logprobs
         # A structured answer may itself spell the tag that opens a call.
         may_call, is_structured = conversation and conversation.toolset, options.output_format is not None
-        self._calls = CallReader(tokenizer, self._call_id, is_structured) if may_call else None
+        self._calls = (
+            CallReader(tokenizer, self._call_id, is_structured, may_call.tools) if may_call else None
+        )
         stand_ins = self._calls.stand_ins if self._calls else {}
         self._transcript = Transcript(
             tokenizer, options.stop, request.prompt if conversation else (), stand_ins, options.min_tokens

@@ -1,6 +1,7 @@
 """From the `lens` and `interventions` of a body to those of the engine's requests."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from gemma_engine import types
 from gemma_engine.core.card import ModelCard
@@ -9,7 +10,7 @@ from gemma_engine.lens.band import layers_to_edit, layers_to_watch
 from gemma_engine.lens.card import LensCard
 from gemma_engine.lens.words import single_token_forms
 from gemma_engine.types import Watch
-from serve_app.api.core.lens_fields import Intervention, Lens, LensType
+from serve_app.api.core.lens_fields import Intervention, Lens, LensType, WorkspaceLevel
 
 MAX_CELLS = 32_768  # in one HTTP request: each takes up to 5 kB until it is sent
 DEFAULT_ALPHA = {"steer": 0.015, "ablate": 1.0, "swap": 1.0}
@@ -28,6 +29,14 @@ def watches_for(card: ModelCard, asked: Lens, prompts: Sequence[Sequence[int]]) 
 
 def interventions_for(card: ModelCard, asked: Sequence[Intervention]) -> tuple[types.Intervention, ...]:
     return tuple(_intervention(card, each, f"interventions[{index}]") for index, each in enumerate(asked))
+
+
+def workspace_off_for(card: ModelCard, level: WorkspaceLevel, asked: Lens | None) -> types.WorkspaceOff:
+    """The first third of the band, two thirds, or all of it."""
+    lens = card.require_lens("workspace_off")
+    jacobian = _is_jacobian(lens, asked.type if asked else None)
+    layers, thirds = layers_to_edit(lens, jacobian), 1 + get_args(WorkspaceLevel).index(level)
+    return types.WorkspaceOff(layers[: -(-len(layers) * thirds // 3)], jacobian)
 
 
 def longest_reply(watches: Sequence[Watch], prompts: Sequence[Sequence[int]], n: int) -> int:

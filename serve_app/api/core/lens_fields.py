@@ -1,4 +1,4 @@
-"""The `lens` and `interventions` of a body. They are our own, so every protocol spells them alike."""
+"""The `lens`, `interventions` and `workspace_off` of a body, which are our own."""
 
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ MAX_PINNED = 16
 
 Word = Annotated[str, Field(min_length=1, max_length=256)]
 Layers = Annotated[list[int], Field(min_length=1, max_length=1024, fail_fast=True)]
+WorkspaceLevel = Literal["light", "medium", "heavy"]
 LensType = Literal["logit", "jacobian"]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gemma_engine.types import Penalties
-from serve_app.api.core.lens_fields import Intervention, Lens
+from serve_app.api.core.lens_fields import Intervention, Lens, WorkspaceLevel
 from serve_app.api.core.output_format import OutputFormat
 
 
@@ -33,3 +33,4 @@ class Options:
     prompt_logprobs: bool = False
     lens: Lens | None = None
     interventions: Sequence[Intervention] = ()
+    workspace_off: WorkspaceLevel | None = None

@@ -6,6 +6,7 @@ from gemma_engine.text import Tokenizer
 from gemma_engine.text.markup import CallSyntax
 from serve_app.api.core.bare_notation import bare_rules
 from serve_app.api.core.output_format import OutputFormat, compiled, json_rule, lark, literal
+from serve_app.api.core.tagged_notation import tagged_rules
 from serve_app.api.core.tools import OUR_CALLS, Tool, Toolset
 
 MAX_CALLS = 16  # in one reply; a small model may otherwise repeat itself to the end of the context
@@ -76,6 +77,8 @@ def _answer_or_calls(
 def _arguments(tokenizer: Tokenizer, syntax: CallSyntax, tool: Tool, name: str) -> dict[str, str]:
     schema = {"properties": {}, **tool.parameters, "type": "object"}
     param = f"tools.{tool.name}.parameters"
+    if syntax.has_tags:
+        return tagged_rules(name, schema, tool.strict, param)
     if syntax.quote:
         return bare_rules(name, schema, _token(tokenizer, syntax.quote), tool.strict, param)
     return {name: json_rule(schema, tool.strict, param)}

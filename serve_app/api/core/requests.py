@@ -13,7 +13,13 @@ from gemma_engine.errors import ContextError, RequestError
 from gemma_engine.images import ChatPrompt
 from gemma_engine.readouts.vectors import encode_truncated
 from gemma_engine.types import Guidance, Penalties, Request, Sampling
-from serve_app.api.core.lens import check_cells, interventions_for, longest_reply, watches_for
+from serve_app.api.core.lens import (
+    check_cells,
+    interventions_for,
+    longest_reply,
+    watches_for,
+    workspace_off_for,
+)
 from serve_app.api.core.options import Options
 from serve_app.api.core.schema import SamplingBody
 
@@ -104,6 +110,7 @@ def make_requests(
         grammar=grammar,
         guidance=None if negative_prompt is None else Guidance(options.guidance_scale, *negative_prompt),
         interventions=interventions_for(card, options.interventions),
+        workspace_off=options.workspace_off and workspace_off_for(card, options.workspace_off, options.lens),
         cache_scope=options.cache_scope,
         logprobs=options.logprobs,
         prompt_logprobs=options.prompt_logprobs,

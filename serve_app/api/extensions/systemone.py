@@ -53,7 +53,8 @@ async def system_one(request: Request) -> Response:
 def _question(param: str, asked: SystemOneQuestion) -> Question:
     match asked.type, asked.criteria:
         case "noul", dict(criteria):
-            options = [described("Yes", criteria.get("true")), described("No", criteria.get("false"))]
+            yes, no = (as_text(criteria.get(key) or "") for key in ("true", "false"))
+            return Question.predicate(param, as_text(asked.instructions), yes, no)
         case "choice", dict(criteria):
             options = [described(name, description) for name, description in criteria.items()]
         case "score", list(levels):

@@ -102,7 +102,7 @@ async def decisions(request: Request) -> Response:
 
 def _question(param: str, asked: OpenAIQuestion) -> Question:
     if asked.type == "predicate":
-        return Question(param, asked.instructions, ["Yes", "No"])
+        return Question.predicate(param, asked.instructions)
     if asked.type == "score":
         options: list[tuple[str | bool, str]] = [(level.label, level.description) for level in asked.levels]
     else:

@@ -34,6 +34,7 @@ def options_of(body: GenerationBody, client: bytes, **own: Any) -> Options:
         guidance_scale=body.guidance_scale,
         lens=body.lens,
         interventions=body.interventions,
+        workspace_off=body.workspace_off,
         **own,
     )
 

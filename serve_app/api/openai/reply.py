@@ -31,7 +31,7 @@ class ChoicesTranslator(ABC):
             "object": self.chunk_object if body.stream else self.object,
             "created": int(time.time()),
             "model": model.name,
-        }
+        } | ({"workspace_off": body.workspace_off} if body.workspace_off else {})
 
     def whole(self, progress: Progress) -> dict[str, Any]:
         choices = [self._choice(index, events) for index, events in progress.events.items()]

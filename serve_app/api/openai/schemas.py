@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from gemma_engine.errors import RequestError
 from gemma_engine.types import MAX_INTERVENTIONS
 from serve_app.api.core.content import Content, MixedContent
-from serve_app.api.core.lens_fields import Intervention, Lens
+from serve_app.api.core.lens_fields import Intervention, Lens, WorkspaceLevel
 from serve_app.api.core.schema import (
     MAX_LOGPROBS,
     MAX_MESSAGES,
@@ -97,6 +97,7 @@ class GenerationBody(SamplingBody):
     guidance_scale: float = Field(1, ge=-100, le=100)
     lens: Lens | None = None
     interventions: list[Intervention] = Field([], max_length=MAX_INTERVENTIONS, fail_fast=True)
+    workspace_off: WorkspaceLevel | None = None
     stream_options: StreamOptions = StreamOptions()
 
     unsupported: ClassVar = {"best_of": (1,)}

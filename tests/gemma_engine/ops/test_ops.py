@@ -312,11 +312,11 @@ def test_edits_touch_only_their_own_layer_and_sequence(native):
     x, vectors = normal(6, 64), normal(5, 2, 64) / 8
     sequences, positions = np.array([[0, 0, 1, 1, 2, 0], [0, 1, 0, 1, 7, 2]], np.int32)
     batch = Batch(positions, positions, sequences, 6, 6)
-    places = np.array([[3, 0, 1], [3, 1, 0], [2, 2, 0], [3, 1, 1], [3, 2, 1]], np.int32)
+    places = np.array([[3, 0, 1, 1], [3, 1, 0, -1], [2, 2, 0, -1], [3, 1, 1, -1], [3, 2, 1, -1]], np.int32)
     arguments = batch, Edits(jnp.asarray(places), jnp.asarray(vectors), 4), 3, 6
     got, expected = (np.asarray(ops.edit(jnp.array(x), *arguments)) for ops in (native, reference))
     assert_allclose(got, expected, atol=1e-5)
-    assert (got != x).any(axis=1).tolist() == [False, True, True, True, False, True]
+    assert (got != x).any(axis=1).tolist() == [False, True, True, True, False, False]
 
 
 def capture(ops, *places):

@@ -1,6 +1,6 @@
-"""Write Gemma 4 with random weights as a Q8_0 GGUF that both servers load: true shapes, for speed alone.
+"""Write models with random weights as Q8_0 GGUF files that both servers load: true shapes, for speed alone.
 
-python -m loadtest.race.random_gemma4 FOLDER --vocabulary LLAMA_CPP/models/ggml-vocab-gemma-4.gguf
+python -m loadtest.race.random_models FOLDER --vocabularies LLAMA_CPP/models
 """
 
 import argparse
@@ -17,30 +17,44 @@ from gguf import GGMLQuantizationType as Quant
 from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.loading.formats.gguf_file import read_gguf
 from gemma_engine.models import FAMILIES, PRESETS, architecture_of
+from gemma_engine.models.common import GgufHeader
 from gemma_engine.types import ModelConfig
-from loadtest.race.rows import Q8_E2B, Q8_EXPERTS
+from loadtest.race.rows import Q8_E2B, Q8_EXPERTS, Q8_HYBRID
 
 BYTE_RMS = 73.9
+QWEN_KEYS = {  # of Qwen3.5-0.8B
+    **{"block_count": 24, "context_length": 262_144, "embedding_length": 1024, "feed_forward_length": 3584},
+    **{"attention.head_count": 8, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-6},
+    **{"attention.key_length": 256, "attention.value_length": 256, "full_attention_interval": 4},
+    **{"rope.freq_base": 1e7, "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]},
+    **{"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16},
+    **{"ssm.time_step_rank": 16, "ssm.inner_size": 2048},
+}
 
 
-def write_random(config: ModelConfig, vocabulary: Path, path: Path) -> None:
+def write_random(config: ModelConfig, keys: dict[str, Any], vocabulary: Path, path: Path) -> None:
     writer = gguf.GGUFWriter(path, config.family)
     tokenizer = {
         key: value for key, value in read_gguf([vocabulary])[0].items() if key.startswith("tokenizer.")
     }
-    for key, value in (
-        {f"{config.family}.{key}": value for key, value in _keys(config).items()} | tokenizer
-    ).items():
+    spare = range(len(tokenizer["tokenizer.ggml.tokens"]), config.vocab_size)
+    tokenizer["tokenizer.ggml.tokens"] = [
+        *tokenizer["tokenizer.ggml.tokens"],
+        *(f"[PAD{id}]" for id in spare),
+    ]
+    tokenizer["tokenizer.ggml.token_type"] = np.append(
+        tokenizer["tokenizer.ggml.token_type"], np.full(len(spare), gguf.TokenType.UNUSED)
+    )
+    for key, value in ({f"{config.family}.{key}": value for key, value in keys.items()} | tokenizer).items():
         value = value.tolist() if isinstance(value, np.ndarray) else value
         is_count = isinstance(value, int) and not isinstance(value, bool)
         writer.add_key_value(
             key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
         )
 
-    divisors = np.minimum(config.layers[-1].rope.divisors, 1e30).astype(np.float32)
-    tensors = {name: (shape, fill) for name, shape, fill in _tensors(config)} | {
-        "rope_freqs.weight": (divisors.shape, divisors)
-    }
+    tensors = {name: (shape, fill) for name, shape, fill in _tensors(config)}
+    if len(divisors := np.minimum(config.layers[-1].rope.divisors, 1e30).astype(np.float32)) > 1:
+        tensors["rope_freqs.weight"] = divisors.shape, divisors
     for name, (shape, _) in tensors.items():
         if _is_float(name, shape):
             writer.add_tensor_info(name, shape, np.dtype(np.float32), 4 * math.prod(shape))
@@ -66,10 +80,10 @@ def write_random(config: ModelConfig, vocabulary: Path, path: Path) -> None:
 
 
 def _is_float(name: str, shape: tuple[int, ...]) -> bool:
-    return len(shape) == 1 or "ffn_gate_inp" in name
+    return len(shape) == 1 or "ffn_gate_inp" in name or "conv1d" in name
 
 
-def _keys(config: ModelConfig) -> dict[str, Any]:
+def _gemma4_keys(config: ModelConfig) -> dict[str, Any]:
     local, full, experts = config.layers[0], config.layers[-1], config.layers[0].experts
     keys = {
         "block_count": len(config.layers),
@@ -103,6 +117,10 @@ def _tensors(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Any]]:
                 shape = config.vocab_size, depth * shape[1]
             elif role == "embedding_in":
                 shape = depth * shape[0], shape[1]
+            elif "each head" in names[role].gguf:
+                shape = 2 * shape[0], shape[1]
+            elif len(shape) == 3:
+                shape = shape[0], shape[2]
             elif experts and role.startswith("experts_") and weight.is_matrix:
                 shape = experts.count, len(weight.parts) * shape[0] // experts.count, shape[1]
             yield from (
@@ -113,17 +131,26 @@ def _tensors(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--vocabulary", type=Path, required=True, metavar="GGUF")
+    parser.add_argument("--vocabularies", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--expert-layers", type=int, default=18, choices=range(6, 31, 6), help="0.8 GiB each")
+    parser.add_argument("--only", default="", metavar="TEXT", help="those with this in their names")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    large = PRESETS["gemma-4-26b-a4b"].config
-    write_random(PRESETS["gemma-4-e2b"].config, arguments.vocabulary, arguments.folder / Q8_E2B)
-    write_random(
-        replace(large, layers=large.layers[: arguments.expert_layers]),
-        arguments.vocabulary,
-        arguments.folder / Q8_EXPERTS,
-    )
+    small, large = PRESETS["gemma-4-e2b"].config, PRESETS["gemma-4-26b-a4b"].config
+    large = replace(large, layers=large.layers[: arguments.expert_layers])
+    hybrid = FAMILIES["qwen35"].config_from_gguf(GgufHeader(QWEN_KEYS, 248_320, has_head=False))
+    for name, config, keys, vocabulary in (
+        (Q8_E2B, small, _gemma4_keys(small), "gemma-4"),
+        (Q8_EXPERTS, large, _gemma4_keys(large), "gemma-4"),
+        (Q8_HYBRID, hybrid, QWEN_KEYS, "qwen35"),
+    ):
+        if arguments.only in name:
+            write_random(
+                config,
+                keys,
+                arguments.vocabularies / f"ggml-vocab-{vocabulary}.gguf",
+                arguments.folder / name,
+            )
 
 
 if __name__ == "__main__":
