@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ByteSize,
     ConfigDict,
@@ -18,11 +19,13 @@ from pydantic import (
 )
 
 from gemma_engine.loading.hubs import ollama_store
+from gemma_engine.loading.hubs.sources import short_name
 from gemma_engine.models import PRESETS
 from gemma_engine.types import EngineOptions, Precision
 
 _DEFAULTS = EngineOptions()
 _Text = Annotated[str, Field(min_length=1)]
+_Model = Annotated[_Text, AfterValidator(short_name)]
 
 
 class _Closed(BaseModel):
@@ -39,7 +42,7 @@ class Autoscaling(_Closed):
 class ModelSettings(_Closed):
     """One served model. The fields from `precision` on are `EngineOptions`, and apply to each replica."""
 
-    model: str = Field(min_length=1)
+    model: _Model
     name: str | None = Field(default=None, min_length=1)
     replicas: PositiveInt = 1  # the fewest, if it scales
     autoscaling: Autoscaling | None = None
@@ -55,7 +58,7 @@ class ModelSettings(_Closed):
     prefix_cache_tokens: PositiveInt = _DEFAULTS.prefix_cache_tokens
     screened_head: bool = _DEFAULTS.screened_head
     speculation: bool = _DEFAULTS.speculation
-    draft_model: str | None = Field(default=None, min_length=1)
+    draft_model: _Model | None = None
     decision_head: str | None = None
     introspection: bool = _DEFAULTS.introspection
     lens: str | None = None

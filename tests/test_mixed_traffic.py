@@ -106,7 +106,7 @@ def random_request(chance, card):
     body |= maybe(0.3, {"lens": lens | {"pinned": ["a"], "top_k": 2}})
     if chance.random() < 0.5:
         body |= maybe(0.4, {"logprobs": 2}) | maybe(0.4, {"echo": True})
-        return "/v1/completions", body | {"prompt": text, "negative_prompt": chance.choice(PREFIXES)}
+        return "/v1/completions", body | {"prompt": text, "negative_prompt": chance.choice(PREFIXES) or "-"}
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
     if card.tower and chance.random() < 0.6:
         messages[1] = user(chance.choice(PICTURES), text[-30:], detail="low")

@@ -27,7 +27,14 @@ class PublishedLens(NamedTuple):
 
 def published_source(model: str) -> str | None:
     """Where the lens of a model is published, if that is a preset, named as such or by its repository."""
-    return next((each.lens for name, each in PRESETS.items() if model.lower() in (name, each.hf_repo)), None)
+    return next(
+        (
+            each.lens
+            for name, each in PRESETS.items()
+            if model.lower() in (name, each.served_name, each.hf_repo)
+        ),
+        None,
+    )
 
 
 def fetch_lens(source: str) -> Path:

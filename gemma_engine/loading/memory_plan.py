@@ -13,12 +13,12 @@ from gemma_engine.loading.draft import draft_layout, draft_precision
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX
 from gemma_engine.loading.formats.tower import StoredTower
-from gemma_engine.loading.packing.layout import packed_bytes, plan_tower_layout
+from gemma_engine.loading.packing.layout import packed_bytes, plan_layout, plan_tower_layout
 from gemma_engine.loading.packing.updates import update_bytes
 from gemma_engine.loading.vision import TextOnly, choose_tower
 from gemma_engine.models import FAMILIES
 from gemma_engine.system.memory import GIB, available_memory
-from gemma_engine.types import EngineOptions, ModelConfig, TowerConfig
+from gemma_engine.types import EngineOptions, ModelConfig, TowerConfig, WeightType
 
 PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and a small tokenizer
 MAPPED_PER_ROW = 1 << 19  # what the system maps, on average, around a row that is read from a file
@@ -32,6 +32,7 @@ class MemoryPlan:
     weight_bytes: int
     cache_bytes: int
     total_bytes: int  # the expected peak of one replica, once its cache is full
+    precision: WeightType
     tower: StoredTower | TextOnly
     tower_bytes: int = 0  # of the weights
 
@@ -123,7 +124,10 @@ def _plan(
     most = room if options.cache_bytes else options.max_batch
     sequences = bisect.bisect(range(1, most + 1), room, key=lambda n: size(context, n))
     layout = layout_for(config, context, options.step_tokens, sequences)
-    return MemoryPlan(layout, weights, layout.size_in_bytes, fixed + layout.size_in_bytes, tower, tower_bytes)
+    precision = plan_layout(checkpoint, options.precision).precision
+    return MemoryPlan(
+        layout, weights, layout.size_in_bytes, fixed + layout.size_in_bytes, precision, tower, tower_bytes
+    )
 
 
 def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:

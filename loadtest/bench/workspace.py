@@ -70,7 +70,7 @@ def main() -> None:
     for task, prompts in TASKS.items():
         cells = []
         for level in levels:
-            off, counts = workspace_off_for(engine.card, level, None), []
+            off, counts = workspace_off_for(engine.card, level, None), list[int]()
             for context in (nullcontext(), patch.object(Editor, "span_removals", at_random)):
                 with context:
                     counts.append(right_answers(engine, task, off, bytes(counts)))

@@ -1,64 +1,30 @@
 """A job: many rows under way at once, written in the order of the input."""
 
 import asyncio
-import hashlib
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from serve_app.batch.errors import JobError, RowError
+from serve_app.batch.errors import RowError
 from serve_app.batch.output import Output, outcome, write
-from serve_app.batch.recipe import CHAT, Recipe, custom_id, digest
-from serve_app.batch.rows import Row, read_rows
+from serve_app.batch.recipe import Recipe, custom_id, digest
+from serve_app.batch.row import Row
 from serve_app.batch.service import Service
+from serve_app.batch.source import Source
 
 LOOKAHEAD = 16  # times the concurrency: how far the job runs ahead of a slow row
 
 Record = dict[str, Any]
 
 
-class Source:
-    """The input, read through once before any work, so that what is wrong with the file is said at once."""
-
-    def __init__(self, path: Path, recipe: Recipe, encoding: str | None = None) -> None:
-        if not path.is_file():
-            raise JobError(f"{path} is not a file: name one, and save a pipe's output to a file first")
-        self._path, self._columns, self._encoding = path, recipe.columns, encoding
-        self._version = self._current_version()
-        self.count = 0
-        content, first_fault, usable = hashlib.sha256(), None, False
-        for _, row in self.rows():
-            self.count += 1
-            content.update(digest([row.cells, bool(row.fault)]).encode())
-            if not usable:
-                try:
-                    recipe.request(row, "", CHAT)
-                    usable = True
-                except RowError as error:
-                    first_fault = first_fault or f" (line {row.line}: {error})"
-        if not usable:
-            raise JobError(f"{path} has no row that can be run{first_fault or ''}")
-        self.digest = content.hexdigest()
-
-    def rows(self) -> Iterator[tuple[int, Row]]:
-        for numbered in enumerate(read_rows(self._path, self._columns, self._encoding), 1):
-            self._check_unchanged()
-            yield numbered
-        self._check_unchanged()
-
-    def _check_unchanged(self) -> None:
-        if self._current_version() != self._version:
-            raise JobError(f"{self._path} changed while the job ran: restore it, or choose another -o")
-
-    def _current_version(self) -> tuple[int, int]:
-        status = self._path.stat()
-        return status.st_size, status.st_mtime_ns
-
-
 def identify(source: Source, recipe: Recipe, model: str) -> dict[str, Any]:
-    """What makes two runs the same job. Text is there only as a digest."""
+    """What makes two runs the same job. Text is there only as a digest, and newer keys only if used."""
+    later = {
+        "image": recipe.images,
+        "choices": recipe.choices,
+        **{name: [each] for name, each in recipe.sampling.items()},
+    }
     return {
         "input": source.digest,
         "model": model,
@@ -66,7 +32,7 @@ def identify(source: Source, recipe: Recipe, model: str) -> dict[str, Any]:
         "system": digest(recipe.system),
         "schema": digest(recipe.schema),
         "max_tokens": recipe.max_tokens,
-    } | ({"image": digest(recipe.images)} if recipe.images else {})
+    } | {name: digest(value) for name, value in later.items() if value}
 
 
 async def run_job(

@@ -9,7 +9,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TextIO
@@ -138,6 +138,14 @@ def claim(path: Path, job: dict[str, Any], may_differ: tuple[str, ...] = ()) -> 
         output = Output(path, job)
         output.recover(is_new)
         yield output
+
+
+def finished_with(path: Path, rows: int) -> str | None:
+    """The model of the job there, if it has that many rows. Then no service need be asked for its name."""
+    with suppress(OSError, ValueError, LookupError, TypeError), (path := path.resolve()).open("rb") as file:
+        if sum(line.endswith(b"\n") for line in file) == rows:
+            return str(json.loads(path.with_name(f"{path.name}.job").read_bytes())["job"]["model"])
+    return None
 
 
 def _has_content(path: Path) -> bool:

@@ -3,15 +3,16 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from serve_app.batch.errors import RowError
 from serve_app.batch.images import image_parts
-from serve_app.batch.rows import ID_COLUMNS, Row, column_name
+from serve_app.batch.row import ID_COLUMNS, Row, as_text, column_name
 
 ROUTES = CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+DECISIONS = "/v1/decisions"
 
 # {name} or {{name}}. Other braces, such as those of an example in JSON, are text.
 _PLACEHOLDER = re.compile(r"\{(\{ *)?(\w[\w .-]*)(?(1)\})\}")
@@ -19,7 +20,7 @@ _PLACEHOLDER = re.compile(r"\{(\{ *)?(\w[\w .-]*)(?(1)\})\}")
 
 def custom_id(row: Row, number: int) -> str:
     given = (row.cells.get(name) for name in ID_COLUMNS)
-    return next((_as_text(value) for value in given if value not in (None, "")), f"row-{number}")
+    return next((as_text(value) for value in given if value not in (None, "")), f"row-{number}")
 
 
 def digest(value: Any) -> str:
@@ -35,6 +36,8 @@ class Recipe:
     raises_limits: bool = False  # `max_tokens` also replaces a request's own, if that is lower
     images: tuple[str, ...] = ()  # the columns that name them
     folder: Path = Path()  # from which they do
+    sampling: dict[str, Any] = field(default_factory=dict)  # by the API's names
+    choices: tuple[str, ...] = ()  # one of which is the answer, with nothing generated
 
     @property
     def columns(self) -> frozenset[str]:
@@ -48,18 +51,28 @@ class Recipe:
         """The route and the body, but for the model. `name` is the row's custom id."""
         if row.fault:
             raise RowError(row.fault)
+        if self.choices:
+            return DECISIONS, self.decision(self._prompt(row))
         if isinstance(row.cells.get("body"), dict) and "body" not in self.columns:
             route, body = _own_request(row)
         elif usual_route == CHAT or self.images:
             route, body = CHAT, {"messages": [{"role": "user", "content": self._content(row)}]}
         else:
             route, body = usual_route, {"input" if usual_route == EMBEDDINGS else "prompt": self._prompt(row)}
-        body.setdefault("seed", int(digest(name)[:12], 16))
-        return route, self.complete(body)
+        return route, {"seed": int(digest(name)[:12], 16)} | self.complete(body)
+
+    def decision(self, text: str) -> dict[str, Any]:
+        """It is asked in both orders, since models favour the first option."""
+        question = {
+            "type": "choice",
+            "instructions": self.system or "Which option fits best?",
+            "choices": [{"value": each} for each in self.choices],
+        }
+        return {"input": text, "questions": [question], "average_orders": True, "service_tier": "flex"}
 
     def complete(self, body: dict[str, Any]) -> dict[str, Any]:
         """Add the job's settings where the body has none of its own."""
-        body = body | {"service_tier": "flex"}
+        body = self.sampling | body | {"service_tier": "flex"}
         messages = body.get("messages")
         if self.system and isinstance(messages, list):
             if not any(isinstance(m, dict) and m.get("role") in ("system", "developer") for m in messages):
@@ -87,8 +100,9 @@ class Recipe:
 
     def _prompt(self, row: Row) -> str:
         if missing := sorted(self._text_columns - row.cells.keys()):
-            raise RowError(f"the row has no {missing[0]!r}: add it, or name other columns in --template")
-        texts = {name: _as_text(row.cells[name]) for name in self._text_columns}
+            found = ", ".join(repr(name[:40]) for name in list(row.cells)[:40]) or "nothing"
+            raise RowError(f"the row has no {missing[0]!r}, but {found}: name those in --template")
+        texts = {name: as_text(row.cells[name]) for name in self._text_columns}
         if not self.images and not any(text.strip() for text in texts.values()):
             raise RowError(f"the row has nothing under {', '.join(sorted(texts))}")
         return _PLACEHOLDER.sub(lambda match: texts[column_name(match[2])], self.template)
@@ -109,7 +123,9 @@ def _own_request(row: Row) -> tuple[str, dict[str, Any]]:
     return route, body
 
 
-def _as_text(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
+    """People save a schema inside the wrappers that OpenAI's APIs want."""
+    for key in ("response_format", "format", "json_schema", "schema"):
+        if isinstance(schema.get(key), dict) and "properties" not in schema:
+            schema = schema[key]
+    return schema

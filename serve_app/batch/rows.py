@@ -1,66 +1,77 @@
-"""The rows of a JSONL, CSV or text file, however it was saved, one at a time."""
+"""The rows of the input, one at a time. JSONL, CSV and text are read here, however they were saved."""
 
 import csv
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from serve_app.batch.errors import JobError
+from serve_app.batch.parquet import parquet_rows
+from serve_app.batch.row import (
+    HEADER_LINES,
+    Cell,
+    Original,
+    Row,
+    as_text,
+    column_name,
+    is_data,
+    names_all,
+    no_header,
+    past_titles,
+    repeated,
+    table_rows,
+)
+from serve_app.batch.workbook import sheet_rows
 from serve_app.text_files import open_text
 
-ID_COLUMNS = ("custom_id", "id")
-
-_HEADER_LINES = 50  # how far down a table's header may be
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
 _MAX_CELL = 32 << 20  # the largest body that the service takes
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_FENCE = re.compile(r"```\w*")  # around data that was pasted from Markdown
 
 
-@dataclass(frozen=True)
-class Row:
-    line: int  # where it starts in the file
-    cells: dict[str, Any] = field(default_factory=dict)  # by `column_name`
-    fault: str | None = None
-
-
-def column_name(spelling: str) -> str:
-    return re.sub(r"[\s_-]+", "_", spelling.strip().casefold())
-
-
-def read_rows(path: Path, columns: frozenset[str], encoding: str | None = None) -> Iterator[Row]:
+def read_rows(
+    path: Path, columns: frozenset[str], encoding: str | None = None, sheet: str | None = None
+) -> Iterator[Row]:
     """The rows that are not blank. `columns` are those that the job reads: a table's header names them."""
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"PK\x03\x04":
+        return sheet_rows(path, columns, sheet)
+    if magic == b"\xd0\xcf\x11\xe0":
+        raise JobError(f"{path} is an old or a password-protected workbook: save it as a plain .xlsx")
+    if sheet:
+        raise JobError(f"{path} is not a workbook: leave out --sheet")
+    if magic == b"PAR1" and path.suffix.lower() not in (".txt", ".csv", ".tsv"):
+        return parquet_rows(path, columns)
+    return _text_rows(path, columns, encoding)
+
+
+def _text_rows(path: Path, columns: frozenset[str], encoding: str | None) -> Iterator[Row]:
     lines = _lines(path, encoding)
-    head = list(islice(lines, _HEADER_LINES))
+    head = list(islice(lines, HEADER_LINES))
     lines = chain(head, lines)
-    first = next((line.strip() for line in head if _is_data(line)), None)
-    if first is None and len(head) < _HEADER_LINES:
+    first = next((line.strip() for line in head if is_data(line)), None)
+    if first is None and len(head) < HEADER_LINES:
         return iter(())
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json") or not _json_row(0, first or "", columns).fault:
         if first and first.startswith("["):
             raise JobError(f"{path} is a JSON array: write one object a line, as `jq -c '.[]'` does")
-        return (_json_row(number, line, columns) for number, line in enumerate(lines, 1) if _is_data(line))
+        return (_json_row(number, line, columns) for number, line in enumerate(lines, 1) if is_data(line))
     is_table = suffix in (".csv", ".tsv") or columns != {"prompt"}
     # Spreadsheets also save tables as .txt, with tabs.
     header = _find_header(path, head, columns, _DELIMITERS if is_table else "\t")
     if header and (is_table or header[1] == "\t"):
-        return _table_rows(path, lines, columns, *header)
+        return table_rows(str(path), _records(path, lines, *header), columns, header[1])
     if is_table:
-        raise JobError(
-            f"{path} has no header with the columns {', '.join(sorted(columns))} in its first "
-            f"{_HEADER_LINES} lines: add one, or name the columns that it has in --template"
-        )
-    return (Row(number, {"prompt": line.strip()}) for number, line in enumerate(lines, 1) if _is_data(line))
-
-
-def _is_data(text: str) -> bool:
-    return bool(text.strip()) and not _FENCE.fullmatch(text.strip())
+        raise no_header(str(path), (_split(line, each) for line in head for each in _DELIMITERS), columns)
+    prompts = ((number, line.strip()) for number, line in enumerate(lines, 1) if is_data(line))
+    return (
+        Row(number, {"prompt": text}, None, Original(["prompt"], [Cell(text)])) for number, text in prompts
+    )
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:
@@ -88,13 +99,10 @@ def _json_row(number: int, line: str, columns: frozenset[str]) -> Row:
     if not isinstance(record, dict):
         return Row(number, fault="not a JSON object")
     names = [column_name(key) for key in record]
-    if twice := _repeated(names, columns):
+    if twice := repeated(names, columns):
         return Row(number, fault=f"two keys are spelt like {twice!r}")
-    return Row(number, dict(zip(names, record.values(), strict=True)))
-
-
-def _repeated(names: list[str], columns: frozenset[str]) -> str | None:
-    return next((name for name in (*sorted(columns), *ID_COLUMNS) if names.count(name) > 1), None)
+    original = Original(list(record), [Cell(as_text(each), each) for each in record.values()])
+    return Row(number, dict(zip(names, record.values(), strict=True)), None, original)
 
 
 def _find_header(
@@ -102,43 +110,31 @@ def _find_header(
 ) -> tuple[int, str] | None:
     """The count of lines above the header, and the delimiter."""
     csv.field_size_limit(_MAX_CELL)
-    found = []
+    found: list[tuple[int, str, list[str]]] = []
     for above, line in enumerate(head):
-        for delimiter in (_NO_DELIMITER, *delimiters):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if columns <= set(map(column_name, cells)):
-                found.append((above, delimiter))
-                break
+        splits = ((each, _split(line, each)) for each in (_NO_DELIMITER, *delimiters))
+        found += islice(((above, each, cells) for each, cells in splits if names_all(cells, columns)), 1)
     if len(found) > 1 and found[0][1] == _NO_DELIMITER != found[1][1]:
         raise JobError(
             f"line {found[0][0] + 1} or line {found[1][0] + 1} could be the header of {path}: "
             "delete the first if it is a title, or else put the second in quotes"
         )
-    return found[0] if found else None
+    return found[past_titles([cells for *_, cells in found])][:2] if found else None
 
 
-def _table_rows(
-    path: Path, lines: Iterator[str], columns: frozenset[str], above: int, delimiter: str
-) -> Iterator[Row]:
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _records(
+    path: Path, lines: Iterator[str], above: int, delimiter: str
+) -> Iterator[tuple[int, list[Cell]]]:
     # Strict, or one stray quote would silently swallow the rows below it.
     table = csv.reader(islice(lines, above, None), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = above + 1
     try:
-        names = [column_name(cell) for cell in next(table)]
-        if twice := _repeated(names, columns):
-            raise JobError(f"line {line} of {path} has two columns called {twice!r}: rename one")
-        width = max(index for index, name in enumerate(names, 1) if name)
-        line = above + table.line_num + 1
-        for cells in table:
-            cells = [cell.strip() for cell in cells]
-            is_header = list(map(column_name, cells)) == names  # joined files repeat it
-            if _is_data("".join(cells)) and not is_header:
-                fault = None
-                if any(cells[width:]) and len(cells) > len(names):
-                    fault = (
-                        f"{len(cells)} cells under {len(names)} columns: quote text with {delimiter!r} in it"
-                    )
-                yield Row(line, dict(zip(names, cells, strict=False)), fault)
+        for texts in table:
+            yield line, list(map(Cell, texts))
             line = above + table.line_num + 1
     except csv.Error:
         raise JobError(

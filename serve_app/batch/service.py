@@ -11,7 +11,7 @@ from typing import Any, Self
 import aiohttp
 
 from serve_app.batch.errors import JobError, RowError
-from serve_app.batch.recipe import CHAT, COMPLETIONS, EMBEDDINGS, Recipe
+from serve_app.batch.recipe import CHAT, COMPLETIONS, DECISIONS, EMBEDDINGS, Recipe
 
 PAUSES_S = (0.25, 0.5, 1, 2, 4, 8, 16)  # between tries, while the service fails
 SILENCE_S = 30  # after which a service is asked whether it lives, and then has as long to say so
@@ -73,10 +73,18 @@ class Service:
     async def find_route(self, model: str, recipe: Recipe) -> str:
         """Ask for one token, which also finds settings that would fail every row."""
         common = {"model": model, "max_tokens": 1}
-        recipe = Recipe(system=recipe.system, schema=recipe.schema)
+        if recipe.choices:
+            if (
+                response := await self.post(DECISIONS, recipe.decision("Hi") | {"model": model})
+            ).status == 400:
+                raise JobError(f"the service refuses --choices: {response.error['message']}")
+            return DECISIONS
+        recipe = Recipe(system=recipe.system, schema=recipe.schema, sampling=recipe.sampling)
         greeting = {"messages": [{"role": "user", "content": "Hi"}]}
         response = await self.post(CHAT, recipe.complete(common | greeting))
         if response.error["code"] == "wrong_task":
+            if DECISIONS in response.error["message"]:
+                raise JobError(f"{model} only chooses among options: give them with --choices")
             if recipe.system or recipe.schema is not None:
                 raise JobError(f"{model} is an embedding model, which has no use for --system or --schema")
             return EMBEDDINGS
@@ -84,7 +92,9 @@ class Service:
         if not chats:
             response = await self.post(COMPLETIONS, recipe.complete(common | {"prompt": "Hi"}))
         if response.status == 400:
-            raise JobError(f"the service refuses --schema or --system: {response.error['message']}")
+            raise JobError(
+                f"the service refuses --schema, --system or a sampling flag: {response.error['message']}"
+            )
         return CHAT if chats else COMPLETIONS
 
     async def post(self, route: str, body: dict[str, Any]) -> Response:

@@ -1,6 +1,8 @@
 """The `gemma-serve` command."""
 
 import argparse
+import re
+import sys
 from collections.abc import Sequence
 
 from deployments.ray_adapter.local_cluster import ClusterError
@@ -8,17 +10,25 @@ from gemma_engine import __version__
 from gemma_engine.errors import ModelError
 from serve_app.cli import audit, batch, bench, diagnose, execute, lens, plan, serve
 from serve_app.cli.console import INTERRUPTED, UsageError, say, show_engine_progress
+from serve_app.cli.other_servers import advice
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="gemma-serve", description="Serve Gemma on CPUs, with OpenAI's API."
+        prog="gemma-serve", description="Serve Gemma on CPUs, with OpenAI's and Anthropic's APIs."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (serve, batch, plan, bench, diagnose, lens, audit, execute):
         command.add_parser(commands)
-    args = parser.parse_args(argv)
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    own = commands.choices.get(name, parser)
+    # First, because argparse would read -hf as a call for help.
+    if name != "exec" and (lines := advice(arguments, re.findall(r"--[\w-]+", own.format_usage()))):
+        own.error("; ".join(lines))
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        own.error(f"unrecognized arguments: {' '.join(unknown)}")
     show_engine_progress()
     try:
         args.run(args)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,47 @@ def run(args: argparse.Namespace) -> None:
                 yaml.safe_dump(serve_config(model, plan, args.nodes), file, sort_keys=False)
         except OSError as error:
             raise UsageError(f"cannot write {args.output}: {error.strerror}") from None
-        say(f"Wrote {args.output}. Start it with: gemma-serve exec serve deploy {args.output}")
+        say(f"Wrote {args.output}.")
+    if args.nodes > 1:
+        print(
+            _cluster_steps(args)
+            if args.output
+            else "\nAdd -o FILE for its config, and the steps that start it."
+        )
+    else:
+        flags = ["--config", str(args.output)] if args.output else _as_flags(_model_entry(model, plan, 1))
+        print(
+            f"\nStart it on that machine, and stop it with Ctrl-C:\n  gemma-serve serve {shlex.join(flags)}"
+        )
+
+
+def _as_flags(entry: dict[str, Any]) -> list[str]:
+    flags = [] if entry.pop("images", True) else ["--no-images"]
+    flags += [
+        part for name, place in entry.pop("adapters", {}).items() for part in ("--adapter", f"{name}={place}")
+    ]
+    return [
+        part for key, value in entry.items() for part in (f"--{key.replace('_', '-')}", str(value))
+    ] + flags
+
+
+def _cluster_steps(args: argparse.Namespace) -> str:
+    run, token = "gemma-serve exec --multi-node", ".cache/gemma-serve/ray-home/.ray"
+    node = f"--num-cpus={args.cores} --object-store-memory={1 << 28}"
+    return f"""
+Install gemma-serve at the same path on every node. In each one's shell, set HEAD to the first node's
+address and NODE to its own.
+1. On the first node:
+  {run} ray start --head --node-ip-address=$HEAD {node}
+2. On each of the others:
+  mkdir -p ~/{token} && scp $HEAD:{token}/auth_token ~/{token}/
+  {run} ray start --address=$HEAD:6379 --node-ip-address=$NODE {node}
+3. On the first node. For clients on other machines, first set http_options.host in the file.
+  {run} serve deploy {shlex.quote(str(args.output))}
+  {run} serve status
+To stop it, run the first of these on the first node, and then the second on every node:
+  {run} serve shutdown --yes
+  {run} ray stop"""
 
 
 def _plan(model: ModelSettings, args: argparse.Namespace) -> NodePlan | ModelError:
@@ -105,6 +146,9 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
     typical = min(TYPICAL_TOKENS, memory.context)
     short, full = (min(model.max_batch, memory.layout.sequences_of(n)) for n in (typical, memory.context))
     rows = {
+        "precision": f"{memory.precision}, as the model is stored"
+        if model.precision == "auto"
+        else memory.precision,
         "replicas per node": f"{plan.replicas}, with {plan.threads} threads each ({replicas} in all)",
         "weights": f"{memory.weight_bytes / GIB:.2f} GiB",
         "images": memory.tower.warning or f"no: {memory.tower.reason}"
@@ -115,11 +159,12 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
         "context": f"{memory.context:,} tokens",
         "sequences per replica": f"{short} of {typical:,} tokens, or {full} of the full context",
     }
-    title = f"{model.served_name} on {args.nodes} x ({args.ram / GIB:.0f} GiB, {args.cores} cores)"
+    name = model.served_name if model.model.lower() in PRESETS else model.model
+    title = f"{name} on {args.nodes} x ({args.ram / GIB:.0f} GiB, {args.cores} cores)"
     return "\n".join([title, *(f"  {name:<24}{value}" for name, value in rows.items())])
 
 
-def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, Any]:
+def _model_entry(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, Any]:
     entry = {
         "model": _portable(model.model),
         "precision": model.precision,
@@ -134,6 +179,11 @@ def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
     entry |= {} if pinned(model, plan.memory).images else {"images": False}
     if model.adapters:
         entry["adapters"] = {name: _portable(place) for name, place in model.adapters.items()}
+    return entry
+
+
+def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, Any]:
+    entry = _model_entry(model, plan, nodes)
     return {
         "proxy_location": "HeadOnly",
         "http_options": {"host": "127.0.0.1", "port": 8000},

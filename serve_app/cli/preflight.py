@@ -58,7 +58,7 @@ def check_keys(settings: Settings) -> bool:
 def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 0) -> PreparedModel:
     """Fetch and check a model, which must leave `taken_bytes` to others."""
     kernels = select_variant() if model.ops == "native" else "reference"
-    say(f"Finding {model.served_name} ...")
+    say(f"Finding {model.model} ...")
     alone = model.model_copy(update={"adapters": {}, "draft_model": None, "mmproj": None})
     check = partial(plan_replica, alone, ram=available_memory() - taken_bytes)
     try:

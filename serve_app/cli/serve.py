@@ -8,6 +8,7 @@ import signal
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -16,10 +17,11 @@ from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.types import PRECISIONS
 from serve_app.api.auth import KEY_VARIABLE
+from serve_app.cli.config_file import read_config
 from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_adapters, add_vision
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
-from serve_app.cli.preflight import Task, check_address, check_keys, prepare_model
+from serve_app.cli.preflight import PreparedModel, Task, check_address, check_keys, prepare_model
 
 _KEY_HEADER = f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
 _EXAMPLES: dict[Task, dict[str, Any]] = {
@@ -51,6 +53,10 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "a size (270m, 1b, 4b, 12b, 27b, gemma-4-e2b, ...), a Hugging Face id, a Kaggle handle, a folder, "
         "a GGUF file, ollama:NAME, or random:SIZE (default: 270m at q8)",
         metavar="M",
+    )
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="run that YAML, from `plan`, on this machine"
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
     add_adapters(parser, "that requests choose as their model; may be repeated")
@@ -119,20 +125,32 @@ def read_settings(args: argparse.Namespace) -> Settings:
     def given(owner: type[BaseModel]) -> dict[str, Any]:
         return {name: value for name, value in vars(args).items() if name in owner.model_fields}
 
-    model = given(ModelSettings)
-    if "model" not in model:
-        model = DEFAULT_MODEL | model
-    models = [model]
+    model = {name: value for name, value in given(ModelSettings).items() if value != {}}
+    if "positional_model" in args:
+        if "model" in model:
+            raise UsageError(f"there are two models, {args.positional_model} and {args.model}: give one")
+        model["model"] = args.model = args.positional_model
+    if "config" in args:
+        if model or "embedding_model" in args:
+            raise UsageError(
+                f"with --config, set {next(iter(model), 'each model')} in {args.config}, under `models`"
+            )
+        fields = read_config(args.config)
+    else:
+        fields = {"models": [model if "model" in model else DEFAULT_MODEL | model], "listen": {}}
     if "embedding_model" in args:
-        models.append(
-            {"model": args.embedding_model} | {key: model[key] for key in ("ops", "threads") if key in model}
-        )
+        shared = {key: model[key] for key in ("ops", "threads") if key in model}
+        fields["models"].append({"model": args.embedding_model} | shared)
     try:
-        return Settings.model_validate(given(Settings) | {"models": models, "listen": given(Address)})
+        return Settings.model_validate(
+            fields | given(Settings) | {"listen": fields["listen"] | given(Address)}
+        )
     except ValidationError as error:
         fault = error.errors()[0]
         if not fault["loc"]:  # two settings disagree
             raise UsageError(str(fault["ctx"]["error"])) from None
+        if "config" in args and str(fault["loc"][-1]) not in args:
+            raise UsageError(f"{args.config}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
         flag = "--" + str(fault["loc"][-1]).replace("_", "-")
         raise UsageError(f"{flag} cannot be {fault['input']!r}: {fault['msg']}") from None
 
@@ -153,11 +171,15 @@ def _serve(args: argparse.Namespace) -> None:
         os.environ[KEY_VARIABLE] = args.api_key  # which Ray's processes inherit, and Ray never writes down
     has_keys = check_keys(settings)
     # The small one first, since the other's cache may take all that is left.
-    others = [prepare_model(each, may_fall_back=False) for each in settings.models[1:]]
-    if any(other.task != "embeddings" for other in others):
+    others: list[PreparedModel] = []
+    for each in settings.models[1:]:
+        others.append(prepare_model(each, False, sum(other.memory_bytes for other in others)))
+    if "embedding_model" in args and any(other.task != "embeddings" for other in others):
         raise UsageError(f"{args.embedding_model} is not an embedding model")
     model, task, _ = prepare_model(
-        settings.models[0], "model" not in args, sum(other.memory_bytes for other in others)
+        settings.models[0],
+        not ("model" in args or "config" in args),
+        sum(other.memory_bytes for other in others),
     )
     say("Starting Ray ...")
     with LocalCluster(

@@ -32,7 +32,18 @@ def pin(model: str) -> str:
     return found.name if is_on_hub and isinstance(found := _locate(model), Remote) else model
 
 
+def short_name(model: str) -> str:
+    """A preset is also known by the name that it is served under, unless a file here has that name."""
+    found = (
+        name
+        for name, each in PRESETS.items()
+        if each.served_name == model.lower() and not Path(model).exists()
+    )
+    return next(found, model)
+
+
 def _locate(model: str) -> Remote | str:
+    model = short_name(model)
     if model.startswith(RANDOM_PREFIX):
         return open_random(model).source
     if model.startswith(ollama_store.SCHEME):
@@ -63,9 +74,9 @@ def _locate(model: str) -> Remote | str:
     )
 
 
-def _locate_preset(short_name: str) -> Remote:
+def _locate_preset(name: str) -> Remote:
     """Its maker's own files where the user's accounts allow, else a conversion that needs none."""
-    preset = PRESETS[short_name]
+    preset = PRESETS[name]
     repo, title = preset.hf_repo, FAMILIES[preset.config.family].title
     original, on_kaggle = hf_hub.HfModel(repo), kaggle_hub.KaggleModel(preset.kaggle_handle, preset.config)
     if remote := original.cached() or on_kaggle.cached():
@@ -89,7 +100,7 @@ def _locate_preset(short_name: str) -> Remote:
         )
         may_heal = any(isinstance(failure, DownloadError) for failure in failures)
         raise (DownloadError if may_heal else ModelError)(
-            f"Cannot get {title} {short_name}. {remedy}, or give the path of a copy. "
+            f"Cannot get {title} {name}. {remedy}, or give the path of a copy. "
             "What was tried:\n  " + "\n  ".join(map(str, failures))
         )
     if failures:

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from gemma_engine.errors import RequestError
@@ -19,6 +20,11 @@ _CONSTRAINTS = {
     "array": ("minItems", "maxItems"),
     "object": ("patternProperties", "minProperties", "maxProperties"),
 }
+_KEYWORDS = {
+    *("type", "enum", "const", "properties", "required", "$ref", "not", "if", "contains", "uniqueItems"),
+    *("propertyNames", "dependentRequired", *_NESTED, *chain(*_CONSTRAINTS.values())),
+}
+_NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions"}
 _VALUE_TYPES = {"pattern": str, "format": str, "patternProperties": dict}
 
 
@@ -31,6 +37,18 @@ def for_llguidance(schema: JsonSchema, strict: bool) -> str:
         "lenient": not strict,
     }
     return json.dumps(schema | {"x-guidance": options})
+
+
+def check_keywords(schema: JsonSchema, param: str) -> None:
+    """JSON Schema ignores unknown keys, so an example, or a schema in a wrapper, would allow any reply."""
+    unknown = [
+        key for key in schema if key not in _KEYWORDS and key not in _NOTES and not key.startswith("x-")
+    ]
+    if unknown and schema.keys().isdisjoint(_KEYWORDS):
+        remedy = 'send what is under "schema"' if "schema" in schema else 'start with "type" and "properties"'
+        raise RequestError(
+            f"{param} has {unknown[0][:100]!r}, and no keyword of JSON Schema: {remedy}", param
+        )
 
 
 def checked(schema: JsonSchema, param: str) -> JsonSchema:

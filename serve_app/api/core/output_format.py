@@ -15,7 +15,14 @@ from llguidance import gbnf_to_lark
 
 from gemma_engine.errors import RequestError
 from gemma_engine.sampling.constraint import LIMITS
-from serve_app.api.core.json_schemas import blamed_field, checked, constraints, for_llguidance, leave_out
+from serve_app.api.core.json_schemas import (
+    blamed_field,
+    check_keywords,
+    checked,
+    constraints,
+    for_llguidance,
+    leave_out,
+)
 from serve_app.api.core.schema import JsonSchema
 
 MAX_GRAMMAR_BYTES = 1 << 19
@@ -31,6 +38,7 @@ class JsonFormat:
     description: str | None = None  # with None, the model is not shown the schema
 
     def rule(self) -> str:
+        check_keywords(self.schema, self.param)
         return json_rule(self.schema, self.strict, self.param)
 
 

@@ -2,16 +2,44 @@
 
 import { $ } from "./dom.js";
 
+/** Its message says what happened and what to do. `status` is 0 if the service gave no answer. */
+export class Failure extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+const GONE = "The service cannot be reached. Check that gemma-serve is running, and then try again.";
+
+function readKey() {
+  const key = $("key").value.replace(/\p{Cf}/gu, "").trim(); // copying often brings invisible characters along
+  if (/[^ -~]/.test(key)) throw new Failure("The API key has a character that no key can have. Paste it again.", 401);
+  return key;
+}
+
+function explain({ message, param }) {
+  const [, word] = message.match(/(["'].*?["']) is not one token/) ?? [];
+  if (word) return `${word} is not one token for this model. Pins and edits need one: try a shorter or commoner word.`;
+  const text = message.replace(`${param}: `, "");
+  return text[0].toUpperCase() + text.slice(1);
+}
+
+function unreachable(error) {
+  throw error instanceof TypeError ? new Failure(GONE) : error;
+}
+
 async function call(route, options = {}) {
-  const key = $("key").value.trim();
+  const key = readKey();
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(route, { ...options, headers });
+  const response = await fetch(route, { ...options, headers }).catch(unreachable);
   if (response.ok) return response;
   if (response.status === 401) {
-    throw new Error(key ? "The API key was refused." : "This service needs an API key. Enter it at the top of the page.");
+    const fault = key ? "The API key was refused. Enter another" : "This service needs an API key. Enter it";
+    throw new Failure(`${fault} at the top of the page.`, 401);
   }
-  const failure = await response.json().catch(() => null);
-  throw new Error(failure?.error?.message ?? `The service answered with HTTP ${response.status}.`);
+  const { error } = await response.json().catch(() => ({}));
+  throw new Failure(error?.message ? explain(error) : `The service answered with HTTP ${response.status}.`, response.status);
 }
 
 export async function get(route) {
@@ -31,19 +59,20 @@ export async function* stream(body, signal) {
   const streamed = { ...body, stream: true, stream_options: { continuous_usage_stats: true } };
   const response = await call(routeOf(body), { method: "POST", body: JSON.stringify(streamed), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const next = () => reader.read().catch(unreachable);
   let unread = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+  for (let part = await next(); !part.done; part = await next()) {
     const events = (unread + part.value).split("\n\n");
     unread = events.pop();
     for (const event of events.filter((each) => each.startsWith("data: "))) {
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw new Failure(explain(chunk.error), 500);
       yield chunk;
     }
   }
-  throw new Error("The connection closed before the reply had ended.");
+  throw new Failure(GONE);
 }
 
 /** The key is left to a variable, so that the command can be shared. */

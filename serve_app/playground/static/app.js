@@ -1,65 +1,43 @@
-// The conversation, its pins and its edits, and what each control does to them.
+// What each control does to the conversations, the pins and the edits.
 
-import { asCurl, check, get } from "./api.js";
+import { Failure, asCurl, check, get } from "./api.js";
+import { Conversation, repliesOf } from "./conversation.js";
 import { showDetails } from "./details.js";
-import { $, element, pinColour, visible } from "./dom.js";
+import { $, element, isPartOfCharacter, pinColour, visible } from "./dom.js";
 import { Heatmap } from "./heatmap.js";
-import { acceptImages, attached, contentOf, setAttached, thumbnail } from "./images.js";
-import { Reply, describeEdit } from "./reply.js";
-import { chosen, fitToEditKind, fitToModel, readEdit, readLens, readSampling } from "./settings.js";
+import { acceptImages, attached, contentOf, partsOf, setAttached } from "./images.js";
+import { chosen, fitToEditKind, fitToModel, readEdit, readEdits, readForms, readLens, readSettings, restoreForms } from "./settings.js";
+import { load, save } from "./storage.js";
+import { Transcript, describeEdit } from "./transcript.js";
 
-let turns = []; // each is { plain, edited, cards }; a chat goes on from the plain replies
-let pins = [];
-let edits = [];
-let band; // known once a model has been described
+const MOST_PINS = 16, MOST_EDITS = 4; // the service's limits
+
+const saved = load();
+const hooks = { readLens: () => readLens(pins), onChange: draw, onFailure: (error) => report(error.message) };
+const conversations = {
+  chat: new Conversation(saved.conversations?.chat ?? [], hooks),
+  completion: new Conversation(saved.conversations?.completion ?? [], hooks),
+};
+let { pins = [], edits = [] } = saved;
+let band = [];
 let seeing = []; // the models that take images
-let queue = Promise.resolve();
-let stopper = new AbortController();
-let queued = 0;
-let setUp = Promise.resolve(); // finding the models, and checking pins and edits
+let setUp = Promise.resolve(); // finding the model, reading images, and checking pins and edits
+
+const current = () => conversations[chosen("mode")];
+const shownReply = () => current().last?.[chosen("side")] ?? current().last?.plain;
 
 const heatmap = new Heatmap($("heatmap"), {
   onPin: pin,
   onSelect: () => showDetails(shownReply().columns, heatmap.selected, pins, pin),
 });
+const transcript = new Transcript($("transcript"), {
+  onRunAgain: (turn, reply) => prepare(() => current().write(turn, reply)),
+  onTakeBack: takeBack,
+});
 
-// Work
-
-/** Runs one thing after another, so that a word can be pinned while a reply is still coming. */
-function enqueue(work) {
-  const { signal } = stopper;
-  countWork(+1);
-  report("");
-  queue = queue
-    .then(() => signal.aborted || work(signal))
-    .catch((error) => signal.aborted || report(error.message))
-    .finally(() => countWork(-1));
-}
-
-/** The same for short calls, which Stop does not cancel and a reply does not hold up. */
+/** Runs short calls one after another. Stop does not cancel them, and no reply holds them up. */
 function prepare(work) {
-  report("");
-  setUp = setUp.then(work).catch((error) => report(error.message));
-}
-
-function countWork(change) {
-  queued += change;
-  const stopHadFocus = document.activeElement === $("stop");
-  $("send").disabled = queued > 0;
-  $("stop").disabled = queued === 0;
-  if (stopHadFocus && !queued) $("prompt").focus();
-  draw();
-}
-
-/** Like Promise.all, but it fails only once nothing is running. */
-async function together(promises) {
-  const failed = (await Promise.allSettled(promises)).find(({ status }) => status === "rejected");
-  if (failed) throw failed.reason;
-}
-
-function stop() {
-  stopper.abort();
-  stopper = new AbortController();
+  setUp = setUp.then(() => (report(""), work())).catch((error) => report(error.message));
 }
 
 function report(problem) {
@@ -68,68 +46,55 @@ function report(problem) {
   if (problem) $("problem").scrollIntoView({ block: "nearest" });
 }
 
+function draw() {
+  const conversation = current(), [call] = conversation.openCalls;
+  const isRunning = Object.values(conversations).some((each) => each.isRunning);
+  if (!isRunning && document.activeElement === $("stop")) $("prompt").focus();
+  $("send").disabled = !conversation.canSend;
+  $("stop").disabled = !isRunning;
+  $("attach").hidden = chosen("mode") !== "chat" || !seeing.includes($("model").value);
+  $("chat-fields").hidden = chosen("mode") !== "chat";
+  $("prompt").placeholder = call ? `Type what ${call.function.name} returned.` : "Enter sends. Shift+Enter starts a new line.";
+  $("lens").hidden = !repliesOf(conversation.last).some(({ columns }) => columns.length);
+  $("sides").hidden = !conversation.last?.edited;
+  transcript.show(conversation.turns);
+  heatmap.show(shownReply() ?? { columns: [] }, band, pins);
+}
+
 // The conversation
 
-const repliesOf = (turn) => [turn?.plain, turn?.edited].filter(Boolean);
-const shownReply = () => turns.at(-1)?.[chosen("side")] ?? turns.at(-1)?.plain;
-
-function nextBody() {
-  const text = $("prompt").value;
-  if (chosen("mode") === "completion") return { ...readSampling(), prompt: text };
-  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  const history = turns.flatMap(({ plain }) => [plain.body.messages.at(-1), { role: "assistant", content: plain.text }]);
-  return { ...readSampling(), messages: [...system, ...history, { role: "user", content: contentOf(text) }] };
-}
-
 async function send() {
-  await setUp;
-  if (queued || !($("prompt").value || attached().length) || !$("sampling").reportValidity()) return;
-  const [body, question, images] = [nextBody(), $("prompt").value, attached()];
-  if (!body.messages) clear();
-  const plain = new Reply(body);
-  const turn = { plain, cards: element("div", { class: "replies" }, plain.card) };
-  const bubble = body.messages ? [element("p", { class: "question" }, ...images.map(thumbnail), question)] : [];
-  const node = element("div", { class: "turn" }, ...bubble, turn.cards);
-  turns.push(turn);
-  renewEdited(turn);
-  $("transcript").append(node);
-  $("transcript").scrollTop = $("transcript").scrollHeight;
-  if (body.messages) $("prompt").value = "";
+  if (!current().canSend || !($("prompt").value || attached().length) || !$("sampling").reportValidity()) return;
+  if (attached().length && $("attach").hidden) throw new Failure("Only a chat with a model that sees takes images. Remove them first.");
+  if (!$("model").value) await listModels();
+  current().send(contentOf($("prompt").value), readSettings(), readEdits(edits));
+  if (chosen("mode") === "chat") $("prompt").value = "";
   setAttached([]);
   heatmap.forgetSelection();
-
-  enqueue(async (signal) => {
-    try {
-      await together(repliesOf(turn).map((reply) => reply.write(readLens(pins), signal, draw)));
-    } catch (error) {
-      if (!plain.tokens && turns.includes(turn)) {
-        turns.pop();
-        node.remove();
-        $("prompt").value ||= question;
-        setAttached([...images, ...attached()]);
-      }
-      throw error;
-    }
-  });
+  transcript.follow();
 }
 
-function renewEdited(turn) {
-  turn.edited?.card.remove();
-  turn.edited = edits.length ? new Reply({ ...turn.plain.body, interventions: edits }) : undefined;
-  if (turn.edited) turn.cards.append(turn.edited.card);
+function takeBack(turn) {
+  const { text, images } = partsOf(turn.prompt ?? turn.message.content);
+  $("prompt").value = [...new Set([text, $("prompt").value])].filter(Boolean).join("\n");
+  setAttached([...images, ...attached()]);
+  current().remove([turn]);
+  $("prompt").focus();
+}
+
+function stop() {
+  for (const each of Object.values(conversations)) each.stop();
 }
 
 function clear() {
-  stop();
-  turns = [];
-  $("transcript").replaceChildren();
-  draw();
+  if (current().last && confirm("Erase this conversation?")) current().remove(current().turns);
 }
 
 async function copyAsCurl() {
-  const last = turns.at(-1)?.plain.body;
-  const body = last && ["", last.prompt].includes($("prompt").value) ? last : nextBody();
-  $("curl-text").value = asCurl({ ...body, lens: readLens(pins), ...(edits.length && { interventions: edits }) });
+  const { last } = current();
+  const isSent = last && ["", last.prompt].includes($("prompt").value) && !attached().length;
+  const turn = isSent ? last : current().nextTurn(contentOf($("prompt").value), readSettings());
+  $("curl-text").value = asCurl(current().bodyOf(turn, readEdits(edits)));
   // Browsers keep the clipboard from pages that come over plain HTTP from another machine.
   const copied = await navigator.clipboard?.writeText($("curl-text").value).then(() => true, () => false);
   $("curl-title").textContent = copied ? "Copied to the clipboard" : "Copy this command";
@@ -139,26 +104,26 @@ async function copyAsCurl() {
 
 // Pins and edits
 
-function reread() {
-  enqueue((signal) => together(repliesOf(turns.at(-1)).map((reply) => reply.reread(readLens(pins), signal, draw))));
-}
-
 function pin(token) {
-  if (token.startsWith("bytes:")) return; // part of a character has no spelling to pin
   const word = token.trim() || token;
   prepare(async () => {
+    if (isPartOfCharacter(token)) throw new Failure("That token is only part of a character, so it cannot be pinned.");
     if (!pins.includes(word)) {
+      if (pins.length === MOST_PINS) throw new Failure(`There can be ${MOST_PINS} pins. Click one to remove it first.`);
       await check({ lens: { type: "logit", layers: [0], pinned: [...pins, word] } });
       setPins([...pins, word]);
     }
-    const isRanked = ({ columns }) => columns.every(({ layers }) => Object.hasOwn(layers[0].pinned, word));
-    if (!repliesOf(turns.at(-1)).every(isRanked)) reread();
+    if ($("pin-word").value === token) $("pin-form").reset();
+    const isRanked = ({ columns }) => columns.length && columns.every(({ layers }) => Object.hasOwn(layers[0].pinned, word));
+    if (!repliesOf(current().last).every(isRanked)) current().reread();
   });
 }
 
 function addEdit(edit) {
   prepare(async () => {
-    await check({ interventions: [...edits, edit] });
+    if (edits.some((other) => JSON.stringify(other) === JSON.stringify(edit))) return; // as from a double click
+    if (edits.length === MOST_EDITS) throw new Failure(`There can be ${MOST_EDITS} edits. Click one to remove it first.`);
+    await check(readEdits([...edits, edit]));
     setEdits([...edits, edit]);
   });
 }
@@ -172,91 +137,91 @@ function setPins(words) {
 
 function setEdits(changed) {
   edits = changed;
-  showChips($("edits"), edits, describeEdit, setEdits, $("edit-form").elements.alpha);
-  const turn = turns.at(-1);
-  if (!turn) return;
-  renewEdited(turn);
-  const { edited } = turn;
-  enqueue((signal) => turn.edited === edited && edited?.write(readLens(pins), signal, draw));
+  showEdits();
+  current().setEdits(readEdits(edits));
+  if (current().last?.edited) transcript.follow();
 }
+
+const showEdits = () => showChips($("edits"), edits, describeEdit, setEdits, $("edit-form").elements.alpha);
 
 /** Each chip is a button that removes its item, and hands the focus on. */
 function showChips(parent, items, label, onChange, heir) {
   const chips = items.map((item) => {
     const click = () => {
       onChange(items.filter((other) => other !== item));
-      heir.focus();
+      heir.focus({ preventScroll: true });
     };
     return element("button", { type: "button", class: "chip", "aria-label": `Remove ${label(item)}`, click }, label(item));
   });
   parent.replaceChildren(...chips);
 }
 
-function draw() {
-  const reply = shownReply() ?? { columns: [] };
-  const { scrollTop, scrollHeight, clientHeight } = $("transcript");
-  if (queued && scrollHeight - scrollTop - clientHeight < 80) $("transcript").scrollTop = scrollHeight;
-  $("lens").hidden = !reply.columns.length && !turns.at(-1)?.plain.columns.length;
-  $("sides").hidden = !turns.at(-1)?.edited;
-  heatmap.show(reply, band ?? [], pins);
-}
-
 // Models
 
 async function listModels() {
-  const data = (await get("v1/models")).data.filter((model) => !model.dimensions); // which only embed
-  seeing = data.filter((model) => model.input_modalities?.includes("image")).map(({ id }) => id);
-  if (band) return; // only the key has changed
-  $("model").replaceChildren(...data.map(({ id }) => new Option(id)));
+  const wanted = $("model").value || saved.model;
+  const models = (await whenReady("v1/models")).data.filter((model) => !model.dimensions); // which only embed
+  $("model").replaceChildren(...models.map(({ id, parent }) => new Option(parent ? `${id} (adapter)` : id, id, false, id === wanted)));
   await describeModel();
 }
 
-function offerImages() {
-  $("attach").hidden = chosen("mode") !== "chat" || !seeing.includes($("model").value);
-  if ($("attach").hidden) setAttached([]);
-}
-
 async function describeModel() {
-  offerImages();
-  const facts = await get(`v1/lens?${new URLSearchParams({ model: $("model").value })}`);
+  const facts = await whenReady(`v1/lens?${new URLSearchParams({ model: $("model").value })}`);
+  seeing = (await get("v1/models")).data.filter((model) => model.input_modalities?.includes("image")).map(({ id }) => id);
   band = facts.band ?? [];
   fitToModel(facts);
+  draw();
+}
+
+async function whenReady(route) {
+  for (;;) {
+    try {
+      return await get(route).finally(() => ($("waiting").hidden = true));
+    } catch (error) {
+      if (![0, 502, 503].includes(error.status)) throw error;
+      $("waiting").textContent = error.status ? "The model is loading. This page goes on by itself." : "Waiting for gemma-serve to start.";
+      $("waiting").hidden = false;
+      await new Promise((resume) => setTimeout(resume, 1000));
+    }
+  }
 }
 
 // Controls
 
 const on = (target, event, action) => target.addEventListener(event, action);
 const onSubmit = (id, action) => on($(id), "submit", (event) => (event.preventDefault(), action()));
+const keep = () => save({ conversations, pins, edits, forms: readForms(), images: attached(), model: $("model").value });
 
-onSubmit("composer", send);
-onSubmit("pin-form", () => (pin($("pin-word").value), $("pin-form").reset()));
+onSubmit("composer", () => prepare(send));
+onSubmit("pin-form", () => pin($("pin-word").value));
 onSubmit("edit-form", () => addEdit(readEdit()));
 onSubmit("lens-settings", () => {});
 on($("stop"), "click", stop);
 on($("clear"), "click", clear);
-on($("copy"), "click", copyAsCurl);
+on($("copy"), "click", () => copyAsCurl().catch((error) => report(error.message)));
 on($("key"), "change", () => prepare(listModels));
+on($("model"), "change", () => prepare(describeModel));
 on($("sides"), "change", draw);
-on($("lens-settings"), "change", reread);
+on($("modes"), "change", draw);
+on($("lens-settings"), "change", () => current().reread());
+on($("workspace"), "change", () => setEdits(edits));
 on($("edit-form"), "change", ({ target }) => target.name === "kind" && fitToEditKind());
-on($("model"), "change", () => {
-  clear();
-  setPins([]);
-  setEdits([]);
-  prepare(describeModel);
-});
-on(document.querySelector("header .switch"), "change", () => {
-  clear();
-  $("system-field").hidden = chosen("mode") !== "chat";
-  offerImages();
-});
 on($("prompt"), "keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   $("composer").requestSubmit();
 });
 on(document, "keydown", ({ key }) => key === "Escape" && !$("curl").open && stop());
+on(document, "visibilitychange", keep);
+on(window, "beforeunload", (event) => keep() || event.preventDefault()); // which makes the browser ask
 
+restoreForms(saved.forms ?? {});
+setAttached(saved.images ?? []);
 acceptImages(prepare);
 fitToEditKind();
-prepare(listModels);
+showEdits();
+setPins(pins);
+prepare(async () => {
+  await listModels();
+  if (current().last?.settings.model === $("model").value) current().reread(); // its columns were not kept
+});

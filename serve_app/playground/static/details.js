@@ -7,6 +7,8 @@ const WIDTH = 300, HEIGHT = 140, LEFT = 34, RIGHT = 10, TOP = 10, BOTTOM = 18;
 const RANKS = ["1st", "10", "100", "1k", "10k", "100k", "1M"];
 const MOST_LABELS = 6;
 
+let shownTop;
+
 export function showDetails(columns, { x, y }, pins, onPin) {
   const column = columns[x];
   const { layer, top } = column.layers[y];
@@ -18,6 +20,8 @@ export function showDetails(columns, { x, y }, pins, onPin) {
 }
 
 function showTop(top, onPin) {
+  if (top === shownTop) return; // a button that is replaced between press and release loses its click
+  shownTop = top;
   const focused = [...$("top").querySelectorAll("button")].indexOf(document.activeElement);
   const buttons = top.map(({ token, probability }) =>
     element(

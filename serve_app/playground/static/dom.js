@@ -20,8 +20,20 @@ function fill(node, attributes, children) {
   return node;
 }
 
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+export function setChildren(node, children) {
+  for (const old of [...node.children]) if (!children.includes(old)) old.remove();
+  children.forEach((child, index) => node.children[index] === child || node.insertBefore(child, node.children[index]));
+}
+
+export const isPartOfCharacter = (token) => token.startsWith("bytes:");
+
 /** A token, with the white space that would be invisible made visible. */
 export function visible(token) {
+  if (isPartOfCharacter(token)) return "(part)";
   const shown = token.replaceAll("\n", "↵").replaceAll("\t", "⇥");
   return shown.trim() || "·".repeat(shown.length);
 }

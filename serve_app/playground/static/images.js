@@ -27,6 +27,11 @@ export function contentOf(text) {
   return images.length ? [...images, { type: "text", text }] : text;
 }
 
+export function partsOf(content) {
+  if (typeof content === "string") return { text: content, images: [] };
+  return { text: content.at(-1).text, images: content.slice(0, -1).map((part) => part.image_url.url) };
+}
+
 function read(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();

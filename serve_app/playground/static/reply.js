@@ -1,79 +1,97 @@
-// One reply: its request, its card in the transcript, and its lens columns.
+// One reply: what was asked, what has come of it, and the one request that it may have running.
 
 import { stream } from "./api.js";
-import { element, visible } from "./dom.js";
 
-export function describeEdit({ kind, source, target, alpha }) {
-  return `${kind} ${[source, target].filter(Boolean).map(visible).join(" → ")} (${alpha})`;
-}
+const NOTHING = { text: "", thinking: "", calls: [], tokens: 0, promptTokens: 0, speed: 0, ending: "" };
 
 export class Reply {
-  text = "";
-  tokens = 0;
-  promptTokens = 0;
   columns = [];
-  #thought = element("p", { class: "thought", hidden: "" });
-  #said = element("span", {});
-  #status = element("span", {}, "not run");
+  work = ""; // "writing" or "rereading", while a request runs
+  #stopper = new AbortController();
+  #wantedLens; // asked for while it was writing
 
-  constructor(body) {
-    this.body = body;
-    const title = body.interventions?.map(describeEdit).join(", ") ?? "plain";
-    this.card = element(
-      "article",
-      { class: body.interventions ? "reply edited" : "reply" },
-      this.#thought,
-      element("p", { class: "text" }, element("span", { class: "given" }, body.prompt ?? ""), this.#said),
-      element("p", { class: "hint" }, element("b", {}, title), " · ", this.#status),
-    );
+  /** `fields` are its own part of the request. `saved` is what `toJSON` gave. */
+  constructor(fields, saved = {}) {
+    Object.assign(this, structuredClone(NOTHING), saved, { fields });
   }
 
-  async write(lens, signal, onChange) {
+  toJSON() {
+    const saved = Object.fromEntries(Object.keys(NOTHING).map((key) => [key, this[key]]));
+    return { ...saved, fields: this.fields, ...(this.work === "writing" && { ending: "stopped" }) };
+  }
+
+  get asMessage() {
+    const calls = this.ending === "tool_calls" && { tool_calls: this.calls };
+    return { role: "assistant", content: this.text, reasoning_content: this.thinking, ...calls };
+  }
+
+  stop() {
+    this.#stopper.abort();
+    this.#wantedLens = undefined;
+  }
+
+  /** What it had stays until the first of the new comes, so a second failure loses nothing. */
+  async write(body, onChange) {
     let first;
-    let speed = "";
-    const report = (ending) => (this.#status.textContent = `${this.tokens} tokens${speed}${ending}`);
-    this.#status.textContent = "reading the prompt";
-    this.card.ariaBusy = "true";
-    try {
-      for await (const { choices: [choice], usage } of stream({ ...this.body, lens }, signal)) {
-        this.#said.textContent = this.text += choice.text ?? choice.delta.content ?? "";
-        this.#thought.textContent += choice.delta?.reasoning_content ?? "";
-        this.#thought.hidden = !this.#thought.textContent;
-        this.columns.push(...(choice.lens ?? []));
-        this.tokens = usage.completion_tokens;
-        this.promptTokens = usage.prompt_tokens;
-        first ??= { time: performance.now(), tokens: this.tokens };
-        if (this.tokens > first.tokens) {
-          const rate = (1000 * (this.tokens - first.tokens)) / Math.max(1, performance.now() - first.time);
-          speed = ` · ${rate.toFixed(1)} tokens/s`;
+    await this.#run("writing", onChange, async (signal) => {
+      try {
+        for await (const { choices: [choice], usage } of stream(body, signal)) {
+          if (!first) Object.assign(this, structuredClone(NOTHING), { columns: [] });
+          first ??= { time: performance.now(), tokens: usage.completion_tokens };
+          this.#take(choice, usage);
+          this.speed = (1000 * (this.tokens - first.tokens)) / Math.max(1, performance.now() - first.time);
+          onChange();
         }
-        report(choice.finish_reason === "length" ? " · reached max tokens" : "");
-        onChange();
+      } catch (error) {
+        this.ending = signal.aborted ? "stopped" : error.status === 400 ? "refused" : "failed";
+        throw error;
       }
-    } catch (error) {
-      report(signal.aborted ? " · stopped" : " · failed");
-      throw error;
-    } finally {
-      this.card.ariaBusy = "false";
-    }
+    });
+    if (this.#wantedLens) await this.reread({ ...body, ...this.#wantedLens }, onChange);
   }
 
   /** Reads the reply through another lens. The same request and seed give the very same tokens. */
-  async reread(lens, signal, onChange) {
-    if (!lens) this.columns = [];
-    if (!lens || !this.tokens) return onChange();
-    const [old, fresh] = [this.columns, []];
-    try {
-      for await (const { choices } of stream({ ...this.body, lens, max_tokens: this.tokens }, signal)) {
+  async reread(body, onChange) {
+    this.#wantedLens = this.work === "writing" ? { lens: body.lens } : undefined;
+    if (this.#wantedLens) return;
+    await this.#run("rereading", onChange, async (signal) => {
+      if (!body.lens) this.columns = [];
+      if (!body.lens || !this.tokens) return;
+      const [old, fresh] = [this.columns, []];
+      for await (const { choices } of stream({ ...body, max_tokens: this.tokens }, signal)) {
         fresh.push(...choices[0].lens);
         const stale = layersOf(fresh[0]) === layersOf(old[0]) ? old : [];
         this.columns = [...fresh, ...stale.filter((column) => column.position > fresh.at(-1).position)];
         onChange();
       }
+    });
+  }
+
+  /** It takes the place of whatever was running. */
+  async #run(work, onChange, request) {
+    this.#stopper.abort();
+    const stopper = (this.#stopper = new AbortController());
+    this.work = work;
+    onChange();
+    try {
+      await request(stopper.signal);
     } catch (error) {
-      this.columns = old;
-      throw error;
+      if (!stopper.signal.aborted) throw error;
+    } finally {
+      if (stopper === this.#stopper) this.work = "";
+      onChange();
     }
+  }
+
+  #take({ text, delta, lens, finish_reason }, usage) {
+    this.text += text ?? delta.content ?? "";
+    this.thinking += delta?.reasoning_content ?? "";
+    for (const { index, id, function: { name, arguments: more } } of delta?.tool_calls ?? []) {
+      this.calls[index] ??= { id, type: "function", function: { name, arguments: "" } };
+      this.calls[index].function.arguments += more;
+    }
+    this.columns.push(...(lens ?? []));
+    Object.assign(this, { tokens: usage.completion_tokens, promptTokens: usage.prompt_tokens, ending: finish_reason ?? "" });
   }
 }
 

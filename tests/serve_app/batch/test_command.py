@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import random
 import signal
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from serve_app.cli import main
 from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher, until
 from tests.pictures import blobs
 from tests.serve_app.api.client import serving
+from tests.serve_app.batch.running import exit_status
 
 OUT = Path("out.jsonl")
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -66,15 +66,6 @@ def refusal(status, message="refused", code=None):
     )
 
 
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("GEMMA_SERVE_API_KEY", raising=False)
-    monkeypatch.setattr(service, "PAUSES_S", (0, 0))
-    monkeypatch.setattr("serve_app.cli.batch.signals_interrupt", nullcontext)  # `batch` below is on a thread
-    monkeypatch.setattr("serve_app.cli.show_engine_progress", lambda: None)
-
-
 @pytest.fixture
 async def mock():
     mock, app = Mock(), web.Application()
@@ -89,13 +80,7 @@ def arguments(server, flags):
 
 
 async def batch(server, *flags):
-    def exit_status():
-        try:
-            return main(arguments(server, flags))
-        except SystemExit as stop:
-            return stop.code
-
-    return await asyncio.to_thread(exit_status)
+    return await exit_status(*arguments(server, flags))
 
 
 def spawn(server, *flags):

@@ -2,7 +2,8 @@ import pytest
 
 from serve_app.batch.errors import JobError, RowError
 from serve_app.batch.recipe import CHAT, COMPLETIONS, Recipe, custom_id
-from serve_app.batch.rows import Row, read_rows
+from serve_app.batch.row import Row
+from serve_app.batch.rows import read_rows
 
 CSV = 'id,prompt\na,"Hi, you"\nb,"Say ""café""\nnow"\n'
 JSONL = '{"id": "a", "prompt": "Hi, you"}\n{"id": "b", "prompt": "Say \\"café\\"\\nnow"}\n'
@@ -53,7 +54,7 @@ def test_a_bad_row_has_the_line_where_it_starts(read):
     [
         ("in.csv", CSV.encode("cp1252"), "line 3 .* --encoding"),
         ("in.csv", b"PK\3\4\0\0", "NUL"),
-        ("in.csv", "id,text\na,b\n", "no header with the columns prompt"),
+        ("in.csv", "id,text\na,b\n", "the column 'prompt'.* 'id', 'text'"),
         ("in.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("in.csv", "Prompt\n" + CSV, "line 1 or line 2"),
         ("in.csv", 'id,prompt\na,"open\nb,swallowed\n', "quotes of the row at line 2"),

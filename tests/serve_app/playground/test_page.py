@@ -1,53 +1,18 @@
-"""The playground in headless Chromium, against the real API."""
+"""The playground's main jobs."""
 
 import json
 import shlex
-import shutil
-from contextlib import asynccontextmanager
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from gemma_engine import Engine
-from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
+from tests.fake_engine import EOS, FakeEngine, until
 from tests.pictures import blobs, saved
-from tests.serve_app.api.client import serving
+from tests.serve_app.playground.browser import idle, needs_chromium, playground, say
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'><b>bold</b>"
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-expect.set_options(timeout=60_000)
-
-
-@asynccontextmanager
-async def playground(engine, **settings):
-    """The page. It may raise no error, and load nothing from elsewhere."""
-    async with (
-        fake_dispatcher(engine) as (dispatcher, _),
-        serving(dispatcher, **settings) as api,
-        async_playwright() as driver,
-    ):
-        browser = await driver.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, LOOPBACK_ONLY])
-        page, errors, urls = await browser.new_page(), [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: urls.append(request.url))
-        await page.goto(api.url)
-        yield page
-        await browser.close()
-    assert not errors
-    assert all(url.startswith(api.url) for url in urls)
-
-
-async def idle(page):
-    await expect(page.get_by_role("button", name="Send")).to_be_enabled()
-
-
-async def say(page, text):
-    await page.get_by_label("Prompt", exact=True).fill(text)
-    await page.keyboard.press("Enter")
+pytestmark = needs_chromium
 
 
 async def test_chat_pin_and_steer():

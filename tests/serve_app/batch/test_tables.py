@@ -1,0 +1,186 @@
+"""A spreadsheet in, and a spreadsheet out."""
+
+import csv
+import json
+from datetime import date, datetime, time, timedelta
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from gemma_engine import Engine
+from serve_app.batch.errors import JobError
+from serve_app.batch.number_formats import displayed
+from serve_app.batch.rows import read_rows
+from serve_app.cli import main
+from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher
+from tests.serve_app.api.client import serving
+from tests.serve_app.batch.running import exit_status
+
+TICKET = frozenset({"ticket"})
+ROWS = [
+    ["Ticket"],
+    [],
+    ["ID", "Ticket", "Opened", "Reply"],
+    [7, "My parcel is late", date(2026, 3, 4)],
+    [],
+    [8, "=SUM(A1)?", None, "no"],
+]
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+        for cell in (cell for row in sheet.rows for cell in row):
+            cell.data_type = "s" if str(cell.value).endswith("?") else cell.data_type
+            cell.number_format = {int: "0000", date: "d mmm yyyy"}.get(type(cell.value), cell.number_format)
+    book.save("in.xlsx")
+    return Path("in.xlsx")
+
+
+def read_back(name):
+    if name.endswith(".xlsx"):
+        return [[cell.value for cell in row] for row in openpyxl.load_workbook(name).active.rows]
+    assert Path(name).read_bytes().startswith(b"\xef\xbb\xbf")
+    with Path(name).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))
+
+
+DAY = datetime(2026, 3, 4, 15, 6, 7)
+
+
+@pytest.mark.parametrize(
+    ("value", "format", "shown"),
+    [
+        (123456789012345, "General", "123456789012345"),
+        (1.23456789012e14, "General", "123456789012000"),
+        (0.1 + 0.2, "General", "0.3"),
+        (True, "General", "TRUE"),
+        (42, "00000", "00042"),
+        (42, "@", "42"),
+        (1234567.125, "#,##0.00", "1,234,567.13"),
+        (-0.256, "0.0%", "-25.6%"),
+        (0.5, "#.##", ".5"),
+        (-3.5, "[$€-407] #,##0.00;[Red]\\(0.0\\)", "(3.5)"),
+        (5, '_("$"* #,##0.00_)', "$5.00"),
+        (5551234567, "(000) 000-0000", "(555) 123-4567"),
+        (12345.6, "0.00E+00", "12345.6"),
+        (0.75, "# ?/?", "0.75"),
+        (DAY, "mm-dd-yy", "2026-03-04"),
+        (DAY, "dd/mm/yyyy hh:mm", "04/03/2026 15:06"),
+        (DAY, "[$-409]dddd\\, mmmm d\\, yy;@", "Wednesday, March 4, 26"),
+        (time(0, 5), "h:mm AM/PM", "12:05 AM"),
+        (timedelta(hours=30, seconds=9), "[h]:mm:ss", "30:00:09"),
+    ],
+)
+def test_a_value_is_read_as_its_owner_sees_it(value, format, shown):
+    assert displayed(value, format) == shown
+
+
+def test_a_title_is_not_the_header_and_the_sheet_is_found():
+    Path("in.csv").write_text("Ticket,,\nID,Ticket,Opened,Reply\n0007,My parcel is late,4 Mar 2026,\n")
+    expected = {"id": "0007", "ticket": "My parcel is late", "opened": "4 Mar 2026", "reply": ""}
+    for path in (Path("in.csv"), workbook(Notes=[["Hello"]], Open=ROWS)):
+        assert next(read_rows(path, TICKET)).cells == expected
+        with pytest.raises(JobError, match=r"column 'tiket'.* 'ID', 'Ticket', 'Opened', 'Reply'"):
+            list(read_rows(path, frozenset({"tiket"})))
+
+
+def test_what_is_unclear_in_a_workbook_is_named():
+    path = workbook(Open=ROWS, Closed=[["ticket"], ["a"], ['=A2&"b"']])
+    for sheet, cause in {
+        None: "'Open', 'Closed': choose with --sheet",
+        "x": "no sheet 'x'",
+        "closed": "formula in A3",
+    }.items():
+        with pytest.raises(JobError, match=cause):
+            list(read_rows(path, TICKET, sheet=sheet))
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(JobError, match="cannot be read as a workbook"):
+        list(read_rows(path, TICKET))
+
+
+def test_parquet():
+    import pyarrow.parquet
+
+    columns = {
+        "ID": [2**60, None],
+        "Ticket": ["a", "b"],
+        "On": [datetime(2026, 3, 4), DAY],
+        "n": [3.0, float("nan")],
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), "in.parquet")
+    assert [list(row.cells.values()) for row in read_rows(Path("in.parquet"), TICKET)] == [
+        ["1152921504606846976", "a", "2026-03-04", "3"],
+        ["", "b", "2026-03-04 15:06:07", ""],
+    ]
+
+
+async def test_replies_go_beside_the_rows_as_text_and_a_finished_job_needs_no_service():
+    workbook(Open=[*ROWS, [9]])
+    (engine := FakeEngine()).say("=1+1", END_OF_TURN)
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
+        command = (
+            "batch",
+            "in.xlsx",
+            "--url",
+            api.url,
+            "--template",
+            "{ticket}",
+            "--temperature",
+            "0",
+            "-o",
+            "job.jsonl",
+        )
+        assert await exit_status(*command, "--table", "out.xlsx") == 3
+    assert await exit_status(*command, "--table", "out.csv") == 3
+    header, fault = [*ROWS[2], "reply (2)", "error"], "the row has nothing under ticket"
+    assert read_back("out.xlsx") == [
+        header,
+        [7, "My parcel is late", datetime(2026, 3, 4), None, "=1+1", None],
+        [8, "=SUM(A1)?", None, "no", "=1+1", None],
+        [9, None, None, None, None, fault],
+    ]
+    sheet = openpyxl.load_workbook("out.xlsx").active
+    assert (sheet["A2"].number_format, sheet["B3"].data_type, sheet["E2"].data_type) == ("0000", "s", "s")
+    assert read_back("out.csv")[:3] == [
+        header,
+        ["0007", "My parcel is late", "4 Mar 2026", "", "'=1+1", ""],
+        ["0008", "'=SUM(A1)?", "", "no", "'=1+1", ""],
+    ]
+    assert await exit_status(*command, "--table", "in.xlsx") == 1
+    assert await exit_status(*command, "--top-k", "1") == 1  # another job
+
+
+async def test_choices_a_wrapped_schema_and_greedy_rows(tiny_model, capsys):
+    Path("in.csv").write_text("id,ticket\n01,late\n02,late\n")
+    fields = {"team": {"enum": ["post", "bank"]}, "stars": {"type": "integer", "minimum": 1, "maximum": 5}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    Path("wrapped.json").write_text(json.dumps({"name": "x", "strict": True, "schema": schema}))
+    Path("example.json").write_text('{"team": "string"}')
+    engine = Engine.load(tiny_model("gemma-27b-like"), max_batch=4, introspection=False)
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
+        command = "batch", "in.csv", "--url", api.url, "--template", "{ticket}", "--table"
+        assert await exit_status(*command, "a.xlsx", "--choices", 'post, "bank, or card"') == 0
+        assert await exit_status(*command, "b.xlsx", "--schema", "wrapped.json") == 0
+        assert await exit_status(*command, "c.csv", "--temperature", "0", "--max-tokens", "9") == 0
+        assert await exit_status(*command, "d.csv", "--schema", "example.json") == 1
+        assert "has 'team', and no keyword of JSON Schema" in capsys.readouterr().err
+    header, (id, _, choice, best, *chances, error), _ = read_back("a.xlsx")
+    assert header == ["id", "ticket", "choice", "probability", "p(post)", "p(bank, or card)", "error"]
+    assert (id, error, sum(chances)) == ("01", None, pytest.approx(1, abs=1e-3))
+    assert best == max(chances) == chances[["post", "bank, or card"].index(choice)]
+    header, *rows = read_back("b.xlsx")
+    assert header[2:] == ["team", "stars", "error"]
+    assert all(row[2] in ("post", "bank") and row[3] in range(1, 6) for row in rows)
+    _, first, second = read_back("c.csv")
+    assert first[2] == second[2] != ""
+
+
+def test_an_output_named_like_a_spreadsheet_gets_a_warning(capsys):
+    assert main(["batch", "absent.csv", "-o", "out.xlsx"]) == 1
+    assert "For a spreadsheet, use --table" in capsys.readouterr().err
