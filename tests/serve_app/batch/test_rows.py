@@ -53,7 +53,7 @@ def test_a_bad_row_has_the_line_where_it_starts(read):
     ("name", "content", "message"),
     [
         ("in.csv", CSV.encode("cp1252"), "line 3 .* --encoding"),
-        ("in.csv", b"PK\3\4\0\0", "NUL"),
+        ("in.csv", b"PK\3\4\0\0", "cannot be read as a workbook"),
         ("in.csv", "id,text\na,b\n", "the column 'prompt'.* 'id', 'text'"),
         ("in.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("in.csv", "Prompt\n" + CSV, "line 1 or line 2"),

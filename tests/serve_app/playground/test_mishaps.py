@@ -83,7 +83,7 @@ async def test_thinking_is_folded_and_calls_are_answered():
     engine.card = gemma4_card()
     call = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
     engine.say(
-        *engine.card.tokenizer.encode(f"<|channel>thought\nHm.\n<channel|>{call}{call}<|tool_response>")
+        "", *engine.card.tokenizer.encode(f"<|channel>thought\nHm.\n<channel|>{call}{call}<|tool_response>")
     )
     async with playground(engine) as page:
         await page.get_by_label("Tools").fill("{weather")
@@ -107,35 +107,33 @@ async def test_thinking_is_folded_and_calls_are_answered():
 
 async def test_it_waits_for_the_model_and_offers_each_ones_own(engine):
     async with (
-        fake_dispatcher(engine) as (first, (replica,)),
+        fake_dispatcher(engine) as (first, _),
         fake_dispatcher(FakeEngine(), name="other") as (second, _),
         serving(first, second) as api,
+        opened(api.url) as page,
     ):
-        replica.die()
-        await until(lambda: not replica.open_streams)
-        async with opened(api.url) as page:
-            await expect(page.get_by_role("status")).to_contain_text("The model is loading")
-            await page.get_by_label("Max tokens").fill("3")
+        await page.route("**/v1/lens?*", lambda route: route.fulfill(status=503))
+        await page.reload()
+        await expect(page.get_by_role("status")).to_contain_text("The model is loading")
+        await page.get_by_label("Max tokens").fill("3")
+        await say(page, "Hi")
+        await page.unroute_all(behavior="ignoreErrors")
+        await expect(page.locator("#lens-facts")).to_contain_text("The Jacobian lens was fitted on 2 texts")
+        await expect(page.locator("#heatmap td")).to_have_count(3 * 4)
+        await expect(page.locator("#model option")).to_have_text(["fake", "tuned (adapter)", "other"])
+        for name in ("tuned", "other"):
+            await idle(page)
+            await page.locator("#model").select_option(name)
             await say(page, "Hi")
-            replica.revive()
-            await expect(page.locator("#lens-facts")).to_contain_text(
-                "The Jacobian lens was fitted on 2 texts"
-            )
-            await expect(page.locator("#heatmap td")).to_have_count(3 * 4)
-            await expect(page.locator("#model option")).to_have_text(["fake", "tuned (adapter)", "other"])
-            for name in ("tuned", "other"):
-                await idle(page)
-                await page.get_by_label("Model").select_option(name)
-                await say(page, "Hi")
-                await expect(page.locator(".reply b").last).to_have_text(name)
-            await expect(page.locator(".question")).to_have_count(3)
-            await expect(page.locator("#edit-form")).to_be_hidden()
+            await expect(page.locator(".reply b").last).to_have_text(name)
+        await expect(page.locator(".question")).to_have_count(3)
+        await expect(page.locator("#edit-form")).to_be_hidden()
 
 
 async def test_work_on_pins_and_edits_shows_and_stops(engine):
     async with playground(engine) as page:
         alert, edited = page.get_by_role("alert"), page.locator(".reply.edited")
-        await page.get_by_label("Seed").fill("1")
+        await page.get_by_label("Seed").fill("2")
         await page.get_by_label("Max tokens").fill("12")
         await say(page, "Hi")
         await expect(page.locator(".reply .hint")).to_contain_text("12 tokens")
