@@ -10,13 +10,13 @@ import psutil
 from loadtest.drills.service import serve_replicas, service
 
 
-async def kills(model: str, count: int = 20) -> bool:
+async def kills(model: str, flags: str, count: int = 20) -> bool:
     """`count` SIGKILLs among two replicas, some in pairs, with 50 streams of mixed traffic for each."""
     chance, killed = random.Random(0), 0
-    flags = "--replicas 2 --threads 1 --max-batch 8 --max-context 1024 --cache-bytes 30MiB"  # too few pages
-    async with service(model, flags, max_tokens=32) as (server, traffic):
-        traffic.is_mixed = True
+    tight = "--replicas 2 --threads 1 --max-batch 8 --max-context 1024 --cache-bytes 30MiB"  # too few pages
+    async with service(model, f"{tight} {flags}", max_tokens=32) as (server, traffic):
         await traffic.wait_for("gemma:replicas", 2)
+        await traffic.mix()
         await traffic.learn()
         async with asyncio.timeout(180 * count), traffic.flowing(clients=12), traffic.watching_counters():
             while killed < count or traffic.identical + len(traffic.faults) < 50 * count:
@@ -34,9 +34,9 @@ async def kills(model: str, count: int = 20) -> bool:
         return traffic.verdict() and resumes > 0
 
 
-async def overload(model: str, count: int = 160) -> bool:
+async def overload(model: str, flags: str, count: int = 160) -> bool:
     """`count` simultaneous requests for eight places and a queue of eight."""
-    async with service(model, "--max-batch 8 --max-queue 8", max_tokens=64) as (_, traffic):
+    async with service(model, f"--max-batch 8 --max-queue 8 {flags}", max_tokens=64) as (_, traffic):
 
         async def timed(method: str, route: str, body: object = None) -> tuple[int, float]:
             start = time.perf_counter()
@@ -59,9 +59,9 @@ async def overload(model: str, count: int = 160) -> bool:
         return len(served) >= 16 and len(served) + len(refused) == count and max(refused) < 5 and healthy
 
 
-async def soak(model: str, count: int = 20) -> bool:
+async def soak(model: str, flags: str, count: int = 20) -> bool:
     """`count` minutes of streams, half of whose clients hang up."""
-    async with service(model, "", max_tokens=48) as (server, traffic):
+    async with service(model, flags, max_tokens=48) as (server, traffic):
         await traffic.learn()
         sizes = []
         async with traffic.flowing(clients=12, leaving=0.5):
@@ -89,9 +89,10 @@ def main() -> None:
     )
     parser.add_argument("model")
     parser.add_argument("count", type=int, nargs="?")
+    parser.add_argument("--flags", default="", help="more of `gemma-serve serve`, as one argument")
     args = parser.parse_args()
     counts = [args.count] if args.count else []
-    raise SystemExit(not asyncio.run(drills[args.drill](args.model, *counts)))
+    raise SystemExit(not asyncio.run(drills[args.drill](args.model, args.flags, *counts)))
 
 
 if __name__ == "__main__":

@@ -101,8 +101,9 @@ async def drill(cluster: Cluster) -> bool:
     await _until(lambda: cluster.replicas(f"model-{BUSY}"))
     cluster.replicas(f"model-{BUSY}")[0].kill()
     async with session(PORT, cluster.head.address) as http:
-        traffic = Traffic(http, BUSY, max_tokens=48, is_mixed=True)
+        traffic = Traffic(http, BUSY, max_tokens=48)
         await _recover(cluster, traffic, "ready, though a replica was killed as it loaded", replicas=1)
+        await traffic.mix()
         await traffic.learn()
         async with _locust(cluster.head) as locust, traffic.flowing(clients=2), traffic.watching_counters():
             await _recover(cluster, traffic, "scaled up")
@@ -196,7 +197,7 @@ async def _lose_a_router(cluster: Cluster, traffic: Traffic) -> None:
             )
     for host in cluster.hosts:
         async with session(PORT, host.address) as http:
-            traffic.check(0, await Traffic(http, BUSY, traffic.max_tokens, is_mixed=True).read(0))
+            traffic.check(0, await Traffic(http, BUSY, traffic.max_tokens).read(0))
     _say("killed the head's router")
 
 

@@ -3,13 +3,15 @@
 import asyncio
 import json
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
+
+from loadtest.drills.mix import Request, mixed_requests
 
 TOPICS = (
     "the sea",
@@ -21,20 +23,7 @@ TOPICS = (
     "rain",
     "a red kite",
 )
-# One for each topic.
-FEATURES: tuple[dict[str, Any], ...] = (
-    {},
-    {"n": 2, "temperature": 0.8, "presence_penalty": 1},
-    {"service_tier": "flex"},
-    {"structured_outputs": {"regex": "([a-z]{2,8} ){99}"}, "ignore_eos": False},
-    {"echo": True, "logprobs": 3},
-    {"guidance_scale": 1.5, "negative_prompt": "A note:"},
-    {
-        "lens": {"layers": [1], "top_k": 2},
-        "interventions": [{"kind": "steer", "target": "sea", "alpha": 0.02}],
-    },
-    {"prompt": "The kite rose over the hill, and fell. " * 60, "temperature": 0},
-)
+_ENDS = ("[DONE]", "message_stop", "response.completed", "response.incomplete")
 
 
 @dataclass
@@ -42,36 +31,42 @@ class Traffic:
     http: aiohttp.ClientSession
     model: str
     max_tokens: int
-    is_mixed: bool = False
+    mixed: list[Request] = field(default_factory=list)  # sent in place of plain completions
     expected: list[str] = field(default_factory=list)
     identical: int = 0
     faults: list[str] = field(default_factory=list)
 
+    async def mix(self) -> None:
+        async with self.http.get("/v1/models", raise_for_status=True) as response:
+            models = {entry["id"]: entry for entry in (await response.json())["data"]}
+        adapters = [name for name, entry in models.items() if entry.get("parent") == self.model]
+        self.mixed = mixed_requests(self.body(0), models[self.model], adapters)
+
     async def learn(self) -> None:
-        self.expected = list(await asyncio.gather(*map(self.read, range(len(TOPICS)))))
+        self.expected = list(await asyncio.gather(*map(self.read, range(len(self.mixed or TOPICS)))))
         self.faults += [text for text in self.expected if text.startswith("(failed")]
 
     def body(self, number: int) -> dict[str, Any]:
-        prompt = f"A note on {TOPICS[number % len(TOPICS)]}:"
         return {
             "model": self.model,
-            "prompt": prompt,
+            "prompt": f"A note on {TOPICS[number % len(TOPICS)]}:",
             "seed": number,
             "max_tokens": self.max_tokens,
             "ignore_eos": True,
-        } | (FEATURES[number % len(FEATURES)] if self.is_mixed else {})
+        }
 
     async def read(self, number: int) -> str:
-        async with self.http.post("/v1/completions", json=self.body(number) | {"stream": True}) as response:
-            *events, last = (await response.text()).strip().split("\n\n")
-        if last != "data: [DONE]":
-            return f"(failed with {response.status}: {last})"
-        choices: dict[int, Any] = {}
-        for event in (each for each in events if not each.startswith(":")):
-            for choice in json.loads(event.removeprefix("data: "))["choices"]:
-                index = choice.pop("index")
-                choices[index] = _joined(choices.get(index), choice)
-        return json.dumps(choices, sort_keys=True)
+        route, body = self.mixed[number] if self.mixed else ("/v1/completions", self.body(number))
+        async with self.http.post(route, json=body | {"stream": True}) as response:
+            text = await response.text()
+        events = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
+        if not events or not any(end in events[-1] for end in _ENDS):
+            return f"(failed with {response.status}: {text[-400:]})"
+        parts: dict[str, Any] = {}
+        for event in events[:-1]:
+            for name, piece in _pieces(json.loads(event)):
+                parts[name] = _joined(parts.get(name), piece)
+        return json.dumps(parts, sort_keys=True)
 
     def check(self, number: int, reply: str) -> None:
         if reply == self.expected[number]:
@@ -86,7 +81,7 @@ class Traffic:
 
         async def client(chance: random.Random) -> None:
             while not stopping:
-                number = chance.randrange(len(TOPICS))
+                number = chance.randrange(len(self.expected))
                 try:
                     async with asyncio.timeout(chance.uniform(0, 2) if chance.random() < leaving else None):
                         text = await self.read(number)
@@ -135,6 +130,16 @@ class Traffic:
             sep="\n",
         )
         return self.identical > 0 and not self.faults
+
+
+def _pieces(event: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What an event adds to each part of a reply, in any of the protocols."""
+    for choice in event.get("choices", ()):
+        yield f"choice {choice.pop('index')}", choice
+    if delta := event.get("delta"):
+        if isinstance(delta, dict):  # Anthropic's repeats its type
+            delta.pop("type", None)
+        yield f"{event['type']} {event.get('index', event.get('output_index'))}", delta
 
 
 def _joined(earlier: Any, later: Any) -> Any:
