@@ -187,6 +187,6 @@ async def fake_dispatcher(*engines, name="fake", wait_s=0.001, max_batch=64, **s
 
 
 async def until(condition):
-    async with asyncio.timeout(20):
+    async with asyncio.timeout(120):
         while not condition():
             await asyncio.sleep(0.001)

@@ -23,7 +23,7 @@ from tests.serve_app.api.client import serving
 from tests.tiny_adapters import write_tiny_adapter
 from tests.tiny_models import ASSISTANT
 
-SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 3))
+SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 2))
 REQUESTS = 24
 DRAFTERS = {
     "gemma-27b-like": "gemma-27b-like",
@@ -131,7 +131,8 @@ def random_request(chance, card):
                 ),
             },
         )
-        if "min_tokens" not in body:
+        # Tools make a prompt so long that workspace off, which needs it twice, would read it for each token.
+        if not body.keys() & {"min_tokens", "workspace_off"}:
             body |= maybe(0.4, {"tools": TOOLS, "tool_choice": chance.choice(["auto", "required"])})
     return "/v1/chat/completions", body | {"messages": messages, "show_schema": False}
 

@@ -9,6 +9,7 @@ import pytest
 from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Settings
+from serve_app.cli.launch import wait_until_healthy
 from tests.e2e.server import client_for
 from tests.goldens import load_golden
 
@@ -36,8 +37,10 @@ def client(tiny_model):
         source = tiny_model(name) if name in TINY else name if golden == "smollm2" else Path(folder, name)
         models.append({"model": str(source), "name": f"{name} {precision}", "precision": precision})
     models = [{**model, "max_batch": 1, "threads": 2} for model in models]
-    with LocalCluster("serve_app.app:build", Settings(models=models, listen={"port": port})) as cluster:
+    settings = Settings(models=models, listen={"port": port})
+    with LocalCluster("serve_app.app:build", settings) as cluster:
         assert "ready" in cluster.stages()
+        wait_until_healthy(settings.listen)
         yield client_for(f"http://127.0.0.1:{port}")
 
 

@@ -111,7 +111,7 @@ def hub(monkeypatch, tiny_model):
     """The names that can be fetched."""
     available = {preflight.FALLBACK_MODEL}
 
-    def fetch(name):
+    def fetch(name, check=None):
         if name not in available:
             raise ModelError("Accept the terms and set HF_TOKEN.")
         return str(tiny_model("qwen3"))

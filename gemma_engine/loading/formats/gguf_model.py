@@ -45,7 +45,8 @@ def open_gguf(path: Path) -> Checkpoint:
     senses = {name: stored.pop(name) for name in list(stored) if name.startswith(_OTHER_SENSES)}
     divisors = stored.pop(_ROPE_DIVISORS, None)
     settings = {key.removeprefix(f"{family.name}."): value for key, value in metadata.items()}
-    if guessing := settings.get("nextn_predict_layers"):  # the last few only guess further ahead
+    guessing = settings.get("nextn_predict_layers", 0)  # the last few layers only guess further ahead
+    if 0 < guessing < settings["block_count"]:  # which in a drafter is the work of them all
         settings["block_count"] -= guessing
         unread = tuple(f"blk.{settings['block_count'] + index}." for index in range(guessing))
         stored = {name: tensor for name, tensor in stored.items() if not name.startswith(unread)}

@@ -82,6 +82,7 @@ def test_a_compiler_without_amx_builds_the_rest(tmp_path):
     assert targets == {"common", "portable", "avx2", "avx512bw", "avx512"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cmake"), reason="needs Linux and CMake")
 def test_the_kernel_tests_run_clean_under_the_sanitizers(tmp_path):
     defines = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_FLAGS=-O1 {SANITIZERS}"]

@@ -90,7 +90,7 @@ async def test_over_http(api, tiny, monkeypatch):
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == by_default
 
 
-@pytest.mark.parametrize("negative", [[512], [5] * 1020])
+@pytest.mark.parametrize("negative", [[512], [5] * 1024])
 async def test_a_bad_negative_prompt_is_named(api, negative):
     body = {"prompt": "a", "guidance_scale": 2, "negative_prompt": negative, "max_tokens": 9}
     status, reply = await api.post("/v1/completions", body)

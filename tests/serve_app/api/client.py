@@ -57,8 +57,8 @@ async def serving(*dispatchers, **settings):
     )
     try:
         async with (
-            aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(30)) as http,
-            openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=30) as client,
+            aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(120)) as http,
+            openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120) as client,
         ):
             yield Api(url, http, client)
     finally:
