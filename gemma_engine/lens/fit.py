@@ -16,6 +16,7 @@ from gemma_engine.lens.differentiator import FIRST_POSITION, Differentiator
 from gemma_engine.lens.file import write_whole
 from gemma_engine.loading import Weights
 from gemma_engine.text import Tokenizer
+from gemma_engine.types import Rope
 
 logger = logging.getLogger(__name__)
 
@@ -124,4 +125,11 @@ def _describe(architecture: Architecture) -> str:
         "window": local.window if local else 0,
         "local_rope": local and local.rope,
     }
-    return f"ModelConfig({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
+    return f"ModelConfig({', '.join(f'{name}={_spell(value)}' for name, value in fields.items())})"
+
+
+def _spell(value: object) -> str:
+    """Field by field, so that a new one changes nothing."""
+    if isinstance(value, Rope):
+        return f"Rope(base={value.base!r}, divisors={value.divisors!r})"
+    return repr(value)
