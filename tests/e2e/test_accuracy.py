@@ -44,6 +44,7 @@ def client(tiny_model):
         yield client_for(f"http://127.0.0.1:{port}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "precision", "golden"), CASES)
 def test_prompt_logprobs(client, request, name, precision, golden):
     if golden.startswith("gemma-3"):

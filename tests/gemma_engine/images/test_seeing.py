@@ -74,7 +74,10 @@ def test_it_matches_transformers(engine_for, templates, name, chat):
 
 
 @pytest.mark.parametrize("name", [GEMMA3, "gemma-26b-like"])
-@pytest.mark.parametrize(("options", "bound"), [({"ops": "reference"}, 0.01), ({"precision": "q8"}, 0.3)])
+@pytest.mark.parametrize(
+    ("options", "bound"),
+    [pytest.param({"ops": "reference"}, 0.01, marks=pytest.mark.slow), ({"precision": "q8"}, 0.3)],
+)
 def test_so_do_the_reference_ops_and_eight_bits(seeing_model, templates, name, options, bound):
     engine = Engine.load(seeing_model(name), max_batch=1, introspection=False, step_tokens=16, **options)
     golden, (detail, turns) = load_golden("images")[name]["three"], chats()["three"]

@@ -63,7 +63,7 @@ def mixed_model(tiny_model, tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("ops", ["native", "reference"])
+@pytest.mark.parametrize("ops", ["native", pytest.param("reference", marks=pytest.mark.slow)])
 def test_layers_of_two_shapes_match_transformers(mixed_model, ops):
     engine, golden = Engine.load(mixed_model, ops=ops, step_tokens=48, max_batch=2), load_golden("llama3")
     model = engine._model

@@ -41,6 +41,7 @@ def test_the_fit_matches_transformer_lens(fitted, lens_file):
         np.testing.assert_allclose(fitted[layer], theirs[f"J.{layer}"], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_j_times_x_is_the_mean_forward_derivative(checkpoint):
     model = Differentiator(checkpoint.architecture, load_weights(checkpoint, "auto").arrays)
     outputs, x = model.outputs(TEXTS[1]), np.random.default_rng(0).standard_normal(96, np.float32)
@@ -59,6 +60,7 @@ def test_j_times_x_is_the_mean_forward_derivative(checkpoint):
 
 
 @pytest.mark.parametrize("name", ["gemma-e2b-like", "gemma-26b-like"])
+@pytest.mark.slow
 def test_jacobians_pass_through_shared_keys_and_experts_as_in_pytorch(tiny_model, name):
     checkpoint = open_checkpoint(str(tiny_model(name)))
     model = Differentiator(checkpoint.architecture, load_weights(checkpoint, "auto").arrays)

@@ -10,7 +10,7 @@ from tests.tiny_models import TINY_MODELS
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)
-@pytest.mark.parametrize("ops", ["native", "portable", "reference"])
+@pytest.mark.parametrize("ops", ["native", "portable", pytest.param("reference", marks=pytest.mark.slow)])
 def test_tiny_models(tiny_model, monkeypatch, name, ops):
     if ops == "portable":
         monkeypatch.setenv(VARIANT_VARIABLE, "portable")

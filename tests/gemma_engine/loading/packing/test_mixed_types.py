@@ -24,7 +24,13 @@ def expected(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("options", "error"), [({}, 0.06), ({"ops": "reference"}, 0.03), ({"precision": "q8"}, 0.06)], ids=str
+    ("options", "error"),
+    [
+        ({}, 0.06),
+        pytest.param({"ops": "reference"}, 0.03, marks=pytest.mark.slow),
+        ({"precision": "q8"}, 0.06),
+    ],
+    ids=str,
 )
 def test_it_computes_what_its_twin_does(k_quant_model, expected, options, error):
     """The twin's weights are rounded to bf16, and the kernels' activations to int8."""
