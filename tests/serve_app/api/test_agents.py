@@ -244,7 +244,9 @@ async def test_messages_name_their_stop_sequence_and_continue_the_assistant(api,
 async def test_a_refusal_is_the_assistants_text(api, engine):
     for route, key in ((CHAT, "messages"), (RESPONSES, "input")):
         refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
-        await api.ok(route, {key: [*HI, refusal, *HI], "max_tokens": 1, "max_output_tokens": 1})
+        await api.ok(
+            route, {"model": "fake", key: [*HI, refusal, *HI], "max_tokens": 1, "max_output_tokens": 1}
+        )
         assert "model\nNo.<turn|>" in prompts(engine)[-1]
 
 

@@ -111,7 +111,7 @@ async def test_prompts_tokens_dimensions_and_truncation(api, engine):
         (EMBED, {"input": [[2, 512]]}, "outside the vocabulary"),
         (EMBED, {"input": "a", "dimensions": 97}, "at most the model's 96"),
         (EMBED, {"input": "a", "prompt_name": "passage"}, "it has: query, document"),
-        ("/v1/responses", {"input": "a"}, "this is an embedding model"),
+        ("/v1/responses", {"model": "fake", "input": "a"}, "this is an embedding model"),
         (RERANK, {"query": "a", "documents": ["b"]}, "this is an embedding model"),
     ],
 )

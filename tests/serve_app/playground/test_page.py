@@ -53,7 +53,7 @@ async def test_chat_pin_and_steer():
 
         await page.get_by_label("Layers").fill("99")
         await page.keyboard.press("Enter")
-        await expect(page.get_by_role("alert")).to_contain_text("there is no layer 99")
+        await expect(page.get_by_role("alert")).to_contain_text("There is no layer 99")
         await expect(page.locator(".reply.edited .text")).to_contain_text("ocean")
         await page.get_by_role("button", name="Remove steer ocean").click()
         await expect(page.locator(".reply")).to_have_count(1)
