@@ -208,7 +208,10 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines
     monkeypatch.setattr(Engine, "step", step_and_count)
     monkeypatch.setattr(speculation, "SPARE_ROWS", 64)  # or a crowd would leave no room for drafts
     monkeypatch.setattr("deployments.router.replica_set.RECONNECT_S", 0.01)
-    for seed in range(SEEDS):
+    wanted = {"hits", "preemptions", "resumes"}
+    wanted |= {"accepted_drafts", "images"} if calm.card.tower else set()
+    wanted |= {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
+    for seed in range(SEEDS + 20):  # what a crowd meets depends on timing, so more come until all is seen
         chance = random.Random(seed)
         requests = [random_request(chance, calm.card) for _ in range(REQUESTS)]
         async with fake_dispatcher(calm) as (dispatcher, _), serving(dispatcher) as api:
@@ -218,10 +221,8 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines
         ):
             assert ours == expected, (seed, request)
         seen.update(part for part in ("reasoning_content", "tool_calls") if f"'{part}':" in str(alone))
-    seen["preemptions"] = sum(engine.stats.preemptions for engine in busy)
-    seen["images"] = min(engine.stats.encoded_views for engine in busy)
-    assert set(+seen) == ({"accepted_drafts", "images"} if calm.card.tower else set()) | {
-        "hits",
-        "preemptions",
-        "resumes",
-    } | ({"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set())
+        seen["preemptions"] = sum(engine.stats.preemptions for engine in busy)
+        seen["images"] = min(engine.stats.encoded_views for engine in busy)
+        if seed + 1 >= SEEDS and set(+seen) == wanted:
+            break
+    assert set(+seen) == wanted
