@@ -19,13 +19,17 @@ from tests.conversions import RECORD, hf_tensors
 from tests.tiny_models import ASSISTANT, GEMMA4_MODELS, write_tiny_model
 
 
-def record(folder, file):
-    reader, originals = gguf.GGUFReader(file), hf_tensors(folder)
-    keys = {
+def header_keys(reader):
+    return {
         key: [[kind.name for kind in field.types], field.contents()]
         for key, field in reader.fields.items()
         if not key.startswith("GGUF.")
     }
+
+
+def record(folder, file):
+    reader, originals = gguf.GGUFReader(file), hf_tensors(folder)
+    keys = header_keys(reader)
     tensors = {}
     for tensor in reader.tensors:
         values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)

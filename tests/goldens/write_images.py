@@ -22,6 +22,7 @@ import transformers as hf
 from tests.conversions import REARRANGEMENTS, hf_tensors
 from tests.downloads import download_templates
 from tests.goldens import FOLDER
+from tests.goldens.write_conversions import header_keys
 from tests.tiny_towers import GEMMA3_TOKENS, TOWERS, chats, write_seeing_model
 from tests.trained_tower import SMOLVLM, trained_chats
 
@@ -101,11 +102,7 @@ def record_mmproj(folder, converter):
         [sys.executable, converter, folder, "--mmproj", "--outtype=bf16", "--outfile", file], check=True
     )
     reader, originals = gguf.GGUFReader(file), hf_tensors(folder)
-    keys = {
-        key: [[kind.name for kind in field.types], field.contents()]
-        for key, field in reader.fields.items()
-        if not key.startswith("GGUF.")
-    }
+    keys = header_keys(reader)
     tensors = {}
     for tensor in reader.tensors:
         values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
