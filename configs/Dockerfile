@@ -22,6 +22,8 @@ ENV PATH=/opt/gemma-serve/bin:$PATH \
     RAY_USAGE_STATS_REPORT_URL=disabled \
     RAY_ENABLE_UV_RUN_RUNTIME_ENV=0 \
     RAY_automatic_object_spilling_enabled=0 \
+    PYTHONSAFEPATH=1 \
+    RAY_preload_python_modules=deployments.ray_adapter.worker_start \
     RAY_agent_register_timeout_ms=120000 \
     RAY_worker_niceness=0 \
     RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0 \
@@ -30,5 +32,7 @@ ENV PATH=/opt/gemma-serve/bin:$PATH \
     RAY_SERVE_PROXY_USE_GRPC=1 \
     RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S=86400
 
+# Until it is given a key, it answers nothing from outside the container but /health:
+#   docker run -p 8000:8000 -e GEMMA_SERVE_API_KEY gemma-serve
 EXPOSE 8000
 CMD ["gemma-serve", "serve", "--host", "0.0.0.0"]

@@ -1,6 +1,7 @@
 # Gemma 3 4B under KubeRay 1.5.1 or newer, which `authOptions` needs.
 # Build configs/Dockerfile, push it, and put its name in both `image` lines.
-# The secret is optional: kubectl create secret generic hugging-face --from-literal=token=hf_...
+# Clients need an API key: kubectl create secret generic gemma-serve --from-file=api-keys=FILE
+# This secret is optional: kubectl create secret generic hugging-face --from-literal=token=hf_...
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -17,6 +18,7 @@ spec:
       - name: gemma
         import_path: serve_app.app:build
         args:
+          api_key_env: GEMMA_SERVE_API_KEY # named, so that the routers cannot start without it
           models:
             - model: 4b
               precision: q8
@@ -37,8 +39,11 @@ spec:
           containers:
             - name: head
               image: gemma-serve
-              env: # the head chooses the files that every worker loads
-                - name: HF_TOKEN
+              env:
+                - name: GEMMA_SERVE_API_KEY # one key to a line
+                  valueFrom:
+                    secretKeyRef: { name: gemma-serve, key: api-keys }
+                - name: HF_TOKEN # the head chooses the files that every worker loads
                   valueFrom:
                     secretKeyRef: { name: hugging-face, key: token, optional: true }
               resources:

@@ -1,12 +1,8 @@
 """A name may mean other files tomorrow, or to a node with other credentials. So it is resolved once."""
 
-import logging
-
 from deployments.settings import ModelSettings
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.hubs.sources import pin
-
-logger = logging.getLogger("ray.serve")
 
 
 def with_revisions(model: ModelSettings) -> ModelSettings:
@@ -24,6 +20,9 @@ def with_revisions(model: ModelSettings) -> ModelSettings:
 def _pin(name: str) -> str:
     try:
         return pin(name)
-    except ModelError as error:  # the workers may have a cache, or a network, that the head has not
-        logger.warning("Each replica must find %s for itself, so their files may differ. %s", name, error)
-        return name
+    except ModelError as error:
+        raise ModelError(
+            f"The head cannot tell which files {name} means, so replicas could load different ones. {error} "
+            "If only the workers can get it, name a path, a commit (OWNER/NAME@COMMIT), "
+            "or a version on Kaggle."
+        ) from error

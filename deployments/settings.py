@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import fields
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -25,6 +26,7 @@ from gemma_engine.types import EngineOptions, Precision
 
 _DEFAULTS = EngineOptions()
 _Text = Annotated[str, Field(min_length=1)]
+_Origin = Annotated[_Text, AfterValidator(lambda text: text.lower().rstrip("/"))]  # as browsers send it
 _Model = Annotated[_Text, AfterValidator(short_name)]
 
 
@@ -115,7 +117,9 @@ class Settings(Batching):
     # Where the routers find API keys. Never the keys themselves: `serve config` prints all of this.
     api_key_file: Path | None = None
     api_key_env: str | None = None
-    cors_origins: list[str] = []
+    no_auth: bool = False  # with no key, answer other machines too
+    cors_origins: list[_Origin] = []
+    today: date | None = None  # the date that chat templates see, in place of the router's clock
     listen: Address | None = None  # the router takes HTTP here itself, bypassing Serve's proxy
 
     @model_validator(mode="after")

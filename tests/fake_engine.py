@@ -17,7 +17,7 @@ from deployments.router.dispatcher import Dispatcher
 from deployments.settings import Settings
 from gemma_engine.core.card import ModelCard
 from gemma_engine.loading import open_checkpoint
-from gemma_engine.types import EngineStats, Logprob, Sampling, TokenEvent
+from gemma_engine.types import Defaults, EngineStats, Logprob, Sampling, TokenEvent
 
 TOKENIZER = open_checkpoint("random:270m").tokenizer
 BOS, EOS, END_OF_TURN = 2, 1, 106
@@ -25,7 +25,7 @@ CARD = ModelCard(
     tokenizer=TOKENIZER,
     vocab_size=512,
     context=256,
-    sampling=Sampling(temperature=0.7, top_k=64, top_p=0.95),
+    defaults=Defaults(Sampling(temperature=0.7, top_k=64, top_p=0.95)),
     stop_tokens=frozenset({EOS, END_OF_TURN}),
     precision="q8",
     kernels="fake",

@@ -10,11 +10,13 @@ import os
 import random
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from gemma_engine import Engine, kernels, speculation
+from gemma_engine.types import Defaults, Penalties, Sampling
 from serve_app.cli import main
 from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
@@ -89,6 +91,7 @@ def random_request(chance, card):
         "n": chance.choice([1, 1, 2, 3]),
     }
     body |= chance.choice([{}, {"temperature": 0}, {"top_k": 0, "top_p": 0.9}, {"presence_penalty": 1}])
+    body |= maybe(0.2, {"today": "2026-03-04"})
     body |= maybe(0.2, {"min_p": 0.05, "repetition_penalty": 1.2})
     body |= maybe(0.3, chance.choice(GRAMMARS)) or chance.choice(
         [{}, {"stop": ["e", " a"]}, {"min_tokens": 1, "stop_token_ids": [300]}]
@@ -158,6 +161,8 @@ def engines(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
         name: write_tiny_adapter(name, tmp_path_factory.mktemp(name), Path(model))
         for name in ("per-layer", "patterns")
     }
+    # One adapter has settings of its own, as a Modelfile gives them.
+    own = Defaults(Sampling(top_k=40), Penalties(presence=0.5, repetition=1.3, window=8), stop=("q",))
     context = 384 if draft else 1536  # Qwen3.5's template says much about tools
     common = {"precision": "q8", "lens": lens, "max_context": context, "adapters": adapters}
     calm = Engine.load(model, **common, prefix_cache=False, speculation=False)
@@ -168,7 +173,10 @@ def engines(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
         same = kernels.arithmetic(calm.card.kernels, bf16=True)
         others = [each for each in kernels.runnable_variants() if kernels.arithmetic(each, bf16=True) == same]
         patch.setenv(kernels.VARIANT_VARIABLE, others[-1])
-        return calm, [first, Engine.load(model, **busy, step_tokens=48, token_gap_ms=1, draft_model=draft)]
+        second = Engine.load(model, **busy, step_tokens=48, token_gap_ms=1, draft_model=draft)
+    for engine in (calm, first, second):
+        engine.card.adapters["patterns"] = replace(engine.card.adapters["patterns"], defaults=own)
+    return calm, [first, second]
 
 
 async def in_a_crowd(engines, requests, chance, seen):

@@ -14,6 +14,12 @@ _QUIET = {
     "RAY_automatic_object_spilling_enabled": "0",  # or large requests could be written to disk
 }
 
+# Python and Ray each put the current folder on the import path, ahead of what is installed.
+_INSTALLED_CODE_ONLY = {
+    "PYTHONSAFEPATH": "1",
+    "RAY_preload_python_modules": "deployments.ray_adapter.worker_start",
+}
+
 _LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name
     # Or a leftover cluster could silently share the port. Not on a real cluster, where a proxy that is
@@ -60,6 +66,7 @@ def quiet_environment(home: Path, loopback_only: bool = True) -> dict[str, str]:
         | _under_real_home()
         | dict(os.environ)
         | _QUIET
+        | _INSTALLED_CODE_ONLY
         | (_LOOPBACK_ONLY if loopback_only else {})
         | moved
     )

@@ -6,6 +6,7 @@ another release has moved.
 
 import asyncio
 import inspect
+import sys
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,21 @@ class Head:
 
     def stopped_processes(self) -> list[str]:
         return [name for name, _ in self._node.dead_processes()]
+
+
+def keep_import_path() -> None:
+    """Call in a worker before its first task, at which Ray would put the driver's folder first on the path.
+
+    A checkout there, or any `numpy.py`, would then be imported in place of what is installed.
+    """
+    take_job_config = ray._raylet.maybe_initialize_job_config  # type: ignore[attr-defined]
+
+    def take_all_but_paths() -> None:
+        path = list(sys.path)
+        take_job_config()
+        sys.path[:] = path
+
+    ray._raylet.maybe_initialize_job_config = take_all_but_paths  # type: ignore[attr-defined]
 
 
 def has_failed_to_start(deployment_message: str) -> bool:

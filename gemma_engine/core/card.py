@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gemma_engine.errors import ContextError, RequestError
 from gemma_engine.lens.card import LensCard
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import Embedder, ImageSpan, Request, Sampling, TowerConfig, WeightType
+from gemma_engine.types import Defaults, Embedder, ImageSpan, Request, TowerConfig, WeightType
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class ModelCard:
     tokenizer: Tokenizer
     vocab_size: int
     context: int  # prompt plus reply; one sequence of this length always fits the cache
-    sampling: Sampling  # the model's own defaults
+    defaults: Defaults
     stop_tokens: frozenset[int]
     precision: WeightType
     kernels: str  # the instruction set in use, or "reference"

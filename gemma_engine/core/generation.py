@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Protocol
 
 from gemma_engine.core.card import ModelCard
@@ -43,6 +44,7 @@ def generate(
     chat: bool = False,
     adapter: str | None = None,
     thinking: bool | None = None,
+    today: date | None = None,
     max_tokens: int = 128,
     stop: str | Sequence[str] = (),
     seed: int | None = None,
@@ -55,11 +57,13 @@ def generate(
         raise RequestError("generate needs an idle engine: it would swallow the events of other requests")
     card = engine.card.of(adapter)
     card.check_task(embeds=False)
-    tokenizer = card.tokenizer
+    tokenizer, defaults = card.tokenizer, card.defaults
     given: dict = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    sampling = replace(card.sampling, **{k: v for k, v in given.items() if v is not None})
-    stops = [stop] if isinstance(stop, str) else stop
-    options = ChatOptions(variables={} if thinking is None else {THINKING_SWITCH: thinking})
+    sampling = replace(defaults.sampling, **{k: v for k, v in given.items() if v is not None})
+    stops = [*([stop] if isinstance(stop, str) else stop), *defaults.stop]
+    seed = defaults.seed if seed is None else seed
+    variables = {} if thinking is None else {THINKING_SWITCH: thinking}
+    options = ChatOptions(variables=variables, today=today or date.today())
     encoded = {
         str(index): tokenizer.encode_chat([Message("user", text)], options)
         if chat
@@ -72,8 +76,8 @@ def generate(
     try:
         for id, prompt in encoded.items():
             own_seed = secrets.randbits(63) if seed is None else seed
-            # As flex, because nobody is watching.
-            engine.add(Request(id, prompt, max_tokens, sampling, own_seed, flex=True, adapter=adapter))
+            request = Request(id, prompt, max_tokens, sampling, own_seed, penalties=defaults.penalties)
+            engine.add(replace(request, flex=True, adapter=adapter))  # as flex, because nobody is watching
         while engine.busy:
             for event in engine.step():
                 result = results[event.request_id]

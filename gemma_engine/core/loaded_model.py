@@ -126,7 +126,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
         tokenizer=tokenizer,
         vocab_size=config.vocab_size,
         context=layout.context,
-        sampling=checkpoint.sampling,
+        defaults=checkpoint.defaults,
         stop_tokens=checkpoint.stop_tokens,
         precision=packed.precision,
         kernels=ops.name,
@@ -143,7 +143,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
             card,
             adapter=name,
             tokenizer=adapter.tokenizer,
-            sampling=adapter.sampling,
+            defaults=adapter.defaults,
             stop_tokens=adapter.stop_tokens,
             fingerprint=_fingerprint(identity, adapter, digest),
             **_vision_of(adapter, stored_tower),
@@ -215,7 +215,7 @@ def _vision_of(checkpoint: Checkpoint, tower: StoredTower | TextOnly) -> dict[st
 
 
 def _fingerprint(shared: object, checkpoint: Checkpoint, updates_digest: str) -> str:
-    own = updates_digest, checkpoint.tokenizer.digest, checkpoint.sampling, sorted(checkpoint.stop_tokens)
+    own = updates_digest, checkpoint.tokenizer.digest, checkpoint.defaults, sorted(checkpoint.stop_tokens)
     return hashlib.sha256(repr((shared, own)).encode()).hexdigest()[:16]
 
 

@@ -16,7 +16,7 @@ from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.probe import Probe
 from gemma_engine.sampling import Draw, Scores, fits_shortlist, uniform
 from gemma_engine.sampling.constraint import Constraint
-from gemma_engine.types import Chunk, Penalties, Request, SequenceId, TokenEvent
+from gemma_engine.types import Chunk, Request, SequenceId, TokenEvent
 
 
 class StepResult(NamedTuple):
@@ -42,7 +42,7 @@ class Reply:
         self._stop_tokens = request.stop_tokens.union(() if request.ignore_eos else stop_tokens)
         self._bias = _bias(dict(request.logit_bias))
         self._early_bias = _bias(dict(request.logit_bias) | dict.fromkeys(self._stop_tokens, -math.inf))
-        self._penalties = None if request.penalties == Penalties() else request.penalties
+        self._penalties = request.penalties if request.penalties.is_on else None
         self._event = TokenEvent(request.id)
         self._cached_tokens: int | None = None
 
@@ -137,16 +137,25 @@ class Reply:
     def _draw(self, drafts: tuple[int, ...] = ()) -> Draw:
         """Of the token that would follow these drafts."""
         request, length = self.request, len(self._tokens) + len(drafts)
+        history, prompt_length = self._penalised(drafts)
         return Draw(
             sampling=request.sampling,
             chance=uniform(request.seed, length - 1),
             alternatives=request.logprobs,
             bias=self._early_bias if length - len(request.prompt) < request.min_tokens else self._bias,
             penalties=self._penalties,
-            history=self._tokens + array("i", drafts) if self._penalties else None,
-            prompt_length=len(request.prompt),
+            history=history,
+            prompt_length=prompt_length,
             allowed=self.constraint.allowed if self.constraint else None,
         )
+
+    def _penalised(self, drafts: tuple[int, ...]) -> "tuple[array[int] | None, int]":
+        """The tokens that the penalties count, and how many of the first count only for repetition."""
+        if not self._penalties:
+            return None, 0
+        if window := self._penalties.window:
+            return (self._tokens[-window:] + array("i", drafts))[-window:], 0
+        return self._tokens + array("i", drafts), len(self.request.prompt)
 
     def _read_last(self, scores: Scores, drawn: Scores) -> None:
         """The token is that of `drawn`, and its logprob that of `scores`."""

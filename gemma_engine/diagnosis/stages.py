@@ -19,7 +19,8 @@ from gemma_engine.kernels.layout import BLOCK_BYTES
 from gemma_engine.layers.architecture import TABLES
 from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.sampling.reference import log_total
-from gemma_engine.text import NO_THINKING, Message
+from gemma_engine.text import Message, without_thinking
+from gemma_engine.text.chat import FIXED_DATE
 from gemma_engine.types import EngineOptions, ModelConfig
 
 STAGES = (
@@ -183,7 +184,7 @@ def _copied(model: LoadedModel, text: str) -> float:
     passage = tokenizer.decode(tokenizer.encode(text)[: min(PASSAGE, model.layout.context // 4)]).strip()
     request = f"Repeat this exactly:\n\n{passage}"
     try:
-        prompt = tokenizer.encode_chat([Message("user", request)], NO_THINKING)
+        prompt = tokenizer.encode_chat([Message("user", request)], without_thinking(FIXED_DATE))
     except RequestError:
         prompt = tokenizer.encode_prompt(f"{request}\n\n").tokens
     copy = tokenizer.encode(passage)

@@ -2,11 +2,11 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from gemma_engine.errors import RequestError
 from gemma_engine.types import Detail
@@ -31,13 +31,29 @@ def decode(picture: Picture, name: str, param: str) -> Image.Image:
     """Of an animation, the first frame."""
     with _opened(picture, name, param) as image:
         ImageOps.exif_transpose(image, in_place=True)
+        profile = image.info.get("icc_profile")
         if image.mode.startswith("I"):  # 16 bits of grey, which converting would clip to white
             levels = np.asarray(image)
             is_clear = levels == image.info.get("transparency", -1)
             image = Image.fromarray(np.where(is_clear, 255, levels >> 8).astype(np.uint8))
+        if profile:
+            image = _in_srgb(image, profile)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """Models learnt from sRGB. A profile that is damaged or does not fit is ignored, as in browsers."""
+    with suppress(OSError, ImageCms.PyCMSError):
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if ImageCms.getProfileDescription(own).startswith("sRGB"):
+            return image
+        if image.mode == "P" or image.has_transparency_data:
+            image = image.convert("RGBA")
+        mode = "RGBA" if image.mode == "RGBA" else "RGB"
+        return ImageCms.profileToProfile(image, own, ImageCms.createProfile("sRGB"), outputMode=mode) or image
+    return image
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Open a model together with those that it names: an adapter's base, and a base's adapters."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,11 +8,14 @@ from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.detect import explaining_faults, open_adapter, open_model
 from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE
 from gemma_engine.loading.formats.peft_adapter import open_peft_model
-from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, is_peft, read_peft_config
+from gemma_engine.loading.formats.peft_config import (
+    PEFT_CONFIG,
+    is_peft,
+    read_peft_config,
+    refuse_model_with_adapter,
+)
 from gemma_engine.loading.hubs.remote import Check
 from gemma_engine.loading.hubs.sources import fetch
-
-logger = logging.getLogger(__name__)
 
 
 def open_checkpoint(source: str, check: Check | None = None) -> Checkpoint:
@@ -22,12 +24,9 @@ def open_checkpoint(source: str, check: Check | None = None) -> Checkpoint:
         folder = Path(source).absolute()
         if not is_peft(folder):
             return open_model(source)
-        if not any((folder / name).exists() for name in (SINGLE_FILE, SHARD_INDEX)):
-            return open_peft_model(folder, _find_base(folder, check))
-        logger.warning(
-            "%s holds a whole model too, so its adapter is left out. --adapter applies it.", folder
-        )
-        return open_model(source)
+        if any((folder / name).exists() for name in (SINGLE_FILE, SHARD_INDEX)):
+            refuse_model_with_adapter(folder)
+        return open_peft_model(folder, _find_base(folder, check))
 
 
 def fetch_checkpoint(model: str, check: Check) -> Checkpoint:

@@ -13,7 +13,8 @@ from safetensors.numpy import load_file
 
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.loading.formats.decision_model import DECISION_CONFIG, READOUT, TWO_WAY
-from gemma_engine.text import NO_THINKING, Message, Tokenizer
+from gemma_engine.text import Message, Tokenizer, without_thinking
+from gemma_engine.text.chat import FIXED_DATE
 from gemma_engine.types import ModelConfig
 
 MOST_CODES = 255
@@ -33,12 +34,12 @@ def find_codes(tokenizer: Tokenizer) -> dict[str, int]:
     """Those of A to Z and AA to ZZ that start a reply with one token of their own."""
     chat = [Message("user", "?")]
     try:
-        opening = tokenizer.encode_chat(chat, NO_THINKING)
+        opening = tokenizer.encode_chat(chat, without_thinking(FIXED_DATE))
     except RequestError:
         return {}
     codes: dict[str, int] = {}
     for code in [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]:
-        *before, token = tokenizer.encode_chat(chat, NO_THINKING, Message("assistant", code))
+        *before, token = tokenizer.encode_chat(chat, without_thinking(FIXED_DATE), Message("assistant", code))
         if tuple(before) == opening and token not in codes.values():
             codes[code] = token
         if len(codes) == MOST_CODES:

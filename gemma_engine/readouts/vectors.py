@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text import Message, Tokenizer
+from gemma_engine.text import ChatOptions, Message, Tokenizer
+from gemma_engine.text.chat import FIXED_DATE
 from gemma_engine.types import Embedder
 
 
@@ -20,20 +21,26 @@ def named_prompt(embedder: Embedder, name: str | None) -> str:
 
 def encode_text(tokenizer: Tokenizer, embedder: Embedder, prompt: str, text: str) -> tuple[int, ...]:
     if embedder.is_chat:
-        return tokenizer.encode_chat([*[Message("system", prompt)] * bool(prompt), Message("user", text)])
+        system = [Message("system", prompt)] if prompt else []
+        return tokenizer.encode_chat([*system, Message("user", text)], ChatOptions(today=FIXED_DATE))
     tokens = tokenizer.encode_prompt(prompt + text).tokens
     return tokens if embedder.end_token is None else (*tokens, embedder.end_token)
 
 
 def encode_truncated(
-    tokenizer: Tokenizer, encode: Callable[[str], tuple[int, ...]], text: str, most: int
+    tokenizer: Tokenizer, encode: Callable[[str], tuple[int, ...]], text: str, most: int, param: str
 ) -> tuple[int, ...]:
     """With the end of the text cut off, and all that `encode` puts around it kept."""
     text = text[: most * tokenizer.max_token_bytes]
     own = tokenizer.encode(text)
-    while (excess := len(tokens := encode(text)) - most) > 0 and own:
+    while (excess := len(tokens := encode(text)) - most) > 0:
         own = own[:-excess]
-        text = tokenizer.decode(own)
+        if not (text := tokenizer.decode(own)):
+            raise RequestError(
+                f"{param} would be cut to nothing: the limit is {most} tokens, and the query or prompt that "
+                f"goes with it takes {len(encode(''))}. Shorten that, or raise truncate_prompt_tokens",
+                param,
+            )
     return tokens
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from itertools import groupby
 from typing import Any, Literal, Protocol
 
 THINKING_SWITCH = "enable_thinking"  # the variable by which templates know it
+FIXED_DATE = date(2024, 7, 26)  # for what must not change from day to day, such as a text's embedding
 # Lone surrogates, which no accepted text contains.
 IMAGE = "\ud801"  # an image's place in a message
 SOFT_TOKENS = "\ud802"  # the place of one view's soft tokens in a prompt
@@ -32,6 +34,7 @@ class Message:
 class ChatOptions:
     tools: Sequence[Mapping[str, Any]] = ()  # as OpenAI's API declares them, which is how templates read them
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    today: date | None = None  # None reads the clock
 
     @property
     def thinking(self) -> bool | None:
@@ -39,7 +42,22 @@ class ChatOptions:
         return self.variables.get(THINKING_SWITCH)
 
 
-NO_THINKING = ChatOptions(variables={THINKING_SWITCH: False})
+def without_thinking(today: date) -> ChatOptions:
+    return ChatOptions(variables={THINKING_SWITCH: False}, today=today)
+
+
+@dataclass(frozen=True)
+class Preamble:
+    """What a model's maker starts every conversation with."""
+
+    system: str = ""  # unless the conversation has a system message of its own
+    examples: tuple[Message, ...] = ()
+
+    def before(self, messages: Sequence[Message]) -> list[Message]:
+        if messages[0].role == "system":
+            return [messages[0], *self.examples, *messages[1:]]
+        system = [Message("system", self.system)] if self.system else []
+        return [*system, *self.examples, *messages]
 
 
 class ChatFormat(Protocol):

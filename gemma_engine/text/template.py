@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import date
 from functools import cache, cached_property
 from typing import Any, NoReturn
 
@@ -17,10 +17,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text.chat import IMAGE, ChatOptions, Message, take_turns
+from gemma_engine.text.chat import FIXED_DATE, IMAGE, ChatOptions, Message, take_turns
 
-# A template that read the clock would make equal requests differ. Llama 3's falls back on this date.
-TODAY = datetime(2024, 7, 26)
 # For each message, Gemma 4's template loops over all the later ones. This allows it about 2,000.
 MOST_LOOP_STEPS = 1 << 21
 
@@ -41,12 +39,11 @@ class JinjaFormat:
         variables |= {"add_generation_prompt": True, **self.variables}
         if taken := options.variables.keys() & {"messages", *variables}:
             raise RequestError(f"{min(taken)} is set by the server: leave it out", "chat_template_kwargs")
+        variables = _date_variables(options.today or date.today()) | dict(options.variables) | variables
         text = None
         for form in _forms(messages):
             try:
-                text = _compile(self.source).render(
-                    {**options.variables, **variables, "messages": [self._fields(each) for each in form]}
-                )
+                text = _compile(self.source).render(variables, messages=[self._fields(each) for each in form])
             except RequestError:
                 raise
             except Exception as error:  # a template is a program, and can fail in any way
@@ -76,8 +73,14 @@ class JinjaFormat:
     def _try(self, content: object) -> str:
         with suppress(Exception):
             messages = [{"role": "user", "content": content}]
-            return _compile(self.source).render(self.variables, messages=messages, range=_Ranges())
+            variables = _date_variables(FIXED_DATE) | dict(self.variables)
+            return _compile(self.source).render(variables, messages=messages, range=_Ranges())
         return ""
+
+
+def _date_variables(today: date) -> dict[str, Any]:
+    """The time is always midnight, or no two prompts would share a prefix. Llama 3.1 asks for no clock."""
+    return {"strftime_now": lambda form: today.strftime(form), "date_string": f"{today:%d %b %Y}"}
 
 
 def _parts(content: str) -> list[dict[str, str]]:
@@ -161,9 +164,7 @@ def _compile(source: str) -> jinja2.Template:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # jinja's own escapes HTML
 
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-    environment.globals.update(
-        raise_exception=raise_exception, strftime_now=lambda form: TODAY.strftime(form)
-    )
+    environment.globals["raise_exception"] = raise_exception
     environment.filters["tojson"] = tojson
     del environment.globals["lipsum"], environment.filters["random"]
     return environment.from_string(source)

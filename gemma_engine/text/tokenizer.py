@@ -8,7 +8,17 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text.chat import IMAGE, THINKING_SWITCH, Call, ChatFormat, ChatOptions, Message, Role
+from gemma_engine.text.chat import (
+    FIXED_DATE,
+    IMAGE,
+    THINKING_SWITCH,
+    Call,
+    ChatFormat,
+    ChatOptions,
+    Message,
+    Preamble,
+    Role,
+)
 from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
 from gemma_engine.text.masking import MASK, Masker, check_unicode
 from gemma_engine.text.vocabulary import Vocabulary
@@ -28,18 +38,24 @@ class Tokenizer:
         bos_token: int | None,
         chat_format: ChatFormat | None,
         markup: Markup = Markup(),
+        preamble: Preamble = Preamble(),
     ) -> None:
         self.bos_token = bos_token  # the id that a prompt must start with, if the model has one
         self.max_token_bytes = vocabulary.max_token_bytes
         self.special_tokens = frozenset(vocabulary.specials.values())
-        self.digest = hashlib.sha256(repr((vocabulary.digest, bos_token, chat_format)).encode()).hexdigest()
+        identity = vocabulary.digest, bos_token, chat_format, preamble
+        self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()
         self._vocabulary = vocabulary
         self.chat_format = chat_format
+        self.preamble = preamble
         self._markup = markup
         self._mask = Masker(vocabulary)
 
     def with_format(self, chat_format: ChatFormat) -> "Tokenizer":
-        return Tokenizer(self._vocabulary, self.bos_token, chat_format, self._markup)
+        return Tokenizer(self._vocabulary, self.bos_token, chat_format, self._markup, self.preamble)
+
+    def with_preamble(self, preamble: Preamble) -> "Tokenizer":
+        return Tokenizer(self._vocabulary, self.bos_token, self.chat_format, self._markup, preamble)
 
     @cached_property
     def thoughts(self) -> ThoughtSyntax | None:
@@ -108,10 +124,12 @@ class Tokenizer:
             )
         if not messages:
             raise RequestError("messages must hold at least one message", "messages")
-        options = ChatOptions(
-            self._mask(options.tools, "tools"), self._mask(options.variables, "chat_template_kwargs")
+        options = replace(
+            options,
+            tools=self._mask(options.tools, "tools"),
+            variables=self._mask(options.variables, "chat_template_kwargs"),
         )
-        text = self.chat_format.render([self._prepared(message) for message in messages], options)
+        text = self.chat_format.render(self.preamble.before(list(map(self._prepared, messages))), options)
         return text + self._start_of_reply(
             text, options, self._prepared(reply_so_far or Message("assistant", ""))
         )
@@ -165,6 +183,7 @@ class Tokenizer:
         return ("" if is_open else opening) + reply.thinking + (closing + reply.content if is_over else "")
 
     def _try_format(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        options = replace(options, today=FIXED_DATE)
         try:
             return self.chat_format.render(messages, options) if self.chat_format else ""
         except RequestError:

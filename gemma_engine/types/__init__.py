@@ -25,7 +25,7 @@ from gemma_engine.types.model import (
     Rope,
     WeightType,
 )
-from gemma_engine.types.request import Guidance, Penalties, Question, Request, Sampling
+from gemma_engine.types.request import Defaults, Guidance, Penalties, Question, Request, Sampling
 from gemma_engine.types.step import Chunk, SequenceId, StepPlan
 from gemma_engine.types.vision import Detail, ImageSpan, TowerConfig
 
@@ -40,6 +40,7 @@ __all__ = [
     "Chunk",
     "Column",
     "Decision",
+    "Defaults",
     "Detail",
     "Embedder",
     "EngineOptions",

@@ -32,6 +32,26 @@ class Penalties:
     presence: float = 0.0  # taken from the logit of each token that the reply has used
     frequency: float = 0.0  # and this, for each time
     repetition: float = 1.0  # shrinks the logit of each token in the prompt or reply, as in transformers
+    window: int | None = None  # as in llama.cpp, all three then count this many last tokens, the prompt's too
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.presence + self.frequency + self.repetition) and self.repetition > 0):
+            raise RequestError(f"penalties must be finite, and that for repetition above 0, unlike {self}")
+
+    @property
+    def is_on(self) -> bool:
+        return (self.presence, self.frequency, self.repetition) != (0, 0, 1)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """A model's own settings, for whatever a request leaves out."""
+
+    sampling: Sampling = Sampling()
+    penalties: Penalties = Penalties()
+    stop: tuple[str, ...] = ()  # these end a reply besides the request's own
+    max_tokens: int | None = None
+    seed: int | None = None
 
 
 @dataclass(frozen=True)

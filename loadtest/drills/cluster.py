@@ -87,7 +87,7 @@ def _shrunken_config(model: Path) -> dict[str, Any]:
     config = yaml.safe_load((ROOT / "configs" / "gemma-3-several.yaml").read_text())
     config["proxy_location"], config["http_options"] = "EveryNode", {"host": "0.0.0.0", "port": PORT}
     args = config["applications"][0]["args"]
-    args |= {"routers": 3, "spread_routers": True, "models": args["models"][:2]}
+    args |= {"routers": 3, "spread_routers": True, "no_auth": True, "models": args["models"][:2]}
     for entry in args["models"]:
         entry |= {"model": str(model), "threads": 1, "max_batch": 4, "max_context": 1024}
         entry["autoscaling"] = {"max_replicas": 2, "upscale_delay_s": 2, "downscale_delay_s": 30}

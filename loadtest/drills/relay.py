@@ -15,7 +15,7 @@ from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.core.card import ModelCard
 from gemma_engine.loading import open_checkpoint
-from gemma_engine.types import EngineStats, Request, Sampling, TokenEvent
+from gemma_engine.types import Defaults, EngineStats, Request, TokenEvent
 from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session
 from serve_app.api import create_app
@@ -28,7 +28,7 @@ class IdleEngine:
         open_checkpoint("random:270m").tokenizer,
         512,
         4096,
-        Sampling(),
+        Defaults(),
         frozenset(),
         "q8",
         "none",

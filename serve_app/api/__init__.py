@@ -12,6 +12,7 @@ from serve_app.api import anthropic, extensions, openai
 from serve_app.api.auth import RequireKey, read_keys
 from serve_app.api.core.body import DOCUMENTED
 from serve_app.api.errors import install_handlers
+from serve_app.api.keyless import RefuseStrangers
 from serve_app.api.request_log import RequestLog
 
 
@@ -24,6 +25,7 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.fleet = fleet
+    app.state.today = settings.today
     install_handlers(app)
     for package in (openai, anthropic, extensions, playground):
         app.include_router(package.routes)
@@ -33,7 +35,10 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
 
     # The last added is the first to see a request.
-    app.add_middleware(RequireKey, keys=read_keys(settings), open_paths={"/health", *playground.PATHS})
+    if keys := read_keys(settings):
+        app.add_middleware(RequireKey, keys, open_paths={"/health", *playground.PATHS})
+    else:
+        app.add_middleware(RefuseStrangers, settings, open_paths={"/health"})
     app.add_middleware(RequestLog, adds_header=settings.listen is not None)
     if settings.cors_origins:
         app.add_middleware(CORSMiddleware, settings.cors_origins, allow_methods=["*"], allow_headers=["*"])

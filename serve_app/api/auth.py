@@ -2,8 +2,6 @@
 
 import hashlib
 import hmac
-import ipaddress
-import logging
 import os
 import re
 
@@ -14,8 +12,6 @@ from deployments.settings import Settings
 from serve_app.api.core.errors import ApiError
 from serve_app.api.errors import error_response, route_of
 from serve_app.text_files import read_text
-
-logger = logging.getLogger("ray.serve")
 
 KEY_VARIABLE = "GEMMA_SERVE_API_KEY"
 
@@ -42,14 +38,11 @@ def read_keys(settings: Settings) -> list[str]:
         if not all(re.fullmatch(r"[!-~]+", line) for line in lines):
             raise ValueError(f"{source} must hold one API key to a line, in ASCII and with no spaces")
         keys += lines
+    if keys and settings.no_auth:
+        raise ValueError(
+            f"--no-auth asks for no API key, but {next(iter(sources))} has one: leave out either"
+        )
     return keys
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class RequireKey:
@@ -59,24 +52,14 @@ class RequireKey:
         self._app = app
         self._open_paths = open_paths
         self._digests = [_digest(key) for key in keys]  # of equal length, so that comparing tells nothing
-        self._has_warned = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or route_of(scope) in self._open_paths:
             return await self._app(scope, receive, send)
-        client = b""
-        if self._digests:
-            if not (client := self._identify(Headers(scope=scope))):
-                message = (
-                    "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key`"
-                )
-                refusal = ApiError(
-                    401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"}
-                )
-                return await error_response(refusal, scope)(scope, receive, send)
-        elif not self._has_warned and scope.get("server") and not is_loopback(scope["server"][0]):
-            self._has_warned = True  # behind Serve's proxy, this is the first that we hear of the address
-            logger.warning("This service is reached from the network, and asks for no API key.")
+        if not (client := self._identify(Headers(scope=scope))):
+            message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key`"
+            refusal = ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+            return await error_response(refusal, scope)(scope, receive, send)
         scope["state"]["client"] = client
         await self._app(scope, receive, send)
 

@@ -3,15 +3,17 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from serve_app.batch.errors import RowError
-from serve_app.batch.output import Output, outcome, write
+from serve_app.batch.errors import JobError, RowError
+from serve_app.batch.output import Output, is_worse, outcome, write
 from serve_app.batch.recipe import Recipe, custom_id, digest
 from serve_app.batch.row import Row
 from serve_app.batch.service import Service
 from serve_app.batch.source import Source
+from serve_app.batch.state import START_AGAIN
 
 LOOKAHEAD = 16  # times the concurrency: how far the job runs ahead of a slow row
 
@@ -35,6 +37,17 @@ def identify(source: Source, recipe: Recipe, model: str) -> dict[str, Any]:
     } | {name: digest(value) for name, value in later.items() if value}
 
 
+def check_images(source: Source, recipe: Recipe, output: Output) -> None:
+    """The input names its pictures only by path, so next month's scans would get last month's answers."""
+    for (_, row), record in zip(source.rows(), output.records(), strict=False):
+        with suppress(RowError):  # a picture that is gone contradicts no answer
+            if "images_digest" in record and record["images_digest"] != recipe.images_digest(row):
+                raise JobError(
+                    f"{output.path} has an answer for line {row.line} of the input, whose image has "
+                    f"changed since: restore the image, {START_AGAIN}"
+                )
+
+
 async def run_job(
     source: Source,
     recipe: Recipe,
@@ -43,36 +56,49 @@ async def run_job(
     concurrency: int,
     retry: bool,
     on_row: Callable[[], object],
-) -> None:
-    """Answer the rows that the output lacks or, on a retry, those that failed or were cut off."""
-    slots = asyncio.Semaphore(concurrency)
-    model = output.job["model"]
+) -> int:
+    """Answer the rows that the output lacks or, on a retry, those that failed or were cut off.
 
-    async def answer(number: int, row: Row, old: Record | None = None) -> Record:
-        if old and outcome(old) == "answered":
+    Gives the count of rows that were left as they were, because their retry did worse.
+    """
+    slots = asyncio.Semaphore(concurrency)
+    model, num_kept = output.state.job["model"], 0
+
+    async def redo(number: int, row: Row, old: Record) -> Record:
+        nonlocal num_kept
+        if outcome(old) == "answered":
             return old
+        if is_worse(new := await answer(number, row), old):
+            num_kept += 1
+            return old
+        return new
+
+    async def answer(number: int, row: Row) -> Record:
         name = custom_id(row, number)
-        response, error = None, None
+        response, error, images = None, None, {}
         try:
             async with slots:  # first, since a body may hold images
                 route, body = recipe.request(row, name, usual_route)
-                reply = await service.post(route, body | {"model": model})
+                images = {"images_digest": recipe.images_digest(row)} if recipe.images else {}
+                reply = await service.post(route, {"today": output.state.today} | body | {"model": model})
             response = {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body}
             if reply.status != 200:
                 error = reply.error | {"line": row.line}
         except RowError as fault:
             error = {"code": fault.code, "message": str(fault), "line": row.line}
         on_row()
-        return {"id": output.row_id(number), "custom_id": name, "response": response, "error": error}
+        record = {"id": output.row_id(number), "custom_id": name, "response": response, "error": error}
+        return record if error else record | images
 
     async with service:
         usual_route = await service.find_route(model, recipe)
         if retry:
-            work = (answer(*row, old) for row, old in zip(source.rows(), output.records(), strict=True))
+            work = (redo(*row, old) for row, old in zip(source.rows(), output.records(), strict=True))
         else:
             work = (answer(*row) for row in islice(source.rows(), output.tally().total(), None))
         with output.rewriting() if retry else output.appending() as file:
             await _in_order(work, concurrency * LOOKAHEAD, lambda record: write(file, record))
+    return num_kept
 
 
 async def _in_order(

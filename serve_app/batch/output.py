@@ -1,27 +1,26 @@
 """The output file, which is also the record of progress: its whole lines are the rows that are done.
 
-OUTPUT.job says which job the output belongs to, and is the lock. Each row's `id` ties it to that job and
-to its place. A retry writes a second file, which replaces the output in one rename.
+Each row's `id` ties it to its job and to its place. A retry writes a second file, which replaces the output
+in one rename.
 """
 
 import fcntl
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TextIO
 
 from serve_app.batch.errors import JobError
 from serve_app.batch.recipe import digest
-
-FORMAT = 1  # covers OUTPUT.job, the digests in it, the rows' ids and the seeds
+from serve_app.batch.state import START_AGAIN, State, append, clear, read_state, state_path
 
 Outcome = Literal["answered", "cut off", "failed"]
-
-_REMEDY = "choose another -o, or delete it to start again"
 
 
 def outcome(record: dict[str, Any]) -> Outcome:
@@ -31,16 +30,31 @@ def outcome(record: dict[str, Any]) -> Outcome:
     return "cut off" if any(choice.get("finish_reason") == "length" for choice in choices) else "answered"
 
 
+def is_worse(new: dict[str, Any], old: dict[str, Any]) -> bool:
+    """Whether a row would lose by its retry: a failure has no text, and a reply may be cut off sooner."""
+
+    def merit(record: dict[str, Any]) -> float:
+        match outcome(record):
+            case "failed":
+                return -1
+            case "cut off":
+                return record["response"]["body"].get("usage", {}).get("completion_tokens", 0)
+        return math.inf
+
+    return merit(new) < merit(old)
+
+
 def write(file: BinaryIO, record: dict[str, Any]) -> None:
     file.write(json.dumps(record).encode() + b"\n")
     file.flush()
 
 
 class Output:
-    def __init__(self, path: Path, job: dict[str, Any]) -> None:
+    def __init__(self, path: Path, state: State, state_file: TextIO) -> None:
         self.path = path
-        self.job = job
-        self._tag = digest(job)[:16]
+        self.state = state
+        self._state_file = state_file
+        self._tag = digest(state.job)[:16]
         self._draft = path.with_name(f".{path.name}.retry-{self._tag}")
 
     def row_id(self, number: int) -> str:
@@ -51,6 +65,11 @@ class Output:
 
     def tally(self) -> Counter[Outcome]:
         return Counter(map(outcome, self.records()))
+
+    def note_table(self, table_digest: str) -> None:
+        if table_digest not in self.state.tables:
+            self.state = replace(self.state, tables=(*self.state.tables, table_digest))
+            append(self._state_file, self.state)
 
     @contextmanager
     def appending(self) -> Iterator[BinaryIO]:
@@ -112,70 +131,35 @@ class Output:
                 yield record
 
     def _foreign(self, path: Path, number: int) -> JobError:
-        return JobError(f"line {number} of {path} is not what this job wrote there: {_REMEDY}")
+        return JobError(f"line {number} of {path} is not what this job wrote there: {START_AGAIN}")
 
 
 @contextmanager
-def claim(path: Path, job: dict[str, Any], may_differ: tuple[str, ...] = ()) -> Iterator[Output]:
+def claim(path: Path, wanted: State, may_differ: tuple[str, ...] = ()) -> Iterator[Output]:
     """Hold the output for this job alone. It must be empty, or have been started by the same job."""
-    path = path.resolve()
-    state_path = path.with_name(f"{path.name}.job")
-    if path.exists() and not path.is_file():
-        raise JobError(f"{path} is not a regular file: name one with -o")
-    if _has_content(path) and not state_path.exists():
-        raise JobError(f"{path} exists, and has no {state_path.name} to say which job wrote it: {_REMEDY}")
-    with state_path.open("a+", errors="replace") as state:
+    with state_path(path).open("a+", errors="replace") as state_file:
         try:
-            fcntl.flock(state, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(state_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise JobError(f"another run is writing {path}: wait for it, or choose another -o") from None
-        state.seek(0)
-        is_new = not _has_content(path)
-        if is_new:
-            _start(state, job)
+        if begun := read_state(path):
+            _check_same_job(path, begun, wanted, may_differ)
         else:
-            job = _same_job(path, state, job, may_differ)
-        output = Output(path, job)
-        output.recover(is_new)
+            clear(state_file)
+            append(state_file, wanted)
+        output = Output(path.resolve(), begun or wanted, state_file)
+        output.recover(is_new=not begun)
         yield output
 
 
-def finished_with(path: Path, rows: int) -> str | None:
-    """The model of the job there, if it has that many rows. Then no service need be asked for its name."""
-    with suppress(OSError, ValueError, LookupError, TypeError), (path := path.resolve()).open("rb") as file:
-        if sum(line.endswith(b"\n") for line in file) == rows:
-            return str(json.loads(path.with_name(f"{path.name}.job").read_bytes())["job"]["model"])
-    return None
+def count_rows(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(line.endswith(b"\n") for line in file)
 
 
-def _has_content(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
-
-
-def _start(state: TextIO, job: dict[str, Any]) -> None:
-    opening = '{"format":'
-    if not opening.startswith(state.read(len(opening))):
-        raise JobError(f"{state.name} is in the way, and is not a job's state: move it, or choose another -o")
-    state.truncate(0)
-    state.write(json.dumps({"format": FORMAT, "job": job}) + "\n")
-    state.flush()
-    os.fsync(state.fileno())
-
-
-def _same_job(path: Path, state: TextIO, job: dict[str, Any], may_differ: tuple[str, ...]) -> dict[str, Any]:
-    try:
-        stored = json.load(state)
-        if stored["format"] != FORMAT:
-            raise JobError(f"{state.name} has format {stored['format']}, not {FORMAT}: upgrade gemma-serve")
-        changed = [
-            name
-            for name in job | stored["job"]
-            if name not in may_differ and stored["job"].get(name) != job.get(name)
-        ]
-    except (ValueError, KeyError, TypeError):
-        raise JobError(f"{path} exists, and {state.name} is damaged: {_REMEDY}") from None
-    if changed:
+def _check_same_job(path: Path, begun: State, wanted: State, may_differ: tuple[str, ...]) -> None:
+    old, new = (state.job | {"today": state.today} for state in (begun, wanted))
+    if changed := [name for name in new | old if name not in may_differ and old.get(name) != new.get(name)]:
         hint = "add --retry to redo only its failed and cut-off rows, " if changed == ["max_tokens"] else ""
         names = " and ".join(name if name == "input" else "--" + name.replace("_", "-") for name in changed)
-        raise JobError(f"{path} belongs to a job with another {names}: {hint}{_REMEDY}")
-    return stored["job"]
+        raise JobError(f"{path} belongs to a job with another {names}: {hint}{START_AGAIN}")

@@ -13,6 +13,7 @@ from serve_app.batch.row import ID_COLUMNS, Row, as_text, column_name
 
 ROUTES = CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 DECISIONS = "/v1/decisions"
+_ASKS_TO_SAMPLE = ("temperature", "top_p", "top_k", "min_p")
 
 # {name} or {{name}}. Other braces, such as those of an example in JSON, are text.
 _PLACEHOLDER = re.compile(r"\{(\{ *)?(\w[\w .-]*)(?(1)\})\}")
@@ -38,6 +39,7 @@ class Recipe:
     folder: Path = Path()  # from which they do
     sampling: dict[str, Any] = field(default_factory=dict)  # by the API's names
     choices: tuple[str, ...] = ()  # one of which is the answer, with nothing generated
+    extracts_greedily: bool = True  # under a schema, unless the flags or the row say how to sample
 
     @property
     def columns(self) -> frozenset[str]:
@@ -82,6 +84,8 @@ class Recipe:
         if self.schema is not None:
             described = {"name": "reply", "schema": self.schema, "strict": True}
             body.setdefault("response_format", {"type": "json_schema", "json_schema": described})
+            if self.extracts_greedily and body.keys().isdisjoint(_ASKS_TO_SAMPLE):
+                body["temperature"] = 0
         if self.max_tokens:
             key = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
             own = body.setdefault(key, self.max_tokens)
@@ -89,12 +93,16 @@ class Recipe:
                 body[key] = max(own, self.max_tokens)
         return body
 
+    def images_digest(self, row: Row) -> str:
+        return digest(self._image_parts(row))
+
+    def _image_parts(self, row: Row) -> list[dict[str, Any]]:
+        return [part for name in self.images for part in image_parts(row.cells.get(name), self.folder)]
+
     def _content(self, row: Row) -> str | list[dict[str, Any]]:
         if not self.images:
             return self._prompt(row)
-        if not (
-            parts := [part for name in self.images for part in image_parts(row.cells.get(name), self.folder)]
-        ):
+        if not (parts := self._image_parts(row)):
             raise RowError(f"the row has nothing under {', '.join(self.images)}")
         return [*parts, {"type": "text", "text": self._prompt(row)}]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
+from serve_app.batch.cells import CellReader, read_cell
 from serve_app.batch.errors import JobError
 from serve_app.batch.parquet import parquet_rows
 from serve_app.batch.row import (
@@ -33,13 +34,17 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_rows(
-    path: Path, columns: frozenset[str], encoding: str | None = None, sheet: str | None = None
+    path: Path,
+    columns: frozenset[str],
+    encoding: str | None = None,
+    sheet: str | None = None,
+    read_cell: CellReader = read_cell,
 ) -> Iterator[Row]:
     """The rows that are not blank. `columns` are those that the job reads: a table's header names them."""
     with path.open("rb") as file:
         magic = file.read(4)
     if magic == b"PK\x03\x04":
-        return sheet_rows(path, columns, sheet)
+        return sheet_rows(path, columns, sheet, read_cell)
     if magic == b"\xd0\xcf\x11\xe0":
         raise JobError(f"{path} is an old or a password-protected workbook: save it as a plain .xlsx")
     if sheet:

@@ -54,7 +54,8 @@ class Service:
     async def __aexit__(self, *_: object) -> None:
         await self._http.close()
 
-    async def choose_model(self, wanted: str | None) -> str:
+    async def choose_model(self, wanted: str | None) -> dict[str, Any]:
+        """Its entry in /v1/models."""
         try:
             async with asyncio.timeout(30):
                 response = await self._call("/v1/models")
@@ -62,13 +63,13 @@ class Service:
             raise JobError(f"cannot reach {self.url} ({str(error) or 'no answer'}): check --url") from None
         self._check(response)
         try:
-            names = [model["id"] for model in response.body["data"]]
-            bases = [model["id"] for model in response.body["data"] if not model.get("parent")]
+            models = {model["id"]: model for model in response.body["data"]}
+            bases = [name for name, model in models.items() if not model.get("parent")]
         except (KeyError, TypeError):
             raise JobError(f"{self.url}/v1/models gives no list of models: check --url") from None
-        if wanted in names or (wanted is None and len(bases) == 1):
-            return wanted or bases[0]
-        raise JobError(f"{self.url} serves {', '.join(names)}: choose with --model")
+        if wanted in models or (wanted is None and len(bases) == 1):
+            return models[wanted or bases[0]]
+        raise JobError(f"{self.url} serves {', '.join(models)}: choose with --model")
 
     async def find_route(self, model: str, recipe: Recipe) -> str:
         """Ask for one token, which also finds settings that would fail every row."""
@@ -145,8 +146,10 @@ class Service:
             )
 
     def _check(self, response: Response) -> None:
-        if response.status in (401, 403):
+        if response.status == 401:
             raise JobError(f"{self.url} wants a valid key: give --api-key, or set GEMMA_SERVE_API_KEY")
+        if response.status == 403:
+            raise JobError(f"{self.url} refuses this client: {response.error['message']}")
         if response.status == 404:
             raise JobError(f"{self.url} says: {response.error['message']}. Check --url and --model")
         if response.status < 400 and (response.status != 200 or not response.body):

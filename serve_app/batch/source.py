@@ -3,8 +3,10 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+from serve_app.batch.cells import CellReader
 from serve_app.batch.errors import JobError, RowError
 from serve_app.batch.recipe import CHAT, Recipe, digest
 from serve_app.batch.row import Original, Row
@@ -15,11 +17,12 @@ class Source:
     """The input, read through once before any work, so that what is wrong with the file is said at once."""
 
     def __init__(
-        self, path: Path, recipe: Recipe, encoding: str | None = None, sheet: str | None = None
+        self, path: Path, recipe: Recipe, encoding: str | None, sheet: str | None, read_cell: CellReader
     ) -> None:
         if not path.is_file():
             raise JobError(f"{path} is not a file: name one, and save a pipe's output to a file first")
-        self._path, self._columns, self._encoding, self._sheet = path, recipe.columns, encoding, sheet
+        self._path = path
+        self._read_rows = partial(read_rows, path, recipe.columns, encoding, sheet, read_cell)
         self._version = self._current_version()
         self.count, self.delimiter = 0, ","
         self.header: dict[tuple[str, int], None] = {}  # the columns of all its rows, in order
@@ -39,7 +42,7 @@ class Source:
         self.digest = content.hexdigest()
 
     def rows(self) -> Iterator[tuple[int, Row]]:
-        for numbered in enumerate(read_rows(self._path, self._columns, self._encoding, self._sheet), 1):
+        for numbered in enumerate(self._read_rows(), 1):
             self._check_unchanged()
             yield numbered
         self._check_unchanged()

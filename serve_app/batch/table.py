@@ -1,18 +1,21 @@
 """The table that goes back: the input's own columns, and beside them what the model answered."""
 
 import csv
+import hashlib
 import json
 import math
 import re
+import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, time, timedelta
 from pathlib import Path
 from typing import Any
 
+from serve_app.batch.cells import escaped
 from serve_app.batch.errors import JobError
-from serve_app.batch.output import outcome
+from serve_app.batch.output import Output, outcome
 from serve_app.batch.recipe import Recipe
 from serve_app.batch.row import Cell, Row, as_text, column_name
 from serve_app.batch.source import Source, numbered_header
@@ -20,12 +23,11 @@ from serve_app.batch.source import Source, numbered_header
 SUFFIXES = (".csv", ".xlsx")
 
 _MOST_ROWS, _LONGEST_CELL, _MOST_DIGITS = 1_048_576, 32_767, 15  # Excel's limits
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 
 
 def check_table(path: Path, source: Source, others: Iterable[Path]) -> None:
-    """Before any work. It replaces a file that is there, unless that is one of `others`."""
+    """Before any work. It may not be one of `others`."""
     if path.suffix.lower() not in SUFFIXES:
         raise JobError(f"--table {path} must end with {' or '.join(SUFFIXES)}")
     if any(
@@ -41,7 +43,14 @@ def check_table(path: Path, source: Source, others: Iterable[Path]) -> None:
         )
 
 
-def write_table(path: Path, source: Source, recipe: Recipe, records: Iterable[dict[str, Any]]) -> None:
+def check_replaceable(path: Path, own_tables: Collection[str]) -> None:
+    """Only a table that this job wrote, and that nobody has changed since, is replaced unasked."""
+    if path.exists() and _file_digest(path) not in own_tables:
+        cause = "has been changed since this job wrote it" if own_tables else "is not a table of this job's"
+        raise JobError(f"{path} {cause}: give --table another name, or add --overwrite to replace it")
+
+
+def write_table(path: Path, source: Source, recipe: Recipe, output: Output, overwrite: bool) -> None:
     fields = _fields(recipe)
     own = [name for name, _ in source.header]
     taken = Counter(map(column_name, own))
@@ -51,7 +60,7 @@ def write_table(path: Path, source: Source, recipe: Recipe, records: Iterable[di
         taken[column_name(name)] += 1
     rows = (
         _own_cells(row, source) + [Cell(as_text(each), each) for each in _answer(record, recipe, fields)]
-        for (_, row), record in zip(source.rows(), records, strict=True)
+        for (_, row), record in zip(source.rows(), output.records(), strict=True)
     )
     draft = path.with_name(f".{path.name}.partial")
     try:
@@ -59,9 +68,19 @@ def write_table(path: Path, source: Source, recipe: Recipe, records: Iterable[di
             _write_csv(draft, header, rows, ";" if source.delimiter == ";" else ",")
         else:
             _write_workbook(draft, header, rows)
+        if not overwrite:
+            check_replaceable(path, output.state.tables)  # again, since the job may have taken days
+        if path.exists():
+            shutil.copymode(path, draft)
+        output.note_table(_file_digest(draft))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _fields(recipe: Recipe) -> list[str]:
@@ -128,7 +147,7 @@ def _write_workbook(path: Path, header: list[Cell], rows: Iterator[Sequence[Cell
             result = WriteOnlyCell(sheet, cell.value)
             result.number_format = result.number_format if cell.format == "General" else cell.format
             return result
-        text = _NOT_IN_XML.sub("\ufffd", cell.text)
+        text = escaped(cell.text)
         result = WriteOnlyCell(
             sheet, text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 12] + " (cut short)"
         )

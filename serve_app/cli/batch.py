@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -19,16 +20,18 @@ from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
 from serve_app.api.auth import KEY_VARIABLE
+from serve_app.batch import cells, format_1
 from serve_app.batch.errors import JobError
-from serve_app.batch.job import identify, run_job
-from serve_app.batch.output import Outcome, claim, finished_with
+from serve_app.batch.job import check_images, identify, run_job
+from serve_app.batch.output import Outcome, Output, claim, count_rows
 from serve_app.batch.recipe import Recipe, unwrapped
 from serve_app.batch.row import column_name, filled
 from serve_app.batch.service import Service
 from serve_app.batch.source import Source
-from serve_app.batch.table import SUFFIXES, check_table, write_table
+from serve_app.batch.state import State, read_state
+from serve_app.batch.table import SUFFIXES, check_replaceable, check_table, write_table
 from serve_app.cli.console import INTERRUPTED, UsageError, say
-from serve_app.cli.flags import add_adapters, count
+from serve_app.cli.flags import add_adapters, add_today, count
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import prepare_model
 
@@ -40,6 +43,15 @@ _SAMPLING = {
 }
 
 
+class _Target(NamedTuple):
+    """What answers the rows."""
+
+    model: str
+    key: str
+    to_start: Settings | None = None  # a service of the job's own
+    today: str | None = None  # at a service that is running
+
+
 def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("batch", help="answer every row of a file")
     parser.set_defaults(run=run)
@@ -48,6 +60,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(
         "--table", type=Path, metavar="FILE", help="a .csv or .xlsx with the input's columns and the answers"
     )
+    flag("--overwrite", action="store_true", help="let the table replace a file that this job did not write")
     flag("-o", "--output", type=Path, help="JSONL, which the same command continues (default: TABLE.jsonl)")
     flag("--sheet", metavar="NAME", help="of a workbook (default: the one that has the columns)")
     flag("--url", help="of a running service (default: start one for this job)")
@@ -64,13 +77,14 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         metavar="COLUMN",
         help="with the path of an image to show; may be repeated",
     )
-    flag("--schema", type=Path, metavar="FILE", help="a JSON schema that every reply must follow")
+    flag("--schema", type=Path, metavar="FILE", help="a JSON schema for every reply, which is then greedy")
     flag(
         "--choices", type=_choices, default=(), metavar="A,B,C", help="classify each row, with probabilities"
     )
     for name, kind in _SAMPLING.items():
         flag(f"--{name.replace('_', '-')}", type=kind, metavar="N", help="as in the API")
     flag("--stop", action="append", metavar="TEXT", help="ends a reply; may be repeated")
+    add_today(parser, "the service's, on the day that the job begins")
     flag("--retry", action="store_true", help="redo only the failed and cut-off rows of a finished job")
     flag("--concurrency", type=count, metavar="N", help="requests at once (default: 128, or 16 with --image)")
     flag("--encoding", metavar="NAME", help="of INPUT, if it is neither UTF-8 nor UTF-16")
@@ -118,57 +132,83 @@ def _read_recipe(args: argparse.Namespace) -> Recipe:
 
 
 def _run(args: argparse.Namespace) -> Counter[Outcome]:
-    recipe = _read_recipe(args)
+    recipe, read_cell = _read_recipe(args), cells.read_cell
     if not (args.output or args.table):
         raise UsageError("say where the answers go: --table answers.xlsx, or -o answers.jsonl")
     args.output = args.output or Path(f"{args.table}.jsonl")
-    if args.output.suffix.lower() in (*SUFFIXES, ".xls", ".tsv"):
-        say(f"Warning: {args.output} will hold JSON lines. For a spreadsheet, use --table.")
-    key = (args.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
-    if not key.isprintable():
-        raise UsageError("the API key has a line break or a control character in it: give one key")
-    source = Source(args.input, recipe, args.encoding, args.sheet)
+    begun = read_state(args.output)
+    if not begun and args.output.suffix.lower() in (*SUFFIXES, ".xls", ".tsv"):
+        raise UsageError(
+            f"-o writes JSON lines, not a spreadsheet: use --table, or -o {args.output.stem}.jsonl"
+        )
+    if begun and begun.begun_in == 1:
+        recipe, read_cell = replace(recipe, extracts_greedily=False), format_1.read_cell
+    source = Source(args.input, recipe, args.encoding, args.sheet, read_cell)
     if args.table:
         check_table(args.table, source, (args.input, args.output))
-    if len(args.adapters) > (0 if args.url else 1):
-        raise UsageError(
-            "a job takes one --adapter; or, with --url, the name of one that is served as --model"
-        )
-    finished = None if args.retry or args.adapters else finished_with(args.output, source.count)
-    if finished and args.model in (None, finished):
-        settings, model = None, finished
-    elif args.url:
-        if not args.url.startswith(("http://", "https://")):
-            raise UsageError("--url must start with http:// or https://, as in http://127.0.0.1:8000")
-        settings, model = None, asyncio.run(_served_model(Service(args.url, key), args.model))
-    else:
-        settings = _own_settings(args.model, args.adapters)
-        model = next(iter(settings.models[0].adapters), settings.models[0].served_name)
-        key = os.environ[KEY_VARIABLE] = secrets.token_hex()  # the service is this job's alone
-    with claim(args.output, identify(source, recipe, model), ("max_tokens",) if args.retry else ()) as output:
-        tally = output.tally()
-        done, total = tally.total(), source.count
-        if args.retry:
-            if done < total:
-                raise UsageError(f"{args.output} has {done} of {total} rows: finish it without --retry first")
-            done, total = 0, total - tally["answered"]
-            limit = args.max_tokens or output.job["max_tokens"]
-            recipe = replace(recipe, max_tokens=limit, raises_limits=bool(args.max_tokens))
-        if done != total:
-            with (
-                _own_service(settings) if settings else nullcontext(args.url) as url,
-                # Rows finish in bursts, so the time left comes from the whole run's average.
-                tqdm(total=total, initial=done, unit="row", smoothing=0, disable=None) as bar,
-            ):
-                service, concurrency = Service(url, key), args.concurrency or (16 if args.image else 128)
-                asyncio.run(run_job(source, recipe, output, service, concurrency, args.retry, bar.update))
+        if not args.overwrite:
+            check_replaceable(args.table, begun.tables if begun else ())
+
+    is_finished = begun and count_rows(args.output) == source.count
+    target = _choose_target(args, begun.job["model"] if begun and is_finished else None)
+    today = str(args.today or (begun and begun.today) or target.today or date.today())
+    wanted = State(identify(source, recipe, target.model), today)
+    with claim(args.output, wanted, may_differ=("max_tokens",) if args.retry else ()) as output:
+        if recipe.images:
+            check_images(source, recipe, output)
+        _answer_rows(args, source, recipe, output, target)
         if args.table:
-            write_table(args.table, source, recipe, output.records())
+            write_table(args.table, source, recipe, output, args.overwrite)
             say(f"Wrote {args.table}.")
         return output.tally()
 
 
-async def _served_model(service: Service, wanted: str | None) -> str:
+def _choose_target(args: argparse.Namespace, finished_model: str | None) -> _Target:
+    """A finished job needs no service, not even to tell the model's name."""
+    key = (args.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
+    if not key.isprintable():
+        raise UsageError("the API key has a line break or a control character in it: give one key")
+    if len(args.adapters) > (0 if args.url else 1):
+        raise UsageError(
+            "a job takes one --adapter; or, with --url, the name of one that is served as --model"
+        )
+    if finished_model and args.model in (None, finished_model) and not (args.retry or args.adapters):
+        return _Target(finished_model, key)
+    if args.url:
+        if not args.url.startswith(("http://", "https://")):
+            raise UsageError("--url must start with http:// or https://, as in http://127.0.0.1:8000")
+        entry = asyncio.run(_served_model(Service(args.url, key), args.model))
+        return _Target(entry["id"], key, today=entry.get("today"))
+    settings = _own_settings(args.model, args.adapters)
+    key = os.environ[KEY_VARIABLE] = secrets.token_hex()  # the service is this job's alone
+    return _Target(next(iter(settings.models[0].adapters), settings.models[0].served_name), key, settings)
+
+
+def _answer_rows(
+    args: argparse.Namespace, source: Source, recipe: Recipe, output: Output, target: _Target
+) -> None:
+    tally = output.tally()
+    done, total = tally.total(), source.count
+    if args.retry:
+        if done < total:
+            raise UsageError(f"{args.output} has {done} of {total} rows: finish it without --retry first")
+        done, total = 0, total - tally["answered"]
+        limit = args.max_tokens or output.state.job["max_tokens"]
+        recipe = replace(recipe, max_tokens=limit, raises_limits=bool(args.max_tokens))
+    if done == total:
+        return
+    with (
+        _own_service(target.to_start) if target.to_start else nullcontext(args.url) as url,
+        # Rows finish in bursts, so the time left comes from the whole run's average.
+        tqdm(total=total, initial=done, unit="row", smoothing=0, disable=None) as bar,
+    ):
+        service, concurrency = Service(url, target.key), args.concurrency or (16 if args.image else 128)
+        num_kept = asyncio.run(run_job(source, recipe, output, service, concurrency, args.retry, bar.update))
+    if num_kept:
+        say(f"{num_kept} rows keep their cut-off replies, since the retry failed or was cut off sooner.")
+
+
+async def _served_model(service: Service, wanted: str | None) -> dict[str, Any]:
     async with service:
         return await service.choose_model(wanted)
 

@@ -23,7 +23,11 @@ def read_config(path: Path) -> dict[str, Any]:
         for deployment in application.get("deployments") or ():
             settings |= deployment.get("user_config") or {}
             ignored += deployment.keys() - {"name", "user_config"}
-        ignored += application.keys() - {"name", "import_path", "args", "deployments"}
+        if application.get("runtime_env"):  # which may hold the API key
+            raise UsageError(
+                f"{path} has a runtime_env, which only a cluster applies: export its variables instead"
+            )
+        ignored += application.keys() - {"name", "import_path", "args", "deployments", "runtime_env"}
         settings["listen"] = {
             **(settings.get("listen") or {key: http[key] for key in ("host", "port") if key in http})
         }

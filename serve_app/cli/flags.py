@@ -1,6 +1,7 @@
 """Flags, and types of value, that several commands take. argparse names a type's function in its errors."""
 
 import argparse
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,15 @@ def add_vision(parser: argparse.ArgumentParser) -> None:
         "--mmproj", metavar="FILE", help="the vision tower (default: the model's, or one beside it)"
     )
     parser.add_argument("--no-images", dest="images", action="store_false", help="leave the vision tower out")
+
+
+def add_today(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--today",
+        type=day,
+        metavar="YYYY-MM-DD",
+        help=f"the date that chat templates see (default: {default})",
+    )
 
 
 def add_adapters(parser: argparse.ArgumentParser, text: str) -> None:
@@ -51,6 +61,13 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date such as 2026-03-04") from None
 
 
 def size(text: str) -> int:

@@ -66,6 +66,7 @@ def run_fit(args: argparse.Namespace) -> None:
     fit = Fit(checkpoint.architecture, weights, texts, first, progress_file)
     with tqdm(total=fit.total, initial=fit.done, unit="pass", smoothing=0.05, mininterval=1) as bar:
         matrices = fit.run(bar.update)
+    _new_file(output)  # again, days later. The progress file keeps the fit
     write_lens(output, matrices, checkpoint, ModelSettings(model=args.model).served_name, len(texts))
     progress_file.unlink()
     say(f"Wrote {output}. Serve it with --lens.")

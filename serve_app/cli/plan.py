@@ -104,7 +104,8 @@ address and NODE to its own.
 2. On each of the others:
   mkdir -p ~/{token} && scp $HEAD:{token}/auth_token ~/{token}/
   {run} ray start --address=$HEAD:6379 --node-ip-address=$NODE {node}
-3. On the first node. For clients on other machines, first set http_options.host in the file.
+3. On the first node. For clients on other machines, first set http_options.host in the file,
+   and give it keys with args.api_key_file.
   {run} serve deploy {shlex.quote(str(args.output))}
   {run} serve status
 To stop it, run the first of these on the first node, and then the second on every node:

@@ -17,7 +17,8 @@ from gemma_engine.loading.vision import usable_tower
 from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.memory import available_memory
 from gemma_engine.text import Message
-from serve_app.api.auth import is_loopback, read_keys
+from serve_app.api.auth import read_keys
+from serve_app.api.keyless import HOW_TO_OPEN, is_loopback
 from serve_app.cli.console import UsageError, say
 
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -50,8 +51,8 @@ def check_keys(settings: Settings) -> bool:
         keys = read_keys(settings)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if not keys and settings.listen and not is_loopback(settings.listen.host):
-        say(f"Warning: anyone who can reach {settings.listen.host} can use this service. Set --api-key-file.")
+    if not (keys or settings.no_auth) and settings.listen and not is_loopback(settings.listen.host):
+        say(f"With no API key, the service answers only this machine. {HOW_TO_OPEN}.")
     return bool(keys)
 
 

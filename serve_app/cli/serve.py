@@ -19,7 +19,7 @@ from gemma_engine.types import PRECISIONS
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.config_file import read_config
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_adapters, add_vision
+from serve_app.cli.flags import add_adapters, add_today, add_vision
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import PreparedModel, Task, check_address, check_keys, prepare_model
 
@@ -75,6 +75,9 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         metavar="FILE",
         type=os.path.abspath,
     )
+    parser.add_argument(
+        "--no-auth", action="store_true", help="with no key, answer other machines too, and any Host"
+    )
     flag(
         Settings,
         "cors-origins",
@@ -82,6 +85,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         metavar="ORIGIN",
         nargs="+",
     )
+    add_today(parser, "this machine's")
     flag(ModelSettings, "replicas", "copies of the model")
     flag(ModelSettings, "threads", "for each replica (default: an equal share of the cores)")
     flag(ModelSettings, "max-context", "tokens of prompt and reply (default: the model's, if memory allows)")

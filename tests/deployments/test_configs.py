@@ -77,11 +77,21 @@ def test_the_ray_service_holds_a_valid_config_that_fits_its_pods():
     assert spec["rayClusterDeletionDelaySeconds"] >= Settings.model_fields["request_timeout_s"].default
 
 
+def test_the_ray_service_has_a_key_from_a_secret_that_must_exist():
+    spec = yaml.safe_load((FOLDER / "rayservice.yaml").read_text())["spec"]
+    variable = yaml.safe_load(spec["serveConfigV2"])["applications"][0]["args"]["api_key_env"]
+    [head] = spec["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
+    [secret] = [each["valueFrom"]["secretKeyRef"] for each in head["env"] if each["name"] == variable]
+    assert not secret.get("optional")
+
+
 def test_the_image_gives_ray_the_environment_that_exec_does(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     of_exec = quiet_environment(tmp_path, loopback_only=False)
-    of_image = dict(re.findall(r"((?:RAY|SERVE)_\w+)=(\w+)", (FOLDER / "Dockerfile").read_text()))
-    assert of_image == {name: value for name, value in of_exec.items() if name.startswith(("RAY_", "SERVE_"))}
+    of_image = dict(re.findall(r"((?:RAY_|SERVE_|PYTHON)\w+)=([\w.]+)", (FOLDER / "Dockerfile").read_text()))
+    assert of_image == {
+        name: value for name, value in of_exec.items() if name.startswith(("RAY_", "SERVE_", "PYTHONSAFE"))
+    }
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist():

@@ -25,13 +25,14 @@ ROOT = Path(__file__).parents[2]
 class Server:
     """`wrapper` is a command that runs the server's own. With `wait=False`, entering does not wait for it."""
 
-    def __init__(self, *flags, wrapper=(), env=None, wait=True):
+    def __init__(self, *flags, wrapper=(), env=None, cwd=None, wait=True):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self._command = [sys.executable, "-m", "serve_app.cli", "serve", "--port", str(self.port)]
+        self._command = [sys.executable, "-P", "-m", "serve_app.cli", "serve", "--port", str(self.port)]
         self._command += map(str, flags)
         self._wrapper = wrapper
         self._env = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+        self._cwd = cwd
         self._wait = wait
 
     def __enter__(self):
@@ -39,6 +40,7 @@ class Server:
         self.process = psutil.Popen(
             [*self._wrapper, *self._command],
             env=self._env,
+            cwd=self._cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -85,6 +87,13 @@ class Server:
             for process in family:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+
+
+def with_impostors(folder):
+    """Puts files there that have the names of our code, of what it needs, and of what that looks for."""
+    for name in ("gemma_engine", "deployments", "numpy", "ray", "jax", "uvicorn", "tensorflow"):
+        (folder / f"{name}.py").write_text(f"raise SystemExit('{name} came from the current folder')")
+    return folder
 
 
 def client_for(url):

@@ -72,6 +72,15 @@ def start_stream(url, model, prompt, max_tokens=4000):
     return stream
 
 
+@pytest.mark.parametrize(
+    "header", [{"Host": "a.test"}, {"Origin": "http://a.test"}, {"X-Forwarded-For": "::1"}]
+)
+def test_with_no_key_strangers_are_refused_behind_serves_proxy_too(either_url, header):
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        DIRECT.open(urllib.request.Request(f"{either_url}/v1/models", headers=header))
+    assert DIRECT.open(urllib.request.Request(f"{either_url}/health", headers=header)).status == 200
+
+
 def test_two_replicas_with_one_place_each_run_two_streams(url):
     with start_stream(url, "pair", "a") as first, start_stream(url, "pair", "b") as second:
         assert set(next(first).choices[0].text) == {"a"}

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from loadtest.drills.service import serve_replicas
-from tests.e2e.server import Server, is_alive, wait_until
+from tests.e2e.server import Server, is_alive, wait_until, with_impostors
 
 LOOPBACK_ONLY = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 STRACE = [
@@ -33,10 +33,14 @@ def can_trace():
 
 @pytest.fixture(scope="module")
 def life(tiny_model, tmp_path_factory):
-    """One whole run: start, the printed curl line, SIGTERM. Traced, without a network, where possible."""
+    """One whole run: start, the printed curl line, SIGTERM. Traced, without a network, where possible.
+
+    It starts in a folder with files that would end it, were any of its processes to import from there.
+    """
     trace = tmp_path_factory.mktemp("life") / "trace" if can_trace() else None
     wrapper = [*LOOPBACK_ONLY, *STRACE, f"--output={trace}"] if trace else []
-    with Server("--model", tiny_model("qwen3"), "--name", "it's tiny", wrapper=wrapper) as server:
+    folder = with_impostors(tmp_path_factory.mktemp("current"))
+    with Server("--model", tiny_model("qwen3"), "--name", "it's tiny", wrapper=wrapper, cwd=folder) as server:
         curl = shlex.split(server.output.splitlines()[-1])
         inside = ["nsenter", f"--target={server.process.pid}", "--net"] if trace else []
         answer = shutil.which("curl") and subprocess.check_output([*inside, *curl, "-s", "--noproxy", "*"])

@@ -44,6 +44,11 @@ def test_a_config_keeps_its_models_and_takes_the_services_flags():
         ("threads:", "treads:", r"models\.0\.treads: Extra inputs"),
         ("applications:", "application:", "must have one entry under `applications`"),
         ("  port", "\tport", "is not YAML"),
+        (
+            "    args:",
+            "    runtime_env: {env_vars: {GEMMA_SERVE_API_KEY: k}}\n    args:",
+            "has a runtime_env",
+        ),
         ("serve_app.app", "other", "its import_path must be"),
     ],
 )

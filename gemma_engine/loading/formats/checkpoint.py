@@ -12,7 +12,7 @@ from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.loading.formats.tower import StoredTower, no_tower
 from gemma_engine.models import architecture_of
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import Embedder, ModelConfig, Sampling
+from gemma_engine.types import Defaults, Embedder, ModelConfig
 
 # Chat models' files often name only one of their ends as the end-of-sequence token.
 END_PIECES = frozenset(
@@ -32,7 +32,7 @@ class Dense(NamedTuple):
 class Checkpoint:
     source: str
     config: ModelConfig
-    sampling: Sampling
+    defaults: Defaults
     stop_tokens: frozenset[int]
     load_tokenizer: Callable[[], Tokenizer] = field(repr=False)
     # By role and then layer. Empty for a random model.

@@ -17,13 +17,14 @@ from gemma_engine.loading.formats.checkpoint import (
     stamps,
     with_bans,
 )
+from gemma_engine.loading.formats.defaults import from_gguf
 from gemma_engine.loading.formats.gguf_file import read_gguf, split_parts
 from gemma_engine.loading.formats.gguf_tower import TOWER_PREFIXES, find_gguf_tower
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family, GgufHeader, UnsupportedError
-from gemma_engine.types import Embedder, ModelConfig, Sampling
+from gemma_engine.types import Embedder, ModelConfig
 
 _ROPE_DIVISORS = "rope_freqs.weight"
 _DENSE = ("dense_2.weight", "dense_3.weight", "dense.0.weight", "dense.1.weight")  # the last two are Ollama's
@@ -83,7 +84,7 @@ def open_gguf(path: Path) -> Checkpoint:
     return Checkpoint(
         source=str(path),
         config=config,
-        sampling=_sampling(metadata, family.sampling),
+        defaults=from_gguf(family.defaults, metadata),
         stop_tokens=_stop_tokens(metadata, family, config.vocab_size),
         load_tokenizer=lambda: family.tokenizer_from_gguf(metadata, config),
         tensors=tensors,
@@ -111,14 +112,6 @@ def in_halves(tensor: Tensor, config: ModelConfig, role: str, layer: int) -> Ten
         return halves[rows.start - start : rows.stop - start]
 
     return replace(tensor, open=lambda: read)
-
-
-def _sampling(metadata: dict[str, Any], default: Sampling) -> Sampling:
-    return Sampling(
-        temperature=metadata.get("general.sampling.temp", default.temperature),
-        top_k=max(0, metadata.get("general.sampling.top_k", default.top_k)),
-        top_p=metadata.get("general.sampling.top_p", default.top_p),
-    )
 
 
 def _stop_tokens(metadata: dict[str, Any], family: Family, vocab_size: int) -> frozenset[int]:

@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import END_PIECES, with_bans
+from gemma_engine.loading.formats.defaults import from_generation_config
 from gemma_engine.models import FAMILIES, VISIONS
 from gemma_engine.models.common import Family, HfSettings, UnsupportedError
-from gemma_engine.types import ModelConfig, Sampling, TowerConfig
+from gemma_engine.types import Defaults, ModelConfig, TowerConfig
 
 Settings = dict[str, Any]
 
@@ -40,16 +40,8 @@ def read_tower_config(folder: Path, decoder: ModelConfig) -> TowerConfig | None:
     return vision.config_from_hf(settings, processor, decoder)
 
 
-def read_sampling(folder: Path, default: Sampling) -> Sampling:
-    generation = read_json(folder / "generation_config.json", optional=True)
-    given = {
-        key: generation[key] for key in ("temperature", "top_k", "top_p") if generation.get(key) is not None
-    }
-    if generation.get("do_sample") is False:
-        given["temperature"] = 0.0
-    if "top_k" in given:
-        given["top_k"] = max(0, int(given["top_k"]))
-    return replace(default, **given)
+def read_defaults(folder: Path, defaults: Defaults) -> Defaults:
+    return from_generation_config(defaults, read_json(folder / "generation_config.json", optional=True))
 
 
 def read_stop_tokens(folder: Path, config: ModelConfig, added: Mapping[int, str]) -> frozenset[int]:

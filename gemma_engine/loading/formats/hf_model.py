@@ -11,8 +11,8 @@ from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.hf_config import (
     read_config,
+    read_defaults,
     read_json,
-    read_sampling,
     read_stop_tokens,
     read_tower_config,
 )
@@ -75,7 +75,7 @@ def hf_checkpoint(
     return Checkpoint(
         source=str(folder),
         config=config,
-        sampling=read_sampling(folder, family.sampling),
+        defaults=read_defaults(folder, family.defaults),
         stop_tokens=read_stop_tokens(folder, config, added),
         load_tokenizer=lambda: family.tokenizer_from_folder(tokenizer_folder, config),
         tensors=tensors,

@@ -1,33 +1,21 @@
 """Models in Ollama's store: a manifest that names a GGUF file, and what its Modelfile added."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats import go_template
 from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.defaults import from_modelfile
 from gemma_engine.loading.formats.gguf_adapter import open_gguf_adapter
 from gemma_engine.loading.formats.gguf_model import open_gguf
 from gemma_engine.loading.formats.gguf_tower import open_mmproj
 from gemma_engine.loading.formats.hf_config import read_json
-from gemma_engine.text import ChatOptions, Message, Tokenizer
-from gemma_engine.text.chat import ChatFormat
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class WithSystemMessage:
-    """For conversations that start with none of their own."""
-
-    format: ChatFormat
-    text: str
-
-    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
-        default = [] if messages[0].role == "system" else [Message("system", self.text)]
-        return self.format.render([*default, *messages], options)
+from gemma_engine.text import Message
+from gemma_engine.text.chat import Preamble
 
 
 def is_manifest(path: Path) -> bool:
@@ -45,8 +33,6 @@ def open_ollama(manifest: Path) -> Checkpoint:
     blobs = dict(layers)
     if "model" not in blobs:
         raise ModelError(f"{manifest} names no GGUF file: it is a cloud or MLX model. Pull another tag.")
-    if "messages" in blobs:
-        logger.warning("The MESSAGE lines of %s are not applied. Send them with each chat.", manifest)
     model = open_gguf(blobs["model"])
     if "projector" in blobs:
         model = replace(model, open_tower=partial(open_mmproj, blobs["projector"], model.config))
@@ -55,44 +41,43 @@ def open_ollama(manifest: Path) -> Checkpoint:
             if model.loras:
                 raise ModelError(f"{manifest} has several adapters, which is not supported.")
             model = open_gguf_adapter(blob, model)
-    parameters = read_json(blobs["params"]) if "params" in blobs else {}
-    template, system = (
-        blobs[kind].read_text("utf-8") if kind in blobs else "" for kind in ("template", "system")
-    )
-    sampling = {key: parameters[key] for key in ("temperature", "top_k", "top_p") if key in parameters}
-    if "top_k" in sampling:
-        sampling["top_k"] = max(0, sampling["top_k"])
+    if "template" in blobs:
+        _check_template(manifest, blobs, model)
+    if "params" in blobs:
+        model = _with_parameters(model, read_json(blobs["params"]))
+    preamble = _read_preamble(blobs)
     return replace(
-        model,
-        source=str(manifest),
-        sampling=replace(model.sampling, **sampling),
-        stop_tokens=model.stop_tokens | _stop_tokens(model, parameters.get("stop", ())),
-        load_tokenizer=lambda: _with_modelfile(model.tokenizer, template, system),
+        model, source=str(manifest), load_tokenizer=lambda: model.tokenizer.with_preamble(preamble)
     )
 
 
-def _stop_tokens(model: Checkpoint, stops: Sequence[str]) -> set[int]:
-    tokens = {
-        stop: token
-        for stop in stops
-        if (token := model.tokenizer.token_id(stop)) in model.tokenizer.special_tokens
-    }
-    if others := [stop for stop in stops if stop not in tokens]:
-        logger.warning("The model's stop strings %s are not applied. Send them as `stop`.", others)
-    return set(tokens.values())
-
-
-def _with_modelfile(tokenizer: Tokenizer, template: str, system: str) -> Tokenizer:
-    """Its TEMPLATE is in Go's language, so it is only compared with the one that is used."""
-    if not tokenizer.chat_format:
-        return tokenizer
-    markers = tokenizer.special_tokens.intersection(tokenizer.encode_chat([Message("user", "?")])) - {
-        tokenizer.bos_token
-    }
-    if template not in ("", "{{ .Prompt }}") and any(
-        tokenizer.decode([each]) not in template for each in markers
-    ):
-        logger.warning(
-            "The model's TEMPLATE is not applied: chats have the format of its GGUF file or its family."
+def _check_template(manifest: Path, blobs: dict[str, Path], model: Checkpoint) -> None:
+    if model.embedder or not model.tokenizer.chat_format:
+        return
+    if difference := go_template.difference(blobs["template"].read_text("utf-8"), model.tokenizer):
+        raise ModelError(
+            f"The TEMPLATE of {manifest} {difference}, unlike the chat format of its GGUF file, and Go's "
+            "templates are not run here. To use the file's format, `ollama create` the model again with "
+            f'TEMPLATE "{{{{ .Prompt }}}}", or leave the whole Modelfile out with --model {blobs["model"]}. '
+            "To keep the TEMPLATE, write it in Jinja, and put it into a copy of that file with "
+            "`gguf-new-metadata --chat-template-file`."
         )
-    return tokenizer.with_format(WithSystemMessage(tokenizer.chat_format, system)) if system else tokenizer
+
+
+def _with_parameters(model: Checkpoint, parameters: dict[str, Any]) -> Checkpoint:
+    """A stop string that spells a special token becomes a stop token, which also ends a thought."""
+    tokens, strings = set(), []
+    for stop in parameters.get("stop") or ():
+        token = model.tokenizer.token_id(stop)
+        if token is not None and token in model.tokenizer.special_tokens:
+            tokens.add(token)
+        else:
+            strings.append(stop)
+    defaults = replace(from_modelfile(model.defaults, parameters), stop=tuple(strings))
+    return replace(model, defaults=defaults, stop_tokens=model.stop_tokens | tokens)
+
+
+def _read_preamble(blobs: dict[str, Path]) -> Preamble:
+    system = blobs["system"].read_text("utf-8") if "system" in blobs else ""
+    messages = json.loads(blobs["messages"].read_bytes()) if "messages" in blobs else ()
+    return Preamble(system, tuple(Message(each["role"], each["content"]) for each in messages))

@@ -50,7 +50,7 @@ def open_orbax(folder: Path) -> Checkpoint:
     return Checkpoint(
         source=str(folder),
         config=config,
-        sampling=family.sampling,
+        defaults=family.defaults,
         stop_tokens=family.stop_tokens,
         load_tokenizer=lambda: _tokenizer(folder, config),
         tensors=select_tensors(folder, config, stored, "orbax"),

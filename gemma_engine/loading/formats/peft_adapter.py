@@ -8,7 +8,7 @@ import numpy as np
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
-from gemma_engine.loading.formats.hf_config import read_config, read_sampling, read_stop_tokens
+from gemma_engine.loading.formats.hf_config import read_config, read_defaults, read_stop_tokens
 from gemma_engine.loading.formats.hf_model import hf_checkpoint, read_safetensors, weight_files
 from gemma_engine.loading.formats.lora import Lora
 from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS, read_peft_config
@@ -86,7 +86,7 @@ def _with_updates(base: Checkpoint, folder: Path, loras: dict[str, Lora]) -> Che
     return replace(
         base,
         source=str(folder),
-        sampling=read_sampling(folder, base.sampling),
+        defaults=read_defaults(folder, base.defaults),
         stop_tokens=base.stop_tokens | read_stop_tokens(folder, base.config, added_tokens(folder)),
         files={**base.files, **stamps([folder / PEFT_WEIGHTS, folder / PEFT_CONFIG])},
         loras=select_loras(folder, base, loras, "hf"),

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.hf_config import Settings, read_json
@@ -74,3 +75,12 @@ def read_peft_config(folder: Path) -> PeftConfig:
             "Merge it into its base with PEFT's merge_and_unload, and serve the result."
         )
     return PeftConfig(settings)
+
+
+def refuse_model_with_adapter(place: Path | str) -> NoReturn:
+    raise ModelError(
+        f"{place} holds both a whole model and an adapter, which may or may not be merged into it. "
+        f"To serve the whole model as it is, give a folder of its files without {PEFT_CONFIG} "
+        "(from Hugging Face: `hf download OWNER/NAME --exclude 'adapter_*' --local-dir FOLDER`). "
+        f"To apply the adapter, give its base as --model, with --adapter NAME={place}"
+    )

@@ -20,7 +20,7 @@ def outline_of(config: ModelConfig) -> Checkpoint:
     for weight, layers in architecture_of(config).stacks.values():
         for role, shape in weight.parts.items():
             tensors[role] |= dict.fromkeys(layers, Tensor(role, shape, "BF16", _absent))
-    return Checkpoint(family.title, config, family.sampling, family.stop_tokens, _absent, tensors)
+    return Checkpoint(family.title, config, family.defaults, family.stop_tokens, _absent, tensors)
 
 
 def _absent() -> NoReturn:
@@ -35,7 +35,7 @@ def open_random(source: str) -> Checkpoint:
     return Checkpoint(
         source,
         preset.config,
-        family.sampling,
+        family.defaults,
         family.stop_tokens,
         lambda: family.byte_tokenizer(preset.config),
         open_tower=partial(StoredTower, source, preset.tower) if preset.tower else no_tower,

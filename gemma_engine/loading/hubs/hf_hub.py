@@ -19,7 +19,12 @@ from gemma_engine.loading.formats.gguf_file import gguf_models, split_parts
 from gemma_engine.loading.formats.gguf_tower import choose_mmproj
 from gemma_engine.loading.formats.hf_config import read_config
 from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE, weight_files
-from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS, read_peft_config
+from gemma_engine.loading.formats.peft_config import (
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    read_peft_config,
+    refuse_model_with_adapter,
+)
 from gemma_engine.loading.formats.random_model import outline_of
 from gemma_engine.loading.hubs.hf_files import (
     PREFERRED_QUANTS,
@@ -113,7 +118,12 @@ class HfModel:
         snapshot, file = self._snapshots / commit, ""
         if not self.choice and (has_safetensors(sizes) or has_adapter(sizes)):
             files = self._folder_files(sizes)
-            outline = partial(_folder_outline, snapshot)
+            is_ambiguous = has_safetensors(sizes) and has_adapter(sizes)  # as a model, not as an --adapter
+            outline = (
+                partial(refuse_model_with_adapter, self.repo)
+                if is_ambiguous
+                else partial(_folder_outline, snapshot)
+            )
         elif file := choose_gguf(sizes, self.choice) or "":
             # The tower comes first, so that a model in the cache has it.
             files = [*filter(None, [choose_mmproj(sizes, file)]), *split_parts(file)]

@@ -18,6 +18,7 @@ _HF_ID = re.compile(
     r"(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?"
 )
 _KAGGLE_HANDLE = re.compile(rf"{_NAME}/{_NAME}/(?i:flax|jax|transformers|gguf)/{_NAME}(/\d+)?")
+_PINNED = re.compile(r".*@[0-9a-f]{40}([:/].*)?|([^/]+/){4}\d+")  # by a commit, or a version on Kaggle
 
 
 def fetch(model: str, check: Check | None = None) -> str:
@@ -29,7 +30,15 @@ def fetch(model: str, check: Check | None = None) -> str:
 def pin(model: str) -> str:
     """For a model on a hub, a name that gives every machine the files that this one would get now."""
     is_on_hub = model.lower() in PRESETS or any(each.fullmatch(model) for each in (_HF_ID, _KAGGLE_HANDLE))
-    return found.name if is_on_hub and isinstance(found := _locate(model), Remote) else model
+    if not is_on_hub:
+        return model
+    try:
+        found = _locate(model)
+    except ModelError:
+        if _PINNED.fullmatch(model):  # the workers may have a cache, or a network, that this machine has not
+            return model
+        raise
+    return found.name if isinstance(found, Remote) else model
 
 
 def short_name(model: str) -> str:

@@ -17,7 +17,7 @@ from gemma_engine.models.common.hf_settings import HfSettings
 from gemma_engine.models.common.vision import Vision
 from gemma_engine.text.markup import Markup
 from gemma_engine.text.template import JinjaFormat
-from gemma_engine.types import LayerSpec, ModelConfig, Sampling, TowerConfig
+from gemma_engine.types import Defaults, LayerSpec, ModelConfig, TowerConfig
 
 if TYPE_CHECKING:
     from jax import Array
@@ -59,7 +59,7 @@ class Family(ABC):
     gain_offset = 0.0  # added to the stored weights of norms, except in a GGUF, whose converter has done so
     hf_conversions: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {}  # by role; and likewise
     gguf_pairs_rope_rows = False  # whether the converter made RoPE's partners neighbours in queries and keys
-    sampling = Sampling()  # where the model's files are silent
+    defaults = Defaults()  # where the model's files are silent
     stop_tokens: frozenset[int] = (
         frozenset()
     )  # besides those declared; if none, ends of turns are found by name

@@ -26,7 +26,7 @@ from gemma_engine.text.sentencepiece_vocabulary import (
 )
 from gemma_engine.text.template import JinjaFormat
 from gemma_engine.text.vocabulary import BYTE_PIECE, SPACE, Vocabulary
-from gemma_engine.types import WHOLE_PROMPT, LayerSpec, ModelConfig, Rope, Sampling
+from gemma_engine.types import WHOLE_PROMPT, Defaults, LayerSpec, ModelConfig, Rope, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Gemma3(Family):
     }
     gain_offset = 1.0
     visions = (VISION,)
-    sampling = Sampling(temperature=1.0, top_k=64, top_p=0.95)
+    defaults = Defaults(Sampling(temperature=1.0, top_k=64, top_p=0.95))
     stop_tokens = frozenset({SPECIAL_TOKENS["<eos>"], SPECIAL_TOKENS["<end_of_turn>"]})
     lens_bands: Mapping[tuple[int, int], tuple[int, int]] = {(18, 640): (10, 16), (26, 1152): (11, 24)}
 

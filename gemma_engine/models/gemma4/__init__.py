@@ -50,7 +50,7 @@ class Gemma4(Family):
     hf_model_types: tuple[str, ...] = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
     hf_defaults = HF_DEFAULTS
     tensor_names: Mapping[str, TensorNames] = TENSOR_NAMES
-    sampling = Gemma3.sampling
+    defaults = Gemma3.defaults
     stop_tokens = frozenset(SPECIAL_TOKENS[end] for end in ("<eos>", "<turn|>", "<|tool_response>"))
     markup = MARKUP
     visions = (TOWER, EMBEDDER)

@@ -8,6 +8,7 @@ from serve_app.api.anthropic.schemas import CountBody, MessagesBody
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
 from serve_app.api.core.conversation import chat_prompt
+from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import find_model
 from serve_app.api.core.requests import sampling_options
@@ -28,7 +29,8 @@ async def create_message(request: Request) -> Response:
         stop=body.stop_sequences,
         output_format=output_format_of(body),
     )
-    choices = await chat_choices(model.card, conversation_of(body, model.card), options)
+    conversation = conversation_of(body, model.card, today_for(request, body.today))
+    choices = await chat_choices(model.card, conversation, options)
     translator = MessageTranslator(model.name, is_clamped=choices[0].request.max_tokens < body.max_tokens)
     return GeneratingResponse(model, choices, translator, body)
 
@@ -37,6 +39,6 @@ async def create_message(request: Request) -> Response:
 async def count_tokens(request: Request) -> dict[str, int]:
     body = await read_body(request, CountBody)
     card = find_model(request, body.model).card
-    conversation = conversation_of(body, card)
+    conversation = conversation_of(body, card, today_for(request, body.today))
     prompt = await conversation.off_loop(lambda: chat_prompt(card, conversation, output_format_of(body)))
     return {"input_tokens": len(prompt.tokens)}

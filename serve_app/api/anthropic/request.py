@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from datetime import date
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
@@ -21,11 +22,13 @@ from serve_app.api.core.tools import Tool, ToolCall, Toolset, offer
 from serve_app.api.core.turns import Turn
 
 
-def conversation_of(body: CountBody, card: ModelCard) -> Conversation:
+def conversation_of(body: CountBody, card: ModelCard, today: date) -> Conversation:
     turns = [Turn("system", body.system)] if body.system else []
     turns += [turn for message in body.messages for turn in _turns(message)]
     thinking = body.thinking.type != "disabled" if card.tokenizer.thoughts else None
-    return Conversation(turns, _toolset(body), continues=turns[-1].role == "assistant", thinking=thinking)
+    return Conversation(
+        turns, _toolset(body), continues=turns[-1].role == "assistant", thinking=thinking, today=today
+    )
 
 
 def output_format_of(body: CountBody) -> JsonFormat | None:

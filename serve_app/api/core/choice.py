@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.images import ChatPrompt
-from gemma_engine.text import Tokenizer, Transcript
+from gemma_engine.text import Transcript
 from gemma_engine.types import FinishReason, Request, TokenEvent
 from serve_app.api.core.call_reader import CallReader
 from serve_app.api.core.conversation import Conversation, chat_prompt, negative_conversation, thought_after
@@ -20,10 +21,11 @@ class Choice:
     def __init__(
         self,
         request: Request,
-        tokenizer: Tokenizer,
+        card: ModelCard,
         options: Options,
         conversation: Conversation | None = None,
     ) -> None:
+        tokenizer = card.tokenizer
         self.request = request
         self.cached_tokens = 0
         self._pinned = options.lens.pinned if options.lens else []
@@ -34,8 +36,15 @@ class Choice:
             CallReader(tokenizer, self._call_id, is_structured, may_call.tools) if may_call else None
         )
         stand_ins = self._calls.stand_ins if self._calls else {}
+        self._asked_stops = options.stop
+        # The model's own stop strings are a kind of end token, and must not cut a structured reply short.
+        own_stops = () if is_structured or options.ignore_eos else card.defaults.stop
         self._transcript = Transcript(
-            tokenizer, options.stop, request.prompt if conversation else (), stand_ins, options.min_tokens
+            tokenizer,
+            [*options.stop, *own_stops],
+            request.prompt if conversation else (),
+            stand_ins,
+            options.min_tokens,
         )
         self.thoughts = self._transcript.thoughts
 
@@ -80,9 +89,9 @@ class Choice:
         # A stop string may have cut a call short.
         if self.finish_reason == "length" or (self._calls and self._calls.is_inside_call):
             return End("length", self._calls.cut_call if self._calls else None)
-        return End(
-            "tool_calls" if self._calls and self._calls.calls else "stop", None, self._transcript.stop_string
-        )
+        matched = self._transcript.stop_string
+        reason: Literal["tool_calls", "stop"] = "tool_calls" if self._calls and self._calls.calls else "stop"
+        return End(reason, None, matched if matched in self._asked_stops else None)
 
     def _call_id(self, number: int) -> str:
         """Like the rest of the reply, a function of the request."""
@@ -104,7 +113,7 @@ def text_choices(
         None if negative_prompt is None else ChatPrompt(negative_prompt),
         reply_grammar(card.tokenizer, options.output_format),
     )
-    return [Choice(each, card.tokenizer, options) for each in requests]
+    return [Choice(each, card, options) for each in requests]
 
 
 async def chat_choices(card: ModelCard, conversation: Conversation, options: Options) -> list[Choice]:
@@ -117,7 +126,7 @@ async def chat_choices(card: ModelCard, conversation: Conversation, options: Opt
             card.tokenizer, form, toolset, thought_after(card, conversation, form, prompt.tokens)
         )
         requests = make_requests(card, options, [prompt], negative, grammar)
-        return [Choice(each, card.tokenizer, options, conversation) for each in requests]
+        return [Choice(each, card, options, conversation) for each in requests]
 
     turns = conversation.turns
     is_plain = not (

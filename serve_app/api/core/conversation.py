@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import date
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -42,6 +43,7 @@ class Conversation:
     thinking: bool | None = None  # whether the reply should start with it
     variables: Mapping[str, Any] = field(default_factory=dict)  # others for the chat template
     param: str = "messages"  # what the protocol calls the turns
+    today: date | None = None  # for the chat template; None reads the clock
 
     async def off_loop(self, work: Callable[[], T], is_long: bool = True) -> T:
         """Images take long and much memory, so they have threads of their own, which text never needs."""
@@ -66,15 +68,17 @@ def chat_prompt(
 
     # First, so that requests with the same tools or schema share a cached prefix.
     if instructions := _instructions(None if has_own_calls else toolset, output_format):
-        own = [messages.pop(0).content] if messages and messages[0].role == "system" else []
-        messages.insert(0, Message("system", "\n\n".join(own + instructions)))
+        has_system = messages and messages[0].role == "system"
+        system = messages.pop(0).content if has_system else card.tokenizer.preamble.system
+        messages.insert(
+            0, Message("system", "\n\n".join([system, *instructions] if system else instructions))
+        )
     declared = [tool.declaration for tool in toolset.tools] if toolset and has_own_calls else []
     thinking = _thinking(card, conversation, output_format)
     variables = {**conversation.variables, **({} if thinking is None else {THINKING_SWITCH: thinking})}
     check_length(card, _characters(conversation, messages, declared), conversation.param)
-    return encode_chat(
-        card, messages, pictures, ChatOptions(declared, variables), reply_so_far, conversation.param
-    )
+    options = ChatOptions(declared, variables, conversation.today)
+    return encode_chat(card, messages, pictures, options, reply_so_far, conversation.param)
 
 
 def thought_after(

@@ -8,27 +8,25 @@ from typing import Any
 
 import numpy as np
 from fastapi import Request, Response
-from pydantic import Field
 
 from gemma_engine import types
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.text import NO_THINKING, Message
+from gemma_engine.text import Message, without_thinking
 from serve_app.api.core.body import off_loop
+from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import find_model
 from serve_app.api.core.readouts import ReadoutResponse
 from serve_app.api.core.requests import cache_scope, check_length
-from serve_app.api.core.schema import ModelBody
+from serve_app.api.core.schema import WorkBody
 
 MAX_QUESTIONS = 400
 MAX_CHARACTERS = 1 << 25  # of all prompts together: each has the whole state, and each is tokenised
 
 
-class DecisionBody(ModelBody):
+class DecisionBody(WorkBody):
     average_orders: bool = False
     code_mass: bool = False
-    cache_salt: str = Field("", max_length=1024)
-    service_tier: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -135,12 +133,14 @@ async def decide(
             f"the state times the questions is over the limit of {MAX_CHARACTERS:,} characters", "questions"
         )
 
+    options = without_thinking(today_for(request, body.today))
+
     def ask(question: Question, order: int) -> types.Request:
         chat = _chat(card, state, question, order)
         check_length(card, len(chat[-1].content), question.param)
         sequence = types.Request(
             id=uuid.uuid4().hex,
-            prompt=card.tokenizer.encode_chat(chat, NO_THINKING),
+            prompt=card.tokenizer.encode_chat(chat, options),
             max_tokens=0,
             cache_scope=cache_scope(request.state.client, body.cache_salt),
             question=types.Question(len(question.options), body.code_mass),

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gemma_engine.types import Penalties
 from serve_app.api.core.lens_fields import Intervention, Lens, WorkspaceLevel
 from serve_app.api.core.output_format import OutputFormat
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Sampling that is None is the model's own."""
+    """What is None is the model's own."""
 
     cache_scope: bytes
     n: int = 1
@@ -24,8 +23,10 @@ class Options:
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
-    min_p: float = 0.0
-    penalties: Penalties = field(default_factory=Penalties)
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     output_format: OutputFormat | None = None
     guidance_scale: float = 1.0

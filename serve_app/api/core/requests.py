@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError, RequestError
@@ -22,6 +22,8 @@ from serve_app.api.core.lens import (
 )
 from serve_app.api.core.options import Options
 from serve_app.api.core.schema import SamplingBody
+
+Settings = TypeVar("Settings", Sampling, Penalties)
 
 INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
 
@@ -44,14 +46,16 @@ def fitting_prompt(
 ) -> tuple[int, ...]:
     """For a text that is only read. With `truncate_to`, it is cut to that many tokens, or to the context."""
     if truncate_to is not None:
-        prompt = encode_truncated(
-            card.tokenizer, encode, text, truncate_to if 0 < truncate_to < card.context else card.context
-        )
+        prompt = encode_truncated(card.tokenizer, encode, text, truncated_length(card, truncate_to), param)
     else:
         check_length(card, len(text), param)
         prompt = encode(text)
     check_fits(card, prompt, param)
     return prompt
+
+
+def truncated_length(card: ModelCard, truncate_to: int) -> int:
+    return truncate_to if 0 < truncate_to < card.context else card.context
 
 
 def check_fits(card: ModelCard, prompt: tuple[int, ...], param: str) -> None:
@@ -78,7 +82,9 @@ def sampling_options(body: SamplingBody, client: bytes, **own: Any) -> Options:
         top_k=body.top_k,
         top_p=body.top_p,
         min_p=body.min_p,
-        penalties=Penalties(body.presence_penalty, body.frequency_penalty, body.repetition_penalty),
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=body.repetition_penalty,
         **own,
     )
 
@@ -105,7 +111,7 @@ def make_requests(
         ignore_eos=options.ignore_eos,
         stop_tokens=options.stop_tokens,
         min_tokens=options.min_tokens,
-        penalties=options.penalties,
+        penalties=_penalties(card, options),
         logit_bias=tuple(options.logit_bias.items()),
         grammar=grammar,
         guidance=None if negative_prompt is None else Guidance(options.guidance_scale, *negative_prompt),
@@ -118,10 +124,11 @@ def make_requests(
     )
     texts = [prompt.tokens for prompt in prompts]
     watches = watches_for(card, options.lens, texts) if options.lens else []
-    longest = max(options.default_max_tokens or card.context, options.min_tokens)
+    longest = max(card.defaults.max_tokens or options.default_max_tokens or card.context, options.min_tokens)
     if watches:
         longest = min(longest, longest_reply(watches, texts, options.n))
 
+    given_seed = card.defaults.seed if options.seed is None else options.seed
     requests = []
     for prompt, watch in zip_longest(prompts, watches):
         room = card.context - max(len(prompt.tokens), len(negative_prompt.tokens) if negative_prompt else 0)
@@ -132,17 +139,31 @@ def make_requests(
         request = replace(template, prompt=prompt.tokens, images=prompt.images, max_tokens=limit, watch=watch)
         card.check(request)
         # Chosen here rather than by a replica, so that any replica would give the same reply.
-        seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        seed = secrets.randbits(64) if given_seed is None else given_seed % 2**64
         requests += [replace(request, id=uuid.uuid4().hex, seed=seed + (n << 64)) for n in range(options.n)]
     check_cells(requests)
     return requests
 
 
 def _sampling(card: ModelCard, options: Options) -> Sampling:
-    top_k = card.sampling.top_k if options.top_k is None else options.top_k
-    return Sampling(
-        temperature=card.sampling.temperature if options.temperature is None else options.temperature,
+    top_k = card.defaults.sampling.top_k if options.top_k is None else options.top_k
+    return _overridden(
+        card.defaults.sampling,
+        temperature=options.temperature,
         top_k=top_k if 0 < top_k < card.vocab_size else 0,
-        top_p=card.sampling.top_p if options.top_p is None else options.top_p,
+        top_p=options.top_p,
         min_p=options.min_p,
     )
+
+
+def _penalties(card: ModelCard, options: Options) -> Penalties:
+    return _overridden(
+        card.defaults.penalties,
+        presence=options.presence_penalty,
+        frequency=options.frequency_penalty,
+        repetition=options.repetition_penalty,
+    )
+
+
+def _overridden(defaults: Settings, **given: Any) -> Settings:
+    return replace(defaults, **{name: value for name, value in given.items() if value is not None})

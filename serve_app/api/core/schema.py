@@ -1,6 +1,7 @@
 """What all bodies share. Unknown fields are ignored; known ones that cannot be honoured are refused."""
 
 import json
+from datetime import date
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -14,6 +15,8 @@ MAX_PROMPTS = 2048  # times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
+# Pydantic would also take a number, as seconds since 1970.
+Date = Annotated[date, BeforeValidator(lambda given: date.fromisoformat(str(given)[:40]), date)]
 JsonSchema = dict[str, Any]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Stops = Annotated[
@@ -50,6 +53,7 @@ class ModelBody(Schema):
 class WorkBody(ModelBody):
     cache_salt: str = Field("", max_length=1024)
     service_tier: str = "auto"  # "flex" yields to other work; the rest are all alike
+    today: Date | None = None  # for the chat template
 
 
 class SamplingBody(WorkBody):
@@ -58,9 +62,9 @@ class SamplingBody(WorkBody):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)  # vLLM's clients switch it off with -1
-    min_p: float = Field(0, ge=0, le=1)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stream: bool = False

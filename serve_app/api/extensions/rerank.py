@@ -1,6 +1,7 @@
 """POST /v1/rerank, in Cohere's and Jina's shape. A document's score is the model's "yes" against its "no"."""
 
 import uuid
+from datetime import date
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,8 +11,9 @@ from pydantic import BeforeValidator, Field
 from gemma_engine import types
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.text import NO_THINKING, Message, Tokenizer
+from gemma_engine.text import Message, Tokenizer, without_thinking
 from serve_app.api.core.body import documented, off_loop, read_body
+from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import find_model
 from serve_app.api.core.readouts import ReadoutResponse
 from serve_app.api.core.requests import cache_scope, check_length, fitting_prompt
@@ -52,7 +54,7 @@ async def rerank(request: Request) -> Response:
         types.Question(2, tokens=_answers(model.card.tokenizer)),
         cache_scope(request.state.client, body.cache_salt),
     )
-    prompts = await off_loop(partial(_prompts, model.card, body))
+    prompts = await off_loop(partial(_prompts, model.card, body, today_for(request, body.today)))
     sequences = [
         types.Request(uuid.uuid4().hex, each, 0, question=question, cache_scope=scope, adapter=model.adapter)
         for each in prompts
@@ -82,7 +84,7 @@ def _answers(tokenizer: Tokenizer) -> tuple[int, int]:
     return yes, no
 
 
-def _prompts(card: ModelCard, body: RerankBody) -> list[tuple[int, ...]]:
+def _prompts(card: ModelCard, body: RerankBody, today: date) -> list[tuple[int, ...]]:
     tokenizer, shared = card.tokenizer, len(body.query) + len(body.instruction)
     check_length(card, shared, "query")
     if shared * len(body.documents) > MAX_QUERY_CHARACTERS:
@@ -104,7 +106,7 @@ def _prompts(card: ModelCard, body: RerankBody) -> list[tuple[int, ...]]:
         else:
             text = f"<Instruct>: {body.instruction}\n<Query>: {body.query}\n<Document>: {document}"
             messages = [Message("system", SYSTEM), Message("user", text)]
-        return tokenizer.encode_chat(messages, NO_THINKING)
+        return tokenizer.encode_chat(messages, without_thinking(today))
 
     most = body.truncate_prompt_tokens or (-1 if body.max_tokens_per_doc else None)
     return [

@@ -8,6 +8,7 @@ from pydantic import Field
 from gemma_engine.errors import RequestError
 from serve_app.api.core.body import documented, off_loop, read_body
 from serve_app.api.core.conversation import chat_prompt
+from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import find_model
 from serve_app.api.core.requests import INLINE_CHARACTERS
 from serve_app.api.core.schema import ModelBody
@@ -65,7 +66,7 @@ async def render_chat(request: Request) -> dict[str, Any]:
     """The prompt that this body would give /v1/chat/completions."""
     body = await read_body(request, ChatBody)
     card = find_model(request, body.model).card
-    conversation = conversation_of(body, card)
+    conversation = conversation_of(body, card, today_for(request, body.today))
     tokens, _ = await conversation.off_loop(lambda: chat_prompt(card, conversation, output_format_of(body)))
     return {
         "prompt": await off_loop(lambda: card.tokenizer.decode(tokens)),

@@ -1,6 +1,7 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -11,6 +12,7 @@ from gemma_engine.text.chat import THINKING_SWITCH
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
 from serve_app.api.core.conversation import Conversation
+from serve_app.api.core.dates import today_for
 from serve_app.api.core.events import CallArguments, CallStart, End, Event, ScoredToken, Text, Thinking
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import ServedModel, find_model
@@ -36,11 +38,12 @@ async def chat(request: Request) -> Response:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    choices = await chat_choices(model.card, conversation_of(body, model.card), options)
+    conversation = conversation_of(body, model.card, today_for(request, body.today))
+    choices = await chat_choices(model.card, conversation, options)
     return GeneratingResponse(model, choices, ChatTranslator(model, body), body, body.n)
 
 
-def conversation_of(body: ChatBody, card: ModelCard) -> Conversation:
+def conversation_of(body: ChatBody, card: ModelCard, today: date) -> Conversation:
     if not (body.add_generation_prompt or body.continue_final_message):
         param = "add_generation_prompt"
         raise RequestError(f"{param} can be false only with continue_final_message", param)
@@ -52,7 +55,7 @@ def conversation_of(body: ChatBody, card: ModelCard) -> Conversation:
     negative = list(map(_turn, body.negative_messages or ()))
     turns, variables = list(map(_turn, body.messages)), body.chat_template_kwargs
     return Conversation(
-        turns, toolset, body.continue_final_message, negative, _thinking(body, card), variables
+        turns, toolset, body.continue_final_message, negative, _thinking(body, card), variables, today=today
     )
 
 

@@ -16,7 +16,7 @@ from gemma_engine.readouts.vectors import encode_text, named_prompt, unit_vector
 from serve_app.api.core.body import documented, off_loop, read_body
 from serve_app.api.core.models import find_model
 from serve_app.api.core.readouts import ReadoutResponse
-from serve_app.api.core.requests import cache_scope, check_fits, fitting_prompt
+from serve_app.api.core.requests import cache_scope, check_fits, fitting_prompt, truncated_length
 from serve_app.api.core.schema import WorkBody
 from serve_app.api.openai.schemas import Prompts
 
@@ -27,6 +27,7 @@ class EmbeddingBody(WorkBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
+    own_token_ids: bool = False  # any ids in `input` are from this model's tokenizer
     prompt_name: str | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
 
@@ -69,11 +70,27 @@ def _prompts(card: ModelCard, body: EmbeddingBody) -> list[tuple[int, ...]]:
         if not given:
             raise RequestError(f"{param} is empty", param)
         if isinstance(given, list):
-            check_fits(card, tuple(given), param)
-            prompts.append(tuple(given))
+            prompts.append(_given_tokens(card, body, given, param))
         else:
             prompts.append(fitting_prompt(card, encode, given, body.truncate_prompt_tokens, param))
     return prompts
+
+
+def _given_tokens(card: ModelCard, body: EmbeddingBody, tokens: list[int], param: str) -> tuple[int, ...]:
+    """OpenAI's ids fit most vocabularies, and would be embedded as nonsense."""
+    if not body.own_token_ids:
+        message = (
+            f"{param} is token ids, which may be OpenAI's and not this model's: send the text. "
+            "In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. "
+            'If the ids are from this model, add "own_token_ids": true'
+        )
+        raise RequestError(message, param, "token_ids_not_confirmed")
+    if body.prompt_name is not None:
+        raise RequestError("token ids are run exactly as sent: leave out prompt_name", "prompt_name")
+    if body.truncate_prompt_tokens is not None:
+        tokens = tokens[: truncated_length(card, body.truncate_prompt_tokens)]
+    check_fits(card, tuple(tokens), param)
+    return tuple(tokens)
 
 
 def _written(event: types.TokenEvent, body: EmbeddingBody) -> str | list[float]:

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from deployments.router.errors import UnavailableError
+from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import ServedModel, find_model, served_models
 
 routes = APIRouter()
@@ -17,21 +18,22 @@ _STARTED = int(time.time())
 async def list_models(request: Request) -> dict[str, Any]:
     return {
         "object": "list",
-        "data": [_describe(model) for model in served_models(request).values()],
+        "data": [_describe(request, model) for model in served_models(request).values()],
     }
 
 
 @routes.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> dict[str, Any]:
-    return _describe(find_model(request, name, embeds=None))
+    return _describe(request, find_model(request, name, embeds=None))
 
 
-def _describe(model: ServedModel) -> dict[str, Any]:
+def _describe(request: Request, model: ServedModel) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "id": model.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "gemma-serve",
+        "today": today_for(request).isoformat(),
     }
     if model.adapter:
         entry["parent"] = model.dispatcher.name

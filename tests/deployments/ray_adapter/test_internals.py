@@ -43,6 +43,7 @@ def find(name):
             "include_log_monitor no_monitor dashboard_agent_listen_port",
         ),
         (f"{HANDLE}._init", ""),
+        ("ray._raylet:maybe_initialize_job_config", ""),
         ("ray._common.network_utils:build_address", "host port"),
         ("ray.serve._private.replica:add_port_to_grpc_server", "server address"),
         (f"{HANDLE}.options", "_by_reference"),

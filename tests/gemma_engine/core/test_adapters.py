@@ -71,7 +71,11 @@ def test_a_prefix_is_reused_only_by_its_own_adapter(engine):
 
 def test_an_adapter_has_its_own_template_stop_token_and_sampling(engine):
     card = engine.card.of("own-voice")
-    assert (card.stop_tokens, card.sampling.temperature, card.sampling.top_k) == ({1, 106, 77}, 0.3, 64)
+    assert (card.stop_tokens, card.defaults.sampling.temperature, card.defaults.sampling.top_k) == (
+        {1, 106, 77},
+        0.3,
+        64,
+    )
     request = Request("a", (2, 9), 3, GREEDY, logit_bias=((77, 100),))
     assert [run(engine, replace(request, adapter=name))[0].tokens for name in (None, "own-voice")] == [
         [77] * 3,

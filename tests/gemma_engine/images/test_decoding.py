@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
 from gemma_engine.errors import RequestError
 from gemma_engine.images.decoding import Picture, decode, read_size
@@ -27,6 +27,21 @@ def test_exif_turns_it_upright(format, orientation, quarters):
     stored = Image.fromarray(np.rot90(UPRIGHT, quarters))
     data = saved(stored, format, exif=exif, lossless=True, quality=100, subsampling=0)
     assert np.abs(pixels(data) - UPRIGHT).max() <= (5 if format == "JPEG" else 0)
+
+
+def profile_with_swapped_red_and_blue():
+    """sRGB's, under another name. The tags of its red and blue primaries have changed places."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"####").replace(b"bXYZ", b"rXYZ").replace(b"####", b"bXYZ")
+    return swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_colours_are_those_that_its_profile_means(mode):
+    image = Image.new("RGB", (1, 1), (204, 51, 0)).convert(mode)
+    swapped = saved(image, icc_profile=profile_with_swapped_red_and_blue())
+    assert np.abs(pixels(swapped) - [0, 51, 204]).max() <= 1
+    assert pixels(saved(image, icc_profile=b"damaged")).tolist() == [[[204, 51, 0]]]
 
 
 def with_clear_entry(format):

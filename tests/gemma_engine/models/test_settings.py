@@ -8,7 +8,7 @@ from gemma_engine.loading import open_checkpoint
 from gemma_engine.loading.formats.hf_config import read_config
 from gemma_engine.models import FAMILIES, PRESETS
 from gemma_engine.models.common import GgufHeader
-from gemma_engine.types import Rope, Sampling
+from gemma_engine.types import Defaults, Penalties, Rope, Sampling
 from tests.gemma_engine.loading.writers import (
     LLAMA3_DIVISORS,
     LLAMA3_ROPE,
@@ -99,7 +99,14 @@ def test_both_spellings_of_llama_3_scaling(tmp_path):
 def test_generation_config(tmp_path, family, generation, sampling, stop_tokens):
     (write_hf(tmp_path, family) / "generation_config.json").write_text(json.dumps(generation))
     checkpoint = open_checkpoint(str(tmp_path))
-    assert (checkpoint.sampling, checkpoint.stop_tokens) == (sampling, stop_tokens)
+    assert (checkpoint.defaults.sampling, checkpoint.stop_tokens) == (sampling, stop_tokens)
+
+
+def test_penalties_and_stop_strings_of_a_generation_config(tmp_path):
+    generation = {"repetition_penalty": 1.05, "min_p": 0.1, "stop_strings": "END", "max_new_tokens": 9}
+    (write_hf(tmp_path, "qwen3") / "generation_config.json").write_text(json.dumps(generation))
+    expected = Defaults(Sampling(min_p=0.1), Penalties(repetition=1.05), stop=("END",))
+    assert open_checkpoint(str(tmp_path)).defaults == expected
 
 
 def test_a_folder_stops_at_the_end_of_a_turn_that_its_configs_omit(tmp_path):
@@ -115,6 +122,8 @@ def test_stop_tokens_and_sampling_of_a_gguf(tmp_path):
         "tokenizer.ggml.eot_token_id": 9,
         "general.sampling.temp": 0.6,
         "general.sampling.top_p": 0.95,
+        "general.sampling.penalty_repeat": 1.25,
     }
     checkpoint = open_checkpoint(str(write_gguf(tmp_path / "m.gguf", "qwen3", keys=keys)))
-    assert (checkpoint.stop_tokens, checkpoint.sampling) == ({1, 9, 202}, Sampling(0.6, 0, 0.95))
+    assert checkpoint.defaults.penalties == Penalties(repetition=1.25, window=64)
+    assert (checkpoint.stop_tokens, checkpoint.defaults.sampling) == ({1, 9, 202}, Sampling(0.6, 0, 0.95))

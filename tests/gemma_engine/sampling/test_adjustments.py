@@ -26,6 +26,12 @@ def test_penalties_survive_a_resume(engine):
     assert run(engine, replace(request, generated=tuple(whole.tokens[:30])))[0].tokens == whole.tokens[30:]
 
 
+def test_a_penalty_with_a_window_counts_only_the_last_tokens_and_the_prompts_too(engine):
+    plain = Request("a", (2, 9), 40, GREEDY, logit_bias=((7, 90), (8, 60), (9, 30)), ignore_eos=True)
+    [reply] = run(engine, replace(plain, prompt=(2, 7), penalties=Penalties(presence=100, window=2)))
+    assert reply.tokens == ([8, 9, 7] * 14)[:40]  # the likeliest that is not among the last two
+
+
 def test_prefixes_are_shared_only_within_a_scope(engine):
     requests = [Request("a", (7,) * 40, 1, cache_scope=scope) for scope in (b"one", b"two", b"one")]
     assert [run(engine, request)[0].cached_tokens for request in requests] == [0, 0, 32]

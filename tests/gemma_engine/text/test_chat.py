@@ -1,3 +1,5 @@
+from datetime import date
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -117,8 +119,10 @@ def test_templates_have_the_dialect_of_transformers():
     assert render(template, [("user", "<é>"), ("user", "b")]) == '{"role": "user", "content": "<é>"}<eos>'
 
 
-def test_a_template_sees_a_fixed_date():
-    assert render("{{ strftime_now('%d %b %Y') }}") == "26 Jul 2024"
+def test_a_template_sees_todays_date_at_midnight():
+    before = date.today()
+    seen = render("{{ strftime_now('%F %R') }}")
+    assert seen in (f"{before} 00:00", f"{date.today()} 00:00")
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,16 @@ from dataclasses import replace
 import pytest
 
 from deployments.settings import Settings
-from gemma_engine.types import Sampling
+from gemma_engine.types import Defaults, Sampling
 from serve_app.cli import main
 from tests.fake_engine import CARD, FakeEngine, fake_dispatcher, until
 from tests.serve_app.api.client import serving
 
 
 def engine_with(fingerprint):
-    card = replace(CARD, adapter="legal", fingerprint=fingerprint, sampling=Sampling(temperature=0.1))
+    card = replace(
+        CARD, adapter="legal", fingerprint=fingerprint, defaults=Defaults(Sampling(temperature=0.1))
+    )
     return FakeEngine(adapters={"legal": card})
 
 

@@ -6,6 +6,7 @@ import json
 import math
 import sys
 from dataclasses import replace
+from datetime import date
 
 import numpy as np
 import pytest
@@ -96,11 +97,13 @@ async def test_prompts_tokens_dimensions_and_truncation(api, engine):
         await vectors(api, PROMPTS["document"] + "Mars"),
     )
     tokens = [2, *engine.card.tokenizer.encode(PROMPTS["document"] + "Mars"), 1]
-    assert [named] == [typed] == await vectors(api, tokens)
-    (short,) = await vectors(api, tokens, dimensions=8)
+    assert [named] == [typed] == await vectors(api, tokens, own_token_ids=True)
+    (short,) = await vectors(api, tokens, own_token_ids=True, dimensions=8)
     np.testing.assert_allclose(short, named[:8] / np.linalg.norm(named[:8]), rtol=1e-6)
     assert await vectors(api, "a" * 9999, truncate_prompt_tokens=-1) == await vectors(api, "a" * 398)
     assert await vectors(api, "abcdef", truncate_prompt_tokens=5) == await vectors(api, "abc")
+    cut = await vectors(api, tokens, own_token_ids=True, truncate_prompt_tokens=3)
+    assert cut == await vectors(api, tokens[:3], own_token_ids=True)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +111,10 @@ async def test_prompts_tokens_dimensions_and_truncation(api, engine):
     [
         (EMBED, {"input": ["a", "a" * 399]}, "input[1] has 401 tokens, and the model reads 400"),
         (EMBED, {"input": ["a", ""]}, "input[1] is empty"),
-        (EMBED, {"input": [[2, 512]]}, "outside the vocabulary"),
+        (EMBED, {"input": [[2, 512]], "own_token_ids": True}, "outside the vocabulary"),
+        (EMBED, {"input": [[2, 9]]}, "set check_embedding_ctx_length=False"),
+        (EMBED, {"input": [2, 9], "own_token_ids": True, "prompt_name": "query"}, "leave out prompt_name"),
+        (EMBED, {"input": "a", "prompt_name": "query", "truncate_prompt_tokens": 4}, "cut to nothing"),
         (EMBED, {"input": "a", "dimensions": 97}, "at most the model's 96"),
         (EMBED, {"input": "a", "prompt_name": "passage"}, "it has: query, document"),
         ("/v1/responses", {"model": "fake", "input": "a"}, "this is an embedding model"),
@@ -211,8 +217,20 @@ async def test_a_documents_score_is_yes_against_no_after_the_rerankers_prompt(re
         assert cut == await api.ok(RERANK, long | {"documents": ["aaa"]})
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{"query": "q" * 200, "truncate_prompt_tokens": 300}, {"query": "q" * 900, "max_tokens_per_doc": 9}],
+)
+async def test_a_query_that_leaves_no_room_for_a_document_is_refused(reranker, fields):
+    async with fake_dispatcher(reranker) as (dispatcher, _), serving(dispatcher) as api:
+        status, reply = await api.post(RERANK, {"documents": ["Mars", "Venus"]} | fields)
+    assert (status, reply["error"]["param"]) == (400, "documents[0]")
+    assert "would be cut to nothing" in reply["error"]["message"]
+
+
 def test_a_template_made_for_reranking_gets_its_own_roles(reranker):
     source = "{% for m in messages if m.role != 'user' %}{{ m.role }}={{ m.content }};{% endfor %}"
+    source += "{{ date_string }}"
     card = replace(reranker.card, tokenizer=reranker.card.tokenizer.with_format(JinjaFormat(source, {})))
-    (prompt,) = _prompts(card, RerankBody(query="q", documents=["d"], instruction="i"))
-    assert card.tokenizer.decode(prompt) == "system=i;query=q;document=d;"
+    (prompt,) = _prompts(card, RerankBody(query="q", documents=["d"], instruction="i"), date(2026, 3, 4))
+    assert card.tokenizer.decode(prompt) == "system=i;query=q;document=d;04 Mar 2026"

@@ -8,6 +8,7 @@ import random
 import signal
 from pathlib import Path
 
+import openpyxl
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -34,6 +35,7 @@ class Mock:
         self.faults = {}  # by prompt: the statuses to give first; 0 breaks the connection
         self.held = set()
         self.key = None
+        self.today = "2026-03-04"
         self.healthy = self.chats = True
 
     async def handle(self, request):
@@ -43,7 +45,7 @@ class Mock:
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return refusal(401)
         if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": "mock"}]})
+            return web.json_response({"data": [{"id": "mock", "today": self.today}]})
         body = await request.json()
         if "messages" in body and not self.chats:
             return refusal(400, code="no_chat_template")
@@ -57,7 +59,8 @@ class Mock:
             return refusal(status or 500)
         reason = "length" if len(prompt) > body.get("max_tokens", 99) else "stop"
         choice = {"text": prompt, "seed": body.get("seed"), "finish_reason": reason}
-        return web.json_response({"choices": [choice]})
+        usage = {"completion_tokens": min(len(prompt), body.get("max_tokens", 99))}
+        return web.json_response({"choices": [choice], "usage": usage})
 
 
 def refusal(status, message="refused", code=None):
@@ -150,6 +153,45 @@ async def test_passing_faults_are_retried_and_a_retry_redoes_only_bad_rows(mock)
     assert sent == [("c", 9), ("d", 9), ("e", 9), ("long", 9)]
 
 
+async def test_a_retry_leaves_no_row_worse_than_it_was(mock, capsys):
+    given("refused", "shorter")
+    assert await batch(mock, "--max-tokens", "4") == 0
+    before = OUT.read_bytes()
+    mock.faults = {"refused": [400]}
+    assert await batch(mock, "--retry", "--max-tokens", "2") == 0
+    assert OUT.read_bytes() == before
+    assert "2 rows keep their cut-off replies" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "temperatures"),
+    [
+        (["--schema", "schema.json"], [0, 0.9, None]),
+        (["--schema", "schema.json", "--seed", "1"], [0, 0.9, None]),
+        (["--schema", "schema.json", "--temperature", "0.5"], [0.5, 0.9, 0.5]),
+        (["--schema", "schema.json", "--top-p", "0.5"], [None, 0.9, None]),
+        ([], [None, 0.9, None]),
+    ],
+)
+async def test_extraction_is_greedy_unless_the_flags_or_a_row_say_how_to_sample(mock, flags, temperatures):
+    bodies = [{"prompt": "a"}, {"prompt": "b", "temperature": 0.9}, {"prompt": "c", "top_k": 5}]
+    given(*(json.dumps({"body": body}) for body in bodies))
+    Path("schema.json").write_text('{"type": "object"}')
+    assert await batch(mock, *flags, "--concurrency", "1") == 0
+    assert [body.get("temperature") for body in mock.bodies[1:]] == temperatures
+
+
+async def test_a_job_keeps_the_date_on_which_it_began(mock, capsys):
+    given("a", "b")
+    mock.faults = {"b": [400]}
+    assert await batch(mock) == 3
+    mock.today = "2026-03-05"
+    assert await batch(mock, "--retry", "--today", "2026-03-06") == 1
+    assert "another --today" in capsys.readouterr().err
+    assert await batch(mock, "--retry") == 0
+    assert [body["today"] for body in mock.bodies if "seed" in body] == ["2026-03-04"] * 3
+
+
 @pytest.mark.parametrize("statuses", [[401], [404], [503] * 3, [0] * 3])
 async def test_a_fault_of_the_service_stops_the_job_and_writes_no_error_row(mock, capsys, statuses):
     given("a", "b", "c")
@@ -196,7 +238,7 @@ async def test_another_jobs_output_is_left_alone(mock, capsys):
     for foreign in ("mine", '{"id": "other"}\n'):
         OUT.write_text(foreign)
         await refused("line 1 of")
-    Path("out.jsonl.job").write_text('{"format": 2}')
+    Path("out.jsonl.job").write_text('{"format": 3}')
     await refused("upgrade")
 
 
@@ -271,6 +313,46 @@ async def test_a_job_of_format_1_is_continued(mock):
     assert mock.bodies[-1]["seed"] == 0xD46956579625
 
 
+async def test_a_job_of_format_1_keeps_its_sampling_and_its_reading_of_a_workbook(mock):
+    """The state is as the release of format 1 wrote it for this input."""
+    book = openpyxl.Workbook()
+    book.active.append(["prompt"])
+    for value, format in [
+        ("a_x000D_\nb", "@"),
+        (12.5, 'General" kg"'),
+        (0.0625, "[mm]:ss"),
+        (46085, "d mmm yy"),
+    ]:
+        book.active.cell(book.active.max_row + 1, 1, value).number_format = format
+    book.save("in.txt")
+    Path("schema.json").write_text('{"type": "object"}')
+    job = {
+        "input": "c1283081ae779709122bfdbd9cfe3f7cb832f85f1f2234ff950ab2d7b638c3e7",
+        "model": "mock",
+        "template": "d8c1dadc35688721c3e4ebbadff50e17cfcafd19f7459900b59939a8bdb3b7c2",
+        "system": "74234e98afe7498fb5daf1f36ac2d78acc339464f950703b8c019892f982b90b",
+        "schema": "ff419ebbeba438f66900abe77818ce940702bdfe70fa173cb94beecee8d3f112",
+        "max_tokens": None,
+    }
+    first = {"id": "batch_req_88570e30ed6de34f_1", "response": None, "error": {"message": "failed"}}
+    Path("out.jsonl.job").write_text(json.dumps({"format": 1, "job": job}) + "\n")
+    OUT.write_text(json.dumps(first) + "\n")
+    for flags, status in (([], 3), (["--retry"], 0)):  # the second run reads the state in its new format
+        assert await batch(mock, "--schema", "schema.json", "--table", "out.csv", *flags) == status
+    assert texts() == ["a_x000D_\nb", "12.5", "1:30:00", "4 Mar 26"]
+    assert {(body["today"], body.get("temperature")) for body in mock.bodies if "seed" in body} == {
+        ("2024-07-26", None)
+    }
+
+
+async def test_a_state_that_a_kill_cut_short_is_the_one_before(mock):
+    given("a")
+    assert await batch(mock, "--table", "a.csv") == 0
+    with Path("out.jsonl.job").open("a") as state:
+        state.write('\n{"format": 2, "jo')
+    assert [await batch(mock, "--table", name) for name in ("a.csv", "b.xlsx", "b.xlsx")] == [0, 0, 0]
+
+
 async def test_a_column_of_image_paths(seeing_model, capsys):
     Path("scans").mkdir()
     blobs(0, 30, 30).save("scans/a b.png")
@@ -282,7 +364,10 @@ async def test_a_column_of_image_paths(seeing_model, capsys):
     async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
         assert await batch(api, *flags, "scan") == 3
         assert await batch(api, *flags, "scan", "--image", "scan") == 1
-    assert "belongs to a job with another" in capsys.readouterr().err
+        assert "belongs to a job with another" in capsys.readouterr().err
+        blobs(1, 30, 30).save("scans/a b.png")
+        assert await batch(api, *flags, "scan") == 1
+        assert "line 2 of the input, whose image has changed" in capsys.readouterr().err
     assert [row["error"] for row in records()[:2]] == [None, None] and engine.stats.encoded_views == 1
     causes = "there is no image file gone.png", "image 1 is not a JPEG", "the row has nothing under scan"
     assert all(cause in row["error"]["message"] for row, cause in zip(records()[2:], causes, strict=True))

@@ -1,8 +1,10 @@
 """A spreadsheet in, and a spreadsheet out."""
 
+import asyncio
 import csv
 import json
-from datetime import date, datetime, time, timedelta
+import re
+from datetime import date, datetime
 from pathlib import Path
 
 import openpyxl
@@ -10,10 +12,9 @@ import pytest
 
 from gemma_engine import Engine
 from serve_app.batch.errors import JobError
-from serve_app.batch.number_formats import displayed
 from serve_app.batch.rows import read_rows
 from serve_app.cli import main
-from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher
+from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher, until
 from tests.serve_app.api.client import serving
 from tests.serve_app.batch.running import exit_status
 
@@ -51,34 +52,6 @@ def read_back(name):
 
 
 DAY = datetime(2026, 3, 4, 15, 6, 7)
-
-
-@pytest.mark.parametrize(
-    ("value", "format", "shown"),
-    [
-        (123456789012345, "General", "123456789012345"),
-        (1.23456789012e14, "General", "123456789012000"),
-        (0.1 + 0.2, "General", "0.3"),
-        (True, "General", "TRUE"),
-        (42, "00000", "00042"),
-        (42, "@", "42"),
-        (1234567.125, "#,##0.00", "1,234,567.13"),
-        (-0.256, "0.0%", "-25.6%"),
-        (0.5, "#.##", ".5"),
-        (-3.5, "[$€-407] #,##0.00;[Red]\\(0.0\\)", "(3.5)"),
-        (5, '_("$"* #,##0.00_)', "$5.00"),
-        (5551234567, "(000) 000-0000", "(555) 123-4567"),
-        (12345.6, "0.00E+00", "12345.6"),
-        (0.75, "# ?/?", "0.75"),
-        (DAY, "mm-dd-yy", "2026-03-04"),
-        (DAY, "dd/mm/yyyy hh:mm", "04/03/2026 15:06"),
-        (DAY, "[$-409]dddd\\, mmmm d\\, yy;@", "Wednesday, March 4, 26"),
-        (time(0, 5), "h:mm AM/PM", "12:05 AM"),
-        (timedelta(hours=30, seconds=9), "[h]:mm:ss", "30:00:09"),
-    ],
-)
-def test_a_value_is_read_as_its_owner_sees_it(value, format, shown):
-    assert displayed(value, format) == shown
 
 
 def test_a_title_is_not_the_header_and_the_sheet_is_found():
@@ -176,11 +149,62 @@ async def test_choices_a_wrapped_schema_and_greedy_rows(tiny_model, capsys):
     assert best == max(chances) == chances[["post", "bank, or card"].index(choice)]
     header, *rows = read_back("b.xlsx")
     assert header[2:] == ["team", "stars", "error"]
+    assert rows[0][2:] == rows[1][2:]
     assert all(row[2] in ("post", "bank") and row[3] in range(1, 6) for row in rows)
     _, first, second = read_back("c.csv")
     assert first[2] == second[2] != ""
 
 
-def test_an_output_named_like_a_spreadsheet_gets_a_warning(capsys):
-    assert main(["batch", "absent.csv", "-o", "out.xlsx"]) == 1
-    assert "For a spreadsheet, use --table" in capsys.readouterr().err
+def test_an_output_named_like_a_spreadsheet_is_refused(capsys):
+    Path("in.txt").write_text("Hi")
+    assert main(["batch", "in.txt", "-o", "out.xlsx", "--url", "none"]) == 1
+    assert "not a spreadsheet: use --table" in capsys.readouterr().err
+    assert not Path("out.xlsx").exists()
+
+
+@pytest.mark.parametrize("table", [Path("budget.xlsx"), Path("budget.csv")])
+async def test_only_the_jobs_own_untouched_table_is_replaced(capsys, table):
+    Path("in.txt").write_text("Hello")
+    (engine := FakeEngine()).say("Yes, sir", END_OF_TURN)
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
+        command = "batch", "in.txt", "--url", api.url, "--table", str(table), "--max-tokens"
+
+        async def assert_refused(cause, *flags):
+            before, num_requests = table.read_bytes(), len(engine.requests)
+            assert await exit_status(*command, *flags) == 1
+            assert re.search(f"{cause}.*--overwrite", capsys.readouterr().err)
+            assert (table.read_bytes(), len(engine.requests)) == (before, num_requests)
+
+        table.write_text("Someone's")
+        table.chmod(0o600)
+        await assert_refused("is not a table of this job's", "2")
+        assert sorted(Path().iterdir()) == [table, Path("in.txt")]
+        assert await exit_status(*command, "2", "--overwrite") == 0
+        assert await exit_status(*command, "3", "--retry") == 0
+        assert (read_back(table.name)[1][1], table.stat().st_mode & 0o777) == ("Yes", 0o600)
+
+        table.write_bytes(table.read_bytes() + b"A note")
+        await assert_refused("has been changed since", "99", "--retry")
+
+
+async def test_a_file_that_appears_while_the_job_runs_is_not_replaced(capsys):
+    Path("in.txt").write_text("Hello")
+    (engine := FakeEngine()).steps_left = 0
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
+        command = "batch", "in.txt", "--url", api.url, "-o", "job.jsonl", "--table"
+        job = asyncio.create_task(exit_status(*command, "a.csv"))
+        await until(lambda: engine.requests)
+        Path("a.csv").write_text("Someone's")
+        engine.steps_left = 999
+        assert await job == 1
+    assert Path("a.csv").read_text() == "Someone's"
+    assert await exit_status(*command, "b.csv") == 0
+
+
+async def test_text_that_xml_cannot_hold_survives_the_table():
+    text = "a\x01b scan_x000D_1"
+    Path("in.jsonl").write_text(json.dumps({"prompt": text}))
+    async with fake_dispatcher(FakeEngine()) as (dispatcher, _), serving(dispatcher) as api:
+        assert await exit_status("batch", "in.jsonl", "--url", api.url, "--table", "out.xlsx") == 0
+    assert read_back("out.xlsx")[1][0] == "a_x0001_b scan_x005F_x000D_1"  # as Excel spells it
+    assert next(read_rows(Path("out.xlsx"), frozenset({"prompt"}))).cells["prompt"] == text

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
+from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import find_model
 from serve_app.api.core.requests import sampling_options
@@ -21,7 +22,6 @@ async def respond(request: Request) -> Response:
     options = sampling_options(
         body, request.state.client, max_tokens=body.max_output_tokens, output_format=output_format_of(body)
     )
-    choices = await chat_choices(model.card, conversation_of(body, model.card), options)
-    return GeneratingResponse(
-        model, choices, ResponseTranslator(model.name, body, choices[0].request.sampling), body
-    )
+    conversation = conversation_of(body, model.card, today_for(request, body.today))
+    choices = await chat_choices(model.card, conversation, options)
+    return GeneratingResponse(model, choices, ResponseTranslator(model.name, body, choices[0].request), body)

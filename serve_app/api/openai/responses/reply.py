@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from gemma_engine.types import Sampling
+from gemma_engine.types import Request
 from serve_app.api.core.blocks import Block, BlockTranslator, Payload
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.events import Progress, Usage
@@ -24,7 +24,7 @@ _ITEMS = {
 
 
 class ResponseTranslator(BlockTranslator):
-    def __init__(self, model: str, body: ResponseBody, sampling: Sampling) -> None:
+    def __init__(self, model: str, body: ResponseBody, request: Request) -> None:
         super().__init__()
         self._id, self._numbers, self._tools = uuid.uuid4().hex, count(), body.flat_tools
         self._opening = {
@@ -35,7 +35,7 @@ class ResponseTranslator(BlockTranslator):
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("completed_at", "incomplete_details", "error", "usage")),
-            **_settings(body, sampling),
+            **_settings(body, request),
         }
 
     def start(self, usage: Usage) -> bytes:
@@ -144,7 +144,7 @@ def _usage(usage: Usage) -> Payload:
     }
 
 
-def _settings(body: ResponseBody, sampling: Sampling) -> Payload:
+def _settings(body: ResponseBody, request: Request) -> Payload:
     """A response repeats its request, and strict clients want every key."""
     sent = (
         "instructions",
@@ -154,8 +154,6 @@ def _settings(body: ResponseBody, sampling: Sampling) -> Payload:
         "reasoning",
         "metadata",
         "prompt_cache_key",
-        "presence_penalty",
-        "frequency_penalty",
     )
     form = body.text.format
     return body.model_dump(include=set(sent)) | {
@@ -166,8 +164,10 @@ def _settings(body: ResponseBody, sampling: Sampling) -> Payload:
         "text": {
             "format": form.model_dump(by_alias=True) if form.type == "json_schema" else {"type": form.type}
         },
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
+        "temperature": request.sampling.temperature,
+        "top_p": request.sampling.top_p,
+        "presence_penalty": request.penalties.presence,
+        "frequency_penalty": request.penalties.frequency,
         "service_tier": "flex" if body.service_tier == "flex" else "default",
         "top_logprobs": 0,
         "truncation": "disabled",

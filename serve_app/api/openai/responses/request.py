@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from datetime import date
 from itertools import groupby
 
 from gemma_engine.core.card import ModelCard
@@ -25,7 +26,7 @@ from serve_app.api.openai.responses.schemas import (
 CUSTOM_PARAMETER = "input"  # the models know only functions, so a custom tool is one with a string
 
 
-def conversation_of(body: ResponseBody, card: ModelCard) -> Conversation:
+def conversation_of(body: ResponseBody, card: ModelCard, today: date) -> Conversation:
     tools, choice = [_tool(name, tool) for name, (_, tool) in body.flat_tools.items()], body.tool_choice
     if isinstance(choice, ChosenTool):
         toolset = offer(tools, "required", flat_name(choice.namespace, choice.name), body.parallel_tool_calls)
@@ -33,7 +34,7 @@ def conversation_of(body: ResponseBody, card: ModelCard) -> Conversation:
         toolset = offer(tools, choice, None, body.parallel_tool_calls)
     turns = [Turn("system", body.instructions)] if body.instructions else []
     thinking = thinks_at(body.reasoning.effort, card, "reasoning.effort")
-    return Conversation([*turns, *_turns(body.input)], toolset, thinking=thinking, param="input")
+    return Conversation([*turns, *_turns(body.input)], toolset, thinking=thinking, param="input", today=today)
 
 
 def output_format_of(body: ResponseBody) -> JsonFormat | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from gemma_engine import ModelError
 from gemma_engine.loading import fetch, load_weights, open_checkpoint
 from gemma_engine.loading.packing.updates import pack_adapters
 from gemma_engine.text import Message
-from gemma_engine.types import Sampling
+from gemma_engine.types import Defaults, Penalties, Sampling
 from tests.gemma_engine.loading.writers import VOCAB, hf_settings, write_gguf, write_hf
 from tests.tiny_adapters import write_gguf_adapter, write_tiny_adapter
 
@@ -90,27 +91,84 @@ def test_its_gemma_is_the_model_that_it_was_made_from(create, tmp_path, keys, se
     assert ours.tokenizer.encode("<bos>abb") == [2, 6, PIECES.index("b")]
 
 
-def test_a_modelfile_is_applied_or_warned_of(create, tmp_path, caplog):
-    model, parameters = (
-        write_gguf(tmp_path / "m", keys=KEYS).read_bytes(),
-        {"temperature": 0.2, "stop": ["<start_of_turn>"]},
+@pytest.fixture
+def with_modelfile(create, tmp_path):
+    model = write_gguf(tmp_path / "m", keys=KEYS).read_bytes()
+
+    def opened(**parts):
+        blobs = {
+            kind: each if isinstance(each, bytes) else json.dumps(each).encode()
+            for kind, each in parts.items()
+        }
+        return open_checkpoint(create("h/a/b/c", model=model, **blobs))
+
+    return opened
+
+
+def test_a_modelfiles_parameters_apply(with_modelfile):
+    sampling = {"temperature": 0.2, "min_p": 0.05, "seed": 3, "num_predict": 50, "num_ctx": 4096}
+    penalties = {"repeat_penalty": 1.3, "presence_penalty": 1.5, "frequency_penalty": 0.25}
+    checkpoint = with_modelfile(params=sampling | penalties | {"stop": ["<start_of_turn>", "###", "ab"]})
+    assert checkpoint.stop_tokens == {1, 4, 106}
+    assert checkpoint.defaults == Defaults(
+        Sampling(0.2, 64, 0.95, 0.05), Penalties(1.5, 0.25, 1.3, window=64), ("###", "ab"), 50, 3
     )
-    usual = b"<start_of_turn>user\n{{ .Prompt }}<end_of_turn>"
-    checkpoint = open_checkpoint(
-        create("h/a/b/c", model=model, system=b"Arr.", template=usual, params=json.dumps(parameters).encode())
-    )
-    assert (checkpoint.sampling, checkpoint.stop_tokens) == (Sampling(0.2, 64, 0.95), {1, 4, 106})
+
+
+@pytest.mark.parametrize(
+    ("parameters", "penalties"),
+    [
+        ({"repeat_penalty": 1.1, "repeat_last_n": 256}, Penalties(repetition=1.1, window=256)),
+        ({"repeat_penalty": 1.1, "repeat_last_n": -1}, Penalties(repetition=1.1, window=sys.maxsize)),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 0}, Penalties()),
+        ({"repeat_penalty": 1}, Penalties()),
+    ],
+)
+def test_penalties_look_back_as_far_as_in_ollama(with_modelfile, parameters, penalties):
+    assert with_modelfile(params=parameters).defaults.penalties == penalties
+
+
+def test_a_modelfiles_system_and_messages_start_every_chat(with_modelfile):
+    examples = [{"role": "user", "content": "Up?"}, {"role": "assistant", "content": "Aye."}]
+    tokenizer = with_modelfile(system=b"Arr.", messages=examples).tokenizer
     for given, used in (([], "Arr."), ([Message("system", "No.")], "No.")):
-        prompt = checkpoint.tokenizer.decode(
-            checkpoint.tokenizer.encode_chat([*given, Message("user", "Hi")])
+        assert tokenizer.decode(tokenizer.encode_chat([*given, Message("user", "Hi")])) == (
+            f"<bos><start_of_turn>user\n{used}\n\nUp?<end_of_turn>\n<start_of_turn>model\nAye.<end_of_turn>\n"
+            "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"
         )
-        assert prompt.startswith(f"<bos><start_of_turn>user\n{used}\n\nHi<end_of_turn>")
-    assert not caplog.text
-    _ = open_checkpoint(
-        create("h/a/b/d", model=model, template=b"### {{ .Prompt }}", params=b'{"stop": ["###"]}')
-    ).tokenizer
-    assert "TEMPLATE is not applied" in caplog.text
-    assert "['###'] are not applied" in caplog.text
+
+
+TURN = b"<start_of_turn>user\n%s<end_of_turn>\n<start_of_turn>model\n{{ .Response }}<end_of_turn>\n"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        b"{{ .Prompt }}",
+        b"{{- .System }}\r\n{{ .Prompt }}\r\n",
+        TURN % b"{{ if .System }}{{ .System }} {{ end }}{{ .Prompt }}",
+        b"{{ if .Tools }}Tools: {{ .Tools }}{{ end }}{{ range .Messages }}%s{{ end }}"
+        % TURN
+        % b"{{ .Content }}",
+    ],
+)
+def test_a_template_of_the_files_own_format_is_accepted(with_modelfile, template):
+    assert with_modelfile(template=template).tokenizer.digest == with_modelfile().tokenizer.digest
+
+
+@pytest.mark.parametrize(
+    ("template", "difference"),
+    [
+        (b"### Instruction: {{ .Prompt }}\n### Response:", "lacks '<end_of_turn>'"),
+        (TURN.replace(b"model", b"assistant") % b"{{ .Prompt }}", "lacks 'model'"),
+        (TURN % b"Translate: {{ .Prompt }}", "adds 'Translate:'"),
+    ],
+)
+def test_another_template_is_refused_with_the_choices(with_modelfile, template, difference):
+    with pytest.raises(
+        ModelError, match=f"{difference}.*ollama create.*--model .*blobs.*--chat-template-file"
+    ):
+        with_modelfile(template=template)
 
 
 def test_its_adapter_is_applied(create, tmp_path):

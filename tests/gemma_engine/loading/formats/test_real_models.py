@@ -41,7 +41,7 @@ def open_form(form):
 def test_every_form_describes_the_same_model(form):
     checkpoint = open_form(form)
     assert checkpoint.config == PRESETS["270m"].config
-    assert (checkpoint.stop_tokens, checkpoint.sampling) == ({1, 106}, Sampling(1.0, 64, 0.95))
+    assert (checkpoint.stop_tokens, checkpoint.defaults.sampling) == ({1, 106}, Sampling(1.0, 64, 0.95))
     assert checkpoint.tokenizer.token_id("<end_of_turn>") == 106
 
 

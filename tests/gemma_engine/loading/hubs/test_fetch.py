@@ -387,15 +387,16 @@ def test_memory_is_checked_before_the_weights_are_fetched(
     assert [packed_bytes(each, "auto") for each in outlines] == [packed_bytes(whole, "auto")]
 
 
-def test_every_replica_loads_what_the_head_resolved(hub, kaggle, hf_files, gguf_files, monkeypatch, caplog):
+def test_every_replica_loads_what_the_head_resolved(hub, kaggle, hf_files, gguf_files, monkeypatch):
     hub.repos = {GOOGLE: hf_files, CONVERSION: gguf_files, "a/b": hf_files}
     settings = ModelSettings(
-        model="1b", draft_model="a/b", adapters={"x": HANDLE, "y": "no/such", "z": "/here"}
+        model="1b", draft_model="a/b", adapters={"x": HANDLE, "y": f"no/such@{COMMIT}", "z": "/here"}
     )
     pinned = with_revisions(settings)
     assert (pinned.model, pinned.served_name) == (f"hf://{CONVERSION}@{COMMIT}/m-Q8_0.gguf", "gemma-3-1b-it")
-    assert pinned.adapters == {"x": f"{HANDLE}/2", "y": "no/such", "z": "/here"}
-    assert "Each replica must find no/such for itself" in caplog.text
+    assert pinned.adapters == {"x": f"{HANDLE}/2", "y": f"no/such@{COMMIT}", "z": "/here"}
+    with pytest.raises(ModelError, match=r"cannot tell which files no/such means.*OWNER/NAME@COMMIT"):
+        with_revisions(ModelSettings(model="no/such"))
     assert all(name.endswith(".json") for name in hub.downloads)
 
     # A worker that has an account, and starts after a new commit.
@@ -409,6 +410,21 @@ def test_every_replica_loads_what_the_head_resolved(hub, kaggle, hf_files, gguf_
     assert contents(Path(fetch(pinned.draft_model))) == hf_files
     hub.online = False
     assert fetch(pinned.model) == fetch(CONVERSION)
+
+
+def test_a_whole_model_beside_an_adapter_is_refused_until_one_is_chosen(
+    hub, tiny_model, tiny_adapter, monkeypatch
+):
+    base = contents(tiny_model("llama3"))
+    hub.repos = {"a/base": base, "a/both": base | contents(tiny_adapter("llama"))}
+    choices = r"both a whole model and an adapter.*without adapter_config\.json.*--adapter NAME="
+    monkeypatch.setattr(remote, "LONG_DOWNLOAD_BYTES", 0)
+    with pytest.raises(ModelError, match=choices):
+        fetch("a/both", lambda _: None)
+    assert "model.safetensors" not in hub.downloads
+    with pytest.raises(ModelError, match=choices):
+        open_checkpoint(fetch("a/both"))
+    assert len(open_adapters({"a": "a/both"}, open_checkpoint(fetch("a/base")))["a"].loras) == 3 * 7
 
 
 def test_an_adapter_and_its_base_are_fetched_once(hub, tiny_model, tiny_adapter):

@@ -48,7 +48,7 @@ def assert_same_model(path, other, precision="auto"):
     for ours, theirs in zip(first.config.layers, second.config.layers, strict=True):
         assert ours.rope.divisors == pytest.approx(theirs.rope.divisors, rel=1e-6)
         assert replace(ours, rope=replace(theirs.rope, base=ours.rope.base)) == theirs
-    assert (first.sampling, first.stop_tokens) == (second.sampling, second.stop_tokens)
+    assert (first.defaults.sampling, first.stop_tokens) == (second.defaults.sampling, second.stop_tokens)
     first, second = load_weights(first, precision), load_weights(second, precision)
     np.testing.assert_equal(first.arrays, second.arrays)
     assert first.digest == second.digest

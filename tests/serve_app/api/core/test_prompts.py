@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ GOLDEN = load_golden("chats")
 
 def prompt(card, messages, tools=(), variables=None, **fields):
     body = {"messages": messages, "tools": list(tools), "chat_template_kwargs": variables} | fields
-    return chat_prompt(card, conversation_of(ChatBody.model_validate(body), card), None).tokens
+    return chat_prompt(card, conversation_of(ChatBody.model_validate(body), card, date.today()), None).tokens
 
 
 def text(card, *arguments, **fields):

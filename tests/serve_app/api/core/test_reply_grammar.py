@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from datetime import date
 
 import jsonschema
 import llguidance
@@ -73,7 +74,7 @@ SCHEMAS = [
 
 async def choice_for(card, **fields):
     body = ChatBody.model_validate({"messages": [ASK]} | fields)
-    return (await chat_choices(card, conversation_of(body, card), options_of(body, b"")))[0]
+    return (await chat_choices(card, conversation_of(body, card, date.today()), options_of(body, b"")))[0]
 
 
 def matcher_for(card, choice):

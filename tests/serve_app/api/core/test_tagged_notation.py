@@ -1,6 +1,7 @@
 """Qwen3.5's calls: what its template writes, the grammar takes and the reader gives back."""
 
 import json
+from datetime import date
 
 import llguidance
 import pytest
@@ -47,7 +48,7 @@ async def choice_for(card, schema, strict=False):
     }
     tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
     body = ChatBody.model_validate({"messages": [{"role": "user", "content": "?"}], "tools": tools})
-    (choice,) = await chat_choices(card, conversation_of(body, card), options_of(body, b""))
+    (choice,) = await chat_choices(card, conversation_of(body, card, date.today()), options_of(body, b""))
     return choice
 
 

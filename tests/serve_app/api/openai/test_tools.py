@@ -1,4 +1,5 @@
 import json
+from datetime import date
 
 import llguidance
 import pytest
@@ -115,6 +116,8 @@ async def test_bad_tools(api, fields):
 )
 def test_the_grammar(fields, text, allowed):
     body = ChatBody.model_validate({"messages": HI, "tools": TOOLS} | fields)
-    grammar = reply_grammar(TOKENIZER, output_format_of(body), conversation_of(body, CARD).toolset)
+    grammar = reply_grammar(
+        TOKENIZER, output_format_of(body), conversation_of(body, CARD, date.today()).toolset
+    )
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0)
     assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == allowed
