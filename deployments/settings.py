@@ -61,6 +61,7 @@ class ModelSettings(_Closed):
     screened_head: bool = _DEFAULTS.screened_head
     speculation: bool = _DEFAULTS.speculation
     draft_model: _Model | None = None
+    drafter: bool = _DEFAULTS.drafter
     decision_head: str | None = None
     introspection: bool = _DEFAULTS.introspection
     lens: str | None = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
+from gemma_engine.loading.draft import NoDraft
 from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
 from gemma_engine.loading.vision import TextOnly
 from gemma_engine.models import PRESETS
@@ -77,6 +78,8 @@ def pinned(model: ModelSettings, plan: MemoryPlan) -> ModelSettings:
     fixed = {"max_context": plan.context, "cache_bytes": plan.cache_bytes}
     if isinstance(plan.tower, TextOnly) and plan.tower.warning:
         fixed["images"] = False
+    if isinstance(plan.draft, NoDraft) and plan.draft.warning:
+        fixed["drafter"] = False
     return ModelSettings.model_validate(model.model_dump() | fixed)
 
 

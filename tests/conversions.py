@@ -30,16 +30,29 @@ def hf_tensors(folder):
     return {name: each.astype(np.float32) for name, each in load_file(folder / "model.safetensors").items()}
 
 
-def write_converted(name, folder, path, change=None):
+def write_converted(name, folder, path, change=None, change_keys=None):
     """`change` may alter the tensors, each a pair of its values and its type."""
     record, originals = json.loads(RECORD.read_text())[name], hf_tensors(folder)
     tensors = {
         tensor: (originals[source] if isinstance(source, str) else np.float32(source), kind)
         for tensor, (kind, source) in record["tensors"].items()
     }
-    write_gguf(path, record["keys"], change(tensors) if change else tensors)
-    assert change or hashlib.sha256(path.read_bytes()).hexdigest() == record["sha256"]
+    keys = change_keys(record["keys"]) if change_keys else record["keys"]
+    write_gguf(path, keys, change(tensors) if change else tensors)
+    assert change or change_keys or hashlib.sha256(path.read_bytes()).hexdigest() == record["sha256"]
     return path
+
+
+def write_seeing_gguf(name, folder, path, change=None):
+    """The decoder of a model that `write_seeing_model` wrote, whose tokenizer has more markers."""
+
+    def with_markers(keys):
+        for token in json.loads((folder / "tokenizer.json").read_text())["added_tokens"][-3:]:
+            keys["tokenizer.ggml.tokens"][1][token["id"]] = token["content"]
+            keys["tokenizer.ggml.token_type"][1][token["id"]] = gguf.TokenType.CONTROL
+        return keys
+
+    return write_converted(name, folder, path, change, with_markers)
 
 
 def write_mmproj(name, folder, path, change=None):

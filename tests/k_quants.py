@@ -6,7 +6,20 @@ from gguf import GGMLQuantizationType as Quant
 
 from tests.gemma_engine.loading.writers import LAYERS, write_gguf
 
-KINDS = (Quant.Q4_K, Quant.Q5_K, Quant.Q6_K, Quant.Q5_0)
+# Where each type has its scale, in bytes. With a minimum after it, what that is in scales.
+SCALES = {
+    Quant.Q4_K: (0, 7.5),
+    Quant.Q5_K: (0, 15.5),
+    Quant.Q6_K: (208, None),
+    Quant.Q5_0: (0, None),
+    Quant.Q4_1: (0, -7.5),
+    Quant.Q5_1: (0, -15.5),
+    Quant.IQ4_NL: (0, None),
+    Quant.IQ4_XS: (0, None),
+    Quant.Q3_K: (108, None),
+    Quant.IQ3_S: (0, None),
+}
+KINDS = (*SCALES, Quant.MXFP4)
 WIDTH, VOCAB = 256, 512
 
 
@@ -15,14 +28,24 @@ def random_blocks(kind, rows, columns, seed=0):
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     random = np.random.default_rng(seed)
     blocks = random.integers(0, 256, (rows, columns // weights, size), np.uint8)
-    where = slice(-1, None) if kind == Quant.Q6_K else slice(2 if weights == 256 else 1)  # scale and minimum
-    halves = blocks.view(np.float16)[..., where]
-    halves[...] = np.array([1, 15.5 if kind == Quant.Q5_K else 7.5])[: halves.shape[-1]]
+    if kind == Quant.MXFP4:  # its values are about 6, and its scale is a power of two
+        blocks[..., 0] = 128 - round(np.log2(6 * columns**0.5)) + random.integers(-1, 1, blocks.shape[:2])
+        return blocks.reshape(rows, -1)
+    halves = unit_scales(kind, blocks)
     blocks = blocks.reshape(rows, -1)
     halves *= (
         random.uniform(0.5, 1.5, (*halves.shape[:2], 1)) / gguf.dequantize(blocks, kind).std() / columns**0.5
     )
     return blocks
+
+
+def unit_scales(kind, blocks):
+    """Sets the float16 fields of [rows, blocks, bytes] for a scale of 1, and gives a view of them."""
+    start, minimum = SCALES.get(kind, (0, None))
+    fields = [1] if minimum is None else [1, minimum]
+    halves = blocks[..., start : start + 2 * len(fields)].view(np.float16)
+    halves[...] = fields
+    return halves
 
 
 def write_mixed_gguf(path, expanded=False):
@@ -39,7 +62,7 @@ def write_mixed_gguf(path, expanded=False):
     }
     for layer in range(LAYERS):
         for index, (name, rows) in enumerate(shapes.items()):
-            kind = Quant.Q4_K if name == "attn_output" else kinds[(layer // 3 * 2 + index) % len(kinds)]
+            kind = Quant.Q4_K if name == "attn_output" else kinds[(layer // 3 * 5 + index) % len(kinds)]
             raw[f"blk.{layer}.{name}.weight"] = random_blocks(kind, rows, WIDTH, len(raw)), kind
         raw |= {
             f"blk.{layer}.{name}.weight": (np.ones(n, np.float32), Quant.F32) for name, n in norms.items()

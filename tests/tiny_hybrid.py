@@ -170,7 +170,7 @@ def digest(values):
     return hashlib.sha256(repr(values.shape).encode() + values.astype(np.float16).tobytes()).hexdigest()[:8]
 
 
-def write_hybrid_gguf(folder, path):
+def write_hybrid_gguf(folder, path, change=lambda keys, tensors: None):
     """Each tensor must come out as llama.cpp's converter wrote it."""
     record, names = load_golden("hybrid")["gguf"], gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, 6)
     tensors = {}
@@ -185,6 +185,7 @@ def write_hybrid_gguf(folder, path):
         tensors[stored] = np.ascontiguousarray(-np.exp(values) if "A_log" in name else values), kind
         assert digest(tensors[stored][0]) == expected, stored
     assert not record["tensors"]
+    change(record["keys"], tensors)
     write_gguf(path, record["keys"], tensors)
     return path
 

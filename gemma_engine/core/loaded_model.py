@@ -26,7 +26,14 @@ from gemma_engine.lens.file import describe_lens, open_lens
 from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.reader import LensReader
 from gemma_engine.loading import Checkpoint, Weights, load_weights, open_adapters
-from gemma_engine.loading.draft import MOST_DRAFTED_SEQUENCES, draft_layout, draft_precision, open_draft
+from gemma_engine.loading.draft import (
+    MOST_DRAFTED_SEQUENCES,
+    NoDraft,
+    draft_layout,
+    draft_precision,
+    open_draft,
+    without_drafter,
+)
 from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.memory_plan import plan_memory
 from gemma_engine.loading.opening import fetch_checkpoint
@@ -167,7 +174,7 @@ def load_model(model: str, options: EngineOptions) -> LoadedModel:
             list(codes.values()), head.rows(list(codes.values())), logit_cap=config.logit_cap
         )
         lens = LensReader(config, arrays["final_norm"], ops, head, tokenizer, jacobians)
-        drafter = _load_draft(draft, checkpoint, runner, ops, sampler, options) if draft else None
+        drafter = _load_draft(plan.draft, checkpoint, runner, ops, sampler, options)
         editor = Editor(packed.arrays["final_norm"][0], head, jacobians, ops)
     return LoadedModel(
         card,
@@ -225,15 +232,25 @@ def _on_device(updates: dict[str, Updates]) -> dict[str, Updates]:
 
 
 def _load_draft(
-    draft: Checkpoint,
+    draft: Checkpoint | NoDraft,
     target: Checkpoint,
     target_runner: ModelRunner,
     ops: Ops,
     sampler: Sampler,
     options: EngineOptions,
-) -> DraftModel | Assistant:
+) -> DraftModel | Assistant | None:
+    if isinstance(draft, NoDraft):
+        if draft.warning:
+            logger.warning(draft.warning)
+        return None
     precision = draft_precision(draft)
-    arrays = jax.device_put(load_weights(draft, precision, physical_cores()[0].numa_node).arrays)
+    try:
+        arrays = jax.device_put(load_weights(draft, precision, physical_cores()[0].numa_node).arrays)
+    except ModelError as error:
+        if options.draft_model:
+            raise
+        logger.warning(without_drafter(error).warning)
+        return None
     head = Head(draft.architecture, arrays, ops, sampler, "screen" in arrays)
     # A step takes as long as reading the weights does, and a guess also costs the target a row. With drafts,
     # about two tokens come of each of the target's steps.

@@ -58,12 +58,17 @@ def packed_matrices(checkpoint: Checkpoint, weights: Weights) -> Matrices:
     return find
 
 
+def unrounded(packed: Matrices) -> Matrices:
+    """The same weights, for an oracle that rounds neither activations nor its cache."""
+    return lambda role, layer: packed(role, layer)._replace(precision=None)
+
+
 def stored_matrices(checkpoint: Checkpoint, packed: Matrices) -> Matrices:
     """A random model has no file, and so is its own original."""
 
     def find(role: str, layer: int) -> Matrix:
         if not checkpoint.tensors:
-            return packed(role, layer)._replace(precision=None)
+            return unrounded(packed)(role, layer)
         tensor = checkpoint.tensors[role][layer]
         read_stored = tensor.open()
 

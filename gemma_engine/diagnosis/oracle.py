@@ -13,8 +13,8 @@ from gemma_engine.diagnosis.matrices import Matrices, Matrix
 from gemma_engine.layers import Architecture, LayerContext
 from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.layers.context import TokenInputs
-from gemma_engine.ops import Ops, PagedCache
-from gemma_engine.types import Activation, CacheSpec, LayerSpec
+from gemma_engine.ops import DeltaWeights, Ops, PagedCache
+from gemma_engine.types import Activation, CacheSpec, LayerSpec, Recurrence
 
 CLOSE_CALL = (
     0.05  # of the spread of a row's scores: rounding may choose another expert than one so little ahead
@@ -62,9 +62,8 @@ class Oracle:
                 if weight.is_matrix
                 else self.vectors[array]
             )
-        frequencies = (
-            1 / spec.rope.base ** np.linspace(0, 1, spec.head_dim // 2, endpoint=False) / spec.rope.divisors
-        )
+        pairs = (spec.rope.width or spec.head_dim) // 2
+        frequencies = 1 / spec.rope.base ** np.linspace(0, 1, pairs, endpoint=False) / spec.rope.divisors
         angles = np.arange(len(x), dtype=np.float32)[:, None] * frequencies.astype(np.float32)
         ops = _NumpyOps(rounds_cache=self.matrices("embedding", 0).precision is not None)
         unused: Any = None
@@ -116,7 +115,9 @@ class _NumpyOps:
     def gated_linear(self, x: np.ndarray, parts: list[Matrix], *_: int, activation: Activation) -> np.ndarray:
         return self.gate(_product(x, parts[0]), _product(x, parts[1]), activation=activation)
 
-    def gate(self, gate: np.ndarray, up: np.ndarray, *_: int, activation: Activation) -> np.ndarray:
+    def gate(self, gate: np.ndarray, up: np.ndarray, *_: int, activation: str) -> np.ndarray:
+        if activation == "sigmoid":
+            return _sigmoid(gate) * up
         inner = 0.7978845608 * (gate + 0.044715 * gate * gate * gate) if activation == "gelu" else gate / 2
         return gate / 2 * (1 + np.tanh(inner)) * up
 
@@ -173,9 +174,10 @@ class _NumpyOps:
         head_dim: int,
     ) -> np.ndarray:
         def turned(heads: np.ndarray, which: int) -> np.ndarray:
-            real, imaginary = np.split(_norm(heads, gains[which][layer], eps) if gains else heads, 2, axis=-1)
+            normalised, half = _norm(heads, gains[which][layer], eps) if gains else heads, turns.shape[-1]
+            real, imaginary, still = np.split(normalised, [half, 2 * half], axis=-1)
             pairs = (real + 1j * imaginary) * turns
-            return np.concatenate([pairs.real, pairs.imag], axis=-1)
+            return np.concatenate([pairs.real, pairs.imag, still], axis=-1)
 
         queries, keys, values = _heads(qkv, kv_heads, head_dim)
         values = _norm(values, 1, eps) if normalises_values else values
@@ -197,6 +199,50 @@ class _NumpyOps:
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             outputs.append(weights @ values[shared] / weights.sum(axis=1, keepdims=True))
         return np.concatenate(outputs, axis=1), [keys, values]
+
+    def recur(
+        self,
+        projected: tuple[np.ndarray, np.ndarray, np.ndarray],
+        stacks: DeltaWeights,
+        _cache: object,
+        _batch: object,
+        layer: int,
+        _: int,
+        *,
+        spec: Recurrence,
+        eps: float,
+    ) -> tuple[np.ndarray, None]:
+        taps, rates, rate_biases, gains = (np.asarray(stack)[layer] for stack in stacks)
+        (mixed, gates), rows = np.split(projected[0], [spec.channels], axis=1), len(projected[0])
+        decays = np.exp(rates * np.logaddexp(0, projected[1][:, : spec.value_heads] + rate_biases))
+        writes = _sigmoid(projected[2][:, : spec.value_heads])
+
+        padded = np.pad(mixed, ((spec.taps - 1, 0), (0, 0)))
+        convolved = np.sum([padded[tap : tap + rows] * taps[:, 0, tap] for tap in range(spec.taps)], axis=0)
+        key_width = spec.key_heads * spec.key_dim
+        *halves, values = np.split(convolved * _sigmoid(convolved), [key_width, 2 * key_width], axis=1)
+        queries, keys = (_for_each_value_head(each, spec) for each in halves)
+        values = values.reshape(rows, spec.value_heads, -1)
+
+        state = np.zeros((spec.value_heads, spec.key_dim, spec.value_dim), np.float32)
+        outputs = np.empty_like(values)
+        for row in range(rows):
+            state *= decays[row, :, None, None]
+            change = writes[row, :, None] * (values[row] - np.einsum("hk,hkv->hv", keys[row], state))
+            state += keys[row, :, :, None] * change[:, None]
+            outputs[row] = np.einsum("hk,hkv->hv", queries[row], state) * spec.key_dim**-0.5
+        return _norm(outputs, gains, eps).reshape(rows, -1) * gates * _sigmoid(gates), None
+
+
+def _for_each_value_head(flat: np.ndarray, spec: Recurrence) -> np.ndarray:
+    """Queries or keys at unit length: [rows, value heads, key size]."""
+    heads, sharers = flat.reshape(len(flat), spec.key_heads, -1), spec.value_heads // spec.key_heads
+    heads = heads / np.sqrt(np.sum(heads * heads, axis=-1, keepdims=True) + 1e-6)
+    return np.tile(heads, (1, sharers, 1)) if spec.is_tiled else np.repeat(heads, sharers, axis=1)
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2
 
 
 def _heads(qkv: np.ndarray, kv_heads: int, head_dim: int) -> list[np.ndarray]:

@@ -99,7 +99,8 @@ def layer_runner(
     if spec.embedding_width:
         rows = np.stack([oracle.layer_embeddings(trace.tokens, index) for index in inputs], axis=1)
         own[LAYER_TABLE] = rows.reshape(-1, spec.embedding_width)
-    layout = CacheLayout(length, (GroupLayout(spec.cache, 1, OPTIONS.max_batch * pages_for(length)),))
+    pages_each = 3 if spec.recurrence else pages_for(length)  # a state, and two snapshots of it
+    layout = CacheLayout(length, (GroupLayout(spec.cache, 1, OPTIONS.max_batch * pages_each),))
     return ModelRunner(alone, jax.device_put(own), _GivenInput(variant), layout, OPTIONS), layout
 
 

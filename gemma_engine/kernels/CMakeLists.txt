@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.19)
 project(gemma_kernels LANGUAGES CXX)
 
-include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
@@ -19,11 +19,16 @@ add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-strict-
 add_library(common OBJECT ffi.cc pool.cc probe.cc)
 target_include_directories(common SYSTEM PRIVATE ${JAXLIB}/include)
 
-# A variant whose flags the compiler does not know is left out, and the next best serves its CPUs.
+# The compiler may know a flag whose instructions the assembler does not, as with AMX before binutils 2.36.
+set(NEWEST_avx512 "vpdpbusd %zmm0, %zmm0, %zmm0")
+set(NEWEST_amx "tilerelease")
+set(NEWEST_i8mm "smmla v0.4s, v0.16b, v0.16b")
+
+# A variant that cannot be built is left out, and the next best serves its CPUs.
 function(add_variant name)
   if(ARGN)
-    list(GET ARGN -1 newest)
-    check_cxx_compiler_flag(${newest} COMPILES_${name})
+    list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+    check_cxx_source_compiles("int main() { asm volatile(\"${NEWEST_${name}}\"); }" COMPILES_${name})
     if(NOT COMPILES_${name})
       return()
     endif()

@@ -33,6 +33,8 @@ def load_library(variant: str) -> ctypes.CDLL:
         ) from error
     library.gemma_probe.restype = ctypes.POINTER(ctypes.c_float)
     library.gemma_multiply_add.restype = library.gemma_multiply_q8.restype = ctypes.c_int64
+    if variant == "portable":
+        library.gemma_cpu_has.restype = library.gemma_system_allows.restype = ctypes.c_bool
     return library
 
 
@@ -44,10 +46,20 @@ def _library_path(variant: str) -> Path | None:
 
 
 def runnable_variants() -> list[str]:
-    """Those that this CPU has, and that the compiler could build."""
-    cpu_runs = load_library("portable").gemma_cpu_runs
-    cpu_runs.restype = ctypes.c_bool
-    return [variant for variant in VARIANTS if _library_path(variant) and cpu_runs(variant.encode())]
+    return [variant for variant in _variants_of_cpu() if not _obstacle(variant)]
+
+
+def _variants_of_cpu() -> list[str]:
+    return [variant for variant in VARIANTS if load_library("portable").gemma_cpu_has(variant.encode())]
+
+
+def _obstacle(variant: str) -> str | None:
+    """Why a variant that this CPU has cannot be used."""
+    if not _library_path(variant):
+        return "the compiler or the assembler was too old to build them. Install again with newer ones"
+    if not load_library("portable").gemma_system_allows(variant.encode()):
+        return "Linux refuses their registers. It needs release 5.16, and a sandbox that allows arch_prctl"
+    return None
 
 
 @functools.cache
@@ -78,6 +90,8 @@ def select_variant() -> str:
         if wanted not in candidates:
             raise ModelError(f"{VARIANT_VARIABLE} is {wanted!r}, but this CPU runs {', '.join(candidates)}.")
         candidates = candidates[candidates.index(wanted) :]
+    elif obstacle := _obstacle(fastest := _variants_of_cpu()[0]):
+        logger.warning("This CPU could run the %s kernels, but %s.", fastest, obstacle)
     best = "portable"
     for variant in candidates[:-1]:
         if not all(agrees_with_portable(run_probe(variant, bf16), bf16) for bf16 in (False, True)):

@@ -15,21 +15,32 @@ constexpr int kPanel = 16;  // rows of a matrix that are stored, and multiplied,
 constexpr int kBlock = 32;  // columns that share a quantisation scale
 constexpr int kPage = 16;   // tokens in a page of the cache
 
-// The value is the size in bytes of what one panel stores together: kBlock columns, or 256 for a K-quant.
-// With r the row and k the column:
+// The value is the size in bytes of what one panel stores together: `stored_columns` of them. No two may be
+// equal, since that size is all that tells a stack's type. With r the row and k the column:
 enum Precision : int {
   kBf16 = 1024,  // bfloat16 [k / 2][r][k % 2]
   kQ8 = 544,     // int8 [k / 4][r][k % 4], then float16 scales [r]
   kQ4 = 288,     // nibbles + 8 in uint8 [k / 8][r][k % 4], the low one first; then float16 scales [r]
   // GGUF's own blocks, as 32-bit words [word][r], with their float16 fields moved to the end as [field][r]:
-  kQ5_0 = 352,  // the nibbles, and then a word with the fifth bit of k in bit k / 4 of byte k % 4
+  kQ4_1 = 320,
+  kQ5_0 = 352,     // the nibbles, and then a word with the fifth bit of k in bit k / 4 of byte k % 4
+  kQ5_1 = 384,     // likewise
+  kMxFp4 = 272,    // the nibbles, and then the exponents as uint8 [r]
+  kIq4_NL = 576,   // two blocks, since one has the size of kQ4
+  kIq4_XS = 2208,  // this and the next with their scales as int8, after the values
+  kQ3_K = 1824,
+  kIq3_S = 1760,  // with the signs of each block placed as kQ5_0's fifth bits are
   kQ4_K = 2304,
   kQ5_K = 2816,
   kQ6_K = 3360,
 };
-constexpr Precision kPrecisions[] = {kBf16, kQ8, kQ4, kQ5_0, kQ4_K, kQ5_K, kQ6_K};
+constexpr Precision kPrecisions[] = {kBf16,   kQ8,     kQ4,   kQ4_1,  kQ5_0, kQ5_1, kMxFp4,
+                                     kIq4_NL, kIq4_XS, kQ3_K, kIq3_S, kQ4_K, kQ5_K, kQ6_K};
 
-constexpr int stored_columns(Precision precision) { return precision > kBf16 ? 256 : kBlock; }
+constexpr int stored_columns(Precision precision) {
+  if (precision == kIq4_NL) return 2 * kBlock;
+  return precision > kBf16 ? 256 : kBlock;
+}
 
 // An (outputs, inputs) matrix, stored as [panels][blocks][precision].
 struct Matrix {

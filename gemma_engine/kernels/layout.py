@@ -10,17 +10,32 @@ SLAB_RANK = PANEL_ROWS
 PAGE_TOKENS = 16  # in a page of the cache
 STATE_TABLE = 7  # numbers in a `StateTable`
 
-# Of what one panel stores together. It is the last axis of a packed stack, and so tells the stack's type.
-BLOCK_BYTES: dict[WeightType, int] = {
-    "bf16": 1024,
-    "q8": 544,
-    "q4": 288,
-    "q5_0": 352,
-    "q4_k": 2304,
-    "q5_k": 2816,
-    "q6_k": 3360,
+
+class Block(NamedTuple):
+    """What one panel stores together."""
+
+    size: int  # in bytes. It is the last axis of a packed stack, and so tells the stack's type
+    columns: int
+    half_fields: int  # how many float16 each row has at the end
+
+
+BLOCKS: dict[WeightType, Block] = {
+    "bf16": Block(1024, 32, 0),
+    "q8": Block(544, 32, 1),
+    "q4": Block(288, 32, 1),
+    "q4_1": Block(320, 32, 2),
+    "q5_0": Block(352, 32, 1),
+    "q5_1": Block(384, 32, 2),
+    "mxfp4": Block(272, 32, 0),
+    "iq4_nl": Block(576, 64, 2),
+    "iq4_xs": Block(2208, 256, 1),
+    "q3_k": Block(1824, 256, 1),
+    "iq3_s": Block(1760, 256, 1),
+    "q4_k": Block(2304, 256, 2),
+    "q5_k": Block(2816, 256, 2),
+    "q6_k": Block(3360, 256, 1),
 }
-_TYPES = {size: type for type, size in BLOCK_BYTES.items()}
+_TYPES = {block.size: type for type, block in BLOCKS.items()}
 
 
 def type_of(packed: Any) -> WeightType:
@@ -28,12 +43,7 @@ def type_of(packed: Any) -> WeightType:
 
 
 def stored_columns(type: WeightType) -> int:
-    return 256 if type.endswith("_k") else BLOCK_COLUMNS
-
-
-def half_fields(type: WeightType) -> int:
-    """How many float16 each row has at the end of a quantised block."""
-    return 2 if type in ("q4_k", "q5_k") else 1
+    return BLOCKS[type].columns
 
 
 class MixedStack(NamedTuple):

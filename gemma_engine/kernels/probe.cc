@@ -12,6 +12,14 @@
 namespace gemma {
 namespace {
 
+// How many float16 each row has at the end of what is stored together.
+int half_fields(Precision precision) {
+  for (Precision each : {kQ4_1, kQ5_1, kIq4_NL, kQ4_K, kQ5_K}) {
+    if (precision == each) return 2;
+  }
+  return 1;
+}
+
 class Probe {
  public:
   std::vector<float> run(bool bf16) {
@@ -50,13 +58,15 @@ class Probe {
   void keep(const Table& table) { results_.insert(results_.end(), table.values.begin(), table.values.end()); }
 
   std::vector<uint8_t> random_panels(Precision precision, int panels, int blocks) {
-    const int fields = precision == kQ4_K || precision == kQ5_K ? 2 : 1;  // of float16, at the end
     std::vector<uint8_t> bytes(panels * blocks * precision);
     for (size_t at = 0; at < bytes.size(); at += 2) {
+      const int from_end = precision - at % precision;
       uint16_t word = random_();
       if (precision == kBf16) {
         word = (word & 0x80ff) | 0x3e00;
-      } else if (int(at % precision) >= precision - fields * kPanel * 2) {
+      } else if (precision == kMxFp4) {
+        if (from_end <= kPanel) word = (word & 0x0303) | 0x7878;
+      } else if (from_end <= half_fields(precision) * kPanel * 2) {
         word = (word & 0x83ff) | (precision > kBf16 ? 0 : 0x1c00);
       }
       write(&bytes[at], word);

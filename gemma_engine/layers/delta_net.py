@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 def delta_net_weights(width: int, spec: Recurrence) -> dict[str, Weight]:
     heads, values = spec.value_heads, spec.value_heads * spec.value_dim
     shapes = {
-        "delta_decay": (heads, width),
-        "delta_write": (heads, width),
         "delta_out": (width, values),
         "delta_convolution": (spec.channels, 1, spec.taps),
         "delta_rate_bias": (heads,),
@@ -26,6 +24,8 @@ def delta_net_weights(width: int, spec: Recurrence) -> dict[str, Weight]:
     }
     return {
         "delta_in": Weight({"delta_qkv": (spec.channels, width), "delta_gate": (values, width)}),
+        "delta_decay": Weight({"delta_decay": (heads, width)}, needs_q8=True),
+        "delta_write": Weight({"delta_write": (heads, width)}, needs_q8=True),
         "delta_rate": Weight({"delta_rate": (heads,)}, typical=-0.1),
     } | {name: Weight({name: shape}) for name, shape in shapes.items()}
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def layer_embedding_weights(width: int, size: int) -> dict[str, Weight]:
     shapes = {"embedding_in": (size, width), "embedding_gate": (size, width), "embedding_out": (width, size)}
-    matrices = {name: Weight({name: shape}) for name, shape in shapes.items()}
+    matrices = {name: Weight({name: shape}, needs_q8=True) for name, shape in shapes.items()}
     return matrices | norm_weights(size, "embedding_norm")
 
 

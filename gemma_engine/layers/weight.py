@@ -12,6 +12,7 @@ class Weight:
     interleaved: bool = False  # the parts take turns, a panel of rows each
     is_gain: bool = False  # of a norm, which a family may store less one
     is_sensitive: bool = False  # it stays bf16 at every precision
+    needs_q8: bool = False  # it is small, and rounding it to four bits would cost much accuracy
     share_read: float = 1.0  # by one token
     typical: float = 1.0  # what a random model has in a vector
 

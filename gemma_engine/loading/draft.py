@@ -1,10 +1,11 @@
 """Which model may draft for another, and what it takes."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gemma_engine.cache.layout import CacheLayout, layout_for
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
+from gemma_engine.loading.formats.detect import explaining_faults
 from gemma_engine.loading.hubs.sources import fetch
 from gemma_engine.loading.opening import open_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
@@ -12,6 +13,27 @@ from gemma_engine.types import EngineOptions, ModelConfig
 
 MOST_DRAFTED_SEQUENCES = 4
 MOST_DRAFTED_TOKENS = 32_768
+
+
+class NoDraft(NamedTuple):
+    reason: str
+    warning: str = ""  # for the operator, who may have expected one
+
+
+def find_draft(target: Checkpoint, options: EngineOptions) -> Checkpoint | NoDraft:
+    """The one that was published with the model. Nobody asked for it, so its faults are only warnings."""
+    if not (options.drafter and options.speculation):
+        return NoDraft("it is switched off")
+    try:
+        with explaining_faults(target.source):
+            path = None if target.embedder else target.find_drafter()
+        return open_draft(str(path) if path else None, target) or NoDraft("none came with the model")
+    except ModelError as error:
+        return without_drafter(error)
+
+
+def without_drafter(error: ModelError) -> NoDraft:
+    return NoDraft("it cannot be used", f"Serving without the drafter that came with the model. {error}")
 
 
 def open_draft(name: str | None, target: Checkpoint) -> Checkpoint | None:

@@ -1,7 +1,7 @@
 """What a model will take in memory, and how large a cache and context fit beside it. Needs no JAX."""
 
 import bisect
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +9,7 @@ from gemma_engine.cache.layout import CacheLayout, layout_for
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import PAGE_TOKENS
 from gemma_engine.layers.vision import Axis
-from gemma_engine.loading.draft import draft_layout, draft_precision
+from gemma_engine.loading.draft import NoDraft, draft_layout, draft_precision, find_draft, without_drafter
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX
 from gemma_engine.loading.formats.tower import StoredTower
@@ -28,13 +28,17 @@ SHORTEST_CONTEXT = 2048  # a context that has to shrink below this is an error i
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    source: str
     layout: CacheLayout
     weight_bytes: int
     cache_bytes: int
     total_bytes: int  # the expected peak of one replica, once its cache is full
     precision: WeightType
     tower: StoredTower | TextOnly
-    tower_bytes: int = 0  # of the weights
+    tower_bytes: int  # of the weights
+    draft: Checkpoint | NoDraft
+    draft_bytes: int
+    widened: Mapping[str, int]  # as in `PackedLayout`
 
     @property
     def context(self) -> int:
@@ -48,20 +52,22 @@ def plan_memory(
     draft: Checkpoint | None = None,
     adapters: Collection[Checkpoint] = (),
 ) -> MemoryPlan:
-    """A tower that nobody asked for is left out, if only then the model fits."""
+    """A drafter and then a tower that nobody asked for are left out, if only then the model fits."""
     available = available_memory() if available_bytes is None else available_bytes
-    plan, tower = (
-        partial(_plan, checkpoint, options, available, draft, adapters),
-        choose_tower(checkpoint, options),
-    )
+    plan = partial(_plan, checkpoint, options, available, adapters)
+    tower, chosen = choose_tower(checkpoint, options), draft or find_draft(checkpoint, options)
+    if not draft and isinstance(chosen, Checkpoint):
+        try:
+            return plan(tower, chosen)
+        except ModelError as error:
+            chosen = without_drafter(error)
     try:
-        return plan(tower)
+        return plan(tower, chosen)
     except ModelError as error:
         if options.mmproj or isinstance(tower, TextOnly):
             raise
-        return plan(
-            TextOnly("its vision tower does not fit in memory", f"Serving text only. With images: {error}")
-        )
+        warning = f"Serving text only. With images: {error}"
+        return plan(TextOnly("its vision tower does not fit in memory", warning), chosen)
 
 
 def kept_soft_tokens(options: EngineOptions) -> int:
@@ -72,9 +78,9 @@ def _plan(
     checkpoint: Checkpoint,
     options: EngineOptions,
     available: int,
-    draft: Checkpoint | None,
     adapters: Collection[Checkpoint],
     tower: StoredTower | TextOnly,
+    draft: Checkpoint | NoDraft,
 ) -> MemoryPlan:
     config, tower_bytes, for_images = checkpoint.config, 0, 0
     if isinstance(tower, StoredTower):
@@ -93,9 +99,8 @@ def _plan(
     fixed = weights + for_images + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
     other_endings = {adapter.stop_tokens for adapter in adapters} - {checkpoint.stop_tokens}
     fixed += len(other_endings) * GRAMMAR_BYTES_PER_TOKEN * config.vocab_size
-    if draft:
-        fixed += packed_bytes(draft, draft_precision(draft)) + update_bytes(draft)
-        fixed += draft_layout(draft.config, checkpoint.config, options).size_in_bytes
+    draft_bytes = _draft_bytes(draft, checkpoint, options) if isinstance(draft, Checkpoint) else 0
+    fixed += draft_bytes
     # Left to choose, leave a tenth of what remains to everything else on the machine.
     room = options.cache_bytes or int(0.9 * (available - fixed))
 
@@ -124,10 +129,25 @@ def _plan(
     most = room if options.cache_bytes else options.max_batch
     sequences = bisect.bisect(range(1, most + 1), room, key=lambda n: size(context, n))
     layout = layout_for(config, context, options.step_tokens, sequences)
-    precision = plan_layout(checkpoint, options.precision).precision
+    packed = plan_layout(checkpoint, options.precision)
     return MemoryPlan(
-        layout, weights, layout.size_in_bytes, fixed + layout.size_in_bytes, precision, tower, tower_bytes
+        source=checkpoint.source,
+        layout=layout,
+        weight_bytes=weights,
+        cache_bytes=layout.size_in_bytes,
+        total_bytes=fixed + layout.size_in_bytes,
+        precision=packed.precision,
+        tower=tower,
+        tower_bytes=tower_bytes,
+        draft=draft,
+        draft_bytes=draft_bytes,
+        widened=packed.widened,
     )
+
+
+def _draft_bytes(draft: Checkpoint, target: Checkpoint, options: EngineOptions) -> int:
+    cache = draft_layout(draft.config, target.config, options)
+    return packed_bytes(draft, draft_precision(draft)) + update_bytes(draft) + cache.size_in_bytes
 
 
 def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:

@@ -77,7 +77,7 @@ class Qwen35(Qwen3):
         "delta_out": _in_layer("linear_attn.out_proj.weight", "ssm_out.weight"),
         "delta_convolution": _in_layer("linear_attn.conv1d.weight", "ssm_conv1d.weight"),
         "delta_rate": _in_layer("linear_attn.A_log", "ssm_a"),
-        "delta_rate_bias": _in_layer("linear_attn.dt_bias", "ssm_dt.bias"),
+        "delta_rate_bias": _in_layer("linear_attn.dt_bias", "ssm_dt.bias|blk.{}.ssm_dt"),
         "delta_norm": _in_layer("linear_attn.norm.weight", "ssm_norm.weight"),
     }
     gain_offset = 1.0
@@ -121,6 +121,10 @@ class Qwen35(Qwen3):
 
     def config_from_gguf(self, header: GgufHeader) -> ModelConfig:
         settings = dict(header.settings)
+        # Ollama gives a count for each layer, which is 0 for a recurrent one.
+        if np.ndim(kv_heads := settings["attention.head_count_kv"]):
+            settings["attention.head_count_kv"] = int(max(kv_heads))
+            settings["attention.recurrent_layers"] = [count == 0 for count in kv_heads]
         turning, heads = settings.pop("rope.dimension_count"), settings["ssm.time_step_rank"]
         recurrence = Recurrence(
             key_heads=settings["ssm.group_count"],
@@ -128,7 +132,7 @@ class Qwen35(Qwen3):
             key_dim=settings["ssm.state_size"],
             value_dim=settings["ssm.inner_size"] // heads,
             taps=settings["ssm.conv_kernel"],
-            is_tiled=heads != settings["ssm.group_count"],
+            is_tiled=heads != settings["ssm.group_count"] and settings.get("ssm.v_head_reordered", True),
         )
         pattern = settings.get("attention.recurrent_layers", settings.get("full_attention_interval", 4))
         return _hybrid(replace(header, settings=settings).config(self.name), recurrence, pattern, turning)

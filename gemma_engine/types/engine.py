@@ -24,6 +24,7 @@ class EngineOptions:
     screened_head: bool = True
     speculation: bool = True
     draft_model: str | None = None  # a small model with the same tokenizer, named as the model is
+    drafter: bool = True  # without a draft_model, whether to use one that was published with the model
     decision_head: str | None = None  # a folder with a trained readout; default: the output head's own rows
     introspection: bool = True  # whether requests may watch layers and intervene
     lens: str | None = None  # a file with a Jacobian lens

@@ -6,7 +6,11 @@ from functools import cached_property
 from typing import Literal, get_args
 
 Precision = Literal["bf16", "q8", "q4"]
-WeightType = Precision | Literal["q5_0", "q4_k", "q5_k", "q6_k"]  # the others are only ever kept from a file
+# These are only ever kept from a file.
+GgufType = Literal[
+    "q4_1", "q5_0", "q5_1", "mxfp4", "iq4_nl", "iq4_xs", "q3_k", "iq3_s", "q4_k", "q5_k", "q6_k"
+]
+WeightType = Precision | GgufType
 Activation = Literal["silu", "gelu"]
 # Where a layer's keys and values come from: a matrix each, one matrix for both, or the cache of the last
 # layer that has the same `CacheSpec` and computes its own.

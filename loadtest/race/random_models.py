@@ -5,6 +5,7 @@ python -m loadtest.race.random_models FOLDER --vocabularies LLAMA_CPP/models
 
 import argparse
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -52,11 +53,11 @@ def write_random(config: ModelConfig, keys: dict[str, Any], vocabulary: Path, pa
             key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
         )
 
-    tensors = {name: (shape, fill) for name, shape, fill in _tensors(config)}
+    tensors = {name: (shape, fill) for name, shape, fill in gguf_tensors(config)}
     if len(divisors := np.minimum(config.layers[-1].rope.divisors, 1e30).astype(np.float32)) > 1:
         tensors["rope_freqs.weight"] = divisors.shape, divisors
     for name, (shape, _) in tensors.items():
-        if _is_float(name, shape):
+        if is_float(name, shape):
             writer.add_tensor_info(name, shape, np.dtype(np.float32), 4 * math.prod(shape))
         else:
             stored = gguf.quant_shape_to_byte_shape(shape, Quant.Q8_0)
@@ -68,7 +69,7 @@ def write_random(config: ModelConfig, keys: dict[str, Any], vocabulary: Path, pa
     for name, (shape, fill) in tensors.items():
         if len(shape) == 1:
             writer.write_tensor_data(np.full(shape, fill, np.float32))
-        elif _is_float(name, shape):
+        elif is_float(name, shape):
             writer.write_tensor_data(
                 random.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
             )
@@ -79,11 +80,11 @@ def write_random(config: ModelConfig, keys: dict[str, Any], vocabulary: Path, pa
     writer.close()
 
 
-def _is_float(name: str, shape: tuple[int, ...]) -> bool:
+def is_float(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) == 1 or "ffn_gate_inp" in name or "conv1d" in name
 
 
-def _gemma4_keys(config: ModelConfig) -> dict[str, Any]:
+def gemma4_keys(config: ModelConfig) -> dict[str, Any]:
     local, full, experts = config.layers[0], config.layers[-1], config.layers[0].experts
     keys = {
         "block_count": len(config.layers),
@@ -108,7 +109,7 @@ def _gemma4_keys(config: ModelConfig) -> dict[str, Any]:
     return keys
 
 
-def _tensors(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Any]]:
+def gguf_tensors(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Any]]:
     """Names, shapes and what vectors hold, as llama.cpp's converter leaves them."""
     names, depth, experts = FAMILIES[config.family].tensor_names, len(config.layers), config.layers[0].experts
     for weight, layers in architecture_of(config).stacks.values():
@@ -123,9 +124,8 @@ def _tensors(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Any]]:
                 shape = shape[0], shape[2]
             elif experts and role.startswith("experts_") and weight.is_matrix:
                 shape = experts.count, len(weight.parts) * shape[0] // experts.count, shape[1]
-            yield from (
-                (names[role].gguf.partition("[")[0].format(layer), shape, weight.typical) for layer in layers
-            )
+            name = re.split(r"[|\[]", names[role].gguf)[0]  # its first spelling, without the part
+            yield from ((name.format(layer), shape, weight.typical) for layer in layers)
 
 
 def main() -> None:
@@ -140,8 +140,8 @@ def main() -> None:
     large = replace(large, layers=large.layers[: arguments.expert_layers])
     hybrid = FAMILIES["qwen35"].config_from_gguf(GgufHeader(QWEN_KEYS, 248_320, has_head=False))
     for name, config, keys, vocabulary in (
-        (Q8_E2B, small, _gemma4_keys(small), "gemma-4"),
-        (Q8_EXPERTS, large, _gemma4_keys(large), "gemma-4"),
+        (Q8_E2B, small, gemma4_keys(small), "gemma-4"),
+        (Q8_EXPERTS, large, gemma4_keys(large), "gemma-4"),
         (Q8_HYBRID, hybrid, QWEN_KEYS, "qwen35"),
     ):
         if arguments.only in name:

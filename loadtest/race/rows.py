@@ -13,6 +13,10 @@ K_SMOL, Q8_SMOL, BF16_SMOL = (f"smol-1.7b-{type}.gguf" for type in ("q4_k_m", "q
 Q8_E2B, Q8_EXPERTS = "random-e2b-q8_0.gguf", "random-26b-a4b-q8_0.gguf"
 Q8_HYBRID = "random-qwen3.5-0.8b-q8_0.gguf"
 Q4, Q6_K, Q8, BF16 = 18 / 32, 210 / 256, 34 / 32, 2  # bytes for each weight, its block's scales included
+OTHER_TYPES = {
+    **{"q4_1": 20 / 32, "q5_1": 24 / 32, "iq4_nl": 18 / 32, "iq4_xs": 136 / 256},
+    **{"mxfp4": 17 / 32, "q3_k_s": 110 / 256, "iq3_s": 110 / 256},
+}
 
 
 class Model(NamedTuple):
@@ -34,6 +38,8 @@ MODELS = {
     K_SMOL: Model(*SMOL, 0.603, Q6_K, Q6_K),
     Q8_SMOL: Model(*SMOL, Q8, Q8, Q4),
     BF16_SMOL: Model(*SMOL, BF16, BF16, BF16),
+    **{f"smol-1.7b-{type}.gguf": Model(*SMOL, size, Q6_K, Q6_K) for type, size in OTHER_TYPES.items()},
+    "smol-1.7b-mxfp4.gguf": Model(*SMOL, OTHER_TYPES["mxfp4"], Q8, Q4),
 }
 
 
@@ -90,6 +96,14 @@ SMOL_TABLE = tuple(
         Row(f"{name}-prefill", model, clients=1, own=1000, output=1, target=others),
     )
 )
+TYPES_TABLE = tuple(
+    row
+    for type in OTHER_TYPES
+    for row in (
+        Row(f"{type}-decode", f"smol-1.7b-{type}.gguf", clients=1, own=8, output=48, target=1.0),
+        Row(f"{type}-batch", f"smol-1.7b-{type}.gguf", clients=8, own=64, output=24, target=2.0),
+    )
+)
 GEMMA4_TABLE = (
     Row("e2b-decode", Q8_E2B, clients=1, own=8, output=48, target=1.2),
     Row("e2b-batch", Q8_E2B, clients=8, own=64, output=24, target=2.0),
@@ -101,6 +115,7 @@ GEMMA4_TABLE = (
 GROUPS = {
     "table": TABLE,
     "1.7b": SMOL_TABLE,
+    "types": TYPES_TABLE,
     "gemma-4": GEMMA4_TABLE,
     "qwen3.5": (
         Row("hybrid-decode", Q8_HYBRID, clients=1, own=8, output=48),

@@ -62,10 +62,16 @@ def run(args: argparse.Namespace) -> None:
         report = diagnose(args.model, EngineOptions(precision=args.precision), text, advance)
     if args.json:
         first_off = report.first_off and asdict(report.first_off)
-        print(to_json(asdict(report) | {"first_off": first_off}, indent=2, inf_nan_mode="null").decode())
+        print(
+            to_json(
+                asdict(report) | {"first_off": first_off, "is_misread": report.is_misread},
+                indent=2,
+                inf_nan_mode="null",
+            ).decode()
+        )
     else:
         print(_table(report), _verdict(report), sep="\n\n")
-    if report.first_off:
+    if report.first_off or report.is_misread:
         raise SystemExit(1)
 
 
@@ -74,12 +80,15 @@ def _table(report: Report) -> str:
     for stage, findings in groupby(report.findings, lambda finding: finding.stage):
         rows = list(findings)
         cosines = "  mean cos  worst cos  relative L2  update cos" if rows[0].mean_cosine is not None else ""
-        lines += ["", f"{stage:<16}{'error':>9}{cosines}", *map(_row, rows)]
+        limit = "    limit" if rows[0].limit is not None else ""
+        lines += ["", f"{stage:<16}{'error':>9}{limit}{cosines}", *map(_row, rows)]
     return "\n".join(lines).strip()
 
 
 def _row(finding: Finding) -> str:
     row = f"  {_place(finding):<14}{finding.error:9.1e}"
+    if finding.limit is not None:
+        row += f"{finding.limit:9.1e}"
     if finding.mean_cosine is not None:
         row += f"{finding.mean_cosine:10.6f}{finding.worst_cosine:11.6f}"
         row += f"{finding.relative_l2:13.1e}{finding.update_cosine:12.6f}"
@@ -91,12 +100,10 @@ def _verdict(report: Report) -> str:
         f"{report.precision} costs a KL divergence of {report.kl_divergence:.4f} nats from float32, "
         f"and keeps the best token at {report.same_best_token:.1%} of {report.tokens} positions."
     )
-    cost += f"\nAsked to repeat a passage, the model gets {report.copied:.0%} of its tokens right"
-    cost += (
-        ", as a trained one does."
-        if report.copies
-        else (". A trained one gets over 80%: these weights are untrained, damaged or misread.")
-    )
+    if report.copied is not None:
+        cost += f"\nAsked to repeat a passage, the model gets {report.copied:.0%} of its tokens right"
+        failure = ". A trained one gets over 80%: these weights are untrained, damaged or misread."
+        cost += failure if report.is_misread else ", as a trained one does."
     if off := report.first_off:
         return f"{cost}\nThe {report.kernels} path is off. First at: {off.stage}, {_place(off)}."
     return f"{cost}\nThe {report.kernels} path is right at every stage."

@@ -25,6 +25,12 @@ def add_vision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-images", dest="images", action="store_false", help="leave the vision tower out")
 
 
+def add_drafter(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-drafter", dest="drafter", action="store_false", help="leave out one that came with the model"
+    )
+
+
 def add_today(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--today",

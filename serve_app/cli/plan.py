@@ -14,13 +14,15 @@ from deployments.sizing import NodePlan, known_shape, pinned, plan_node
 from gemma_engine.cache.layout import TYPICAL_TOKENS
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import fetch, open_checkpoint
-from gemma_engine.loading.vision import TextOnly
+from gemma_engine.loading.choices import describe_choices
 from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
 from gemma_engine.types import PRECISIONS
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_adapters, add_model, add_precision, add_vision, count, size
+from serve_app.cli.flags import add_adapters, add_drafter, add_model, add_precision, add_vision, count, size
 from serve_app.cli.launch import BUILDER
+
+_OPTIONAL = ("images", "drafter")  # parts that are served unless a setting of that name is false
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -41,6 +43,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--lens", type=os.path.abspath, metavar="FILE", help="leave room for it, and serve it"
     )
     parser.add_argument("--draft-model", metavar="M", help="leave room for it, and draft with it")
+    add_drafter(parser)
     add_vision(parser)
     add_adapters(parser, "to leave room for and serve; may be repeated")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
@@ -54,6 +57,7 @@ def run(args: argparse.Namespace) -> None:
         max_batch=args.max_batch,
         lens=args.lens,
         draft_model=args.draft_model,
+        drafter=args.drafter,
         adapters=args.adapters,
         images=args.images,
         mmproj=args.mmproj,
@@ -84,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _as_flags(entry: dict[str, Any]) -> list[str]:
-    flags = [] if entry.pop("images", True) else ["--no-images"]
+    flags = [f"--no-{part}" for part in _OPTIONAL if not entry.pop(part, True)]
     flags += [
         part for name, place in entry.pop("adapters", {}).items() for part in ("--adapter", f"{name}={place}")
     ]
@@ -146,15 +150,13 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
     memory, replicas = plan.memory, plan.replicas * args.nodes
     typical = min(TYPICAL_TOKENS, memory.context)
     short, full = (min(model.max_batch, memory.layout.sequences_of(n)) for n in (typical, memory.context))
-    rows = {
-        "precision": f"{memory.precision}, as the model is stored"
-        if model.precision == "auto"
-        else memory.precision,
+    is_as_stored = model.precision == "auto" and not memory.widened
+    rows = {} if memory.source in (model.model, model.model.lower()) else {"file": memory.source}
+    rows |= {
+        "precision": f"{memory.precision}, as the model is stored" if is_as_stored else memory.precision,
         "replicas per node": f"{plan.replicas}, with {plan.threads} threads each ({replicas} in all)",
         "weights": f"{memory.weight_bytes / GIB:.2f} GiB",
-        "images": memory.tower.warning or f"no: {memory.tower.reason}"
-        if isinstance(memory.tower, TextOnly)
-        else f"yes, with {memory.tower_bytes / GIB:.2f} GiB of those weights (--no-images leaves them out)",
+        **describe_choices(memory),
         "cache": f"{memory.cache_bytes / GIB:.2f} GiB",
         "memory per replica": f"{memory.total_bytes / GIB:.2f} GiB",
         "context": f"{memory.context:,} tokens",
@@ -177,7 +179,7 @@ def _model_entry(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
     } | ({"lens": model.lens} if model.lens else {})
     entry |= {"draft_model": _portable(model.draft_model)} if model.draft_model else {}
     entry |= {"mmproj": _portable(model.mmproj)} if model.mmproj else {}
-    entry |= {} if pinned(model, plan.memory).images else {"images": False}
+    entry |= {part: False for part in _OPTIONAL if not getattr(pinned(model, plan.memory), part)}
     if model.adapters:
         entry["adapters"] = {name: _portable(place) for name, place in model.adapters.items()}
     return entry

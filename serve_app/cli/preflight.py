@@ -1,6 +1,7 @@
 """All that can be checked before Ray starts, when a failure is quick and its message is ours."""
 
 import errno
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -11,8 +12,8 @@ from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.lens.file import open_lens
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
+from gemma_engine.loading.choices import describe_choices
 from gemma_engine.loading.draft import open_draft
-from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.vision import usable_tower
 from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.memory import available_memory
@@ -83,10 +84,9 @@ def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 
     if model.mmproj:
         model = model.model_copy(update={"mmproj": fetch(model.mmproj)})
     plan = plan_replica(model, checkpoint, available_memory() - taken_bytes)
-    if isinstance(tower := usable_tower(plan.tower, checkpoint), StoredTower):
-        say(f"Images go through the vision tower in {tower.source}.")
-    elif tower.warning:
-        say(tower.warning)
+    say(f"Model: {checkpoint.source}")
+    for topic, line in describe_choices(replace(plan, tower=usable_tower(plan.tower, checkpoint))).items():
+        say(f"{topic.capitalize()}: {line}")
     say(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, "
         f"up to {plan.cache_bytes >> 20} MiB of cache, a context of {plan.context} tokens, {kernels} kernels."

@@ -19,7 +19,7 @@ from gemma_engine.types import PRECISIONS
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.config_file import read_config
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_adapters, add_today, add_vision
+from serve_app.cli.flags import add_adapters, add_drafter, add_today, add_vision
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import PreparedModel, Task, check_address, check_keys, prepare_model
 
@@ -95,6 +95,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(ModelSettings, "cache-bytes", "each replica's attention cache, such as 4GiB", metavar="SIZE")
     flag(ModelSettings, "prefix-cache-tokens", "of earlier prompts, that the cache grows in order to keep")
     flag(ModelSettings, "draft-model", "a small model with the same tokenizer, to guess ahead", metavar="M")
+    add_drafter(parser)
     flag(
         ModelSettings,
         "decision-head",
@@ -118,7 +119,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     for name, text in {
         "screened-head": "always compute the whole output head",
-        "speculation": "do not draft tokens from the prompt",
+        "speculation": "do not guess ahead, from the prompt or with a drafter",
         "prefix-cache": "do not reuse earlier prompts' cache",
         "introspection": "refuse requests for the lens or for interventions",
     }.items():

@@ -17,6 +17,14 @@ GEMMA_INLINE Floats from_half(const uint16_t* from) {
 }
 GEMMA_INLINE void to_half(uint16_t* to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
+GEMMA_INLINE Words from_bytes(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
+GEMMA_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+GEMMA_INLINE Words gather(const int32_t* table, Words indices) {
+  return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 // One block of kLanes outputs, as signed bytes.
 template <class Format>
 struct Quarter {

@@ -22,6 +22,16 @@ GEMMA_INLINE void to_half(uint16_t* to, Floats x) {
   write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+GEMMA_INLINE Words from_bytes(const uint8_t* from) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+}
+GEMMA_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(indices)));
+}
+GEMMA_INLINE Words gather(const int32_t* table, Words indices) {
+  return Words(_mm256_i32gather_epi32(table, __m256i(indices), 4));
+}
+
 GEMMA_INLINE Words splat(const void* word) {
   return Words(_mm256_broadcast_ss(static_cast<const float*>(word)));
 }

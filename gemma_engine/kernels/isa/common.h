@@ -3,6 +3,8 @@
 //   Floats, Words, kLanes    its vectors
 //   kTileSums, kTileVecs     how many Vecs of sums its registers hold, and how many are best side by side
 //   fma, from_half, to_half  what the compiler's vector extensions cannot say
+//   from_bytes               kLanes bytes, each in a lane of its own
+//   look_up, gather          table[index] for each byte, from sixteen bytes; and for each lane, from words
 //   Tile<Format>             the product of one block of two panels with any number of rows
 //
 // A Tile has an `Input`, made from a QuantisedBlock, and `accumulate(a, b, x, rows, sums)`, where a and b are

@@ -39,6 +39,17 @@ GEMMA_INLINE void to_half(uint16_t* to, Floats values) {
   }
 }
 
+GEMMA_INLINE Words from_bytes(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
+GEMMA_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
+  uint8_t bytes[sizeof indices];
+  write(bytes, indices);
+  for (uint8_t& each : bytes) each = table[each];
+  return read<Words>(bytes);
+}
+GEMMA_INLINE Words gather(const int32_t* table, Words indices) {
+  return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 template <class Format>
 struct Tile {
   using Input = OffsetInput<Format>;

@@ -21,6 +21,17 @@ GEMMA_INLINE void to_half(uint16_t* to, Floats x) {
   write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+GEMMA_INLINE Words from_bytes(const uint8_t* from) {
+  return Words(_mm512_maskz_cvtepu8_epi32(0xffff, read<__m128i>(from)));
+}
+GEMMA_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
+  const __m512i in_each_quarter = _mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(table));
+  return Words(_mm512_shuffle_epi8(in_each_quarter, __m512i(indices)));
+}
+GEMMA_INLINE Words gather(const int32_t* table, Words indices) {
+  return Words(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(indices), table, 4));
+}
+
 GEMMA_INLINE Words splat(const void* word) { return read<int32_t>(word) - Words{}; }
 
 }  // namespace gemma::isa

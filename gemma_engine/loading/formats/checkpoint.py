@@ -44,6 +44,7 @@ class Checkpoint:
     embedder: Embedder | None = None
     dense: tuple[Dense, ...] = field(default=(), repr=False)
     open_tower: Callable[[], StoredTower] = field(default=no_tower, repr=False)
+    find_drafter: Callable[[], Path | None] = field(default=lambda: None, repr=False)  # published with it
     changes_tower: bool = False  # by an adapter
     readout: str | None = None  # the folder with that of a model that only decides
 

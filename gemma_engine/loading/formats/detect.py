@@ -8,8 +8,8 @@ from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.decision_model import is_decision_model, open_decision_model
 from gemma_engine.loading.formats.gguf_adapter import open_gguf_adapter
-from gemma_engine.loading.formats.gguf_file import gguf_models
 from gemma_engine.loading.formats.gguf_model import open_gguf
+from gemma_engine.loading.formats.gguf_names import gguf_models, list_folder
 from gemma_engine.loading.formats.hf_model import open_hf
 from gemma_engine.loading.formats.ollama_model import is_manifest, open_ollama
 from gemma_engine.loading.formats.peft_adapter import open_peft_adapter
@@ -78,7 +78,7 @@ def _open_path(path: Path) -> Checkpoint:
         _check_whole(path)
         return open_gguf(path)
     names = sorted(child.name for child in path.iterdir())
-    ggufs = gguf_models(names)
+    ggufs = gguf_models(list_folder(path))
     if "config.json" in names and (not ggufs or any(name.endswith(".safetensors") for name in names)):
         if is_decision_model(path):
             return open_decision_model(path)

@@ -1,7 +1,6 @@
 """The GGUF container. `gguf.GGUFReader` takes tens of seconds and 700 MB over Gemma's vocabulary."""
 
 import mmap
-import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -12,24 +11,9 @@ import numpy as np
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.tensors import Tensor, file_tensor, truncated, wrong_contents
 
-_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-
-
-def split_parts(name: str) -> list[str]:
-    """The names of all files of the model that this file belongs to."""
-    if not (match := _SPLIT_NAME.fullmatch(name)):
-        return [name]
-    stem, count = match.groups()
-    return [f"{stem}-{part + 1:05}-of-{count}.gguf" for part in range(int(count))] or [name]
-
-
-def gguf_models(names: list[str]) -> list[str]:
-    """The first file of each GGUF model among these files, leaving out vision encoders."""
-    models = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
-    return sorted({split_parts(name)[0] for name in models})
 
 
 def read_gguf(paths: list[Path]) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -18,7 +18,8 @@ from gemma_engine.loading.formats.checkpoint import (
     with_bans,
 )
 from gemma_engine.loading.formats.defaults import from_gguf
-from gemma_engine.loading.formats.gguf_file import read_gguf, split_parts
+from gemma_engine.loading.formats.gguf_file import read_gguf
+from gemma_engine.loading.formats.gguf_names import choose_drafter, list_folder, published_folder, split_parts
 from gemma_engine.loading.formats.gguf_tower import TOWER_PREFIXES, find_gguf_tower
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import Tensor
@@ -30,7 +31,8 @@ _ROPE_DIVISORS = "rope_freqs.weight"
 _DENSE = ("dense_2.weight", "dense_3.weight", "dense.0.weight", "dense.1.weight")  # the last two are Ollama's
 _POOLINGS: dict[int, Literal["mean", "first", "last"]] = {1: "mean", 2: "first", 3: "last"}
 _RANKING = 4
-_OTHER_SENSES = (*TOWER_PREFIXES, "a.")  # which Ollama keeps in the same file
+# Ollama keeps these in the model's own file. The last are layers that guess further ahead.
+_OTHER_PARTS = (*TOWER_PREFIXES, "a.", "model.vision_tower.", "mtp.")
 
 
 def open_gguf(path: Path) -> Checkpoint:
@@ -43,7 +45,7 @@ def open_gguf(path: Path) -> Checkpoint:
         raise ModelError(f"{path} is a vision tower. Give its decoder as --model, and this as --mmproj.")
     if not (family := FAMILIES.get(metadata["general.architecture"])):
         raise UnsupportedError(f"the architecture {metadata['general.architecture']!r}")
-    senses = {name: stored.pop(name) for name in list(stored) if name.startswith(_OTHER_SENSES)}
+    senses = {name: stored.pop(name) for name in list(stored) if name.startswith(_OTHER_PARTS)}
     divisors = stored.pop(_ROPE_DIVISORS, None)
     settings = {key.removeprefix(f"{family.name}."): value for key, value in metadata.items()}
     guessing = settings.get("nextn_predict_layers", 0)  # the last few layers only guess further ahead
@@ -52,8 +54,11 @@ def open_gguf(path: Path) -> Checkpoint:
         unread = tuple(f"blk.{settings['block_count'] + index}." for index in range(guessing))
         stored = {name: tensor for name, tensor in stored.items() if not name.startswith(unread)}
     pooling = _POOLINGS.get(settings.get("pooling_type", 0))
-    family = FAMILIES[family.gguf_embedder] if pooling and family.gguf_embedder else family
     dense = tuple(Dense(stored.pop(name)) for name in _DENSE if pooling and name in stored)
+    # A model that pools its last token is causal, whatever its family's usual embedder is.
+    is_causal = pooling == "last" or (settings.get("attention.causal") and not dense)
+    if pooling and family.gguf_embedder and not is_causal:
+        family = FAMILIES[family.gguf_embedder]
     if settings.get("pooling_type") == _RANKING:
         stored.pop("cls.output.weight", None)  # a copy of the head's rows for "yes" and "no"
     header = GgufHeader(
@@ -96,7 +101,14 @@ def open_gguf(path: Path) -> Checkpoint:
         else None,
         dense=dense,
         open_tower=partial(find_gguf_tower, path, settings, senses, config),
+        find_drafter=partial(_find_drafter, path),
     )
+
+
+def _find_drafter(model: Path) -> Path | None:
+    folder = published_folder(model)
+    name = choose_drafter(list_folder(folder), model.name)
+    return folder / name if name else None
 
 
 def in_halves(tensor: Tensor, config: ModelConfig, role: str, layer: int) -> Tensor:

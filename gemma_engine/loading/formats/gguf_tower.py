@@ -1,15 +1,15 @@
 """Vision towers in GGUF: an mmproj file beside the model, or, from Ollama, tensors in the model's own."""
 
-import re
-from collections.abc import Collection, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import stamps
-from gemma_engine.loading.formats.gguf_file import gguf_models, read_gguf
+from gemma_engine.loading.formats.gguf_file import read_gguf
+from gemma_engine.loading.formats.gguf_names import choose_tower, list_folder, published_folder, towers
 from gemma_engine.loading.formats.tensors import Tensor
-from gemma_engine.loading.formats.tower import NoTowerError, StoredTower, select_tower
+from gemma_engine.loading.formats.tower import NoTowerError, StoredTower, no_tower, select_tower
 from gemma_engine.models import FAMILIES, VISIONS
 from gemma_engine.models.common import UnsupportedError
 from gemma_engine.types import ModelConfig
@@ -17,30 +17,6 @@ from gemma_engine.types import ModelConfig
 TOWER_PREFIXES = ("v.", "mm.")
 
 _OF_SOUND = "mm.a."
-_TYPES = ("bf16", "f16", "f32", "q8_0")  # the best first
-# What differs between the names of one model's files.
-_FILE_WORDS = re.compile(
-    r"(?<![a-z0-9])(mmproj|model|gguf|ud|i1|b?fp?(16|32)|i?q\d(_[a-z0-9]{1,3})*|\d{5}-of-\d{5})(?![a-z0-9])"
-    r"|[-_. ]"
-)
-
-
-def choose_mmproj(names: Collection[str], model: str) -> str | None:
-    """Of a folder's or a repository's files. Another fine-tune's tower would fit too, so names must agree."""
-
-    def stem(name: str) -> str:
-        return _FILE_WORDS.sub("", PurePosixPath(name).name.lower())
-
-    def rank(name: str) -> tuple[bool, int, str]:
-        found = (index for index, type in enumerate(_TYPES) if type in name.lower())
-        return not stem(name), next(found, len(_TYPES)), name
-
-    is_alone = {stem(name) for name in gguf_models(list(names))} == {stem(model)}
-    towers = [name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf")]
-    fitting = (
-        name for name in towers if stem(name) == stem(model) or (is_alone and stem(name) in stem(model))
-    )
-    return min(fitting, key=rank, default=None)
 
 
 def find_gguf_tower(
@@ -53,9 +29,17 @@ def find_gguf_tower(
             key.removeprefix("vision."): value for key, value in settings.items() if key.startswith("vision.")
         }
         return _tower(path, visions[0].name, own, stored, decoder)
-    if name := choose_mmproj([child.name for child in path.parent.iterdir()], path.name):
-        return open_mmproj(path.with_name(name), decoder)
-    raise NoTowerError("no mmproj file of its name is beside it. If it has one, --mmproj names it")
+    names = list_folder(folder := published_folder(path))
+    if name := choose_tower(names, path.name):
+        return open_mmproj(folder / name, decoder)
+    if visions and (others := towers(names)):
+        raise ModelError(
+            f"No name in {folder} tells whether a tower there is this model's. "
+            f"If one is, name it with --mmproj: {', '.join(others)}"
+        )
+    if visions:
+        raise NoTowerError("no mmproj file is beside it. If it has one, --mmproj names it")
+    return no_tower()
 
 
 def open_mmproj(path: Path, decoder: ModelConfig) -> StoredTower:

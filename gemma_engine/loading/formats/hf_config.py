@@ -7,6 +7,7 @@ from typing import Any
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import END_PIECES, with_bans
+from gemma_engine.loading.formats.compressed_tensors import check_quantisation
 from gemma_engine.loading.formats.defaults import from_generation_config
 from gemma_engine.models import FAMILIES, VISIONS
 from gemma_engine.models.common import Family, HfSettings, UnsupportedError
@@ -28,6 +29,10 @@ def read_config(folder: Path) -> ModelConfig:
     family, settings = _settings(folder)
     generation = read_json(folder / "generation_config.json", optional=True)
     return with_bans(family.config_from_hf(settings), generation.get("suppress_tokens") or ())
+
+
+def is_quantised(folder: Path) -> bool:
+    return bool(_settings(folder)[1].get("quantization_config"))
 
 
 def read_tower_config(folder: Path, decoder: ModelConfig) -> TowerConfig | None:
@@ -64,11 +69,8 @@ def _settings(folder: Path) -> tuple[Family, HfSettings]:
     settings["tie_word_embeddings"] = settings["tie_word_embeddings"] or (
         "text_config" in outer and {**family.hf_defaults, **outer}["tie_word_embeddings"]
     )
-    if settings.get("quantization_config"):
-        raise ModelError(
-            f"{folder} holds quantised safetensors, which are not supported. "
-            "Use the unquantised model with --precision, or a GGUF file."
-        )
+    if quantisation := settings.get("quantization_config"):
+        check_quantisation(folder, quantisation)
     return family, settings
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
+from gemma_engine.loading.formats.compressed_tensors import joined
 from gemma_engine.loading.formats.hf_config import (
     read_config,
     read_defaults,
@@ -46,6 +47,7 @@ _SKIPPED = {
     "rotary_emb",
     "masked_embedding",  # a drafter's shortcut through its head, for which we have the screen
 }
+_OF_INTEGERS = (".weight_packed", ".weight_shape")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -100,7 +102,7 @@ def read_safetensors(paths: list[Path], of_tower: bool = False) -> dict[str, Ten
             raise ModelError(
                 f"{paths[0].parent} holds both {other.name} and {tensor.name}. Save the model again."
             )
-    return stored
+    return joined(stored)
 
 
 def short_name(name: str) -> str:
@@ -143,7 +145,7 @@ def _read_file(path: Path, of_tower: bool) -> Iterator[tuple[str, Tensor]]:
     for name, entry in header.items():
         if _SKIPPED.intersection(parts := name.split(".")) or _TOWER_WRAPPERS.isdisjoint(parts) == of_tower:
             continue
-        if entry["dtype"] not in FLOAT_TYPES:
+        if entry["dtype"] not in (("I32", "I64") if name.endswith(_OF_INTEGERS) else FLOAT_TYPES):
             raise ModelError(
                 f"{path}: {name} is stored as {entry['dtype']}. Use BF16, F16 or F32, or a GGUF file."
             )

@@ -19,23 +19,19 @@ from gemma_engine.text.chat import Preamble
 
 
 def is_manifest(path: Path) -> bool:
-    return path.parts[-5:-4] == ("manifests",) and path.is_file()
+    return path.parts[-5:-4] in (("manifests",), ("manifests-v2",)) and path.is_file()
 
 
 def open_ollama(manifest: Path) -> Checkpoint:
-    layers = [
-        (
-            layer["mediaType"].rpartition(".")[2],
-            manifest.parents[4] / "blobs" / layer["digest"].replace(":", "-"),
-        )
-        for layer in read_json(manifest).get("layers") or ()
-    ]
+    layers = _read_layers(manifest)
     blobs = dict(layers)
     if "model" not in blobs:
         raise ModelError(f"{manifest} names no GGUF file: it is a cloud or MLX model. Pull another tag.")
     model = open_gguf(blobs["model"])
     if "projector" in blobs:
         model = replace(model, open_tower=partial(open_mmproj, blobs["projector"], model.config))
+    if "draft" in blobs:
+        model = replace(model, find_drafter=lambda: blobs["draft"])
     for kind, blob in layers:
         if kind == "adapter":
             if model.loras:
@@ -49,6 +45,20 @@ def open_ollama(manifest: Path) -> Checkpoint:
     return replace(
         model, source=str(manifest), load_tokenizer=lambda: model.tokenizer.with_preamble(preamble)
     )
+
+
+def _read_layers(manifest: Path) -> list[tuple[str, Path]]:
+    """The kind and the file of each. A tag may list a manifest for each runner, of which one was pulled."""
+
+    def blob(entry: dict[str, Any]) -> Path:
+        return manifest.parents[4] / "blobs" / entry["digest"].replace(":", "-")
+
+    contents = read_json(manifest)
+    ggufs = [each for each in contents.get("manifests") or () if each.get("format") == "gguf"]
+    ggufs.sort(key=lambda each: (not blob(each).exists(), each.get("runner") != "llamacpp"))
+    if ggufs and blob(ggufs[0]).exists():
+        contents = read_json(blob(ggufs[0]))
+    return [(layer["mediaType"].rpartition(".")[2], blob(layer)) for layer in contents.get("layers") or ()]
 
 
 def _check_template(manifest: Path, blobs: dict[str, Path], model: Checkpoint) -> None:

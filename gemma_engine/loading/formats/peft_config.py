@@ -35,7 +35,9 @@ class PeftConfig:
 
     @property
     def base(self) -> str:
-        return self.settings.get("base_model_name_or_path") or ""
+        """QLoRA trains on a 4-bit copy, which Unsloth names after the model itself."""
+        name = self.settings.get("base_model_name_or_path") or ""
+        return re.sub(r"(-unsloth)?-bnb-4bit$", "", name)
 
     def scale(self, module: str, rank: int) -> float:
         """`module` is its whole path in the base."""

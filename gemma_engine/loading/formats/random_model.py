@@ -5,6 +5,7 @@ from functools import partial
 from typing import NoReturn
 
 from gemma_engine.errors import ModelError
+from gemma_engine.layers.architecture import TABLES
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.loading.formats.tower import StoredTower, no_tower
@@ -14,12 +15,13 @@ from gemma_engine.types import ModelConfig
 RANDOM_PREFIX = "random:"
 
 
-def outline_of(config: ModelConfig) -> Checkpoint:
-    """A model in bf16 whose files are not here yet. It is good only for planning memory."""
+def outline_of(config: ModelConfig, layer_type: str = "BF16") -> Checkpoint:
+    """A model whose files are not here yet, with tables in bf16. It is good only for planning memory."""
     family, tensors = FAMILIES[config.family], defaultdict[str, dict[int, Tensor]](dict)
     for weight, layers in architecture_of(config).stacks.values():
         for role, shape in weight.parts.items():
-            tensors[role] |= dict.fromkeys(layers, Tensor(role, shape, "BF16", _absent))
+            type = "BF16" if role in TABLES else layer_type
+            tensors[role] |= dict.fromkeys(layers, Tensor(role, shape, type, _absent))
     return Checkpoint(family.title, config, family.defaults, family.stop_tokens, _absent, tensors)
 
 

@@ -56,6 +56,8 @@ class _Part(NamedTuple):
 
     def arranged(self, stored: np.ndarray) -> np.ndarray:
         if self.order == "chw":
+            if stored.ndim == 4 and stored.shape[1] != 3 == stored.shape[3]:  # MLX keeps them last
+                return stored
             rows = stored.shape[:1] if stored.ndim > 1 else ()
             return stored.reshape(*rows, 3, -1).swapaxes(-1, -2)
         return np.einsum(self.order.replace(">", "->"), stored) if self.order else stored

@@ -1,10 +1,11 @@
 """Downloads from Hugging Face, into its usual cache: only the files that are needed, and only once."""
 
+import json
 import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,9 +16,14 @@ from huggingface_hub.utils import build_hf_headers
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.detect import explaining_faults, open_model
-from gemma_engine.loading.formats.gguf_file import gguf_models, split_parts
-from gemma_engine.loading.formats.gguf_tower import choose_mmproj
-from gemma_engine.loading.formats.hf_config import read_config
+from gemma_engine.loading.formats.gguf_names import (
+    PREFERRED_QUANTS,
+    choose_model,
+    companions,
+    gguf_models,
+    split_parts,
+)
+from gemma_engine.loading.formats.hf_config import is_quantised, read_config
 from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE, weight_files
 from gemma_engine.loading.formats.peft_config import (
     PEFT_CONFIG,
@@ -27,15 +33,15 @@ from gemma_engine.loading.formats.peft_config import (
 )
 from gemma_engine.loading.formats.random_model import outline_of
 from gemma_engine.loading.hubs.hf_files import (
-    PREFERRED_QUANTS,
     SMALL_FILES,
     TOKENIZERS,
-    choose_gguf,
     has_adapter,
     has_safetensors,
     module_files,
 )
+from gemma_engine.loading.hubs.hf_resuming import fetch_blob
 from gemma_engine.loading.hubs.remote import Remote, unreachable
+from gemma_engine.system.paths import cache_dir
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +77,10 @@ class HfModel:
             )
         except (errors.LocalEntryNotFoundError, errors.HFValidationError):
             return None
-        return self._in_snapshot(Path(snapshot), self.choice or PREFERRED_QUANTS[0])
+        # Without the repository's list of files, only the first preference is surely what it would choose.
+        listing = self._listing(Path(snapshot).name)
+        chosen = choose_model(listing, self.choice) if listing else None
+        return self._in_snapshot(Path(snapshot), chosen or self.choice or PREFERRED_QUANTS[0])
 
     def locate(self) -> Remote:
         try:
@@ -85,9 +94,7 @@ class HfModel:
             for snapshot in () if self.revision else snapshots:
                 if remote := self._in_snapshot(snapshot, self.choice):
                     logger.warning(
-                        "Cannot ask Hugging Face about %s; using %s from the cache",
-                        self.repo,
-                        remote.get().name,
+                        "Cannot ask Hugging Face about %s; using %s from the cache", self.repo, remote.name
                     )
                     return remote
             raise
@@ -99,22 +106,52 @@ class HfModel:
     def _pinned(self, commit: str, file: str = "") -> str:
         return f"{SCHEME}{self.repo}@{commit}/{file}".removesuffix("/")
 
-    def _in_snapshot(self, snapshot: Path, quant: str | None) -> Remote | None:
+    def _in_snapshot(self, snapshot: Path, choice: str | None) -> Remote | None:
         names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+        folder = Remote(self._pinned(snapshot.name), lambda: snapshot)
         if not self.choice and has_safetensors(names):
-            file, is_whole = "", names >= set(weight_files(snapshot)) and not names.isdisjoint(TOKENIZERS)
-        elif not self.choice and has_adapter(names):
-            file, is_whole = "", True
-        else:
-            file = choose_gguf(names, quant) or ""
-            is_whole = names >= set(split_parts(file))
-        return Remote(self._pinned(snapshot.name, file), lambda: snapshot / file) if is_whole else None
+            is_whole = names >= set(weight_files(snapshot)) and not names.isdisjoint(TOKENIZERS)
+            return folder if is_whole else None
+        if not self.choice and has_adapter(names):
+            return folder
+        if (file := choose_model(names, choice)) and names >= set(split_parts(file)):
+            return Remote(self._pinned(snapshot.name, file), partial(self._with_companions, snapshot, file))
+        return None
 
-    def _ask(self) -> Remote:
+    def _with_companions(self, snapshot: Path, file: str) -> Path:
+        """Another program may have downloaded the model alone. It can be served without them."""
+        at_commit = replace(self, revision=snapshot.name)
+        try:
+            with _explaining(self.repo):
+                sizes = self._listing(snapshot.name) or at_commit._list()[0]
+                for name in companions(sizes, file):
+                    at_commit._get_large(name, sizes[name], snapshot)
+        except ModelError as error:
+            logger.warning("Cannot fetch any tower or drafter that goes with %s. %s", file, error)
+        return snapshot / file
+
+    def _list(self) -> tuple[dict[str, int], huggingface_hub.ModelInfo]:
+        """Its files' sizes. They are remembered, so that a later start need not ask."""
         info = huggingface_hub.model_info(
             self.repo, revision=self.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
         )
-        sizes, commit = {file.rfilename: file.size or 0 for file in info.siblings or ()}, str(info.sha)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        with suppress(OSError):
+            (path := self._listing_file(str(info.sha))).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(sizes))
+        return sizes, info
+
+    def _listing(self, commit: str) -> dict[str, int]:
+        with suppress(OSError, ValueError):
+            return json.loads(self._listing_file(commit).read_text())
+        return {}
+
+    def _listing_file(self, commit: str) -> Path:
+        return cache_dir() / "listings" / f"{self._snapshots.parent.name}--{commit}.json"
+
+    def _ask(self) -> Remote:
+        sizes, info = self._list()
+        commit = str(info.sha)
         snapshot, file = self._snapshots / commit, ""
         if not self.choice and (has_safetensors(sizes) or has_adapter(sizes)):
             files = self._folder_files(sizes)
@@ -124,13 +161,12 @@ class HfModel:
                 if is_ambiguous
                 else partial(_folder_outline, snapshot)
             )
-        elif file := choose_gguf(sizes, self.choice) or "":
-            # The tower comes first, so that a model in the cache has it.
-            files = [*filter(None, [choose_mmproj(sizes, file)]), *split_parts(file)]
+        elif file := choose_model(sizes, self.choice) or "":
+            files = [*companions(sizes, file), *split_parts(file)]
             outline = partial(self._gguf_outline, {name: sizes[name] for name in split_parts(file)})
             if info.gated:  # which only a file's address tells
                 huggingface_hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUT_SECONDS)
-        elif models := gguf_models(list(sizes)):
+        elif models := gguf_models(sizes):
             raise ModelError(
                 f"Name one of the GGUF files of {self.repo}, as {self.repo}/FILE: {', '.join(models)}"
             )
@@ -143,7 +179,7 @@ class HfModel:
         def get() -> Path:
             logger.info("Downloading %s %s", self.repo, file)
             with _explaining(self.repo):
-                paths = {name: self._get(name) for name in files}
+                paths = {name: self._get_large(name, sizes.get(name, 0), snapshot) for name in files}
             return paths[file] if file else paths[files[0]].parent
 
         missing = sum(sizes.get(name, 0) for name in files if not (snapshot / name).exists())
@@ -172,7 +208,11 @@ class HfModel:
                 path, session = Path(folder, Path(name).name), huggingface_hub.get_session()
                 with (
                     session.stream(
-                        "GET", self._url(name), headers=headers, follow_redirects=True
+                        "GET",
+                        self._url(name),
+                        headers=headers,
+                        follow_redirects=True,
+                        timeout=_TIMEOUT_SECONDS,
                     ) as response,
                     path.open("wb") as file,
                 ):
@@ -184,12 +224,20 @@ class HfModel:
     def _get(self, name: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(self.repo, name, revision=self.revision))
 
+    def _get_large(self, name: str, size: int, snapshot: Path) -> Path:
+        if not (snapshot / name).exists():
+            url = huggingface_hub.hf_hub_url(self.repo, name, revision=snapshot.name)
+            fetch_blob(url, size, self._snapshots.with_name("blobs"))
+        return self._get(name)
+
     def _url(self, name: str) -> str:
         return huggingface_hub.hf_hub_url(self.repo, name, revision=self.revision)
 
 
 def _folder_outline(folder: Path) -> Checkpoint | None:
-    return outline_of(read_config(folder)) if (folder / "config.json").exists() else None
+    if not (folder / "config.json").exists():
+        return None
+    return outline_of(read_config(folder), "Q4_0" if is_quantised(folder) else "BF16")
 
 
 @contextmanager

@@ -14,12 +14,13 @@ def find_manifest(name: str) -> Path:
     """`name` is as `ollama list` shows it: [[HOST/]OWNER/]MODEL[:TAG]."""
     chosen = os.environ.get("OLLAMA_MODELS")
     stores = [Path(each).expanduser() for each in ([chosen] if chosen else _STORES)]
-    manifests = {
-        _listed_name(path): path for store in reversed(stores) for path in store.glob("manifests/*/*/*/*")
-    }
+    # The last of a name counts. Since 0.40, Ollama keeps its tags in the second, and may leave a stale copy.
+    folders = [store / name for store in reversed(stores) for name in ("manifests", "manifests-v2")]
+    paths = (path for folder in folders for path in folder.glob("*/*/*/*") if path.is_file())
+    manifests = {_listed_name(path): path for path in paths}
     wanted = (name if ":" in name.rpartition("/")[2] else f"{name}:latest").lower()
     for listed, path in manifests.items():
-        if wanted in (listed.lower(), f"{'/'.join(path.parts[-4:-1])}:{path.name}".lower()):
+        if listed.lower() == _without_defaults(wanted):
             return path.absolute()
     if manifests:
         raise ModelError(
@@ -34,6 +35,8 @@ def find_manifest(name: str) -> Path:
 
 def _listed_name(manifest: Path) -> str:
     host, owner, model, tag = manifest.parts[-4:]
-    if host.endswith("ollama.ai"):
-        return f"{owner}/{model}:{tag}".removeprefix("library/")
-    return f"{host}/{owner}/{model}:{tag}"
+    return _without_defaults(f"{host}/{owner}/{model}:{tag}")
+
+
+def _without_defaults(name: str) -> str:
+    return name.removeprefix("registry.ollama.ai/").removeprefix("ollama.com/").removeprefix("library/")

@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
+import gguf
 import numpy as np
 
 from gemma_engine.errors import ModelError
-from gemma_engine.kernels.layout import PANEL_ROWS, MixedStack, stored_columns, type_of
+from gemma_engine.kernels.layout import BLOCKS, PANEL_ROWS, MixedStack, stored_columns, type_of
 from gemma_engine.layers import Weight
 from gemma_engine.layers.architecture import LAYER_TABLE, TABLES, Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint
@@ -17,16 +18,11 @@ from gemma_engine.loading.formats.tensors import FLOAT_TYPES
 from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.packing.panels import packed_shape
 from gemma_engine.types import PRECISIONS, Precision, WeightType
+from gemma_engine.types.model import GgufType
 
-LAYOUT_VERSION = 1  # raise it whenever the same source would pack to other bytes
+LAYOUT_VERSION = 2  # raise it whenever the same source would pack to other bytes
 ALIGNMENT = 64
-KEPT_TYPES: dict[str, WeightType] = {
-    "Q4_0": "q4",
-    "Q5_0": "q5_0",
-    "Q4_K": "q4_k",
-    "Q5_K": "q5_k",
-    "Q6_K": "q6_k",
-}
+KEPT_TYPES: dict[str, WeightType] = {"Q4_0": "q4", **{type.upper(): type for type in get_args(GgufType)}}
 SCREENED_SHARE = 0.1  # of the weights: a smaller q6_k head is not worth the memory of a screen
 
 Arrays = dict[str, Any]  # each a NumPy array, or a `MixedStack` of them
@@ -51,6 +47,8 @@ class PackedLayout:
     slots: list[_Slot]
     places: dict[str, list[list[tuple[int, int]]]]  # of the mixed stacks
     shares_read: dict[str, float] = field(repr=False)  # of each stack, by one token
+    # By GGUF's name for a quantised type that is not kept, the bytes that it takes beyond its own.
+    widened: Counter[str] = field(default_factory=Counter, repr=False)
 
     @property
     def size(self) -> int:
@@ -126,12 +124,15 @@ def plan_layout(
     matrices = {name: stack for name, stack in stacks.items() if stack.weight.is_matrix}
     stored = {name: _stored_types(checkpoint, stack) for name, stack in matrices.items()}
     in_layers = {type for name in stored if name not in TABLES for part in stored[name] for type in part}
-    kept = KEPT_TYPES if precision == "auto" and not uniform else {}
+    keeps = precision == "auto" and not uniform
     layout = PackedLayout([], {}, {name: stack.weight.share_read for name, stack in matrices.items()})
     for name, (weight, layers) in matrices.items():
-        common = _choose_precision(precision, set(chain(*stored[name])), name in TABLES, in_layers)
+        own_types = set(chain(*stored[name]))
+        common = _choose_precision(precision, weight, own_types, name in TABLES, in_layers)
+        kept = _kept_types(weight) if keeps else {}
         types = [[kept.get(type, common) for type in part] for part in stored[name]]
-        found: set[WeightType] = {"bf16"} if weight.is_sensitive else set(chain(*types))
+        layout.widened.update(_widening(weight, stored[name], types))
+        found: set[WeightType] = set(chain(*types))
         first, *others = found or {common}
         if others:
             _add_mixed(layout, name, weight, types)
@@ -189,11 +190,30 @@ def _stored_types(checkpoint: Checkpoint, stack: Stack) -> list[list[str]]:
     return [[checkpoint.tensors[role][layer].type for layer in stack.layers] for role in roles]
 
 
+def _kept_types(weight: Weight) -> dict[str, WeightType]:
+    fitting = {name: type for name, type in KEPT_TYPES.items() if weight.shape[1] % stored_columns(type) == 0}
+    return {} if weight.is_sensitive else fitting
+
+
+def _widening(weight: Weight, stored: list[list[str]], packed: list[list[WeightType]]) -> Counter[str]:
+    """Both are by part and then by layer."""
+    extra: Counter[str] = Counter()
+    for shape, sources, targets in zip(weight.parts.values(), stored, packed, strict=False):
+        for source, target in zip(sources, targets, strict=True):
+            if source not in FLOAT_TYPES and KEPT_TYPES.get(source) != target:
+                columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[source]]
+                for_each_weight = BLOCKS[target].size / PANEL_ROWS / stored_columns(target) - size / columns
+                extra[source] += round(math.prod(shape) * for_each_weight)
+    return +extra
+
+
 def _choose_precision(
-    asked: Precision | Literal["auto"], types: set[str], is_table: bool, layer_types: set[str]
+    asked: Precision | Literal["auto"], weight: Weight, types: set[str], is_table: bool, layer_types: set[str]
 ) -> Precision:
     """For what is not kept as it is stored, in a stack that is stored in these `types`."""
-    if asked == "q4" and is_table and types != {"Q4_0"}:
+    if weight.is_sensitive:
+        return "bf16"
+    if asked == "q4" and (is_table or weight.needs_q8) and types != {"Q4_0"}:
         return "q8"  # rounding the output head to four bits costs more than rounding the layers
     if asked != "auto":
         return asked

@@ -9,7 +9,7 @@ With r the row in the panel and k the column in the block, the B bytes are
           with the low nibble for k % 8 < 4 and the high one for the rest
 
 So each row of a panel is one 32-bit lane of a vector, and packing is a transposition of 32-bit words.
-GGUF's K-quants and Q5_0 are transposed in the same way, bits unchanged: `pack_blocks`.
+GGUF's other types are transposed in the same way, by `gguf_blocks`.
 """
 
 from collections.abc import Iterator
@@ -18,25 +18,24 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from gemma_engine.kernels.layout import (
-    BLOCK_BYTES,
     BLOCK_COLUMNS,
+    BLOCKS,
     PANEL_ROWS,
-    half_fields,
     stored_columns,
     type_of,
 )
 from gemma_engine.loading.formats.tensors import Blocks
+from gemma_engine.loading.packing.quantising import quantise_q4, quantise_q8, reciprocal
 from gemma_engine.types import Precision, WeightType
 
 SCALE_BYTES = 2 * PANEL_ROWS
 
 _CHUNK_WEIGHTS = 1 << 18  # a chunk's float32 temporaries stay in the processor's cache
-_ALMOST_HALF = np.nextafter(np.float32(0.5), np.float32(0))  # adding 0.5 would carry 0.49999997 up to 1
 _SCREEN_LEVELS = (7.0, 7.5, 8.0, 8.6)  # where a block's largest weight may land, in steps of its scale
 
 
 def packed_shape(rows: int, columns: int, type: WeightType) -> tuple[int, int, int]:
-    return -(-rows // PANEL_ROWS), columns // stored_columns(type), BLOCK_BYTES[type]
+    return -(-rows // PANEL_ROWS), columns // stored_columns(type), BLOCKS[type].size
 
 
 def chunks(panels: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
@@ -70,36 +69,16 @@ def pack_rows(rows: np.ndarray | Blocks, precision: Precision, panels: np.ndarra
         rows = rows.dequantise()
     if not isinstance(rows, Blocks):
         if precision == "bf16":
-            _interleave(np.ascontiguousarray(rows, bfloat16), panels)
+            interleave(np.ascontiguousarray(rows, bfloat16), panels)
             return
-        weights = np.ascontiguousarray(rows, np.float32).reshape(len(rows), -1, BLOCK_COLUMNS)
         with np.errstate(all="ignore"):  # weights out of range show as scales that are not finite
-            rows = _quantise_q8(weights) if precision == "q8" else _quantise_q4(weights)
+            rows = quantise_q8(rows) if precision == "q8" else quantise_q4(rows)
     values = rows.values
     if precision == "q4":
         words = np.add(values, 8, order="C").view(np.uint32)
         values = words[..., 0::2] | words[..., 1::2] << 4
-    _interleave(np.ascontiguousarray(values), panels[..., :-SCALE_BYTES])
+    interleave(np.ascontiguousarray(values), panels[..., :-SCALE_BYTES])
     scales_of(panels)[...] = rows.scales.reshape(len(panels), PANEL_ROWS, -1).swapaxes(1, 2)
-
-
-def pack_blocks(stored: np.ndarray, panels: np.ndarray) -> None:
-    """Write rows of GGUF's own blocks into panels of the same type: Q5_0 or a K-quant."""
-    type = type_of(panels)
-    blocks, size = stored.reshape(len(stored), panels.shape[1], -1), 2 * half_fields(type)
-    halves, rest = (
-        (blocks[..., -2:], blocks[..., :-2]) if type == "q6_k" else np.split(blocks, [size], axis=-1)
-    )
-    if type == "q5_0":  # its fifth bits are in the order of the columns, and go to the bytes of their nibbles
-        fifth = np.unpackbits(rest[..., :4], axis=-1, bitorder="little").reshape(*rest.shape[:2], 8, 4)
-        rest = np.concatenate(
-            [rest[..., 4:], np.packbits(fifth, axis=2, bitorder="little")[:, :, 0]], axis=-1
-        )
-    _interleave(np.ascontiguousarray(rest), panels[..., : -size * PANEL_ROWS])
-    fields = (
-        np.ascontiguousarray(halves).view(np.float16).reshape(len(panels), PANEL_ROWS, panels.shape[1], -1)
-    )
-    scales_of(panels)[...] = fields.transpose(0, 2, 3, 1).reshape(*panels.shape[:2], -1)
 
 
 def pack_screen(q8_panels: np.ndarray, q4_panels: np.ndarray) -> None:
@@ -109,7 +88,7 @@ def pack_screen(q8_panels: np.ndarray, q4_panels: np.ndarray) -> None:
     # Columns first, so that a sum over a block adds whole vectors. Sums of these small integers are exact.
     exact = values.transpose(2, 4, 0, 3, 1).astype(np.float32, order="C").reshape(BLOCK_COLUMNS, -1)
     highest, lowest = exact.max(axis=0), exact.min(axis=0)
-    toward_negative = _reciprocal(-np.where(highest > -lowest, highest, lowest))  # only -8 has no opposite
+    toward_negative = reciprocal(-np.where(highest > -lowest, highest, lowest))  # only -8 has no opposite
     rounded = np.empty_like(exact)
 
     def fit(level: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
@@ -129,36 +108,19 @@ def pack_screen(q8_panels: np.ndarray, q4_panels: np.ndarray) -> None:
 
 def scales_of(panels: np.ndarray) -> np.ndarray:
     """A view of the scales of quantised panels: float16 [panels, blocks, 16 for each field]."""
-    return panels[..., -SCALE_BYTES * half_fields(type_of(panels)) :].view(np.float16)
+    block = BLOCKS[type_of(panels)]
+    return panels[..., block.size - SCALE_BYTES * block.half_fields :].view(np.float16)
 
 
 def is_finite(panels: np.ndarray) -> bool:
     if type_of(panels) == "bf16":
         return bool((panels.view(np.uint16) & 0x7FFF).max() < 0x7F80)
+    if type_of(panels) == "mxfp4":  # scales past float16's range, as for the other types
+        return bool(panels[..., -PANEL_ROWS:].max() < 128 + 16)
     return bool(np.isfinite(scales_of(panels)).all())
 
 
-def _interleave(rows: np.ndarray, panels: np.ndarray) -> None:
+def interleave(rows: np.ndarray, panels: np.ndarray) -> None:
     count, blocks, _ = panels.shape
     words = rows.view(np.uint32).reshape(count, PANEL_ROWS, blocks, -1)
     panels.view(np.uint32).reshape(count, blocks, -1, PANEL_ROWS)[...] = words.transpose(0, 2, 3, 1)
-
-
-def _quantise_q8(weights: np.ndarray) -> Blocks:
-    """Q8_0: the largest magnitude becomes 127, and halves round away from zero."""
-    scales = np.abs(weights).max(axis=-1) / 127
-    scaled = weights * _reciprocal(scales)[..., None]
-    scaled += np.copysign(_ALMOST_HALF, scaled)
-    return Blocks(scaled.astype(np.int8), scales.astype(np.float16), "q8")
-
-
-def _quantise_q4(weights: np.ndarray) -> Blocks:
-    """Q4_0: the first weight of the largest magnitude becomes -8, and halves round up."""
-    scales = np.take_along_axis(weights, np.abs(weights).argmax(axis=-1, keepdims=True), axis=-1) / -8
-    nibbles = (weights * _reciprocal(scales) + 8.5).astype(np.int8)
-    return Blocks(np.minimum(nibbles, 15) - 8, scales[..., 0].astype(np.float16), "q4")
-
-
-def _reciprocal(scales: np.ndarray) -> np.ndarray:
-    usable = np.abs(scales) >= np.finfo(np.float32).tiny
-    return np.divide(1, scales, out=np.zeros_like(scales), where=usable)

@@ -14,12 +14,13 @@ from typing import Literal, cast
 import numpy as np
 
 from gemma_engine.errors import ModelError
-from gemma_engine.kernels.layout import BLOCK_BYTES, PANEL_ROWS, type_of
+from gemma_engine.kernels.layout import BLOCKS, PANEL_ROWS, type_of
 from gemma_engine.layers.architecture import LAYER_TABLE, Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.packing.file_pages import checksum, expect_scattered_reads, map_new, release
+from gemma_engine.loading.packing.gguf_blocks import pack_blocks
 from gemma_engine.loading.packing.layout import (
     LAYOUT_VERSION,
     Arrays,
@@ -28,7 +29,7 @@ from gemma_engine.loading.packing.layout import (
     plan_layout,
     plan_tower_layout,
 )
-from gemma_engine.loading.packing.panels import chunks, is_finite, pack_blocks, pack_rows, pack_screen
+from gemma_engine.loading.packing.panels import chunks, is_finite, pack_rows, pack_screen
 from gemma_engine.loading.packing.random_weights import fill_random
 from gemma_engine.loading.packing.weight_cache import load_cached
 from gemma_engine.system.memory import release_free_memory
@@ -168,7 +169,7 @@ def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -
     def fill(rows: slice, panels: np.ndarray) -> None:
         q8 = head[rows.start // PANEL_ROWS : rows.stop // PANEL_ROWS]
         if pack:
-            pack(rows, q8 := np.empty((*panels.shape[:2], BLOCK_BYTES["q8"]), np.uint8))
+            pack(rows, q8 := np.empty((*panels.shape[:2], BLOCKS["q8"].size), np.uint8))
         pack_screen(q8, panels)
 
     _in_threads(fill, chunks(screen))

@@ -15,6 +15,7 @@ from gemma_engine.layers import LayerContext, Weight
 from gemma_engine.models.common.gguf_header import GgufHeader
 from gemma_engine.models.common.hf_settings import HfSettings
 from gemma_engine.models.common.vision import Vision
+from gemma_engine.text.chat import ChatFormat
 from gemma_engine.text.markup import Markup
 from gemma_engine.text.template import JinjaFormat
 from gemma_engine.types import Defaults, LayerSpec, ModelConfig, TowerConfig
@@ -100,8 +101,7 @@ class Family(ABC):
     def tokenizer_from_gguf(self, metadata: Mapping[str, Any], config: ModelConfig) -> text.Tokenizer:
         return text.tokenizer_from_gguf(metadata, self.markup)
 
-    @staticmethod
-    def chat_format(template: JinjaFormat) -> JinjaFormat:
+    def chat_format(self, template: JinjaFormat) -> ChatFormat:
         """A fine-tune's template, with whatever the family needs that it may lack."""
         return template
 

@@ -15,17 +15,14 @@ BOS = "<bos>"
 def gemma_tokenizer(
     vocabulary: Vocabulary,
     turn_markers: Iterable[str],
-    template: JinjaFormat | None,
-    built_in: ChatFormat,
+    chat_format: ChatFormat,
     markup: Markup = Markup(),
 ) -> Tokenizer:
     """Gemma needs its BOS, whatever a tokenizer's files or a fine-tune's template say."""
     for marker in (BOS, *turn_markers):
         if marker not in vocabulary.specials:
             raise ValueError(f"it has no {marker}, so it is not Gemma's")
-    return Tokenizer(
-        vocabulary, vocabulary.specials[BOS], gemma_format(template) if template else built_in, markup
-    )
+    return Tokenizer(vocabulary, vocabulary.specials[BOS], chat_format, markup)
 
 
 def gemma_format(template: JinjaFormat) -> JinjaFormat:

@@ -80,7 +80,7 @@ class Gemma3(Family):
     tensor_names: Mapping[str, TensorNames] = {
         "embedding": TensorNames("embed_tokens.weight", "token_embd.weight", "embedder"),
         "head": TensorNames("lm_head.weight", "output.weight"),
-        "final_norm": TensorNames("norm.weight", "output_norm.weight", "final_norm"),
+        "final_norm": TensorNames("norm.weight", "output_norm.weight|norm.weight", "final_norm"),
         "query": _in_layer("self_attn.q_proj", "attn_q", "attn/q_einsum"),
         "key": _in_layer("self_attn.k_proj", "attn_k", "attn/kv_einsum[0]"),
         "value": _in_layer("self_attn.v_proj", "attn_v", "attn/kv_einsum[1]"),
@@ -173,7 +173,8 @@ class Gemma3(Family):
             model = bpe_model(pieces, metadata.get("tokenizer.ggml.add_space_prefix", False))
             return _tokenizer(SentencePieceVocabulary(model, MARKERS), gguf_template(metadata))
 
-    chat_format = staticmethod(gemma_format)
+    def chat_format(self, template: JinjaFormat) -> JinjaFormat:
+        return gemma_format(template)
 
     def byte_tokenizer(self, config: ModelConfig) -> Tokenizer:
         return _tokenizer(ByteVocabulary(SPECIAL_TOKENS))
@@ -206,12 +207,14 @@ def _config(
 
 
 def bidirectional(config: ModelConfig) -> ModelConfig:
-    """EmbeddingGemma's layers, whose window reaches half its length to each side."""
+    """EmbeddingGemma's layers, whose window reaches half its length to each side.
+
+    transformers 4.57 saves a fine-tune's window as 257, which is that reach plus one, in place of 512.
+    """
+    reaches = [spec.window - 1 if spec.window % 2 else spec.window // 2 for spec in config.layers]
     layers = (
-        replace(spec, window=spec.window // 2 + 1, ahead=spec.window // 2)
-        if spec.window
-        else replace(spec, ahead=WHOLE_PROMPT)
-        for spec in config.layers
+        replace(spec, window=reach + 1, ahead=reach) if spec.window else replace(spec, ahead=WHOLE_PROMPT)
+        for spec, reach in zip(config.layers, reaches, strict=True)
     )
     return replace(config, layers=tuple(layers))
 
@@ -270,7 +273,7 @@ def _preset(
 
 
 def _tokenizer(vocabulary: Vocabulary, template: JinjaFormat | None = None) -> Tokenizer:
-    return gemma_tokenizer(vocabulary, TURN_MARKERS, template, GemmaFormat())
+    return gemma_tokenizer(vocabulary, TURN_MARKERS, gemma_format(template) if template else GemmaFormat())
 
 
 def _piece_kind(piece: str, declared: int) -> int:

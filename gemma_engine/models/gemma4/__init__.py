@@ -27,13 +27,14 @@ from gemma_engine.layers import (
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames
 from gemma_engine.models.common.gemma_tokenizer import gemma_format, gemma_tokenizer
 from gemma_engine.models.gemma3 import Gemma3
-from gemma_engine.models.gemma4.chat import MARKUP, SPECIAL_TOKENS, TURN_MARKERS, Gemma4Format
+from gemma_engine.models.gemma4.chat import MARKUP, SPECIAL_TOKENS, TURN_MARKERS, Gemma4Format, mended
 from gemma_engine.models.gemma4.config import HF_DEFAULTS, NAME, config_from_gguf, config_from_hf
 from gemma_engine.models.gemma4.presets import PRESETS
 from gemma_engine.models.gemma4.tensor_names import TENSOR_NAMES
 from gemma_engine.models.gemma4.vision import EMBEDDER, TOWER
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.byte_vocabulary import ByteVocabulary
+from gemma_engine.text.chat import ChatFormat
 from gemma_engine.text.json_vocabulary import JsonVocabulary, unsplit_json_from_gguf
 from gemma_engine.text.loading import folder_template, folder_vocabulary, gguf_template, reading
 from gemma_engine.text.template import JinjaFormat
@@ -111,7 +112,8 @@ class Gemma4(Family):
             vocabulary = JsonVocabulary(unsplit_json_from_gguf(metadata), MARKUP.markers)
             return _tokenizer(vocabulary, gguf_template(metadata), config)
 
-    chat_format = staticmethod(gemma_format)
+    def chat_format(self, template: JinjaFormat) -> ChatFormat:
+        return mended(gemma_format(template))
 
     def byte_tokenizer(self, config: ModelConfig) -> Tokenizer:
         return _tokenizer(ByteVocabulary(SPECIAL_TOKENS), None, config)
@@ -119,9 +121,8 @@ class Gemma4(Family):
 
 def _tokenizer(vocabulary: Vocabulary, template: JinjaFormat | None, config: ModelConfig) -> Tokenizer:
     is_large = not config.layers[0].embedding_width
-    return gemma_tokenizer(
-        vocabulary, TURN_MARKERS, template, Gemma4Format(writes_empty_thought=is_large), MARKUP
-    )
+    chat_format = FAMILY.chat_format(template) if template else Gemma4Format(writes_empty_thought=is_large)
+    return gemma_tokenizer(vocabulary, TURN_MARKERS, chat_format, MARKUP)
 
 
 FAMILY = Gemma4()

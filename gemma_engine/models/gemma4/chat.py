@@ -1,12 +1,13 @@
 """Gemma 4's markers, and its chat format for checkpoints that have no template, such as Orbax's."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Call, ChatOptions, Message
-from gemma_engine.text.chat import trimmed
+from gemma_engine.text.chat import ChatFormat, trimmed
 from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
 
 _TOOL_MARKERS = (
@@ -71,6 +72,27 @@ class Gemma4Format:
             return text + (_OPEN_THOUGHT if options.thinking and turns[-1][1] else "")
         is_empty = self.writes_empty_thought and not options.thinking
         return text + "<|turn>model\n" + (_OPEN_THOUGHT + THOUGHTS.close if is_empty else "")
+
+
+@dataclass(frozen=True)
+class _BuiltInForTools:
+    own: ChatFormat
+    built_in: Gemma4Format
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        has_tools = options.tools or any(message.calls for message in messages)
+        return (self.built_in if has_tools else self.own).render(messages, options)
+
+
+def mended(template: ChatFormat) -> ChatFormat:
+    """The first templates put a tool's result in a turn of its own, which no Gemma 4 was trained on."""
+    question = Message("user", "?")
+    exchange = [question, Message("assistant", "", calls=[Call("f", {})]), Message("tool", "!")]
+    with suppress(RequestError):
+        if "<|turn>tool\n" in template.render(exchange, ChatOptions()):
+            writes_empty_thought = template.render([question], ChatOptions()).endswith(THOUGHTS.close)
+            return _BuiltInForTools(template, Gemma4Format(writes_empty_thought))
+    return template
 
 
 def _with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, Sequence[Message]]]:

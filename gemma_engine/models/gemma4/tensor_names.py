@@ -35,7 +35,9 @@ TENSOR_NAMES = {
     # Experts
     "router": _weight("router.proj", "ffn_gate_inp", "mlp/router_logits"),
     "router_norm": _in_layer("router.scale", "ffn_gate_inp.scale", "mlp/router_scale"),
-    "expert_scales": _in_layer("router.per_expert_scale", "ffn_down_exps.scale", "mlp/per_expert_scale"),
+    "expert_scales": _in_layer(
+        "router.per_expert_scale", "ffn_down_exps.scale|ffn_gate_inp.per_expert_scale", "mlp/per_expert_scale"
+    ),
     "experts_gate": _expert_half(0, "ffn_gate_exps"),
     "experts_up": _expert_half(1, "ffn_up_exps"),
     "experts_down": _in_layer("experts.down_proj", "ffn_down_exps.weight", "mlp/linear"),

@@ -1,6 +1,7 @@
 """Faults are planted in the served path of real Gemma, cut down to its first six layers to be quick."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -9,14 +10,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from gemma_engine.core import loaded_model
-from gemma_engine.diagnosis import stages
+from gemma_engine.diagnosis import diagnose, stages
 from gemma_engine.diagnosis.served import OPTIONS
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.layers import decoder
+from gemma_engine.loading import open_checkpoint
 from gemma_engine.loading.packing.panels import scales_of
 from gemma_engine.models.gemma3 import Gemma3
 from gemma_engine.ops.native import NativeOps
-from gemma_engine.types import Rope
+from gemma_engine.types import EngineOptions, Rope
 from serve_app.cli import main
 from serve_app.cli.diagnose import SAMPLE
 
@@ -33,13 +35,19 @@ def short_gemma(test_models, tmp_path_factory):
     return folder
 
 
-def first_off(capsys, model, precision):
+def diagnosed(capsys, model, *flags):
+    """The exit status, and what was printed."""
     try:
-        status = main(["diagnose", "--model", str(model), "--precision", precision, "--json"])
+        status = main(["diagnose", "--model", str(model), *flags])
     except SystemExit as stop:
         status = stop.code
-    off = json.loads(capsys.readouterr().out)["first_off"]
-    assert status == (1 if off else 0)
+    return status, capsys.readouterr().out
+
+
+def first_off(capsys, model, precision):
+    status, printed = diagnosed(capsys, model, "--precision", precision, "--json")
+    off = (report := json.loads(printed))["first_off"]
+    assert status == (1 if off or report["is_misread"] else 0)
     return off and (off["stage"], off["layer"])
 
 
@@ -57,11 +65,39 @@ def test_tiny_models_pass(capsys, tiny_model, name, precision):
     assert first_off(capsys, tiny_model(name), precision) is None
 
 
+def test_qwen3_5_passes_unless_its_recurrence_is_wrong(capsys, hybrid_model, monkeypatch):
+    assert first_off(capsys, hybrid_model, "q8") is None
+    recur = NativeOps.recur
+    monkeypatch.setattr(
+        NativeOps, "recur", lambda *a, spec, eps: recur(*a, spec=replace(spec, is_tiled=True), eps=eps)
+    )
+    assert first_off(capsys, hybrid_model, "q8") == ("prefill", 0)
+
+
+def test_a_chaotic_gemma_4_passes_and_a_fault_in_it_is_still_found(tiny_model, tmp_path, monkeypatch):
+    """With sharper attention, rounding costs nearly as much as it is reported to in the tuned 31B."""
+    folder = shutil.copytree(tiny_model("gemma-12b-like"), tmp_path / "sharp")
+    tensors = load_file(folder / "model.safetensors")
+    sharper = {name: (each * 40).astype(each.dtype) for name, each in tensors.items() if "q_norm" in name}
+    save_file(tensors | sharper, folder / "model.safetensors")
+    report = diagnose(str(folder), EngineOptions(precision="q8"), SAMPLE)
+    assert report.first_off is None
+    assert report.kl_divergence > 0.05
+
+    wrong_global_rope_base(monkeypatch)
+    assert diagnose(str(folder), EngineOptions(precision="q8"), SAMPLE).first_off.stage == "prefill"
+
+
+def test_the_text_is_scored_as_a_reply(tiny_model):
+    tokenizer = open_checkpoint(str(tiny_model("gemma-e2b-like"))).tokenizer
+    opening, own = stages._in_a_reply(tokenizer, "Tides.", 256)
+    assert tokenizer.decode([*opening, *own]).endswith("<turn|>\n<|turn>model\nTides.")
+
+
 def test_the_table_names_every_stage(capsys, short_gemma):
-    assert main(["diagnose", "--model", str(short_gemma), "--precision", "q4"]) == 0
-    table = capsys.readouterr().out
+    status, table = diagnosed(capsys, short_gemma, "--precision", "q4")
     assert table.count("layer 5") == 7
-    assert "A trained one gets over 80%" in table  # which one of six layers is not
+    assert status == 1 and "A trained one gets over 80%" in table  # which one of six layers is not
     assert table.endswith("is right at every stage.\n")
 
 

@@ -72,10 +72,17 @@ def test_the_pool_has_no_race_and_no_thread_count_changes_a_bit(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cmake"), reason="needs x86 and CMake")
-def test_a_compiler_without_amx_builds_the_rest(tmp_path):
-    compiler = tmp_path / "old-g++"
-    compiler.write_text('#!/bin/sh\ncase "$*" in *-mamx*) exit 1;; esac\nexec g++ "$@"\n')
-    compiler.chmod(0o755)
+@pytest.mark.parametrize("old", ["g++", "as"])
+def test_a_compiler_or_an_assembler_without_amx_builds_the_rest(tmp_path, old):
+    scripts = {
+        "g++": 'case "$*" in *-mamx*) exit 1;; esac; exec g++ "$@"',
+        "as": 'for last; do :; done; grep -q tilerelease "$last" && exit 1; exec as "$@"',
+    }
+    (tools := tmp_path / "tools").mkdir()
+    for name, script in {"g++": f'exec g++ -B {tools} "$@"', old: scripts[old]}.items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+    compiler = tools / "g++"
     defines = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_COMPILER={compiler}"]
     subprocess.run(["cmake", "-S", SOURCES, "-B", tmp_path, *defines], check=True)
     targets = {path.stem for path in tmp_path.glob("CMakeFiles/*.dir")}

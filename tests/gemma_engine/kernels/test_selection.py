@@ -44,3 +44,10 @@ def test_missing_kernels_stop_the_engine_and_name_the_way_out(monkeypatch, tiny_
     monkeypatch.setattr(kernels, "load_library", kernels.load_library.__wrapped__)
     with pytest.raises(ModelError, match="--ops reference"):
         Engine.load(tiny_model("qwen3"))
+
+
+def test_a_variant_that_was_not_built_is_named_with_the_cure(monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "_variants_of_cpu", lambda: ["newest", "portable"])
+    monkeypatch.delenv(kernels.VARIANT_VARIABLE, raising=False)
+    assert kernels.select_variant() == "portable"
+    assert "could run the newest kernels, but the compiler or the assembler was too old" in caplog.text

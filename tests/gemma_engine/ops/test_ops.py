@@ -11,12 +11,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gemma_engine.kernels import runnable_variants
 from gemma_engine.kernels.layout import Updates
-from gemma_engine.loading.packing.panels import pack_blocks, pack_matrix, packed_shape
+from gemma_engine.loading.packing.gguf_blocks import pack_blocks
+from gemma_engine.loading.packing.panels import pack_matrix, packed_shape
 from gemma_engine.ops import Batch, Captures, Edits, LowRank, PagedCache, Routes
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.types import LayerSpec, Rope
-from tests.k_quants import KINDS, random_blocks
+from tests.k_quants import KINDS, random_blocks, unit_scales
 
 reference = ReferenceOps()
 precisions = pytest.mark.parametrize("precision", ["bf16", "q8", "q4"])
@@ -75,9 +76,14 @@ def test_k_quants_are_the_weights_that_gguf_reads(native, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
-def test_the_largest_k_quant_values_do_not_saturate(native, kind):
-    blocks = np.full_like(random_blocks(kind, 16, 256), 0xFF)
-    blocks.view(np.float16).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1] // 2)[:, [0, 1, -1]] = 1
+@pytest.mark.parametrize("byte", [0xFF, 0x77, 0])
+def test_the_largest_k_quant_values_do_not_saturate(native, kind, byte):
+    blocks = np.full_like(random_blocks(kind, 16, 256), byte)
+    by_block = blocks.reshape(16, -1, gguf.GGML_QUANT_SIZES[kind][1])
+    if kind.name == "MXFP4":
+        by_block[..., 0] = 128
+    else:
+        unit_scales(kind, by_block)
     x = np.repeat(np.array([[127], [-127], [127], [-127], [127]], np.float32), 256, axis=1)
     expected = x.astype(float) @ gguf.dequantize(blocks, kind).T  # which float32 cannot hold
     assert_allclose(native.linear(x, packed(kind, blocks, 256), 0, 5), expected, rtol=5e-7)

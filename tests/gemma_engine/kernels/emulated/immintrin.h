@@ -31,6 +31,27 @@ inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   return c;
 }
 
+#undef _mm512_maskz_cvtepu8_epi32
+#undef _mm512_maskz_broadcast_i32x4
+#undef _mm512_mask_i32gather_epi32
+using Lanes = int32_t __attribute__((vector_size(64)));
+
+inline __m512i _mm512_maskz_cvtepu8_epi32(int, __m128i bytes) {
+  Lanes lanes;
+  for (int i = 0; i < 16; ++i) lanes[i] = reinterpret_cast<uint8_t*>(&bytes)[i];
+  return __m512i(lanes);
+}
+
+inline __m512i _mm512_maskz_broadcast_i32x4(int, __m128i quarter) {
+  return simde_mm512_broadcast_i32x4(quarter);
+}
+
+inline __m512i _mm512_mask_i32gather_epi32(__m512i, int, __m512i indices, const int32_t* table, int) {
+  Lanes lanes = Lanes(indices);
+  for (int i = 0; i < 16; ++i) lanes[i] = table[lanes[i]];
+  return __m512i(lanes);
+}
+
 // Called, not copied into each unrolled loop, which would take minutes to compile.
 #undef _mm512_dpbusd_epi32
 [[gnu::noinline]] inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {

@@ -10,8 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import open_checkpoint
+from gemma_engine.loading.formats import gguf_names
 from gemma_engine.loading.formats.gguf_file import read_gguf
-from gemma_engine.loading.formats.gguf_tower import choose_mmproj, find_gguf_tower
+from gemma_engine.loading.formats.gguf_tower import find_gguf_tower
 from gemma_engine.loading.memory_plan import plan_memory
 from gemma_engine.loading.packing.weights import load_tower
 from gemma_engine.loading.vision import choose_tower
@@ -96,7 +97,7 @@ def test_so_is_orbaxs(seeing_model, tiny_model, tmp_path, monkeypatch, name):
 )
 def test_which_mmproj_belongs_to_a_model(model, others, expected):
     names = [f"{name}.gguf" for name in (model, *others.split())]
-    assert choose_mmproj(names, names[0]) == (expected and f"{expected}.gguf")
+    assert gguf_names.choose_tower(names, names[0]) == (expected and f"{expected}.gguf")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Downloads. The real Hugging Face client talks to an in-process hub, and Kaggle's download is replaced."""
 
-import hashlib
 import io
 import json
 import shutil
@@ -13,8 +12,6 @@ import kagglehub
 import pytest
 import requests
 from huggingface_hub import constants
-from huggingface_hub.utils import httpx
-from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 from kagglehub.cache import Cache
 from kagglehub.handle import parse_model_handle
 
@@ -23,81 +20,13 @@ from deployments.settings import ModelSettings
 from gemma_engine import Engine
 from gemma_engine.errors import DownloadError, ModelError
 from gemma_engine.loading import fetch, open_adapters, open_checkpoint, packed_bytes
-from gemma_engine.loading.hubs import hf_hub, remote
+from gemma_engine.loading.hubs import hf_hub, hf_resuming, remote
 from tests.conversions import write_converted
+from tests.gemma_engine.loading.hubs.mock_hub import COMMIT
 from tests.gemma_engine.loading.writers import write_gguf, write_hf
 
-COMMIT = "a" * 40
 GOOGLE, CONVERSION = "google/gemma-3-1b-it", "ggml-org/gemma-3-1b-it-GGUF"
 HANDLE = "google/gemma-3/flax/gemma3-1b-it"
-
-
-class CutStream(httpx.SyncByteStream):
-    def __init__(self, data):
-        self.data = data
-
-    def __iter__(self):
-        yield self.data[: len(self.data) // 2]
-        raise httpx.ReadError("connection reset")
-
-
-class Hub:
-    def __init__(self):
-        self.repos, self.gated, self.broken = {}, set(), set()
-        self.main, self.older = COMMIT, {}  # the files of other commits
-        self.faults = {}  # by file, for its next download: a status, or "cut"
-        self.requests, self.downloads, self.ranges = [], [], []
-        self.online = True
-
-    def __call__(self, request):
-        self.requests.append(request.url.path)
-        if not self.online:
-            raise httpx.ConnectError("no route to host")
-        owner, name, *rest = request.url.path.removeprefix("/api/models").strip("/").split("/")
-        repo, file = f"{owner}/{name}", "/".join(rest[2:])
-        if repo not in self.repos:
-            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
-        commit = rest[1] if rest and rest[1] in self.older else self.main
-        files = self.older.get(commit, self.repos[repo])
-        if not file:
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            return httpx.Response(
-                200, json={"id": repo, "sha": commit, "siblings": siblings, "gated": repo in self.gated}
-            )
-        if repo in self.gated:
-            return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
-        if file in self.broken:
-            return httpx.Response(400)
-        data = files[file]
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(file.encode() + data).hexdigest()}
-        if wanted := request.headers.get("Range"):
-            self.ranges.append(wanted)
-            first, last = wanted.removeprefix("bytes=").split("-")
-            return httpx.Response(206, content=data[int(first) : int(last or len(data)) + 1], headers=headers)
-        if request.method == "GET":
-            self.downloads.append(file)
-            if fault := self.faults.pop(file, None):
-                return (
-                    httpx.Response(200, stream=CutStream(data)) if fault == "cut" else httpx.Response(fault)
-                )
-        return httpx.Response(200, content=data, headers=headers)
-
-
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    hub = Hub()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(huggingface_hub, "get_token", lambda: None)
-    monkeypatch.setattr(remote, "RETRY_PAUSES_S", (0, 0))
-    hooks = {"request": [hf_request_event_hook]}
-    huggingface_hub.set_client_factory(
-        lambda: httpx.Client(transport=httpx.MockTransport(hub), event_hooks=hooks)
-    )
-    yield hub
-    huggingface_hub.set_client_factory(default_client_factory)
 
 
 @pytest.fixture(autouse=True)
@@ -144,7 +73,7 @@ def gguf_files(tmp_path):
     write_gguf(tmp_path / "parts" / "m-BF16.gguf", split_max_tensors=50)
     parts = {f"big/{name}": part for name, part in contents(tmp_path / "parts").items()}
     names = ["m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-Q8_0.gguf", "m-f16.gguf", "mmproj-Q8_0.gguf"]
-    return dict.fromkeys(names, data) | parts | {"config.json": b"{}"}
+    return {name: data + name.encode() for name in names} | parts | {"config.json": b"{}"}
 
 
 def test_local_paths_and_random_models(tmp_path, monkeypatch, hub):
@@ -237,7 +166,7 @@ def test_another_cached_quantisation_serves_only_when_the_hub_is_away(hub, gguf_
     cached = fetch("a/b:Q4_K_M")
     hub.online = False
     assert fetch("a/b") == cached
-    assert "using m-Q4_K_M.gguf from the cache" in caplog.text
+    assert "/m-Q4_K_M.gguf from the cache" in caplog.text
     with pytest.raises(ModelError, match="no route to host"):
         fetch("a/b:Q8_0")
     hub.online = True
@@ -438,3 +367,36 @@ def test_an_adapter_and_its_base_are_fetched_once(hub, tiny_model, tiny_adapter)
     hub.requests.clear()
     assert len(open_adapters({"a": "a/lora"}, open_checkpoint(fetch("a/base")))["a"].loras) == 3 * 7
     assert not hub.requests
+
+
+@pytest.fixture
+def large_file(hub, gguf_files, monkeypatch):
+    monkeypatch.setattr(hf_resuming, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
+    hub.repos["a/b"] = {"m.gguf": gguf_files["m-Q8_0.gguf"]}
+    return gguf_files["m-Q8_0.gguf"]
+
+
+def test_a_later_run_goes_on_where_a_download_stopped(hub, large_file):
+    hub.faults = {"m.gguf": "ctrl-c"}
+    with pytest.raises(KeyboardInterrupt):
+        fetch("a/b")
+    assert Path(fetch("a/b")).read_bytes() == large_file
+    assert (hub.downloads, hub.ranges) == (["m.gguf"], [f"bytes={len(large_file) // 2048 * 1024}-"])
+
+
+def test_a_damaged_start_is_not_kept(hub, large_file, tmp_path):
+    hub.faults = {"m.gguf": "ctrl-c"}
+    with pytest.raises(KeyboardInterrupt):
+        fetch("a/b")
+    [partial] = tmp_path.rglob("*.incomplete")
+    partial.write_bytes(bytes(100))
+    assert Path(fetch("a/b")).read_bytes() == large_file
+
+
+def test_every_request_can_time_out(hub, large_file, monkeypatch):
+    monkeypatch.setattr(remote, "LONG_DOWNLOAD_BYTES", 0)
+    hub.faults = {"m.gguf": "stall"}
+    assert Path(fetch("a/b", lambda outline: None)).read_bytes() == large_file
+    assert len(hub.ranges) == 2  # the header, and what followed the stall
+    assert all(hub.timeouts)

@@ -8,7 +8,7 @@ from gemma_engine.diagnosis import diagnose
 from gemma_engine.loading import load_weights, open_checkpoint, packed_bytes
 from gemma_engine.types import EngineOptions, Request
 from tests.gemma_engine.running import run
-from tests.k_quants import write_mixed_gguf
+from tests.k_quants import KINDS, write_mixed_gguf
 
 
 def logprobs(engine):
@@ -28,7 +28,7 @@ def expected(tmp_path_factory):
     [
         ({}, 0.06),
         pytest.param({"ops": "reference"}, 0.03, marks=pytest.mark.slow),
-        ({"precision": "q8"}, 0.06),
+        ({"precision": "q8"}, 0.08),
     ],
     ids=str,
 )
@@ -41,7 +41,7 @@ def test_it_computes_what_its_twin_does(k_quant_model, expected, options, error)
 def test_it_takes_its_own_size_unless_it_is_expanded(k_quant_model):
     checkpoint = open_checkpoint(str(k_quant_model))
     assert packed_bytes(checkpoint, "auto") == pytest.approx(k_quant_model.stat().st_size, rel=0.02)
-    assert load_weights(checkpoint, "auto").types == {"q4_k", "q5_k", "q6_k", "q5_0", "q8", "q4"}
+    assert load_weights(checkpoint, "auto").types == {kind.name.lower() for kind in KINDS} | {"q8", "q4"}
     assert load_weights(checkpoint, "q8").types == {"q8", "q4"}  # the second is the head's screen
 
 

@@ -27,8 +27,8 @@ def test_ties_and_zeros_round_as_in_gguf(precision):
     matrix[0] = np.arange(32) - 15.5
     matrix[0, :3] = 127, 0.49999997, -0.49999997
     matrix[1] = np.arange(32) / 2 - 8
-    matrix[2, :2] = 3, -3
-    matrix[3, :2] = -3, 3
+    matrix[2, :3] = 3, -3, 0.1  # the last keeps it off any grid
+    matrix[3, :3] = -3, 3, 0.1
     matrix[4] = 1e-30
     np.testing.assert_array_equal(unpack(pack_matrix(matrix, precision)), through_gguf(matrix, precision))
 

@@ -159,7 +159,7 @@ def test_every_type_that_gguf_dequantises(tmp_path, kind):
         ({"": Quant.F32}, "auto", "bf16", "bf16", "bf16"),
         ({"": Quant.F16}, "auto", "bf16", "bf16", "bf16"),
         ({"": Quant.F16}, "q4", "q4", "q4", "q8"),
-        ({"": Quant.Q5_1}, "auto", "q8", "q8", "q8"),
+        ({"": Quant.Q5_1}, "q8", "q8", "q8", "q8"),
         ({"": Quant.Q8_0}, "bf16", "bf16", "bf16", "bf16"),
         ({"": Quant.Q8_0}, "q4", "q4", "q4", "q8"),
         ({"": Quant.Q4_0}, "auto", "q4", "q4", "q4"),
@@ -167,7 +167,7 @@ def test_every_type_that_gguf_dequantises(tmp_path, kind):
         ({"": Quant.Q4_0}, "q8", "q8", "q8", "q8"),
         ({"blk": Quant.Q4_0, "": Quant.F16}, "auto", "q4", "q4", "q8"),
         ({"blk": Quant.Q4_0, "": Quant.BF16}, "auto", "q4", "q4", "bf16"),
-        ({"ffn_down": Quant.Q4_1, "": Quant.Q4_0}, "auto", "q4", "q8", "q4"),
+        ({"ffn_down": Quant.Q8_0, "": Quant.Q4_0}, "auto", "q4", "q8", "q4"),
     ],
 )
 def test_precision_is_chosen_per_stack(tmp_path, types, asked, layers, down, embedding):

@@ -81,6 +81,21 @@ def test_the_built_in_format_is_that_of_the_published_template(size, template):
     assert_texts_equal(gemma4_card(size), template)
 
 
+@pytest.mark.parametrize(("first", "later"), [("gemma4_v2", "gemma4_v5"), ("gemma4_v6", "gemma4_v10")])
+def test_a_launch_day_template_gives_results_as_the_later_ones_do(
+    tiny_model, tmp_path, templates, first, later
+):
+    folder = shutil.copytree(tiny_model("gemma-e2b-like"), tmp_path / "m")
+
+    def rendered(template):
+        (folder / "chat_template.jinja").write_text(templates[template])
+        card = card_with(open_checkpoint(str(folder)).tokenizer)
+        return [text(card, messages, tools) for messages, tools in CHATS.values() if tools]
+
+    assert "<|tool_response>" in "".join(rendered(first))
+    assert rendered(first) == rendered(later)
+
+
 @pytest.mark.parametrize("template", ["qwen3", "qwen2_5"])
 def test_qwens_prompts_are_those_of_transformers(templates, template):
     assert_texts_equal(qwen_card(templates[template], thinks=template == "qwen3"), template)
