@@ -5,6 +5,8 @@ that too, but picks its own port, keeps the proxy running, and cannot bind again
 """
 
 import asyncio
+import contextlib
+import random
 import socket
 
 import uvicorn
@@ -13,6 +15,7 @@ from starlette.types import ASGIApp
 from deployments.settings import Address
 
 KEEP_ALIVE_S = 90  # longer than clients keep idle connections, so that they are the ones to close them
+_UNASSIGNED_PORTS = range(20_000, 32_768)  # above those of Ray's workers, and below the ephemeral ones
 
 
 def bind(address: Address) -> socket.socket:
@@ -21,8 +24,11 @@ def bind(address: Address) -> socket.socket:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """It may be bound a minute later, so it is not one that Linux or Ray hands out meanwhile."""
+    for port in random.SystemRandom().sample(_UNASSIGNED_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("There is no free port on this machine.")
 
 
 class Listener:
