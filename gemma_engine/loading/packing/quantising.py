@@ -17,22 +17,24 @@ _HALF_BF16_STEP = 0x8000  # in the bits of a float32
 def quantise_q8(rows: np.ndarray) -> Blocks:
     """Q8_0: the largest magnitude becomes 127, and halves round away from zero."""
     weights = _in_blocks(rows)
-    scales = np.abs(weights).max(axis=-1) / 127
+    largest = np.abs(weights).max(axis=-1)
+    scales = largest / 127
     scaled = weights * reciprocal(scales)[..., None]
     scaled += np.copysign(_ALMOST_HALF, scaled)
     blocks = Blocks(scaled.astype(np.int8), scales.astype(np.float16), "q8")
     if rows.dtype == bfloat16:  # a trained grid's tables and small matrices, which stay at q8
-        _restore_grids(weights, blocks)
+        _restore_grids(weights, largest, blocks)
     return blocks
 
 
 def quantise_q4(rows: np.ndarray) -> Blocks:
     """Q4_0: the first weight of the largest magnitude becomes -8, and halves round up."""
     weights = _in_blocks(rows)
-    scales = _peaks(weights) / -8
+    peaks = _peaks(weights)
+    scales = peaks / -8
     nibbles = (weights * reciprocal(scales) + 8.5).astype(np.int8)
     blocks = Blocks(np.minimum(nibbles, 15) - 8, scales[..., 0].astype(np.float16), "q4")
-    _restore_grids(weights, blocks)
+    _restore_grids(weights, np.abs(peaks[..., 0]), blocks)
     return blocks
 
 
@@ -49,14 +51,12 @@ def _peaks(weights: np.ndarray) -> np.ndarray:
     return np.take_along_axis(weights, np.abs(weights).argmax(axis=-1, keepdims=True), axis=-1)
 
 
-def _restore_grids(weights: np.ndarray, blocks: Blocks) -> None:
+def _restore_grids(weights: np.ndarray, largest: np.ndarray, blocks: Blocks) -> None:
     """Give each block that lies on a grid its own integers and step. Its peak is 1 to 8 steps from zero."""
     # On a grid no weight but zero is below an eighth of the peak, which rules out nearly all other blocks.
-    magnitudes = np.abs(weights)
-    too_small = magnitudes.max(axis=-1, keepdims=True) / 8.1
-    places = np.argwhere(
-        ~((magnitudes < too_small) & (magnitudes > 0)).any(axis=-1) & (too_small[..., 0] > 0)
-    )
+    magnitudes, too_small = np.abs(weights), largest / 8.1
+    is_off_grid = ((magnitudes < too_small[..., None]) & (magnitudes > 0)).any(axis=-1)
+    places = np.argwhere(~is_off_grid & (too_small > 0))
     for level in range(8, 0, -1):
         if not len(places):
             return

@@ -23,7 +23,7 @@ from serve_app.api.core.lens import (
 from serve_app.api.core.options import Options
 from serve_app.api.core.schema import SamplingBody
 
-Settings = TypeVar("Settings", Sampling, Penalties)
+Overridable = TypeVar("Overridable", Sampling, Penalties)
 
 INLINE_CHARACTERS = 4096  # tokenised faster than a thread could be handed the work
 
@@ -165,5 +165,5 @@ def _penalties(card: ModelCard, options: Options) -> Penalties:
     )
 
 
-def _overridden(defaults: Settings, **given: Any) -> Settings:
+def _overridden(defaults: Overridable, **given: Any) -> Overridable:
     return replace(defaults, **{name: value for name, value in given.items() if value is not None})
