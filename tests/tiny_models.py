@@ -230,10 +230,13 @@ for each in (*GEMMA4_MODELS, ASSISTANT):
 TINY_MODELS = tuple(name for name in CONFIGS if name != ASSISTANT)
 
 
-def write_tiny_model(name, folder, vocab_size=None):
+def write_tiny_model(name, folder, vocab_size=None, is_soft=False):
     """Write the model into `folder`, which is made if need be, and return that folder.
 
     A larger `vocab_size` adds tokens that have no spelling.
+
+    Gemma 4 does not scale its queries down, so with norm weights near 1 its attention is sharp. That
+    magnifies faults, and rounding too. `is_soft` shrinks its queries, for tests in which much is rounded.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -254,7 +257,7 @@ def write_tiny_model(name, folder, vocab_size=None):
 
     # RandomState's stream is frozen across NumPy's releases; default_rng's is not.
     random = np.random.RandomState(list(CONFIGS).index(name))
-    tensors = _gemma4_tensors(config, random) if is_gemma4 else _decoder_tensors(decoder, random)
+    tensors = _gemma4_tensors(config, random, is_soft) if is_gemma4 else _decoder_tensors(decoder, random)
     if "vision_config" in config:
         tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
         tensors |= _vision_tensors(config["vision_config"]["hidden_size"], decoder["hidden_size"], random)
@@ -303,10 +306,12 @@ def _decoder_tensors(config, random):
     return tensors
 
 
-def _gemma4_tensors(outer, random):
+def _gemma4_tensors(outer, random, is_soft):
     config = outer.get("text_config", outer)
     vocab, width, depth = (config[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers"))
     own, target = config["hidden_size_per_layer_input"], outer.get("backbone_hidden_size")
+    # Each of an assistant's guesses feeds the next: if it were sharp, rounding would move a logit by 0.1.
+    is_soft = is_soft or bool(target)
 
     def matrix(*shape, size=1.0):
         return random.standard_normal(shape) * size / np.sqrt(shape[-1])
@@ -337,7 +342,7 @@ def _gemma4_tensors(outer, random):
         ]
         parts = {
             "self_attn.q_proj": matrix(queries, width),
-            "self_attn.q_norm": gain(head) / np.sqrt(head),
+            "self_attn.q_norm": gain(head) / (np.sqrt(head) if is_soft else 1),
             "self_attn.o_proj": matrix(width, queries),
             "mlp.gate_proj": matrix(ffn, width),
             "mlp.up_proj": matrix(ffn, width),

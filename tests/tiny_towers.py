@@ -41,7 +41,7 @@ def chats():
 
 
 def write_seeing_model(name, folder):
-    write_tiny_model(name, folder)
+    write_tiny_model(name, folder, is_soft=True)  # a sharp decoder would magnify the tower's rounding
     config, tower = json.loads((folder / "config.json").read_text()), TOWERS[name]
     random = np.random.RandomState(list(TOWERS).index(name))
     tensors = {

@@ -12,11 +12,19 @@ import torch
 from peft import PeftModel
 
 from tests.goldens import FOLDER
-from tests.goldens.write_goldens import load, score
+from tests.goldens.float16_cache import with_float16_cache
+from tests.goldens.write_goldens import load, score, with_clear_routes
 from tests.tiny_adapters import ADAPTERS, write_tiny_adapter
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import GEMMA4_MODELS, write_tiny_model
 
 TOKENS = 80
+
+
+def round_updates(model):
+    """To float16, as the engine keeps them. Sharp attention would make that most of the error."""
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.copy_(parameter.half())
 
 
 @torch.no_grad()
@@ -25,8 +33,12 @@ def main():
     for name, (base_name, _) in ADAPTERS.items():
         with tempfile.TemporaryDirectory() as folder:
             base = write_tiny_model(base_name, Path(folder, "base"))
-            model = PeftModel.from_pretrained(load(base), write_tiny_adapter(name, Path(folder, name), base))
+            adapter = write_tiny_adapter(name, Path(folder, name), base)
+            model = PeftModel.from_pretrained(with_float16_cache(load(base)), adapter)
+        if base_name in GEMMA4_MODELS:
+            round_updates(model)
         tokens = json.loads((FOLDER / f"{base_name}.json").read_text())["tokens"][:TOKENS]
+        tokens = with_clear_routes(model, tokens)
         goldens[name] = {"tokens": tokens, "logprobs": [round(value, 5) for value in score(model, tokens)]}
     (FOLDER / "adapters.json").write_text(json.dumps(goldens, separators=(",", ":")) + "\n")
 

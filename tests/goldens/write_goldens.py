@@ -19,13 +19,16 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.goldens import FOLDER
+from tests.goldens.float16_cache import with_float16_cache
 from tests.tiny_models import SPECIAL_TOKENS, TINY_MODELS, TOKENIZER_CONFIGS, write_tiny_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GEMMAS = ("gemma-3-270m", "gemma-3-270m-q8_0", "gemma-3-270m-q4_0", "gemma-3-270m-q4_k_m")
+SOFT = "gemma-26b-like-soft"  # for quantised experts, whose rounding sharp attention would magnify
 TEXT = (FOLDER / "text.txt").read_text("utf-8")
 GREEDY_TOKENS = 16
 CLEAR_MARGIN = 0.1  # nats; with less, rounding alone may change a greedy token
+CLEAR_ROUTE = 0.02  # in a router's logits; with less, rounding alone may change an expert
 
 
 def load(source):
@@ -50,16 +53,18 @@ def replace_weights(model, file):
 
 def prepare(name):
     """The model, the tokens to score, and the prompt lengths to try for the greedy reply."""
+    is_soft = name == SOFT
+    name = name.removesuffix("-soft")
     if name in TINY_MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            model = load(write_tiny_model(name, folder))
+            model = with_float16_cache(load(write_tiny_model(name, folder, is_soft=is_soft)))
         # Random weights know no language, and random ids reach more of the vocabulary than bytes would.
         size = model.config.get_text_config().vocab_size
         bos = [
             k for k, piece in SPECIAL_TOKENS[name].items() if piece == TOKENIZER_CONFIGS[name]["bos_token"]
         ]
         tokens = [*bos, size - 1, *np.random.RandomState(0).permutation(size - 1).tolist()]
-        return model, tokens[:200], range(50, 180)
+        return model, with_clear_routes(model, tokens[:200]), range(50, 180)
     if name == "smollm2":
         # AutoTokenizer would drop the rule in this model's tokenizer.json that splits off digits.
         tokens = PreTrainedTokenizerFast.from_pretrained(SMOLLM2).encode(TEXT)
@@ -71,6 +76,34 @@ def prepare(name):
         replace_weights(model, models / f"{name}.gguf")
     tokens = SentencePieceProcessor(str(folder / "tokenizer.model")).encode(TEXT, add_bos=True)
     return model, tokens[:1600], range(500, 510, 2)  # these replies cross the edge of the window
+
+
+def with_clear_routes(model, tokens):
+    """The tokens, with another in the place of each for which some layer's choice of experts is close."""
+    routers = [module for name, module in model.named_modules() if name.endswith("router.proj")]
+    if not routers:
+        return tokens
+    config = model.config.get_text_config()
+    leads = []
+
+    def record(_module, _inputs, logits):
+        best = logits.reshape(len(tokens), -1).topk(config.top_k_experts + 1).values
+        leads.append(best[:, -2] - best[:, -1])
+
+    hooks = [router.register_forward_hook(record) for router in routers]
+    tokens = list(tokens)
+    random = np.random.RandomState(0)
+    while True:
+        leads.clear()
+        model(torch.tensor([tokens]), use_cache=False)
+        is_close = (torch.stack(leads) < CLEAR_ROUTE).any(dim=0).tolist()
+        is_close[0] = False  # BOS stays
+        if not any(is_close):
+            break
+        tokens[is_close.index(True)] = random.randint(config.vocab_size)  # the first, as it affects the rest
+    for hook in hooks:
+        hook.remove()
+    return tokens
 
 
 def score(model, tokens):
@@ -102,7 +135,7 @@ def clearest_reply(model, tokens, lengths):
 
 @torch.no_grad()
 def main():
-    for name in sys.argv[1:] or (*TINY_MODELS, "smollm2", *GEMMAS):
+    for name in sys.argv[1:] or (*TINY_MODELS, SOFT, "smollm2", *GEMMAS):
         model, tokens, lengths = prepare(name)
         logprobs = [round(value, 5) for value in score(model, tokens)]
         golden = {"tokens": tokens, "logprobs": logprobs, **clearest_reply(model, tokens, lengths)}

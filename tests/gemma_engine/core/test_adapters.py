@@ -9,6 +9,7 @@ from gemma_engine import Engine, RequestError
 from gemma_engine.types import Request
 from tests.gemma_engine.running import GREEDY, answer, prompt_errors, run
 from tests.goldens import load_golden
+from tests.goldens.bounds import GEMMA4_BOUNDS
 from tests.tiny_adapters import ADAPTERS, ALONE, SHARING
 
 GOLDENS = load_golden("adapters")
@@ -20,9 +21,10 @@ SMALL = {"step_tokens": 32, "max_batch": 16, "introspection": False}
 def test_an_adapter_matches_peft_and_leaves_its_base_alone(tiny_model, tiny_adapter, name):
     base = ADAPTERS[name][0]
     engine = Engine.load(tiny_model(base), adapters={name: tiny_adapter(name)}, **SMALL)
-    assert prompt_errors(engine, GOLDENS[name], adapter=name).mean() < 0.002
+    bound = GEMMA4_BOUNDS[base].mean if base in GEMMA4_BOUNDS else 0.002
+    assert prompt_errors(engine, GOLDENS[name], adapter=name).mean() < bound
     assert prompt_errors(engine, GOLDENS[name]).mean() > 0.05
-    assert prompt_errors(engine, load_golden(base)).mean() < 0.002
+    assert prompt_errors(engine, load_golden(base)).mean() < bound
 
 
 @pytest.mark.parametrize("name", ALONE)

@@ -76,7 +76,7 @@ def test_qwen3_5_passes_unless_its_recurrence_is_wrong(capsys, hybrid_model, mon
 
 def test_a_chaotic_gemma_4_passes_and_a_fault_in_it_is_still_found(tiny_model, tmp_path, monkeypatch):
     """With sharper attention, rounding costs nearly as much as it is reported to in the tuned 31B."""
-    folder = shutil.copytree(tiny_model("gemma-12b-like"), tmp_path / "sharp")
+    folder = shutil.copytree(tiny_model("gemma-12b-like", is_soft=True), tmp_path / "sharp")
     tensors = load_file(folder / "model.safetensors")
     sharper = {name: (each * 40).astype(each.dtype) for name, each in tensors.items() if "q_norm" in name}
     save_file(tensors | sharper, folder / "model.safetensors")

@@ -6,6 +6,7 @@ from gemma_engine import Engine
 from gemma_engine.kernels import VARIANT_VARIABLE
 from tests.gemma_engine.running import greedy, prompt_errors
 from tests.goldens import load_golden
+from tests.goldens.bounds import GEMMA4_BOUNDS, USUAL_BOUNDS
 from tests.tiny_models import TINY_MODELS
 
 
@@ -17,8 +18,9 @@ def test_tiny_models(tiny_model, monkeypatch, name, ops):
     engine = Engine.load(tiny_model(name), ops=ops.replace("portable", "native"), step_tokens=48, max_batch=2)
     golden = load_golden(name)
     errors = prompt_errors(engine, golden)
-    assert errors.mean() < 0.0015  # the float16 cache costs from 0.0007 to 0.0012
-    assert errors.max() < 0.006
+    bounds = GEMMA4_BOUNDS.get(name, USUAL_BOUNDS)
+    assert errors.mean() < bounds.mean
+    assert errors.max() < bounds.worst
     assert greedy(engine, golden) == golden["greedy"]
 
 

@@ -19,6 +19,7 @@ from tests.conversions import write_converted, write_orbax
 from tests.gemma_engine.loading.writers import add_preset
 from tests.gemma_engine.running import GREEDY, answer, greedy, prompt_errors, run
 from tests.goldens import load_golden
+from tests.goldens.bounds import GEMMA4_BOUNDS
 from tests.tiny_models import BANNED, GEMMA4_MODELS
 
 E2B, DENSE, EXPERTS = GEMMA4_MODELS
@@ -48,12 +49,15 @@ def test_a_converted_file_matches_transformers_past_the_window_and_after_a_prefi
     )
     golden = load_golden(name)
     assert greedy(engine, golden) == golden["greedy"]
-    assert prompt_errors(engine, golden).mean() < 0.0015
+    errors = prompt_errors(engine, golden)
+    assert errors.mean() < GEMMA4_BOUNDS[name].mean
+    assert errors.max() < GEMMA4_BOUNDS[name].worst
     for length in (81, 140, 199):  # no row but the last goes through the layers that share keys and values
         bias = ((golden["tokens"][length], 100.0),)
         [reply] = run(engine, Request("a", tuple(golden["tokens"][:length]), 1, logprobs=0, logit_bias=bias))
         assert reply.cached_tokens == (length - 1) // 16 * 16
-        assert reply.logprobs[0].value == pytest.approx(golden["logprobs"][length - 1], abs=0.003)
+        error = abs(reply.logprobs[0].value - golden["logprobs"][length - 1])
+        assert error == pytest.approx(errors[length - 1], abs=1e-5)  # the hit adds none
 
 
 def test_a_long_reply_does_not_push_out_the_window_at_the_end_of_its_prompt(tiny_model):
@@ -94,10 +98,8 @@ def test_experts_whose_types_differ_by_layer_and_part(tiny_model, tmp_path):
                 tensors[f"blk.{layer}.ffn_{part}_exps.weight"] = values, ("Q8_0", "Q5_0")[(layer + turn) % 2]
         return tensors
 
-    file, golden = (
-        write_converted(EXPERTS, tiny_model(EXPERTS), tmp_path / "m.gguf", split_and_mix),
-        load_golden(EXPERTS),
-    )
+    file = write_converted(EXPERTS, tiny_model(EXPERTS, is_soft=True), tmp_path / "m.gguf", split_and_mix)
+    golden = load_golden(f"{EXPERTS}-soft")
     native, reference = (
         prompt_errors(Engine.load(file, ops=ops, step_tokens=16), golden) for ops in ("native", "reference")
     )
