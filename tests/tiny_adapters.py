@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 WEIGHTS = "adapter_model.safetensors"
 ATTENTION, MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
 PER_LAYER = ["per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"]
+DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
 # Each one's base, and its adapter_config.json.
 SHARING = {
     "plain": ("gemma-27b-like", {"r": 16, "lora_alpha": 8, "target_modules": ATTENTION + MLP}),
@@ -42,7 +43,10 @@ ALONE = {
     "on-the-embedding": ("gemma-27b-like", _SMALL | {"target_modules": ["embed_tokens", "q_proj"]}),
     "trained-tokens": ("qwen3", _SMALL | {"trainable_token_indices": list(range(500, 0, -7))}),
 }
-ADAPTERS = SHARING | ALONE
+ON_HYBRID = {
+    "delta-net": ("hybrid", {"r": 8, "lora_alpha": 4, "target_modules": DELTA_NET + ATTENTION + MLP}),
+}
+ADAPTERS = SHARING | ALONE | ON_HYBRID
 
 
 def write_tiny_adapter(name, folder, base, seed=0, **changes):
@@ -102,12 +106,16 @@ def _modules(base):
     """The shapes of their weights, by the paths that transformers gives them once they are loaded."""
     with safe_open(base / "model.safetensors", "numpy") as file:
         names = sorted(name for name in file.keys() if name.endswith(".weight") and "vision" not in name)  # noqa: SIM118
+        names = [name for name in names if not name.startswith("mtp.")]  # transformers skips that layer
         shapes = {
             name.removesuffix(".weight").replace(
                 "language_model.model", "model.language_model"
             ): file.get_slice(name).get_shape()
             for name in names
         }
+    if json.loads((base / "config.json").read_text())["model_type"] == "qwen3_5":
+        # AutoModelForCausalLM gives its text model alone.
+        shapes = {name.replace("language_model.", ""): shape for name, shape in shapes.items()}
     return {
         "lm_head": next(shape for name, shape in shapes.items() if name.endswith("embed_tokens"))
     } | shapes

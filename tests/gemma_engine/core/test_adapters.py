@@ -10,7 +10,7 @@ from gemma_engine.types import Request
 from tests.gemma_engine.running import GREEDY, answer, prompt_errors, run
 from tests.goldens import load_golden
 from tests.goldens.bounds import GEMMA4_BOUNDS
-from tests.tiny_adapters import ADAPTERS, ALONE, SHARING
+from tests.tiny_adapters import ADAPTERS, ALONE, SHARING, write_tiny_adapter
 
 GOLDENS = load_golden("adapters")
 BASE = "gemma-27b-like"
@@ -25,6 +25,17 @@ def test_an_adapter_matches_peft_and_leaves_its_base_alone(tiny_model, tiny_adap
     assert prompt_errors(engine, GOLDENS[name], adapter=name).mean() < bound
     assert prompt_errors(engine, GOLDENS[name]).mean() > 0.05
     assert prompt_errors(engine, load_golden(base)).mean() < bound
+
+
+def test_an_adapter_on_qwen3_5_matches_peft(hybrid_model, tmp_path):
+    """It updates every projection of the DeltaNets, the MLPs, and attention, whose q_proj holds gates too."""
+    name = "delta-net"
+    adapter = write_tiny_adapter(name, tmp_path, hybrid_model)
+    engine = Engine.load(hybrid_model, adapters={name: adapter}, **SMALL)
+    errors = prompt_errors(engine, GOLDENS[name], adapter=name)
+    assert errors.mean() < 0.0003  # 0.00011 on any kernels
+    assert errors.max() < 0.001  # 0.0004
+    assert prompt_errors(engine, GOLDENS[name]).mean() > 2
 
 
 @pytest.mark.parametrize("name", ALONE)
