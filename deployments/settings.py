@@ -1,30 +1,28 @@
 """The one description of a service. A Serve config's `args` and the command line's flags both fill it."""
 
 from collections import Counter
-from dataclasses import fields
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
-    ByteSize,
     ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
 from gemma_engine.loading.hubs import ollama_store
 from gemma_engine.loading.hubs.sources import short_name
 from gemma_engine.models import PRESETS
-from gemma_engine.types import EngineOptions, Precision
+from gemma_engine.types import EngineOptions
 
-_DEFAULTS = EngineOptions()
 _Text = Annotated[str, Field(min_length=1)]
 _Origin = Annotated[_Text, AfterValidator(lambda text: text.lower().rstrip("/"))]  # as browsers send it
 _Model = Annotated[_Text, AfterValidator(short_name)]
@@ -41,33 +39,20 @@ class Autoscaling(_Closed):
     downscale_delay_s: NonNegativeFloat = 600
 
 
-class ModelSettings(_Closed):
-    """One served model. The fields from `precision` on are `EngineOptions`, and apply to each replica."""
-
+class _Replicated(_Closed):
     model: _Model
-    name: str | None = Field(default=None, min_length=1)
+    name: _Text | None = None
     replicas: PositiveInt = 1  # the fewest, if it scales
     autoscaling: Autoscaling | None = None
-    precision: Precision | Literal["auto"] = _DEFAULTS.precision
-    ops: Literal["native", "reference"] = _DEFAULTS.ops
-    threads: PositiveInt | None = None
-    max_context: PositiveInt | None = None
-    max_batch: PositiveInt = _DEFAULTS.max_batch
-    step_tokens: PositiveInt = _DEFAULTS.step_tokens
-    token_gap_ms: PositiveInt = _DEFAULTS.token_gap_ms
-    cache_bytes: Annotated[ByteSize, Field(gt=0)] | None = None  # a number, or text such as "4GiB"
-    prefix_cache: bool = _DEFAULTS.prefix_cache
-    prefix_cache_tokens: PositiveInt = _DEFAULTS.prefix_cache_tokens
-    screened_head: bool = _DEFAULTS.screened_head
-    speculation: bool = _DEFAULTS.speculation
-    draft_model: _Model | None = None
-    drafter: bool = _DEFAULTS.drafter
-    decision_head: str | None = None
-    introspection: bool = _DEFAULTS.introspection
-    lens: str | None = None
-    adapters: dict[_Text, _Text] = {}  # by the name that requests give as their model
-    images: bool = _DEFAULTS.images
-    mmproj: _Text | None = None
+
+
+class ModelSettings(EngineOptions, _Replicated):
+    """One served model, and the options of each of its replicas."""
+
+    @field_validator("draft_model")
+    @classmethod
+    def _shorten_draft_name(cls, name: str | None) -> str | None:
+        return name and short_name(name)
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -93,7 +78,7 @@ class ModelSettings(_Closed):
 
     @property
     def engine_options(self) -> EngineOptions:
-        return EngineOptions(**self.model_dump(include={field.name for field in fields(EngineOptions)}))
+        return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields)))
 
 
 class Address(_Closed):

@@ -23,4 +23,5 @@ class ContextError(RequestError):
 
     def __init__(self, message: str, param: str | None = None, tokens: int = 0, most: int = 0) -> None:
         super().__init__(message, param, "context_length_exceeded")
-        self.tokens, self.most = tokens, most
+        self.tokens = tokens
+        self.most = most

@@ -19,7 +19,8 @@ from locust.env import Environment
 
 TOPICS = ["tides", "volcanoes", "bread", "chess", "glaciers", "printing", "bees", "bridges"]
 HANDBOOK = " ".join(f"Rule {n}: when asked about {TOPICS[n % 8]}, give {n + 2} facts." for n in range(64))
-FIRST_TOKEN, BETWEEN_TOKENS = "first token", "between tokens"
+FIRST_TOKEN = "first token"
+BETWEEN_TOKENS = "between tokens"
 
 
 @events.init_command_line_parser.add_listener
@@ -34,7 +35,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 @events.quitting.add_listener
 def judge(environment: Environment, **_: Any) -> None:
-    stats, options = environment.stats, environment.parsed_options
+    stats = environment.stats
+    options = environment.parsed_options
     if options is None or options.worker:
         return
     first, between = (stats.get(name, "token") for name in (FIRST_TOKEN, BETWEEN_TOKENS))
@@ -79,7 +81,8 @@ class Client(HttpUser):
             if response.status_code != 200:
                 return
             data = (line[6:] for line in response.iter_lines(chunk_size=None) if line.startswith(b"data: "))
-            lines, first_ms = list(islice(data, 1)), _ms_since(started)
+            lines = list(islice(data, 1))
+            first_ms = _ms_since(started)
             lines += data
             total_ms = response.request_meta["response_time"] = _ms_since(started)
             if lines[-1:] != [b"[DONE]"]:

@@ -13,7 +13,8 @@ from typing import Any
 
 import aiohttp
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 TEXT = "The ferry left the harbour at ten past six, because a farmer had turned up with forty sheep. "
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is it cold in Oslo?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}

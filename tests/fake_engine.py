@@ -16,8 +16,12 @@ from deployments.replica.engine_thread import EngineThread
 from deployments.router.dispatcher import Dispatcher
 from deployments.settings import Settings
 from gemma_engine.core.card import ModelCard
+from gemma_engine.core.checks import (
+    check_prompt,
+)
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.types import Defaults, EngineStats, Logprob, Sampling, TokenEvent
+from tests.virtual_time import EngineTask, VirtualLoop
 
 TOKENIZER = open_checkpoint("random:270m").tokenizer
 BOS, EOS, END_OF_TURN = 2, 1, 106
@@ -60,7 +64,7 @@ class FakeEngine:
         return EngineStats(len(self.running), 0, 1000, 1000 - len(self.running), self.preemptions)
 
     def add(self, request):
-        self.card.check_prompt(request.prompt, request.max_tokens)
+        check_prompt(self.card, request.prompt, request.max_tokens)
         self.requests.append(request)
         self.running[request.id] = (request, list(request.generated))
 
@@ -119,7 +123,8 @@ class FakeReplica:
         self.backlog = Backlog()
         loop = asyncio.get_running_loop()
         self._death = asyncio.Event()
-        self.thread = EngineThread(lambda: engine, lambda _: loop.call_soon_threadsafe(self.die), coalesce_s)
+        kind = EngineTask if isinstance(loop, VirtualLoop) else EngineThread
+        self.thread = kind(lambda: engine, lambda _: loop.call_soon_threadsafe(self.die), coalesce_s)
 
     def die(self):
         self.dead = True

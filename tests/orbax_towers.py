@@ -27,7 +27,7 @@ def _siglip(hf, config):
 
     add("embedding", "embeddings.patch_embedding", "kernel", lambda each: each.transpose(2, 3, 1, 0))
     add("Transformer/encoder_norm", "post_layernorm", "scale")
-    for index in range(config.layers):
+    for index in range(config.num_layers):
         block, layer = f"Transformer/encoderblock_{index}", f"encoder.layers.{index}"
         attention = f"{block}/MultiHeadDotProductAttention_0"
         for number in (0, 1):
@@ -50,17 +50,17 @@ def _siglip(hf, config):
 
 def _gemma4(hf, config):
     def stacked(name):
-        return np.stack([hf[f"encoder.layers.{index}.{name}"] for index in range(config.layers)])
+        return np.stack([hf[f"encoder.layers.{index}.{name}"] for index in range(config.num_layers)])
 
     def by_head(part):
         matrices = stacked(f"self_attn.{part}_proj.linear.weight")
-        return matrices.reshape(config.layers, config.heads, config.head_dim, -1).swapaxes(2, 3)
+        return matrices.reshape(config.num_layers, config.heads, config.head_dim, -1).swapaxes(2, 3)
 
     output = stacked("self_attn.o_proj.linear.weight").swapaxes(1, 2)
     block = {
         "attn/q_einsum/w": by_head("q"),
         "attn/kv_einsum/w": np.stack([by_head("k"), by_head("v")], 1),
-        "attn/attn_vec_einsum/w": output.reshape(config.layers, config.heads, config.head_dim, -1),
+        "attn/attn_vec_einsum/w": output.reshape(config.num_layers, config.heads, config.head_dim, -1),
         "mlp/gating_einsum/w": np.stack(
             [stacked(f"mlp.{part}_proj.linear.weight") for part in ("gate", "up")], 1
         ),

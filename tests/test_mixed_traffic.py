@@ -2,10 +2,12 @@
 
 The crowd meets two real engines with small steps, too few pages, prefix caching and speculation, through the
 real router and API. One has a draft model, a pace to keep, and other kernels if the CPU has them. Their
-replicas are cut off in mid-stream, and some clients hang up.
+replicas are cut off in mid-stream, and some clients hang up. All runs in virtual time, so a seed decides
+every step, and a failure comes again.
 """
 
 import asyncio
+import itertools
 import os
 import random
 from collections import Counter
@@ -16,128 +18,40 @@ from pathlib import Path
 import pytest
 
 from gemma_engine import Engine, kernels, speculation
-from gemma_engine.types import Defaults, Penalties, Sampling
+from gemma_engine.core.loaded_model import load_model
+from gemma_engine.execution.runner import ModelRunner
+from gemma_engine.types import Defaults, EngineOptions, Penalties, Sampling
 from serve_app.cli import main
 from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
-from tests.pictures import blobs, user
+from tests.mixed_requests import random_request
 from tests.serve_app.api.client import serving
 from tests.tiny_adapters import write_tiny_adapter
 from tests.tiny_models import ASSISTANT
+from tests.virtual_time import InlineExecutor, in_virtual_time
 
 SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 2))
 REQUESTS = 24
+TODAY = "2026-01-02"
 DRAFTERS = {
     "gemma-27b-like": "gemma-27b-like",
     "gemma-e2b-like": ASSISTANT,
     "gemma-26b-like": "gemma-26b-like",
     "hybrid": None,
 }
+MODELS = (
+    "gemma-27b-like",
+    "gemma-e2b-like",
+    pytest.param("gemma-26b-like", marks=pytest.mark.slow),
+    pytest.param("hybrid", marks=pytest.mark.slow),
+)
+# Room for the two sequences of the longest guided request, and for little more.
 CACHE_BYTES = {
-    "gemma-27b-like": 850_000,
-    "gemma-e2b-like": 340_000,
-    "gemma-26b-like": 420_000,
+    "gemma-27b-like": 1_100_000,
+    "gemma-e2b-like": 560_000,
+    "gemma-26b-like": 520_000,
     "hybrid": 2_300_000,
 }
-PICTURES = blobs(0, 40, 30), blobs(1, 40, 30), blobs(2, 8, 200)
-TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1, "x"]}}}}}]
-PREFIXES = ("", "Once upon a time, and a very good time it was, ", "ab ab ab ab " * 8)
-SCHEMA = {"properties": {"n": {"type": "integer"}, "tags": {"items": {"enum": ["x", "y"]}, "minItems": 4}}}
-GRAMMARS = (
-    {"structured_outputs": {"regex": "([a-f]{3}, ){9}end"}},
-    {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA | {"type": "object"}}}},
-)
-EDITS = (
-    {"kind": "steer", "target": "q", "alpha": 0.3},
-    {"kind": "ablate", "source": "a", "lens": "logit"},
-    {"kind": "swap", "source": "a", "target": "z", "layers": [1, 3], "lens": "logit"},
-)
-
-
-def agents_request(chance, text, body):
-    tool, limit = TOOLS[0]["function"], chance.randint(1, 40)
-    if chance.random() < 0.5:
-        tools = [{"type": "function", **tool}]
-        return "/v1/responses", {"model": "fake"} | body | {
-            "input": text,
-            "tools": tools,
-            "tool_choice": "required",
-            "max_output_tokens": limit,
-        }
-    messages = [{"role": "user", "content": text}]
-    return "/v1/messages", body | {
-        "messages": messages,
-        "max_tokens": limit,
-        "thinking": {"type": "adaptive"},
-    }
-
-
-def random_request(chance, card):
-    def maybe(share, fields):
-        return fields if chance.random() < share else {}
-
-    text = chance.choice(PREFIXES) + "".join(chance.choices("abcdefgh ", k=chance.randint(1, 30)))
-    model = maybe(0.5, {"model": chance.choice(list(card.adapters))})
-    if chance.random() < 0.1:
-        return "/v1/decisions", model | {
-            "input": text,
-            "questions": [{"type": "predicate", "instructions": "So?"}],
-        }
-    if chance.random() < 0.2:
-        return agents_request(chance, text, model | {"seed": chance.randrange(100)})
-    body = model | {
-        "seed": chance.randrange(100),
-        "max_tokens": chance.randint(1, 40),
-        "n": chance.choice([1, 1, 2, 3]),
-    }
-    body |= chance.choice([{}, {"temperature": 0}, {"top_k": 0, "top_p": 0.9}, {"presence_penalty": 1}])
-    body |= maybe(0.2, {"today": "2026-03-04"})
-    body |= maybe(0.2, {"min_p": 0.05, "repetition_penalty": 1.2})
-    body |= maybe(0.3, chance.choice(GRAMMARS)) or chance.choice(
-        [{}, {"stop": ["e", " a"]}, {"min_tokens": 1, "stop_token_ids": [300]}]
-    )
-    if chance.random() < 0.25:  # a reply that repeats itself, so that drafts are made, and most are right
-        body |= {"logit_bias": {"400": 8}, "temperature": 0.7}
-    body |= maybe(0.4, chance.choice([{"guidance_scale": 1.5}, {"workspace_off": "medium"}])) | maybe(
-        0.2, {"service_tier": "flex"}
-    )
-    body |= maybe(0.3, {"interventions": chance.sample(EDITS, chance.randint(1, 2))})
-    lens = {
-        "type": chance.choice(["logit", "jacobian"] if card.lens.jacobian_layers else ["logit"]),
-        "prompt_positions": chance.choice(["last", "all", 20]),
-    }
-    body |= maybe(0.3, {"lens": lens | {"pinned": ["a"], "top_k": 2}})
-    if chance.random() < 0.5:
-        body |= maybe(0.4, {"logprobs": 2}) | maybe(0.4, {"echo": True})
-        return "/v1/completions", body | {"prompt": text, "negative_prompt": chance.choice(PREFIXES) or "-"}
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
-    if card.tower and chance.random() < 0.6:
-        messages[1] = user(chance.choice(PICTURES), text[-30:], detail="low")
-        if card.tower.two_way != "none":  # which must read an image in one step
-            body.pop("workspace_off", None)
-            body.get("lens", {})["prompt_positions"] = "last"
-    body |= maybe(0.4, {"logprobs": True, "top_logprobs": 2})
-    if card.tokenizer.thoughts:  # with a liking for the markers of thoughts and calls
-        body |= maybe(
-            0.5,
-            {
-                "reasoning_effort": "low",
-                "logit_bias": dict(
-                    zip(
-                        map(
-                            card.tokenizer.special_id,
-                            (card.tokenizer.thoughts.open, card.tokenizer.thoughts.close),
-                        ),
-                        (6, 4),
-                        strict=True,
-                    )
-                ),
-            },
-        )
-        # Tools make a prompt so long that workspace off, which needs it twice, would read it for each token.
-        if not body.keys() & {"min_tokens", "workspace_off"}:
-            body |= maybe(0.4, {"tools": TOOLS, "tool_choice": chance.choice(["auto", "required"])})
-    return "/v1/chat/completions", body | {"messages": messages, "show_schema": False}
 
 
 async def answer(api, route, body):
@@ -149,8 +63,15 @@ async def answer(api, route, body):
     return reply["choices"], reply["usage"]
 
 
-@pytest.fixture(scope="module", params=DRAFTERS)
-def engines(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
+@pytest.fixture(autouse=True)
+def crowded_conditions(monkeypatch):
+    monkeypatch.setattr("gemma_engine.core.preparation.ThreadPoolExecutor", InlineExecutor)
+    monkeypatch.setattr(speculation, "SPARE_ROWS", 64)  # or a crowd would leave no room for drafts
+    monkeypatch.setattr("deployments.router.replica_set.RECONNECT_S", 0.01)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def models(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
     model = str(hybrid_model if request.param == "hybrid" else seeing_model(request.param))
     draft, lens = DRAFTERS[request.param], None
     draft = tiny_model(draft) if draft == ASSISTANT else draft and model
@@ -165,22 +86,39 @@ def engines(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
     own = Defaults(Sampling(top_k=40), Penalties(presence=0.5, repetition=1.3, window=8), stop=("q",))
     context = 384 if draft else 1536  # Qwen3.5's template says much about tools
     common = {"precision": "q8", "lens": lens, "max_context": context, "adapters": adapters}
-    calm = Engine.load(model, **common, prefix_cache=False, speculation=False)
+
+    def load(**options):
+        return load_model(model, EngineOptions(**options))
+
+    calm = load(**common, prefix_cache=False, speculation=False)
     busy = common | {"cache_bytes": CACHE_BYTES[request.param], "max_batch": 8}
-    first = Engine.load(model, **busy, step_tokens=19, prefix_cache_tokens=64)
+    first = load(**busy, step_tokens=19, prefix_cache_tokens=64)
     with pytest.MonkeyPatch.context() as patch:
         # A lens is bf16, in which AMX has bits of its own.
         same = kernels.arithmetic(calm.card.kernels, bf16=True)
         others = [each for each in kernels.runnable_variants() if kernels.arithmetic(each, bf16=True) == same]
         patch.setenv(kernels.VARIANT_VARIABLE, others[-1])
-        second = Engine.load(model, **busy, step_tokens=48, token_gap_ms=1, draft_model=draft)
-    for engine in (calm, first, second):
-        engine.card.adapters["patterns"] = replace(engine.card.adapters["patterns"], defaults=own)
+        second = load(**busy, step_tokens=48, token_gap_ms=1, draft_model=draft)
+    for each in (calm, first, second):
+        each.card.adapters["patterns"] = replace(each.card.adapters["patterns"], defaults=own)
     return calm, [first, second]
 
 
+def new_engine(model):
+    """With an empty cache, and a clock that moves by a millisecond each time that it is read."""
+    return Engine(model, clock=itertools.count(step=0.001).__next__)
+
+
+async def alone(model, requests):
+    async with fake_dispatcher(new_engine(model)) as (dispatcher, _), serving(dispatcher, today=TODAY) as api:
+        return [await answer(api, *request) for request in requests]
+
+
 async def in_a_crowd(engines, requests, chance, seen):
-    async with fake_dispatcher(*engines, max_batch=8) as (dispatcher, replicas), serving(dispatcher) as api:
+    async with (
+        fake_dispatcher(*engines, max_batch=8) as (dispatcher, replicas),
+        serving(dispatcher, today=TODAY) as api,
+    ):
 
         def count(name):
             return (
@@ -195,7 +133,7 @@ async def in_a_crowd(engines, requests, chance, seen):
 
         async def hang_up(request):
             with suppress(TimeoutError):
-                await asyncio.wait_for(api.post(*request), chance.uniform(0, 0.5))
+                await asyncio.wait_for(api.post(*request), chance.uniform(0, 0.2))
 
         answers = asyncio.gather(*(answer(api, *request) for request in requests))
         kills = (kill(replica, chance.randrange(300)) for replica in replicas)
@@ -205,8 +143,12 @@ async def in_a_crowd(engines, requests, chance, seen):
         return answers.result()
 
 
-async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines, monkeypatch):
-    (calm, busy), seen, step = engines, Counter(), Engine.step
+@in_virtual_time
+async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models, monkeypatch):
+    calm, busy = models
+    engines = [new_engine(model) for model in busy]
+    seen = Counter()
+    step = Engine.step
 
     def step_and_count(engine):
         events = step(engine)
@@ -214,23 +156,41 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(engines
         return events
 
     monkeypatch.setattr(Engine, "step", step_and_count)
-    monkeypatch.setattr(speculation, "SPARE_ROWS", 64)  # or a crowd would leave no room for drafts
-    monkeypatch.setattr("deployments.router.replica_set.RECONNECT_S", 0.01)
     wanted = {"hits", "preemptions", "resumes"}
     wanted |= {"accepted_drafts", "images"} if calm.card.tower else set()
     wanted |= {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
-    for seed in range(SEEDS + 20):  # what a crowd meets depends on timing, so more come until all is seen
+    for seed in range(SEEDS + 20):  # more crowds come until each of those has happened
         chance = random.Random(seed)
         requests = [random_request(chance, calm.card) for _ in range(REQUESTS)]
-        async with fake_dispatcher(calm) as (dispatcher, _), serving(dispatcher) as api:
-            alone = [await answer(api, *request) for request in requests]
-        for request, ours, expected in zip(
-            requests, await in_a_crowd(busy, requests, chance, seen), alone, strict=True
-        ):
-            assert ours == expected, (seed, request)
-        seen.update(part for part in ("reasoning_content", "tool_calls") if f"'{part}':" in str(alone))
-        seen["preemptions"] = sum(engine.stats.preemptions for engine in busy)
-        seen["images"] = min(engine.stats.encoded_views for engine in busy)
+        expected = await alone(calm, requests)
+        replies = await in_a_crowd(engines, requests, chance, seen)
+        for request, reply, own in zip(requests, replies, expected, strict=True):
+            assert reply == own, (seed, request)
+        seen.update(part for part in ("reasoning_content", "tool_calls") if f"'{part}':" in str(expected))
+        seen["preemptions"] = sum(engine.stats.preemptions for engine in engines)
+        seen["images"] = min(engine.stats.encoded_spans for engine in engines)
         if seed + 1 >= SEEDS and set(+seen) == wanted:
             break
     assert set(+seen) == wanted
+
+
+@pytest.mark.parametrize("models", ["gemma-e2b-like"], indirect=True)  # whose drafter remembers nothing
+def test_a_seed_decides_every_step(models, monkeypatch):
+    calm, busy = models
+    run = ModelRunner.run
+
+    @in_virtual_time
+    async def steps_of(seed):
+        steps = []
+
+        def record_and_run(runner, plan):
+            steps.append((id(runner), [(chunk.start, chunk.tokens) for chunk in plan]))
+            return run(runner, plan)
+
+        monkeypatch.setattr(ModelRunner, "run", record_and_run)
+        chance = random.Random(seed)
+        requests = [random_request(chance, calm.card) for _ in range(REQUESTS)]
+        await in_a_crowd([new_engine(model) for model in busy], requests, chance, Counter())
+        return steps
+
+    assert steps_of(0) == steps_of(0) != steps_of(1)

@@ -26,7 +26,8 @@ class Backpressure:
 
 class _Sender:
     def __init__(self, send: Send, taken: asyncio.Event) -> None:
-        self._send, self._taken = send, taken
+        self._send = send
+        self._taken = taken
         self._queued_bytes = 0
 
     async def __call__(self, message: Message) -> None:

@@ -24,5 +24,6 @@ class FrameReader:
         self._parts.append(part)
         if not is_last:
             return None
-        parts, self._parts = self._parts, []
+        parts = self._parts
+        self._parts = []
         return pickle.loads(b"".join(parts))

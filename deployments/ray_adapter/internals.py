@@ -90,7 +90,8 @@ def when_messages_are_taken(send: Send, callback: Callable[[], None]) -> bool:
     queue = inspect.getclosurevars(send).nonlocals.get("result_queue") if inspect.isfunction(send) else None
     if queue is None:
         return False
-    take, loop = queue.get_messages_nowait, asyncio.get_running_loop()
+    take = queue.get_messages_nowait
+    loop = asyncio.get_running_loop()
 
     def take_and_tell() -> list[Any]:
         if messages := take():

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from deployments.autoscaling import LOAD, Backlog
@@ -25,7 +24,7 @@ EngineLoader = Callable[[ModelSettings], "Engine"]
 def load_engine(settings: ModelSettings) -> "Engine":
     from gemma_engine import Engine  # imports JAX, which only a replica's process may do
 
-    return Engine.load(settings.model, **asdict(settings.engine_options))
+    return Engine.load(settings.model, **dict(settings.engine_options))
 
 
 class Replica:

@@ -46,7 +46,8 @@ def claim(cores: Sequence[Core], count: int, folder: Path) -> Claims:
 
 def pin_thread(threads: int, root: Path = Path("/"), folder: Path | None = None) -> tuple[int, Claims]:
     """Confine this thread, and those it will start, to cores of its own. Gives how many threads to run."""
-    cores, quota = physical_cores(root), cgroup.cpu_quota(root)
+    cores = physical_cores(root)
+    quota = cgroup.cpu_quota(root)
     if quota is not None and quota < len(cores):
         # A quota is a share of cores that other containers use too. All would pin themselves to the first.
         if threads > quota:

@@ -43,7 +43,8 @@ class _Outbox:
     def flush_if_due(self, now: float, coalesce_s: float) -> None:
         if self.held and now >= self.due:
             self.post(list(self.held.values()))
-            self.held, self.due = {}, now + coalesce_s
+            self.held = {}
+            self.due = now + coalesce_s
 
 
 class EngineThread:
@@ -68,7 +69,7 @@ class EngineThread:
         self._turns = 0  # of the thread's loop
         self._waiting_for_work = False
         self._last_change: tuple[object, float] = (None, 0.0)
-        threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
+        self._start(load)
 
     async def describe(self) -> ModelCard:
         """Wait until the engine has loaded, and raise whatever kept it from loading."""
@@ -114,6 +115,9 @@ class EngineThread:
     def stop(self) -> None:
         self._commands.put(None)
 
+    def _start(self, load: Callable[[], "Engine"]) -> None:
+        threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
+
     def _run(self, load: Callable[[], "Engine"]) -> None:
         try:
             self._engine = load()
@@ -122,17 +126,22 @@ class EngineThread:
             return
         self._card.set_result(self._engine.card)
         try:
-            while True:
-                self._stats = self._engine.stats
-                self._turns += 1
-                if self._engine.busy and self._commands.empty():
-                    self._publish(self._engine.step())
-                elif command := self._next_command():
-                    command()
-                else:
-                    return
+            while self._turn():
+                pass
         except Exception as error:
             self._on_failure(error)
+
+    def _turn(self) -> bool:
+        """One step or one command, for which it may wait. False once it has been told to stop."""
+        self._stats = self._engine.stats
+        self._turns += 1
+        if self._engine.busy and self._commands.empty():
+            self._publish(self._engine.step())
+            return True
+        command = self._next_command()
+        if command:
+            command()
+        return command is not None
 
     def _next_command(self) -> Callable[[], None] | None:
         self._waiting_for_work = True

@@ -9,7 +9,8 @@ from gemma_engine.errors import DownloadError
 
 logger = logging.getLogger("ray.serve")
 
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 60.0
+FIRST_PAUSE_S = 1.0
+LONGEST_PAUSE_S = 60.0
 
 T = TypeVar("T")
 

@@ -21,7 +21,8 @@ class BatchLimits:
             tokens += job.size
             if batch and (len(batch) == self.size or tokens > self.tokens):
                 yield batch
-                batch, tokens = [], job.size
+                batch = []
+                tokens = job.size
             batch.append(job)
         if batch:
             yield batch

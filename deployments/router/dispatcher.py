@@ -108,7 +108,8 @@ class Dispatcher:
 
     def _admit(self, ticket: Ticket) -> None:
         """Each tier has its own bounds, so that bulk work cannot fill the queue for people."""
-        most_requests, most_tokens = self._settings.max_queue, self._settings.max_queue_tokens
+        most_requests = self._settings.max_queue
+        most_tokens = self._settings.max_queue_tokens
         tokens = self.batcher.tokens[ticket.flex]
         full = ""
         if self.batcher.tickets[ticket.flex] >= most_requests + self.replicas.room:

@@ -43,22 +43,24 @@ class Job:
     @cached_property
     def prefixes(self) -> list[int]:
         """A hash of the prompt up to the end of each whole block."""
-        prompt, hashes = self.request.prompt, [hash(self.request.adapter)]
-        images = {image.start // PREFIX_BLOCK: image.digest for image in self.request.images}
+        prompt = self.request.prompt
+        hashes = [hash(self.request.adapter)]
+        digests = {span.start // PREFIX_BLOCK: span.digest for span in self.request.spans}
         for block in range(len(prompt) // PREFIX_BLOCK):
             tokens = prompt[block * PREFIX_BLOCK : (block + 1) * PREFIX_BLOCK]
-            hashes.append(hash((hashes[-1], tokens, images.get(block))))
+            hashes.append(hash((hashes[-1], tokens, digests.get(block))))
         return hashes[1:]
 
     @cached_property
     def size(self) -> int:
         """What it takes to hold, in tokens."""
-        pixel_bytes = sum(len(image.pixels) for image in self.request.all_images)
+        pixel_bytes = sum(len(view.pixels) for view in self.request.media.values())
         return len(self.request.prompt) + pixel_bytes // BYTES_PER_TOKEN
 
     def next_attempt(self) -> Request:
         """Each attempt has its own id: an unreachable replica may not be dead, and may yet be heard from."""
-        request, ticket = self.request, self.ticket
+        request = self.request
+        ticket = self.ticket
         self.attempts += 1
         return replace(
             request,
@@ -107,5 +109,7 @@ class Ticket:
                 raise self._failure
             self._changed.clear()
             await self._changed.wait()
-        events, self._events, self.untaken_tokens = self._events, [], 0
+        events = self._events
+        self._events = []
+        self.untaken_tokens = 0
         return events

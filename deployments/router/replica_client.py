@@ -87,7 +87,8 @@ class ReplicaClient:
         if self._task:
             self._calls.put_nowait(partial(self.link.submit, self._stream_id, requests))
             return
-        self._stream_id, self._calls = uuid.uuid4().hex, asyncio.Queue()
+        self._stream_id = uuid.uuid4().hex
+        self._calls = asyncio.Queue()
         # In a context of its own, or its log lines would carry the id of whichever request came first.
         running = self._run_stream(self._stream_id, requests, self._calls)
         self._task = asyncio.create_task(running, context=contextvars.Context())

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from deployments.router.link import ReplicaLink
 from deployments.router.replica_client import ReplicaClient
@@ -56,8 +57,9 @@ class ReplicaSet:
             else:
                 if self.card is None or self.card.fingerprints != card.fingerprints:
                     self.card = card
-                del card  # equal replicas share one: a tokenizer takes tens of megabytes
-                await self._serve_until_lost(self._make_client(replica_id, link, self.card))
+                # Equal replicas share the rest of one card, since a tokenizer takes tens of megabytes.
+                card = replace(self.card, cache=card.cache, longest_chunk=card.longest_chunk)
+                await self._serve_until_lost(self._make_client(replica_id, link, card))
             await asyncio.sleep(RECONNECT_S)
 
     async def _serve_until_lost(self, replica: ReplicaClient) -> None:

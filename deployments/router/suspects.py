@@ -27,7 +27,8 @@ class Suspects:
         """Forget its crashes if it has got far enough. Gives whether that makes way for others."""
         if not job.crashes or not (has_ended or len(job.generated) >= job.cleared_at):
             return False
-        was_suspect, job.crashes = job.is_suspect, 0
+        was_suspect = job.is_suspect
+        job.crashes = 0
         self._places += was_suspect
         return was_suspect
 

@@ -24,7 +24,8 @@ class PageAllocator:
     def allocate(self) -> int:
         only_prefixes = not self._free or next(iter(self._free)) in self._key_by_page
         if only_prefixes and len(self._free) <= self._prefix_pages and self.used < self.size:
-            page, self.used = self.used, self.used + 1
+            page = self.used
+            self.used += 1
         else:
             page, _ = self._free.popitem(last=False)
         if page in self._key_by_page:

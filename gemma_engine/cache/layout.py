@@ -1,12 +1,13 @@
 """How many pages each cache group has, and how large they are."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from gemma_engine.kernels.layout import PAGE_TOKENS
-from gemma_engine.types import CacheSpec, ModelConfig
+from gemma_engine.types import MAX_GROUP_SIZE, CacheSpec, ModelConfig, StateSpec
 
 TYPICAL_TOKENS = 1024  # the length of sequence that a cache is sized for
 
@@ -17,13 +18,11 @@ def pages_for(tokens: int) -> int:
 
 def most_pages(spec: CacheSpec, tokens: int, step_tokens: int) -> int:
     """That a sequence of this length holds at once. A window needs a step's tokens too, at any alignment."""
-    if spec.state:
+    if isinstance(spec, StateSpec):
         return 1
-    return (
-        min(pages_for(tokens), pages_for(spec.window - 1 + step_tokens) + 1)
-        if spec.window
-        else pages_for(tokens)
-    )
+    if spec.window:
+        return min(pages_for(tokens), pages_for(spec.window - 1 + step_tokens) + 1)
+    return pages_for(tokens)
 
 
 @dataclass(frozen=True)
@@ -31,23 +30,23 @@ class GroupLayout:
     """A page holds `PAGE_TOKENS` tokens for all the layers of its group, or one sequence's state."""
 
     spec: CacheSpec
-    layers: int
+    num_layers: int
     pages: int
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.spec.state:
-            return self.layers, self.pages, self.spec.state
-        return self.layers, self.pages, self.spec.kv_heads, 2, PAGE_TOKENS, self.spec.head_dim
+        if isinstance(self.spec, StateSpec):
+            return self.num_layers, self.pages, self.spec.size
+        return self.num_layers, self.pages, self.spec.kv_heads, 2, PAGE_TOKENS, self.spec.head_dim
 
     @property
     def dtype(self) -> str:
         """A state is not rounded, or its bits would depend on where steps end."""
-        return "float32" if self.spec.state else "float16"
+        return "float32" if isinstance(self.spec, StateSpec) else "float16"
 
     @property
     def page_bytes(self) -> int:
-        return np.dtype(self.dtype).itemsize * self.layers * math.prod(self.shape[2:])
+        return np.dtype(self.dtype).itemsize * self.num_layers * math.prod(self.shape[2:])
 
 
 @dataclass(frozen=True)
@@ -63,19 +62,30 @@ class CacheLayout:
         """How many sequences of this length can decode at once."""
         return min(group.pages // most_pages(group.spec, tokens, 1) for group in self.groups)
 
+    def holds(self, lengths: Collection[int], step_tokens: int) -> bool:
+        """Whether sequences of these lengths can be computed together, if nothing else is."""
+        for group in self.groups:
+            needed = sum(most_pages(group.spec, length, step_tokens) for length in lengths)
+            if isinstance(group.spec, StateSpec):
+                needed += len(lengths)  # each may start from a snapshot
+            if needed > group.pages:
+                return False
+        return True
+
 
 def layout_for(config: ModelConfig, context: int, step_tokens: int, sequences: int) -> CacheLayout:
     """Room for that many typical sequences, and at least for one that fills the context."""
 
     def pages(spec: CacheSpec) -> int:
-        if spec.state:
-            return sequences + max(2, sequences // 4)  # the rest are for snapshots
-        longest, typical = (
-            most_pages(spec, context, step_tokens + config.longest_block),
-            most_pages(spec, min(context, TYPICAL_TOKENS), 1),
-        )
-        # A window is so short that one long prompt can be read beside all the others.
-        return longest + (sequences - 1) * typical if spec.window else max(longest, sequences * typical)
+        if isinstance(spec, StateSpec):
+            snapshots = max(2, sequences // 4)
+            return max(sequences + snapshots, 2 * MAX_GROUP_SIZE)
+        longest = most_pages(spec, context, step_tokens + config.longest_block)
+        typical = most_pages(spec, min(context, TYPICAL_TOKENS), 1)
+        if not spec.window:
+            return max(longest, sequences * typical)
+        # A window is so short that one long prompt can be read beside all the others, or beside its partner.
+        return max(longest + (sequences - 1) * typical, min(sequences, MAX_GROUP_SIZE) * longest)
 
-    groups = (GroupLayout(spec, layers, pages(spec)) for spec, layers in config.cache_groups.items())
+    groups = (GroupLayout(spec, count, pages(spec)) for spec, count in config.cache_groups.items())
     return CacheLayout(context, tuple(groups))

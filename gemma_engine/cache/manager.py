@@ -1,20 +1,24 @@
 """All the cache groups as one: a sequence gets its pages from every group, or from none."""
 
-from collections.abc import Iterable
-from operator import add, lt
+from collections.abc import Iterable, Sequence
 
-from gemma_engine.cache.groups import CacheGroup, SlidingWindowGroup
+from gemma_engine.cache.group import CacheGroup
+from gemma_engine.cache.key_values import KeyValueGroup, SlidingWindowGroup
 from gemma_engine.cache.layout import CacheLayout, GroupLayout
 from gemma_engine.cache.prefix import CachedTokens
 from gemma_engine.cache.states import StateGroup
 from gemma_engine.kernels.layout import PAGE_TOKENS
-from gemma_engine.types import EngineOptions
+from gemma_engine.types import EngineOptions, StateSpec
 
 
 class CacheManager:
     def __init__(self, layout: CacheLayout, options: EngineOptions) -> None:
         self._groups = [_make_group(group, options) for group in layout.groups]
         self._share_prefixes = options.prefix_cache
+
+    @property
+    def can_rewind(self) -> bool:
+        return all(group.can_rewind for group in self._groups)
 
     @property
     def pages(self) -> int:
@@ -32,7 +36,7 @@ class CacheManager:
         )
 
     def page_tables(self, sequence: CachedTokens) -> tuple[memoryview, ...]:
-        return tuple(memoryview(group.tables[sequence][:]).toreadonly() for group in self._groups)
+        return tuple(memoryview(group.table(sequence)).toreadonly() for group in self._groups)
 
     def awaits(self, sequence: CachedTokens, leaders: Iterable[CachedTokens]) -> bool:
         """Whether one of `leaders` has yet to compute a page that it could then reuse."""
@@ -43,22 +47,37 @@ class CacheManager:
             self._will_supply(each, sequence, max(cached, each.computed // PAGE_TOKENS)) for each in leaders
         )
 
-    def admit(self, sequence: CachedTokens) -> bool:
-        """Start from the longest cached prefix, unless the rest of the known tokens would then not fit."""
+    def admit(self, sequences: Sequence[CachedTokens]) -> bool:
+        """Start each from its longest cached prefix, or none if their known tokens would not all fit."""
+        first = sequences[0]
         free = [group.allocator.free for group in self._groups]
-        if any(map(lt, free, sequence.pages_needed)):
+        if any(have < needed for have, needed in zip(free, first.pages_needed, strict=False)):
             return False
-        cached_pages = self._look_up(sequence)
-        sequence.computed = cached_pages * PAGE_TOKENS
-        for group in self._groups:
-            group.reuse(sequence, cached_pages)
-        lacking = [group.pages_to_finish(sequence) - group.allocator.free for group in self._groups]
+        for sequence in sequences:
+            self._start(sequence, self._look_up(sequence))
+        lacking = self._lacking(sequences)
         if max(lacking) > 0:
-            self.release(sequence)
-            sequence.pages_needed = tuple(map(add, free, lacking))
+            for sequence in sequences:
+                self.release(sequence)
+            first.pages_needed = tuple(have + more for have, more in zip(free, lacking, strict=True))
             return False
-        sequence.cached_pages, sequence.pages_needed = None, ()
+        for sequence in sequences:
+            self.reserve(sequence, sequence.computed)
+            sequence.cached_pages = None
+            sequence.pages_needed = ()
         return True
+
+    def catch_up(self, sequence: CachedTokens) -> None:
+        """Before its first step, let a sequence skip whatever has been cached since it was admitted."""
+        admitted_at = sequence.computed // PAGE_TOKENS
+        cached = self._look_up(sequence)
+        if cached <= admitted_at:
+            return
+        for pages in (cached, admitted_at):  # to start from a snapshot may take one more slot than there is
+            self.release(sequence)
+            self._start(sequence, pages)
+            if self.reserve(sequence, sequence.computed):
+                return
 
     def reserve(self, sequence: CachedTokens, end: int) -> bool:
         """Make room for the tokens before `end`, or change nothing."""
@@ -70,17 +89,22 @@ class CacheManager:
 
     def advance(self, sequence: CachedTokens, computed: int) -> None:
         """After a step has succeeded: offer the pages it filled, and give back those it is done with."""
-        filled = range(sequence.computed // PAGE_TOKENS, computed // PAGE_TOKENS)
         for group in self._groups:
-            for index in filled if self._shares(sequence) else ():
-                group.offer(sequence, index)
-            group.trim(sequence, computed)
+            group.advance(sequence, computed, self._shares(sequence))
         sequence.computed = computed
 
     def release(self, sequence: CachedTokens) -> None:
         for group in self._groups:
             group.release(sequence)
         sequence.computed = 0
+
+    def _start(self, sequence: CachedTokens, cached_pages: int) -> None:
+        sequence.computed = cached_pages * PAGE_TOKENS
+        for group in self._groups:
+            group.reuse(sequence, cached_pages)
+
+    def _lacking(self, sequences: Sequence[CachedTokens]) -> list[int]:
+        return [sum(map(group.pages_to_finish, sequences)) - group.allocator.free for group in self._groups]
 
     def _look_up(self, sequence: CachedTokens) -> int:
         """The pages of the longest prefix that every group can supply."""
@@ -102,5 +126,8 @@ class CacheManager:
 
 
 def _make_group(layout: GroupLayout, options: EngineOptions) -> CacheGroup:
-    kind = StateGroup if layout.spec.state else SlidingWindowGroup if layout.spec.window else CacheGroup
-    return kind(layout, options)
+    if isinstance(layout.spec, StateSpec):
+        return StateGroup(layout, options)
+    if layout.spec.window:
+        return SlidingWindowGroup(layout, options, layout.spec.window)
+    return KeyValueGroup(layout, options)

@@ -6,78 +6,99 @@ as a thousand tokens' keys and values, so a sequence leaves at most two, where o
 
 from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from gemma_engine.cache.allocator import PageAllocator
-from gemma_engine.cache.groups import NO_PAGE, CacheGroup
+from gemma_engine.cache.group import NO_PAGE, CacheGroup
 from gemma_engine.cache.layout import GroupLayout
 from gemma_engine.cache.prefix import CachedTokens
-from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.kernels.layout import PAGE_TOKENS, STEP_SNAPSHOTS
 from gemma_engine.types import EngineOptions
 
-# The places in a sequence's table, which is a `StateTable` of kernels.h. A snapshot is a length and a slot.
-SOURCE, OWN, LENGTH, SNAPSHOTS = 0, 1, 2, (3, 5)
 OPENING_TOKENS = 8  # at a chat's end, such as an empty thought, which its next turn leaves out
 _TOKENS_PER_SNAPSHOT = 2048  # of `prefix_cache_tokens`
 
 
+@dataclass
+class _Slots:
+    """Those that one sequence holds."""
+
+    own: int | None = None  # where a step leaves its state
+    hit: int | None = None  # the snapshot that it starts from, until its first step
+    snapshots: dict[int, int] = field(default_factory=dict)  # for the coming step to fill, by their lengths
+
+
 class StateGroup(CacheGroup):
+    can_rewind = False
+
     def __init__(self, layout: GroupLayout, options: EngineOptions) -> None:
-        super().__init__(layout, options)
-        self.allocator = PageAllocator(
-            layout.pages, max(2, options.prefix_cache_tokens // _TOKENS_PER_SNAPSHOT)
-        )
+        self.layout = layout
+        kept_snapshots = max(2, options.prefix_cache_tokens // _TOKENS_PER_SNAPSHOT)
+        self.allocator = PageAllocator(layout.pages, kept_snapshots)
         self._takes_snapshots = options.prefix_cache
-        self._ends: dict[CachedTokens, int] = {}  # of the step that is under way
+        self._slots: dict[CachedTokens, _Slots] = {}
 
     def hits(self, sequence: CachedTokens, pages: int) -> Iterator[bool]:
         return (self.allocator.find(sequence.page_key(index)) is not None for index in range(pages))
 
     def reuse(self, sequence: CachedTokens, pages: int) -> None:
-        table = self.tables[sequence] = array("i", [NO_PAGE, NO_PAGE, pages * PAGE_TOKENS, *[0, NO_PAGE] * 2])
-        if pages and (snapshot := self.allocator.find(sequence.page_key(pages - 1))) is not None:
-            self.allocator.hold(snapshot)
-            table[SOURCE] = snapshot
+        hit = self.allocator.find(sequence.page_key(pages - 1)) if pages else None
+        if hit is not None:
+            self.allocator.hold(hit)
+        self._slots[sequence] = _Slots(hit=hit)
+
+    def pages_to_finish(self, sequence: CachedTokens) -> int:
+        return 1 if self._slots[sequence].own is None else 0
 
     def missing(self, sequence: CachedTokens, end: int) -> int:
-        return int(self.tables[sequence][OWN] == NO_PAGE)
+        return self.pages_to_finish(sequence)
 
     def reserve(self, sequence: CachedTokens, end: int) -> None:
-        table, self._ends[sequence] = self.tables[sequence], end
-        if table[OWN] == NO_PAGE:
-            table[OWN] = self.allocator.allocate()
-        wanted = {
-            each // PAGE_TOKENS * PAGE_TOKENS for each in (sequence.fork, sequence.given - OPENING_TOKENS)
-        }
-        is_shared = self._takes_snapshots and sequence.shares_pages
-        for place, length in zip(SNAPSHOTS, sorted(wanted) if is_shared else (), strict=False):
-            is_new = (
-                table[LENGTH] < length <= end
-                and self.allocator.find(sequence.page_key(length // PAGE_TOKENS - 1)) is None
-            )
-            if is_new and self.allocator.free:
-                table[place], table[place + 1] = length, self.allocator.allocate()
+        slots = self._slots[sequence]
+        if slots.own is None:
+            slots.own = self.allocator.allocate()
+        if not (self._takes_snapshots and sequence.shares_pages):
+            return
+        partings = sequence.fork, sequence.given - OPENING_TOKENS
+        for length in sorted({each - each % PAGE_TOKENS for each in partings}):
+            is_passed = sequence.computed < length <= end
+            if is_passed and self.allocator.free and self.allocator.find(_key(sequence, length)) is None:
+                slots.snapshots[length] = self.allocator.allocate()
 
-    def offer(self, sequence: CachedTokens, index: int) -> None:
-        table = self.tables[sequence]
-        for place in SNAPSHOTS:
-            if table[place] == (index + 1) * PAGE_TOKENS:
-                self.allocator.remember(table[place + 1], sequence.page_key(index))
+    def table(self, sequence: CachedTokens) -> "array[int]":
+        """A `StateTable` of kernels.h."""
+        slots = self._slots[sequence]
+        assert slots.own is not None
+        source = slots.own if sequence.computed else NO_PAGE
+        if slots.hit is not None:
+            source = slots.hit
+        table = array("i", [source, slots.own, sequence.computed])
+        for length, slot in slots.snapshots.items():
+            table.extend([length, slot])
+        for _ in range(len(slots.snapshots), STEP_SNAPSHOTS):
+            table.extend([0, NO_PAGE])
+        return table
 
-    def trim(self, sequence: CachedTokens, computed: int) -> None:
-        """Its state may be one token past `computed`. The kernel can repeat that one."""
-        table = self.tables[sequence]
-        self._release_others(table)
-        table[SOURCE], table[LENGTH] = table[OWN], self._ends.pop(sequence)
+    def advance(self, sequence: CachedTokens, computed: int, is_shared: bool) -> None:
+        slots = self._slots[sequence]
+        for length, slot in slots.snapshots.items():
+            self.allocator.remember(slot, _key(sequence, length))
+        self._release_snapshots(slots)
 
     def release(self, sequence: CachedTokens) -> None:
-        self._ends.pop(sequence, None)
-        if table := self.tables.pop(sequence, None):
-            self._release_others(table)
-            if table[OWN] != NO_PAGE:
-                self.allocator.release(table[OWN])
+        slots = self._slots.pop(sequence, _Slots())
+        self._release_snapshots(slots)
+        if slots.own is not None:
+            self.allocator.release(slots.own)
 
-    def _release_others(self, table: "array[int]") -> None:
-        for slot in {table[SOURCE], *(table[place + 1] for place in SNAPSHOTS)} - {NO_PAGE, table[OWN]}:
+    def _release_snapshots(self, slots: _Slots) -> None:
+        if slots.hit is not None:
+            self.allocator.release(slots.hit)
+        for slot in slots.snapshots.values():
             self.allocator.release(slot)
-        for place in SNAPSHOTS:
-            table[place], table[place + 1] = 0, NO_PAGE
+        slots.hit = None
+        slots.snapshots = {}
+
+
+def _key(sequence: CachedTokens, length: int) -> bytes:
+    return sequence.page_key(length // PAGE_TOKENS - 1)

@@ -22,13 +22,13 @@ class Pacer:
     def __init__(self, config: ModelConfig, gap_s: float) -> None:
         self._gap_s = gap_s
         self._seconds = 0.0  # for a token's work
-        self._per_key: Counter[int] = Counter()  # multiply-adds, by window
+        self._per_key: Counter[int | None] = Counter()  # multiply-adds, by window
         self._per_token = 0
-        for layer in config.layers:
-            routed = layer.experts.chosen * layer.experts.width if layer.experts else 0
-            projected = 2 * (layer.heads + layer.kv_heads) * layer.head_dim
-            self._per_token += config.width * (projected + 3 * (layer.ffn_width + routed))
-            self._per_key[layer.window] += 0 if layer.recurrence else 2 * layer.heads * layer.head_dim
+        for spec in config.layers:
+            routed = spec.experts.chosen * spec.experts.width if spec.experts else 0
+            projected = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
+            self._per_token += config.width * (projected + 3 * (spec.ffn_width + routed))
+            self._per_key[spec.window] += 0 if spec.recurrence else 2 * spec.heads * spec.head_dim
 
     @property
     def work_per_step(self) -> float:
@@ -52,7 +52,9 @@ class Budget:
 
     def __init__(self, tokens: int, pacer: Pacer | None = None) -> None:
         self.spent = 0.0  # work
-        self._tokens, self._work, self._pacer = tokens, math.inf, pacer
+        self._tokens = tokens
+        self._work = math.inf
+        self._pacer = pacer
 
     def __bool__(self) -> bool:
         return self._tokens > 0 and self._work > 0
@@ -74,11 +76,13 @@ class Budget:
     @contextmanager
     def share(self, fraction: float) -> Iterator[None]:
         """Inside, only that much of it can be spent."""
-        tokens = round(self._tokens * (1 - fraction))
-        work = self._work * (1 - fraction) if self._work < math.inf else 0
-        self._tokens, self._work = self._tokens - tokens, self._work - work
+        withheld_tokens = round(self._tokens * (1 - fraction))
+        withheld_work = self._work * (1 - fraction) if self._work < math.inf else 0
+        self._tokens -= withheld_tokens
+        self._work -= withheld_work
         yield
-        self._tokens, self._work = self._tokens + tokens, self._work + work
+        self._tokens += withheld_tokens
+        self._work += withheld_work
 
     def _work_of(self, sequence: Sequence) -> float:
         return self._pacer.work_at(sequence.computed) if self._pacer else 1

@@ -8,6 +8,9 @@ from datetime import date
 from typing import Protocol
 
 from gemma_engine.core.card import ModelCard
+from gemma_engine.core.checks import (
+    check_task,
+)
 from gemma_engine.errors import RequestError
 from gemma_engine.text import ChatOptions, Message, Transcript
 from gemma_engine.text.chat import THINKING_SWITCH
@@ -56,20 +59,22 @@ def generate(
     if engine.busy:
         raise RequestError("generate needs an idle engine: it would swallow the events of other requests")
     card = engine.card.of(adapter)
-    card.check_task(embeds=False)
-    tokenizer, defaults = card.tokenizer, card.defaults
+    check_task(card, embeds=False)
+    tokenizer = card.tokenizer
+    defaults = card.defaults
     given: dict = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     sampling = replace(defaults.sampling, **{k: v for k, v in given.items() if v is not None})
     stops = [*([stop] if isinstance(stop, str) else stop), *defaults.stop]
     seed = defaults.seed if seed is None else seed
     variables = {} if thinking is None else {THINKING_SWITCH: thinking}
     options = ChatOptions(variables=variables, today=today or date.today())
-    encoded = {
-        str(index): tokenizer.encode_chat([Message("user", text)], options)
-        if chat
-        else tokenizer.encode_prompt(text).tokens
-        for index, text in enumerate(prompts)
-    }
+
+    def encode(text: str) -> tuple[int, ...]:
+        if chat:
+            return tokenizer.encode_chat([Message("user", text)], options)
+        return tokenizer.encode_prompt(text).tokens
+
+    encoded = {str(index): encode(text) for index, text in enumerate(prompts)}
     transcripts = {id: Transcript(tokenizer, stops, prompt if chat else ()) for id, prompt in encoded.items()}
     results = {id: Generation(tokens=transcript.tokens) for id, transcript in transcripts.items()}
     started = time.perf_counter()
@@ -94,7 +99,8 @@ def _record(result: Generation, transcript: Transcript, event: TokenEvent, elaps
     is_first = not result.tokens
     result.text += transcript.read(event)
     result.thinking += transcript.thoughts.take() if transcript.thoughts else ""
-    result.finish_reason, result.error = transcript.finish_reason, event.error
+    result.finish_reason = transcript.finish_reason
+    result.error = event.error
     if is_first:
         result.time_to_first_token = elapsed
     else:

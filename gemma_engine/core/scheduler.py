@@ -1,139 +1,217 @@
 """Which tokens run next.
 
-Each sequence's computed count chases its known tokens under one budget a step, which covers chunked prefill,
-decoding, prefix hits, recomputing after preemption and checking drafts alike. Streams are served first.
+At each step, a sequence gets the next of its tokens that have not been computed, until the step's budget is
+spent. That one rule covers reading a prompt in chunks, decoding, prefix hits, recomputing after a preemption
+and checking drafts. What is left to decide is the order. A group that is decoding is called a stream, and any
+other a prompt.
 """
 
 import bisect
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
 
 from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.budget import Budget, Pacer
-from gemma_engine.core.sequence import Sequence
-from gemma_engine.types import Chunk, SequenceId, StepPlan
+from gemma_engine.core.sequence import Sequence, SequenceGroup
+from gemma_engine.types import SequenceId, StepPlan
 
-_rank = attrgetter("flex", "priority")
+LONG_STEPS = 4  # a prompt of more steps than this is long
+LONG_PROMPT_SHARE = 1 / 2  # of what is left of a step, while a short prompt waits behind it
+FLEX_STREAMS_SHARE = 1 / 4  # likewise, while an ordinary prompt wants the rest
 
-LONG_STEPS = 4  # work of more steps than this is long
+Drafts = Mapping[SequenceId, list[int]]
+
+_rank = attrgetter("rank")
+
+
+@dataclass
+class _Step:
+    """A step while it is being planned."""
+
+    budget: Budget
+    drafts: Drafts = field(default_factory=dict)
+    tokens: dict[Sequence, tuple[int, ...]] = field(default_factory=dict)  # that each is to compute
+    has_preempted: bool = False
 
 
 class Scheduler:
     def __init__(
-        self,
-        cache: CacheManager,
-        max_batch: int,
-        step_tokens: int,
-        pacer: Pacer | None = None,
-        encoded: Container[bytes] = (),
+        self, cache: CacheManager, max_batch: int, step_tokens: int, pacer: Pacer | None = None
     ) -> None:
-        """`encoded` has the digests of the images that can be read by now."""
-        self.waiting: list[Sequence] = []  # both by rank, then oldest first
-        self.running: list[Sequence] = []
+        self.waiting: list[SequenceGroup] = []  # both by rank, then oldest first
+        self.running: list[SequenceGroup] = []
         self.preemptions = 0
-        self.budget = Budget(step_tokens)  # of the latest step
-        self._chunks: dict[Sequence, Chunk] = {}  # likewise
-        self._sequences: dict[SequenceId, Sequence] = {}
-        self._cache, self._encoded = cache, encoded
-        self._max_batch, self._step_tokens, self._pacer = max_batch, step_tokens, pacer
+        self._cache = cache
+        self._max_batch = max_batch
+        self._step_tokens = step_tokens
+        self._pacer = pacer
+        self._groups: dict[str, SequenceGroup] = {}
+        self._unbegun: set[Sequence] = set()  # admitted behind another of their group, and not yet computed
+        self._last_served: dict[SequenceGroup, int] = {}  # by the number of the step
+        self._num_steps = 0
+        self._step = _Step(Budget(step_tokens))
 
-    def add(self, sequence: Sequence) -> None:
-        self._sequences[sequence.id] = sequence
-        bisect.insort_right(self.waiting, sequence, key=_rank)
+    @property
+    def work_planned(self) -> float:
+        """In the latest step, as the pacer counts it."""
+        return self._step.budget.spent
 
-    def remove(self, id: SequenceId) -> None:
-        sequence = self._sequences.pop(id)
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._cache.release(sequence)
+    def add(self, group: SequenceGroup) -> None:
+        self._groups[group.id] = group
+        self._last_served[group] = self._num_steps
+        bisect.insort_right(self.waiting, group, key=_rank)
+
+    def remove(self, id: str) -> SequenceGroup:
+        group = self._groups.pop(id)
+        del self._last_served[group]
+        queue = self.running if group in self.running else self.waiting
+        queue.remove(group)
+        self._release(group)
+        return group
 
     def schedule(self, drafts: Mapping[SequenceId, list[int]] = {}) -> StepPlan:
-        """`drafts` are guesses at the next tokens of decoding sequences, for this step to check."""
-        self._chunks, self.budget, preemptions = {}, Budget(self._step_tokens, self._pacer), self.preemptions
-        # They all fit, since each began in a step that held the others. Only the last may overspend.
-        streams = sorted((s for s in self.running if s.is_decoding), key=lambda s: s.cost(len(s.tokens)))
-        for sequence in (stream for stream in streams if not stream.flex):
-            self._advance(sequence, drafts.get(sequence.id, []))
-        if self._chunks:
-            self.budget.keep_pace()
-        prompts = (each for each in chain(self.running, self.waiting) if each not in streams)
-        with self.budget.share(1 if all(prompt.flex for prompt in prompts) else 1 / 4):
-            for sequence in (stream for stream in streams if stream.flex):
-                self._advance(sequence, drafts.get(sequence.id, []))
-        for place in range(self._max_batch):
-            if self.budget and self.preemptions == preemptions:
-                self._admit_at(place)
-            if not self.budget or place >= len(self.running):
-                break
-            if self.running[place] not in streams:
-                with self.budget.share(1 / 2 if self._holds_others_up(place) else 1):
-                    self._advance(self.running[place], [])
-        return tuple(self._chunks.values())
+        """`drafts` are guesses at the next tokens of streams, for this step to check."""
+        self._num_steps += 1
+        self._step = _Step(Budget(self._step_tokens, self._pacer), drafts)
+        streams = self._streams_in_turn()
+        self._serve_ordinary_streams(streams)
+        self._serve_flex_streams(streams)
+        self._serve_prompts(set(streams))
+        return tuple(
+            sequence.chunk(tokens, self._cache.page_tables(sequence))
+            for sequence, tokens in self._step.tokens.items()
+        )
 
-    def update(self, plan: StepPlan, new_tokens: Mapping[SequenceId, list[int]]) -> None:
-        """Call once the step has run. What it computed from a rejected draft is forgotten."""
+    def update(self, plan: StepPlan, new_tokens: Mapping[str, list[int]]) -> None:
+        """Call once the latest step has run, with the tokens that it gave each group."""
         for id, tokens in new_tokens.items():
-            self._sequences[id].tokens.extend(tokens)
-        for chunk in plan:
-            sequence = self._sequences[chunk.sequence]
-            self._cache.advance(sequence, min(chunk.end, len(sequence.tokens) - 1))
+            for sequence in self._groups[id].sequences:
+                sequence.tokens.extend(tokens)
+        for sequence, chunk in zip(self._step.tokens, plan, strict=True):
+            # The newest token has not been computed: if the chunk went that far, it was with a wrong draft.
+            has_newest = bool(new_tokens.get(chunk.sequence.request))
+            valid = len(sequence.tokens) - 1 if has_newest else len(sequence.tokens)
+            self._cache.advance(sequence, min(chunk.end, valid))
             sequence.output_from = max(sequence.output_from, sequence.computed)
 
-    def _advance(self, sequence: Sequence, guesses: list[int]) -> None:
-        while self.budget and sequence in self.running:
-            start = sequence.computed
-            end = min(self.budget.reach(sequence), len(sequence.tokens) + len(guesses))
-            if image := sequence.awaited(self._encoded):
-                end = min(end, image.start)
-            if self._cache.reserve(sequence, end):
-                if end <= start:
-                    return None
-                tokens = (*sequence.tokens[start:end], *guesses)[: end - start]
-                outputs = range(max(start, sequence.output_from), end)
-                tables = self._cache.page_tables(sequence)
-                self._chunks[sequence] = Chunk(
-                    sequence.id,
-                    start,
-                    tokens,
-                    outputs,
-                    tables,
-                    sequence.blocks,
-                    sequence.images_within(start, end),
-                )
-                return self.budget.spend(sequence, end)
-            if not guesses:
-                self._preempt_last()
-            guesses = []  # which are not worth anyone's pages
+    def _streams_in_turn(self) -> list[SequenceGroup]:
+        """Streams nearly always fit in one step, because a prompt is read only in a step with room to spare.
+
+        If they do not, those that were left out of the last step go first. Otherwise the cheapest do, since
+        the last one may overspend.
+        """
+        streams = [group for group in self.running if group.is_decoding]
+        return sorted(streams, key=lambda group: (self._last_served[group], group.cost))
+
+    def _serve_ordinary_streams(self, streams: list[SequenceGroup]) -> None:
+        """They will wait for the rest of the step, so that is then cut down to their pace."""
+        for group in streams:
+            if not group.flex:
+                self._serve(group)
+        if self._step.tokens:
+            self._step.budget.keep_pace()
+
+    def _serve_flex_streams(self, streams: list[SequenceGroup]) -> None:
+        flex_streams = [group for group in streams if group.flex]
+        if not flex_streams:
+            return
+        ordinary = (group for group in chain(self.running, self.waiting) if not group.flex)
+        is_contested = any(group not in streams for group in ordinary)
+        with self._step.budget.share(FLEX_STREAMS_SHARE if is_contested else 1):
+            for group in flex_streams:
+                self._serve(group)
+
+    def _serve_prompts(self, streams: set[SequenceGroup]) -> None:
+        """Goes down the running order, and admits each waiting group when it comes to that group's place."""
+        step = self._step
+        for place in range(self._max_batch):
+            if not step.budget:
+                return
+            if not step.has_preempted:  # else pages are short, and the newcomer would only be preempted too
+                self._admit_at(place)
+            if place >= len(self.running):
+                return
+            if self.running[place] not in streams:
+                with step.budget.share(LONG_PROMPT_SHARE if self._holds_others_up(place) else 1):
+                    self._serve(self.running[place])
+
+    def _serve(self, group: SequenceGroup) -> None:
+        for sequence in group.sequences:
+            if not self._step.budget or group not in self.running:
+                return
+            if sequence in self._unbegun:
+                self._cache.catch_up(sequence)  # which spares it the prefix that it shares with its group
+            if tokens := self._reserve_next(group, sequence):
+                self._step.tokens[sequence] = tokens
+                self._step.budget.spend(sequence, sequence.computed + len(tokens))
+                self._unbegun.discard(sequence)
+                self._last_served[group] = self._num_steps
+
+    def _reserve_next(self, group: SequenceGroup, sequence: Sequence) -> tuple[int, ...]:
+        """The tokens that it can compute in this step. Gives none if, for lack of pages, it was preempted."""
+        start = sequence.computed
+        reach = self._step.budget.reach(sequence)
+        known = tuple(sequence.tokens[start : min(reach, sequence.frontier)])
+        if not known:
+            return ()
+        # Drafts are not worth anyone's pages, so they never preempt.
+        drafted = (*known, *self._step.drafts.get(sequence.id, ()))[: reach - start]
+        if self._cache.reserve(sequence, start + len(drafted)):
+            return drafted
+        while not self._cache.reserve(sequence, start + len(known)):
+            if self._preempt_last() is group:
+                return ()
+        return known
 
     def _admit_at(self, place: int) -> None:
-        """Start a waiting sequence at that place in the running order, if it belongs there and fits."""
-        for sequence in self.waiting:
-            if place < len(self.running) and _rank(sequence) >= _rank(self.running[place]):
+        """Start a waiting group at that place in the running order, if it belongs there and fits."""
+        for group in self.waiting:
+            if place < len(self.running) and group.rank >= self.running[place].rank:
                 return
-            # Prompts that arrive together compute their common prefix once.
-            if self._cache.awaits(sequence, (each for each in self.running if each.flex <= sequence.flex)):
+            if self._awaits_prefix(group):
                 continue
-            while len(self.running) >= self._max_batch or not self._cache.admit(sequence):
-                if place == len(self.running) or self.running[-1].flex <= sequence.flex:
+            while len(self.running) >= self._max_batch or not self._cache.admit(group.sequences):
+                can_preempt = place < len(self.running) and self.running[-1].flex and not group.flex
+                if not can_preempt:
                     return  # nobody overtakes it, or a long prompt might never find room
                 self._preempt_last()
-            self.waiting.remove(sequence)
-            self.running.insert(place, sequence)
+            self.waiting.remove(group)
+            self.running.insert(place, group)
+            self._unbegun.update(group.sequences[1:])
             return
 
+    def _awaits_prefix(self, group: SequenceGroup) -> bool:
+        """Prompts that arrive together compute their common prefix once. An ordinary one awaits no flex."""
+        leading = (other for other in self.running if group.flex or not other.flex)
+        leaders = [sequence for other in leading for sequence in other.sequences]
+        return any(self._cache.awaits(sequence, leaders) for sequence in group.sequences)
+
     def _holds_others_up(self, place: int) -> bool:
-        """Whether it is long, and a short prompt of its own tier is behind it."""
+        """Whether the prompt at that place is long, and a short one of its own tier is behind it."""
+        ours = self.running[place]
+        behind = chain(self.running[place + 1 :], self.waiting)
+        peers = (other for other in self._unserved(behind) if other.flex == ours.flex)
+        return self._is_long(ours) and not all(map(self._is_long, peers))
 
-        def is_long(sequence: Sequence) -> bool:
-            return sequence.cost(len(sequence.tokens)) > LONG_STEPS * self._step_tokens
+    def _unserved(self, groups: Iterable[SequenceGroup]) -> Iterable[SequenceGroup]:
+        return (group for group in groups if self._last_served[group] < self._num_steps)
 
-        ours, behind = self.running[place], chain(self.running[place + 1 :], self.waiting)
-        peers = (other for other in behind if other.flex == ours.flex and other not in self._chunks)
-        return is_long(ours) and not all(map(is_long, peers))
+    def _is_long(self, group: SequenceGroup) -> bool:
+        return group.cost > LONG_STEPS * self._step_tokens
 
-    def _preempt_last(self) -> None:
-        sequence = self.running.pop()
-        self._chunks.pop(sequence, None)
-        self._cache.release(sequence)
-        bisect.insort_left(self.waiting, sequence, key=_rank)
+    def _preempt_last(self) -> SequenceGroup:
+        group = self.running.pop()
+        for sequence in group.sequences:
+            self._step.tokens.pop(sequence, None)
+        self._release(group)
+        bisect.insort_left(self.waiting, group, key=_rank)
+        self._step.has_preempted = True
         self.preemptions += 1
+        return group
+
+    def _release(self, group: SequenceGroup) -> None:
+        for sequence in group.sequences:
+            self._cache.release(sequence)
+            self._unbegun.discard(sequence)

@@ -1,18 +1,22 @@
-"""One run of tokens that the scheduler holds, and what computing it costs."""
+"""What the scheduler holds. A sequence says how far it can go, and what that costs."""
 
-from collections.abc import Container, Iterable
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemma_engine.cache.prefix import CachedTokens
-from gemma_engine.types import ImageSpan, SequenceId
+from gemma_engine.core.spans import SpanInputs
+from gemma_engine.lens.tap import Tap
+from gemma_engine.types import BASE_MODEL, Chunk, SequenceId
 
 
 class Surcharge(NamedTuple):
-    """From `start` on, each position whose output is wanted counts as this many more tokens."""
+    """What a position costs beyond the one token that it is."""
 
-    start: int = 0
-    tokens: int = 0
-    always: int = 0  # and every position as this many more
+    per_position: int = 0
+    per_output: int = 0  # for a position whose output is wanted, from `outputs_from` on
+    outputs_from: int = 0
 
 
 class Sequence(CachedTokens):
@@ -21,43 +25,99 @@ class Sequence(CachedTokens):
         id: SequenceId,
         tokens: Iterable[int],
         output_from: int,
-        priority: int = 0,
+        *,
         scope: bytes | None = b"",
         surcharge: Surcharge = Surcharge(),
-        flex: bool = False,
         blocks: tuple[range, ...] = (),
-        images: tuple[ImageSpan, ...] = (),
+        adapter: int = BASE_MODEL,
+        spans: SpanInputs | None = None,
+        tap: Tap | None = None,
     ) -> None:
-        super().__init__(tokens, output_from, scope, images)
+        super().__init__(tokens, output_from, scope, tuple(spans.media) if spans else ())
         self.id = id
-        self.priority, self.flex = priority, flex
-        self.blocks = blocks  # each is computed in one step
+        self.span_inputs = spans
         self._surcharge = surcharge
+        self._blocks = blocks  # each is computed in one step
+        self._adapter = adapter
+        self._tap = tap
 
     @property
-    def is_decoding(self) -> bool:
-        return self.computed == len(self.tokens) - 1
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def frontier(self) -> int:
+        """How far it can be computed now. Beyond lie tokens that are unknown, or that wait for other work."""
+        frontier = len(self.tokens)
+        if self.span_inputs and (span := self.span_inputs.next_unencoded(self.computed)):
+            frontier = min(frontier, span.start)
+        if self._tap and self._tap.frontier is not None:
+            frontier = min(frontier, self._tap.frontier)
+        return frontier
 
     def cost(self, end: int) -> int:
         """Of computing it that far, in tokens."""
-        return (end - self.computed) * (1 + self._surcharge.always) + max(
-            0, end - self._surcharged_from
-        ) * self._surcharge.tokens
+        positions = end - self.computed
+        outputs = max(0, end - self._surcharged_from)
+        return positions * (1 + self._surcharge.per_position) + outputs * self._surcharge.per_output
 
     def reach(self, budget: int) -> int:
         """How far that budget takes it. It may overspend by one position or block, so that any can run."""
-        plain, each = self._surcharged_from - self.computed, 1 + self._surcharge.always
-        dearer = max(1, (budget - plain * each) // (each + self._surcharge.tokens))
-        end = self.computed + min(-(-budget // each), plain + dearer)
-        cut = next((block for block in self.blocks if block.start < end < block.stop), None)
-        return end if cut is None else cut.start if cut.start > self.computed else cut.stop
+        price = 1 + self._surcharge.per_position
+        num_plain = self._surcharged_from - self.computed
+        num_outputs = max(1, (budget - num_plain * price) // (price + self._surcharge.per_output))
+        end = self.computed + min(math.ceil(budget / price), num_plain + num_outputs)
+        for block in self._blocks:
+            if block.start < end < block.stop:
+                return block.start if block.start > self.computed else block.stop
+        return end
 
-    def awaited(self, encoded: Container[bytes]) -> ImageSpan | None:
-        """Its next image that is not among those digests. It can be computed only up to there."""
-        return next(
-            (each for each in self.images if each.stop > self.computed and each.digest not in encoded), None
+    def chunk(self, tokens: tuple[int, ...], page_tables: tuple[memoryview, ...]) -> Chunk:
+        """Its part of a step that computes these tokens next."""
+        start = self.computed
+        end = start + len(tokens)
+        return Chunk(
+            sequence=self.id,
+            start=start,
+            tokens=tokens,
+            outputs=range(max(start, self.output_from), end),
+            page_tables=page_tables,
+            blocks=self._blocks,
+            soft_runs=self.span_inputs.soft_runs(start, end) if self.span_inputs else (),
+            adapter=self._adapter,
+            hooks=self._tap.hooks(start, end) if self._tap else None,
         )
 
     @property
     def _surcharged_from(self) -> int:
-        return max(self.computed, self.output_from, self._surcharge.start)
+        return max(self.computed, self.output_from, self._surcharge.outputs_from)
+
+
+@dataclass(eq=False)
+class SequenceGroup:
+    """One request's sequences. They are admitted, scheduled and preempted as one, and get the same tokens.
+
+    Most requests have a single sequence. Guidance adds one for the negative prompt, and workspace off a twin.
+    """
+
+    sequences: tuple[Sequence, ...]
+    priority: int = 0
+    flex: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.sequences[0].id.request
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Lower runs first."""
+        return self.flex, self.priority
+
+    @property
+    def is_decoding(self) -> bool:
+        return all(sequence.num_uncomputed <= 1 for sequence in self.sequences)
+
+    @property
+    def cost(self) -> int:
+        """Of all its known tokens that have yet to be computed."""
+        return sum(sequence.cost(len(sequence.tokens)) for sequence in self.sequences)

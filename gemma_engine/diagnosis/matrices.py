@@ -29,7 +29,8 @@ class Matrix(NamedTuple):
 
     def share(self, index: int, count: int) -> "Matrix":
         """One of so many matrices that lie end to end."""
-        rows, first = self.rows // count, self.rows // count * index
+        rows = self.rows // count
+        first = self.rows // count * index
         return Matrix(
             lambda span: self.read(slice(first + span.start, first + span.stop)), rows, self.precision
         )

@@ -10,15 +10,14 @@ from typing import Any, cast
 import numpy as np
 
 from gemma_engine.diagnosis.matrices import Matrices, Matrix
-from gemma_engine.layers import Architecture, LayerContext
+from gemma_engine.layers import Architecture, DecoderContext
 from gemma_engine.layers.architecture import LAYER_TABLE
-from gemma_engine.layers.context import TokenInputs
+from gemma_engine.layers.context import PerLayerInputs
 from gemma_engine.ops import DeltaWeights, Ops, PagedCache
 from gemma_engine.types import Activation, CacheSpec, LayerSpec, Recurrence
 
-CLOSE_CALL = (
-    0.05  # of the spread of a row's scores: rounding may choose another expert than one so little ahead
-)
+# Of the spread of a row's scores: rounding may choose another expert than one so little ahead.
+CLOSE_CALL = 0.05
 
 
 @dataclass
@@ -52,44 +51,44 @@ class Oracle:
         )
 
     def layer(self, trace: Trace, index: int) -> Trace:
-        architecture, config, x = self.architecture, self.architecture.config, trace.x
+        architecture = self.architecture
+        config = self.architecture.config
+        x = trace.x
         spec = config.layers[index]
         weights: dict[str, Any] = {}
         for name, array in architecture.arrays_of(spec).items():
             weight = architecture.stacks[array].weight
-            weights[name] = (
-                [self.matrices(role, index) for role in weight.parts]
-                if weight.is_matrix
-                else self.vectors[array]
-            )
+            if weight.is_matrix:
+                weights[name] = [self.matrices(role, index) for role in weight.parts]
+            else:
+                weights[name] = self.vectors[array]
         pairs = (spec.rope.width or spec.head_dim) // 2
         frequencies = 1 / spec.rope.base ** np.linspace(0, 1, pairs, endpoint=False) / spec.rope.divisors
         angles = np.arange(len(x), dtype=np.float32)[:, None] * frequencies.astype(np.float32)
         ops = _NumpyOps(rounds_cache=self.matrices("embedding", 0).precision is not None)
         unused: Any = None
-        given: Any = spec.embedding_width and (
-            trace.embedded,
-            self.layer_embeddings(trace.tokens, index),
-            unused,
-        )
-        context = LayerContext(
+        per_layer_inputs = None
+        if spec.per_layer_width:
+            looked_up: Any = self.layer_embeddings(trace.tokens, index)
+            per_layer_inputs = PerLayerInputs(cast(Any, trace.embedded), looked_up, table_rows=unused)
+        ctx = DecoderContext(
             config=config,
             spec=spec,
             ops=cast(Ops, ops),
             batch=unused,
             rotations=np.exp(1j * angles),
             weights=weights,
-            index=architecture.index_in_stack[index],
-            cache=PagedCache(cast(Any, trace.cached.get(spec.cache)), unused),
-            index_in_cache=0,
+            layer=architecture.index_in_stack[index],
+            layer_in_cache=0,
             rows=len(x),
             output_rows=len(x),
-            tokens=TokenInputs(*given) if given else None,
+            per_layer_inputs=per_layer_inputs,
         )
-        output = np.asarray(architecture.layer(context, cast(Any, x)))
+        cache = PagedCache(cast(Any, trace.cached.get(spec.cache)), page_tables=unused)
+        output, cache = architecture.forward(ctx, cast(Any, x), cache)
         writers = trace.writers if spec.kv == "shared" else trace.writers | {spec.cache: (index, x)}
-        cached = trace.cached | {spec.cache: cast(Any, context.cache.pages)}
-        return Trace(trace.tokens, trace.embedded, output, writers, cached, ops.close_calls)
+        cached = trace.cached | {spec.cache: cast(Any, cache.pages)}
+        return Trace(trace.tokens, trace.embedded, np.asarray(output), writers, cached, ops.close_calls)
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         config = self.architecture.config
@@ -143,7 +142,8 @@ class _NumpyOps:
         experts: int,
         activation: Activation,
     ) -> np.ndarray:
-        (chosen, shares), total = routes, np.zeros_like(x)
+        chosen, shares = routes
+        total = np.zeros_like(x)
         for expert in np.unique(chosen).tolist():
             rows, ranks = np.nonzero(chosen == expert)
             gated = self.gated_linear(
@@ -151,6 +151,10 @@ class _NumpyOps:
             )
             total[rows] += shares[rows, ranks, None] * _product(gated, down[0].share(expert, experts))
         return total
+
+    def add_bias(self, x: np.ndarray, biases: np.ndarray, layer: int, _: int, *, gelu: bool) -> np.ndarray:
+        assert not gelu  # which only towers ask for
+        return x + biases[layer]
 
     def rms_norm(self, x: np.ndarray, gains: np.ndarray, layer: int, _: int, *, eps: float) -> np.ndarray:
         return _norm(x, gains[layer], eps)
@@ -174,7 +178,8 @@ class _NumpyOps:
         head_dim: int,
     ) -> np.ndarray:
         def turned(heads: np.ndarray, which: int) -> np.ndarray:
-            normalised, half = _norm(heads, gains[which][layer], eps) if gains else heads, turns.shape[-1]
+            normalised = _norm(heads, gains[which][layer], eps) if gains else heads
+            half = turns.shape[-1]
             real, imaginary, still = np.split(normalised, [half, 2 * half], axis=-1)
             pairs = (real + 1j * imaginary) * turns
             return np.concatenate([pairs.real, pairs.imag, still], axis=-1)
@@ -213,7 +218,8 @@ class _NumpyOps:
         eps: float,
     ) -> tuple[np.ndarray, None]:
         taps, rates, rate_biases, gains = (np.asarray(stack)[layer] for stack in stacks)
-        (mixed, gates), rows = np.split(projected[0], [spec.channels], axis=1), len(projected[0])
+        mixed, gates = np.split(projected[0], [spec.channels], axis=1)
+        rows = len(projected[0])
         decays = np.exp(rates * np.logaddexp(0, projected[1][:, : spec.value_heads] + rate_biases))
         writes = _sigmoid(projected[2][:, : spec.value_heads])
 
@@ -236,7 +242,8 @@ class _NumpyOps:
 
 def _for_each_value_head(flat: np.ndarray, spec: Recurrence) -> np.ndarray:
     """Queries or keys at unit length: [rows, value heads, key size]."""
-    heads, sharers = flat.reshape(len(flat), spec.key_heads, -1), spec.value_heads // spec.key_heads
+    heads = flat.reshape(len(flat), spec.key_heads, -1)
+    sharers = spec.value_heads // spec.key_heads
     heads = heads / np.sqrt(np.sum(heads * heads, axis=-1, keepdims=True) + 1e-6)
     return np.tile(heads, (1, sharers, 1)) if spec.is_tiled else np.repeat(heads, sharers, axis=1)
 

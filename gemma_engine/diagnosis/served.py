@@ -10,11 +10,11 @@ from jax import Array
 from gemma_engine.cache.layout import CacheLayout, GroupLayout, pages_for
 from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.scheduler import Scheduler
-from gemma_engine.core.sequence import Sequence
+from gemma_engine.core.sequence import Sequence, SequenceGroup
 from gemma_engine.diagnosis.oracle import Oracle, Trace
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.kernels.layout import MixedStack
-from gemma_engine.layers import Architecture, LayerContext, Weight
+from gemma_engine.layers import Architecture, DecoderContext, PagedCache, Weight
 from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.loading.packing.layout import Arrays
 from gemma_engine.ops import Int
@@ -32,7 +32,7 @@ class Harness:
     ) -> None:
         self._runner = runner
         self._scheduler = Scheduler(
-            CacheManager(layout, replace(OPTIONS, step_tokens=step_tokens)), OPTIONS.max_batch, step_tokens
+            CacheManager(layout, OPTIONS.replace(step_tokens=step_tokens)), OPTIONS.max_batch, step_tokens
         )
 
     def outputs(
@@ -45,18 +45,19 @@ class Harness:
         """The decoder's output from position `first` on. What comes before may be a prefix hit."""
         tokens = list(tokens)
         ours = Sequence(SequenceId("ours"), tokens[: first + 1] if one_by_one else tokens, first)
-        sequences = [*(Sequence(SequenceId("other", n), other, 0) for n, other in enumerate(beside)), ours]
-        for each in sequences:
-            self._scheduler.add(each)
+        others = [Sequence(SequenceId(f"other {n}"), other, 0) for n, other in enumerate(beside)]
+        groups = [SequenceGroup((sequence,)) for sequence in (*others, ours)]
+        for group in groups:
+            self._scheduler.add(group)
         rows: list[np.ndarray] = []
         while first + len(rows) < len(tokens):
             plan = self._scheduler.schedule()
             owners = [chunk.sequence for chunk in plan for _ in chunk.outputs]
             hidden = self._runner.run(plan).hidden
             rows += [row for row, owner in zip(hidden, owners, strict=True) if owner == ours.id]
-            self._scheduler.update(plan, {ours.id: tokens[len(ours.tokens) : first + len(rows) + 1]})
-        for each in sequences:
-            self._scheduler.remove(each.id)
+            self._scheduler.update(plan, {ours.id.request: tokens[len(ours.tokens) : first + len(rows) + 1]})
+        for group in groups:
+            self._scheduler.remove(group.id)
         return np.stack(rows)
 
 
@@ -72,15 +73,17 @@ def layer_runner(
 
     A layer that shares keys and values comes after the one that writes them, which has its own input.
     """
-    architecture, config = oracle.architecture, oracle.architecture.config
-    spec, length = config.layers[layer], len(trace.x)
+    architecture = oracle.architecture
+    config = oracle.architecture.config
+    spec = config.layers[layer]
+    length = len(trace.x)
     inputs = dict([trace.writers[spec.cache]] if spec.kv == "shared" else []) | {layer: trace.x}
 
     def layer_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
         return architecture.layer_weights(width, spec) | {"input": Weight({"input": (length, width)})}
 
-    def on_given_input(context: LayerContext, _: Array) -> Array:
-        return architecture.layer(context, context.weights["input"][0, context.batch.tokens])
+    def on_given_input(ctx: DecoderContext, _: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+        return architecture.forward(ctx, ctx.weights["input"][0, ctx.batch.tokens], cache)
 
     alone = Architecture(
         replace(config, embedding_scale=1.0, layers=tuple(config.layers[i] for i in inputs)),
@@ -91,14 +94,13 @@ def layer_runner(
     for index, x in inputs.items():
         stacks = architecture.arrays_of(config.layers[index])
         for name, array in alone.arrays_of(config.layers[index]).items():
-            own[array] = (
-                x[None]
-                if name == "input"
-                else _only(arrays[stacks[name]], architecture.index_in_stack[index])
-            )
-    if spec.embedding_width:
+            if name == "input":
+                own[array] = x[None]
+            else:
+                own[array] = _only(arrays[stacks[name]], architecture.index_in_stack[index])
+    if spec.per_layer_width:
         rows = np.stack([oracle.layer_embeddings(trace.tokens, index) for index in inputs], axis=1)
-        own[LAYER_TABLE] = rows.reshape(-1, spec.embedding_width)
+        own[LAYER_TABLE] = rows.reshape(-1, spec.per_layer_width)
     pages_each = 3 if spec.recurrence else pages_for(length)  # a state, and two snapshots of it
     layout = CacheLayout(length, (GroupLayout(spec.cache, 1, OPTIONS.max_batch * pages_each),))
     return ModelRunner(alone, jax.device_put(own), _GivenInput(variant), layout, OPTIONS), layout

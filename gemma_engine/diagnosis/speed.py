@@ -9,8 +9,12 @@ from gemma_engine import kernels
 from gemma_engine.core.engine import Engine
 from gemma_engine.types import Request, Sampling
 
-BATCH, PROMPT_TOKENS, STEPS = 16, 8, 5  # small, so that one thread gets through 27B in a minute or two
-TYPICAL_PROMPT, TYPICAL_REPLY = 512, 128
+# Small, so that one thread gets through 27B in a minute or two.
+BATCH = 16
+PROMPT_TOKENS = 8
+STEPS = 5
+TYPICAL_PROMPT = 512
+TYPICAL_REPLY = 128
 NEARLY_AS_GOOD = 0.9  # of the best throughput: within it, more threads win, since each client is then faster
 
 
@@ -40,7 +44,8 @@ def measure_speeds(engine: Engine, cores: int) -> Iterator[Speed]:
 
 def sharings(speeds: Sequence[Speed], step_bytes: int, most_replicas: int) -> list[Sharing]:
     """Replicas are taken to slow each other only through the limits that all the cores showed together."""
-    whole, found = speeds[-1], []
+    whole = speeds[-1]
+    found = []
     for speed in speeds:
         replicas = min(most_replicas, whole.threads // speed.threads)
         crowding = max(1, replicas * speed.arithmetic / whole.arithmetic)
@@ -68,7 +73,8 @@ def _time_steps(engine: Engine) -> tuple[float, float, float]:
     for row in range(BATCH):
         prompt = tuple(range(row, row + PROMPT_TOKENS))
         engine.add(Request(str(row), prompt, 3 * STEPS, Sampling(top_k=40), ignore_eos=True))
-    prefill, batch_step = timed_step(), median(timed_step() for _ in range(STEPS))
+    prefill = timed_step()
+    batch_step = median(timed_step() for _ in range(STEPS))
     for row in range(1, BATCH):
         engine.abort(str(row))
     step = median(timed_step() for _ in range(STEPS))

@@ -34,15 +34,22 @@ STAGES = (
     "past the window",
     "logits",
 )
-SHORT, PAST_WINDOW, MOST_LOGITS, PASSAGE = 128, 64, 256, 64  # tokens
+# In tokens.
+SHORT = 128
+PAST_WINDOW = 64
+MOST_LOGITS = 256
+PASSAGE = 64
 TRAINED_COPIES = 0.8
 
 # As a share of its block's largest weight. Q4_0 has no +8, so it can miss by a whole step.
 WORST_WEIGHT = {"bf16": 0.005, "q8": 0.006, "q4": 0.14}
 WORST_KEPT_WEIGHT = 1e-6  # the other types are only ever copied
 # Two right paths that round apart differ by about as much as each does from one that does not round.
-UPDATE_MARGIN, DIVERGENCE_MARGIN = 3, 5
-FLOAT_UPDATE, FLOAT_DIVERGENCE = 2e-4, 1e-5  # what the order of float32 sums may add
+UPDATE_MARGIN = 3
+DIVERGENCE_MARGIN = 5
+# What the order of float32 sums may add.
+FLOAT_UPDATE = 2e-4
+FLOAT_DIVERGENCE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -95,9 +102,10 @@ def diagnose(
         raise ModelError(f"{source} is an embedding model, and only those that write text can be diagnosed.")
     if checkpoint.loras:
         raise ModelError(f"{source} is an adapter. Diagnose its base, or the two merged.")
-    config, architecture = checkpoint.config, checkpoint.architecture
+    config = checkpoint.config
+    architecture = checkpoint.architecture
     length = min(config.context, max(MOST_LOGITS, _widest_window(config) + PAST_WINDOW))
-    model = load_model(source, replace(OPTIONS, precision=options.precision, max_context=length))
+    model = load_model(source, OPTIONS.replace(precision=options.precision, max_context=length))
     opening, own = _in_a_reply(checkpoint.tokenizer, text, length)
     tokens = [*opening, *islice(cycle(own), length - len(opening))]
     scored = slice(max(0, len(opening) - 1), min(len(opening) + len(own), length, MOST_LOGITS))
@@ -115,11 +123,13 @@ def diagnose(
         findings.append(_check_weights(oracles.exact.matrices, packed, layer, roles))
         findings += _check_layer(model, oracles, layer, trace)
         trace = oracles.exact.layer(trace, layer)
-        smooth, drifted = oracles.unrounded.layer(smooth, layer), oracles.rounded.layer(drifted, layer)
+        smooth = oracles.unrounded.layer(smooth, layer)
+        drifted = oracles.rounded.layer(drifted, layer)
         on_layer(len(config.layers))
 
     hidden = Harness(model.runner, model.layout).outputs(tokens[: scored.stop], scored.start)
-    served, expected = _served_logits(model, hidden), oracles.rounded.logits(drifted.x[scored])
+    served = _served_logits(model, hidden)
+    expected = oracles.rounded.logits(drifted.x[scored])
     rounding, _ = _compare_logits(oracles.unrounded.logits(smooth.x[scored]), expected)
     divergence, _ = _compare_logits(expected, served)
     limit = DIVERGENCE_MARGIN * rounding + FLOAT_DIVERGENCE
@@ -148,7 +158,8 @@ def _asking(tokenizer: Tokenizer, request: str) -> tuple[int, ...]:
 
 
 def _check_weights(stored: Matrices, packed: Matrices, layer: int | None, roles: list[str]) -> Finding:
-    errors, is_off = [], False
+    errors = []
+    is_off = False
     for role in roles:
         matrix = packed(role, layer or 0)
         for original, kept in zip(stored(role, layer or 0).parts(), matrix.parts(), strict=True):
@@ -160,10 +171,12 @@ def _check_weights(stored: Matrices, packed: Matrices, layer: int | None, roles:
 
 def _check_layer(model: LoadedModel, oracles: Oracles, layer: int, trace: Trace) -> Iterator[Finding]:
     oracle = oracles.rounded
-    config, x = oracle.architecture.config, trace.x
+    config = oracle.architecture.config
+    x = trace.x
     window = _widest_window(config)
     runner, layout = layer_runner(oracle, model.weights.arrays, model.card.kernels, layer, trace)
-    after, short = oracle.layer(trace, layer), range(min(SHORT, len(x), window - 2 if window else SHORT))
+    after = oracle.layer(trace, layer)
+    short = range(min(SHORT, len(x), window - 2 if window else SHORT))
     smooth = oracles.unrounded.layer(trace, layer)
     is_clear = ~np.broadcast_to(after.close_calls | smooth.close_calls, len(x))
     rounding = _update_error(after.x[is_clear], smooth.x[is_clear], x[is_clear])
@@ -174,7 +187,8 @@ def _check_layer(model: LoadedModel, oracles: Oracles, layer: int, trace: Trace)
         got, wanted, given = (
             part[is_clear[rows]].astype(np.float64) for part in (outputs, after.x[rows], x[rows])
         )
-        cosines, misses = _cosines(got, wanted), np.linalg.norm(got - wanted, axis=1)
+        cosines = _cosines(got, wanted)
+        misses = np.linalg.norm(got - wanted, axis=1)
         error = _update_error(got, wanted, given)
         # However a token is batched or cached, its bits are promised to be those of a plain prefill.
         is_off = not error <= limit or (twin is not None and not np.array_equal(outputs, twin[rows]))
@@ -182,7 +196,8 @@ def _check_layer(model: LoadedModel, oracles: Oracles, layer: int, trace: Trace)
         figures = cosines.mean(), cosines.min(), relative, _cosines(got - given, wanted - given).min()
         return Finding(stage, layer, error, is_off, limit, *map(float, figures))
 
-    plain, half = Harness(runner, layout).outputs(short), len(short) * 3 // 4
+    plain = Harness(runner, layout).outputs(short)
+    half = len(short) * 3 // 4
     yield compare("prefill", plain, len(short))
     warm = Harness(runner, layout)
     others = [short[::-1][: len(short) // share] for share in (2, 3, 5)]
@@ -224,7 +239,7 @@ def _copied(model: LoadedModel, text: str) -> float:
 
 
 def _widest_window(config: ModelConfig) -> int:
-    return max(spec.window for spec in config.layers)
+    return max(spec.window or 0 for spec in config.layers)
 
 
 def _window_is_exact(
@@ -238,7 +253,8 @@ def _window_is_exact(
     Row i of `outputs` is the last that can see token i. Sharp attention may give that too little weight to
     tell, so the window is too short only if the oracle often feels what is not felt here.
     """
-    felt, missed = 0, 0
+    felt = 0
+    missed = 0
     for last in range(PAST_WINDOW):
         tokens = [*range(1, last + 2), *range(last + 1, length)]
         changed = from_edge(tokens)

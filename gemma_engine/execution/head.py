@@ -18,11 +18,13 @@ from gemma_engine.sampling import SHORTLIST, Draw, Sampler, Scores
 ROWS_AT_ONCE = 32  # all the logits of one Gemma row are 1 MiB, and a prompt may want thousands
 _TOKENS_AT_ONCE = 256
 
+LogitsKind = Literal["all", "best", "none"]
+
 
 class LogitsRequest(NamedTuple):
     """What one row needs of the head."""
 
-    kind: Literal["all", "best", "none"]
+    kind: LogitsKind
     draw: Draw = Draw(alternatives=0)
 
 
@@ -109,7 +111,8 @@ class Head:
         self, compute: Callable[[np.ndarray, list[Draw]], list[Scores]], hidden: np.ndarray, draws: list[Draw]
     ) -> Iterator[Scores]:
         for first in range(0, len(hidden), ROWS_AT_ONCE):
-            rows, own = hidden[first : first + ROWS_AT_ONCE], draws[first : first + ROWS_AT_ONCE]
+            rows = hidden[first : first + ROWS_AT_ONCE]
+            own = draws[first : first + ROWS_AT_ONCE]
             self._input[: len(rows)] = rows
             yield from self.sample(compute(rows, own), own)
 

@@ -19,6 +19,11 @@ def compile_for(
     return jax.jit(function, donate_argnums=donate, keep_unused=True).lower(*example).compile(XLA_OPTIONS)
 
 
+def move_to_device(arrays: dict[str, Any]) -> dict[str, Any]:
+    """For arrays that JAX must copy. It empties `arrays`, so that each is let go as soon as it is copied."""
+    return {name: jax.device_put(arrays.pop(name)) for name in list(arrays)}
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """JAX copies an argument unless it starts on a 64-byte boundary."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

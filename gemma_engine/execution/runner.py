@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import ge
 from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from gemma_engine.cache.layout import CacheLayout, pages_for
-from gemma_engine.execution.hooks import Hooks, HookTables
+from gemma_engine.execution.hooks import HookTables
 from gemma_engine.execution.programs import aligned_zeros, compile_for
-from gemma_engine.kernels.layout import STATE_TABLE, Updates
+from gemma_engine.kernels.layout import STATE_TABLE, PackedLoras
 from gemma_engine.layers import Architecture
 from gemma_engine.layers.decoder import Decoder, decoder_variables
+from gemma_engine.layers.parameters import storage_of
 from gemma_engine.ops import Batch, Ops, SoftTokens
-from gemma_engine.types import EngineOptions, SequenceId, StepPlan, TowerConfig
+from gemma_engine.types import BASE_MODEL, MAX_GROUP_SIZE, EngineOptions, StepPlan, TowerConfig
 
 # The kernels skip padding, so two sizes are enough for text: the small one keeps decoding's buffers compact.
 SMALL_STEP = 16
@@ -26,7 +26,10 @@ class _Bucket(NamedTuple):
 
     rows: int
     has_hooks: bool
-    has_images: bool = False
+    has_soft_tokens: bool = False
+
+    def can_run(self, needed: "_Bucket") -> bool:
+        return all(ours >= theirs for ours, theirs in zip(self, needed, strict=True))
 
 
 class StepOutput(NamedTuple):
@@ -42,22 +45,23 @@ class ModelRunner:
         ops: Ops,
         layout: CacheLayout,
         options: EngineOptions,
-        updates: Mapping[str, Updates] = {},
+        loras: Mapping[str, PackedLoras] = {},
         tower: TowerConfig | None = None,
     ) -> None:
         self._reads_blocks = bool(architecture.config.longest_block)  # of text
         longest_text = options.step_tokens + architecture.config.longest_block
-        architecture = (
-            replace(architecture, config=tower.applied_to(architecture.config)) if tower else architecture
-        )
-        self.config, self.embedding = architecture.config, arrays["embedding"]
-        self._variables = decoder_variables(architecture, arrays, updates)
-        self._has_adapters = bool(updates)
+        if tower:
+            architecture = replace(architecture, config=tower.applied_to(architecture.config))
+        self.config = architecture.config
+        self.token_table = arrays["embedding"]
+        self._variables = decoder_variables(architecture, arrays, loras)
+        self._has_adapters = bool(loras)
         # A program is given these to keep, so whoever runs one must put back those that it returns.
         self.pages = tuple(ops.new_pages(group.shape, group.dtype) for group in layout.groups)
         self._longest_table = max(pages_for(layout.context), STATE_TABLE)
-        self._page_tables = self.new_page_tables(options.max_batch)
-        small, has_hooks = min(SMALL_STEP, options.step_tokens), options.introspection
+        self._page_tables = self.new_page_tables(MAX_GROUP_SIZE * options.max_batch)
+        small = min(SMALL_STEP, options.step_tokens)
+        has_hooks = options.introspection
         if has_hooks:
             self._hook_tables = HookTables(architecture.config, options)
         # Even empty, the hooks' tables would cost a small model's decoding 2%.
@@ -69,24 +73,25 @@ class ModelRunner:
         if tower:
             rows = options.step_tokens + self.config.longest_block
             self._soft_values = aligned_zeros((rows, self.config.width), np.float32)
-            buckets.add(_Bucket(rows, has_hooks, has_images=True))
-        step = Decoder(architecture, ops).apply
+            buckets.add(_Bucket(rows, has_hooks, has_soft_tokens=True))
+        step = Decoder(architecture, ops, storage_of(arrays)).apply
         self.programs = {
-            bucket: compile_for(step, *self._arguments(self._batch((), {}, {}, {}, bucket)), donate=3)
+            bucket: compile_for(step, *self._arguments(self._batch((), bucket)), donate=3)
             for bucket in buckets
         }
 
-    def run(
-        self,
-        plan: StepPlan,
-        hooks: Mapping[SequenceId, Hooks] = {},
-        adapters: Mapping[SequenceId, int] = {},
-        soft_tokens: Mapping[bytes, np.ndarray] = {},
-    ) -> StepOutput:
-        """`adapters` has the numbers that the updates know them by. A failure loses the cache."""
-        needs = sum(len(chunk.tokens) for chunk in plan), bool(hooks), any(chunk.images for chunk in plan)
-        bucket = min(each for each in self.programs if all(map(ge, each, needs)))
-        batch = self._batch(plan, hooks, adapters, soft_tokens, bucket)
+    def run(self, plan: StepPlan) -> StepOutput:
+        """A failure loses the cache."""
+        needed = _Bucket(
+            rows=sum(len(chunk.tokens) for chunk in plan),
+            has_hooks=any(chunk.hooks for chunk in plan),
+            has_soft_tokens=any(chunk.soft_runs for chunk in plan),
+        )
+        bucket = min(each for each in self.programs if each.can_run(needed))
+        batch = self._batch(plan, bucket)
+        for slot, chunk in enumerate(plan):
+            for tables, table in zip(self._page_tables, chunk.page_tables, strict=True):
+                tables[slot, : len(table)] = table
         _, hidden, self.pages, captured = self.programs[bucket](*self._arguments(batch))
         return StepOutput(
             np.asarray(hidden)[: batch.output_rows],
@@ -99,49 +104,54 @@ class ModelRunner:
     def _arguments(self, batch: Batch) -> tuple[object, ...]:
         return self._variables, batch, self._page_tables, self.pages
 
-    def _batch(
-        self,
-        plan: StepPlan,
-        hooks: Mapping[SequenceId, Hooks],
-        adapters: Mapping[SequenceId, int],
-        soft_tokens: Mapping[bytes, np.ndarray],
-        bucket: _Bucket,
-    ) -> Batch:
-        outputs: list[tuple[int, int, int]] = []
-        others: list[tuple[int, int, int]] = []
+    def _batch(self, plan: StepPlan, bucket: _Bucket) -> Batch:
+        batch = _flatten(plan, bucket.rows)
+        if bucket.has_hooks:
+            batch = batch._replace(
+                edits=self._hook_tables.edits(plan), captures=self._hook_tables.captures(plan)
+            )
+        if self._has_adapters:
+            by_slot = np.array([chunk.adapter for chunk in plan] or [BASE_MODEL], np.int32)
+            batch = batch._replace(adapters=by_slot[batch.sequences])
+        if self._reads_blocks or bucket.has_soft_tokens:
+            batch = batch._replace(block_ends=_block_ends(plan, batch))
+        if bucket.has_soft_tokens:
+            batch = self._with_soft_tokens(plan, batch)
+        return batch
+
+    def _with_soft_tokens(self, plan: StepPlan, batch: Batch) -> Batch:
+        is_soft = np.zeros(len(self._soft_values), bool)
         for slot, chunk in enumerate(plan):
-            for tables, table in zip(self._page_tables, chunk.page_tables, strict=True):
-                tables[slot, : len(table)] = table
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                (outputs if position in chunk.outputs else others).append((token, position, slot))
-        rows = np.array(outputs + others, np.int32).reshape(-1, 3)
-        columns = np.zeros((3, bucket.rows), np.int32)
-        columns[:, : len(rows)] = rows.T
-        hook_tables = self._hook_tables.fill(plan, hooks) if bucket.has_hooks else (None, None)
-        by_slot = np.array([*(adapters.get(chunk.sequence, 0) for chunk in plan), 0], np.int32)
-        by_row = by_slot[columns[2]] if self._has_adapters else None
-        block_ends = _block_ends(plan, *columns[1:]) if self._reads_blocks or bucket.has_images else None
-        soft = self._place_images(plan, soft_tokens, columns[:, : len(rows)]) if bucket.has_images else None
-        return Batch._make(
-            [*columns, np.int32(len(rows)), np.int32(len(outputs)), *hook_tables, by_row, block_ends, soft]
-        )
-
-    def _place_images(
-        self, plan: StepPlan, soft_tokens: Mapping[bytes, np.ndarray], columns: np.ndarray
-    ) -> SoftTokens:
-        """Also sets those rows' tokens to 0, which is the one whose per-layer embeddings they take."""
-        (tokens, positions, slots), is_soft = columns, np.zeros(len(self._soft_values), bool)
-        for slot, chunk in enumerate(plan):
-            for image in chunk.images:
-                rows = np.flatnonzero((slots == slot) & (image.start <= positions) & (positions < image.stop))
-                self._soft_values[rows] = soft_tokens[image.digest][positions[rows] - image.start]
-                is_soft[rows], tokens[rows] = True, 0
-        return SoftTokens._make([self._soft_values, is_soft])
+            for run in chunk.soft_runs:
+                rows = _rows_of(batch, slot, run.positions)
+                self._soft_values[rows] = run.values[batch.positions[rows] - run.positions.start]
+                is_soft[rows] = True
+        tokens = np.where(is_soft, 0, batch.tokens)  # a soft token takes token 0's per-layer embeddings
+        return batch._replace(tokens=tokens, soft_tokens=SoftTokens(self._soft_values, is_soft))
 
 
-def _block_ends(plan: StepPlan, positions: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    ends = positions.copy()
+def _flatten(plan: StepPlan, size: int) -> Batch:
+    """A row for each token, and then padding."""
+    outputs: list[tuple[int, int, int]] = []
+    others: list[tuple[int, int, int]] = []
+    for slot, chunk in enumerate(plan):
+        for position, token in enumerate(chunk.tokens, chunk.start):
+            rows = outputs if position in chunk.outputs else others
+            rows.append((token, position, slot))
+    rows = outputs + others
+    columns = np.zeros((3, size), np.int32)
+    columns[:, : len(rows)] = np.array(rows, np.int32).reshape(-1, 3).T
+    return Batch.of_columns(columns, num_rows=len(rows), num_outputs=len(outputs))
+
+
+def _block_ends(plan: StepPlan, batch: Batch) -> np.ndarray:
+    ends = np.array(batch.positions)
     for slot, chunk in enumerate(plan):
         for block in chunk.blocks:
-            ends[(slots == slot) & (block.start <= positions) & (positions < block.stop)] = block.stop - 1
+            ends[_rows_of(batch, slot, block)] = block.stop - 1
     return ends
+
+
+def _rows_of(batch: Batch, slot: int, positions: range) -> np.ndarray:
+    is_within = (positions.start <= batch.positions) & (batch.positions < positions.stop)
+    return np.flatnonzero((is_within & (batch.sequences == slot))[: batch.rows])

@@ -1,8 +1,7 @@
 """A chat's prompt, with a span for each view of each of its images."""
 
-import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from PIL import Image
@@ -13,7 +12,7 @@ from gemma_engine.images.decoding import Picture, decode, read_size
 from gemma_engine.models import VISIONS
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE, SOFT_TOKENS
-from gemma_engine.types import ImageSpan, TowerConfig
+from gemma_engine.types import Span, TowerConfig, View
 
 MAX_IMAGES = 64  # these two for one prompt
 MAX_TOTAL_PIXELS = 400_000_000
@@ -21,7 +20,8 @@ MAX_TOTAL_PIXELS = 400_000_000
 
 class ChatPrompt(NamedTuple):
     tokens: tuple[int, ...]
-    images: tuple[ImageSpan, ...] = ()
+    spans: tuple[Span, ...] = ()
+    media: Mapping[bytes, View] = {}  # as in `Request`
 
 
 def encode_chat(
@@ -39,9 +39,8 @@ def encode_chat(
     tower = card.require_tower(param)
     vision = VISIONS[tower.kind]
     _check_headers(card, tower, pictures, param)
-    text, *rests = (
-        tokenizer.render_chat(messages, options, reply_so_far).replace(vision.marker, IMAGE).split(IMAGE)
-    )
+    rendered = tokenizer.render_chat(messages, options, reply_so_far)
+    text, *rests = rendered.replace(vision.marker, IMAGE).split(IMAGE)
     if len(rests) != len(pictures):
         raise RequestError(
             f"the model's chat template shows {len(rests)} of the {len(pictures)} images", param
@@ -55,12 +54,20 @@ def encode_chat(
         text += layout.text + rest
 
     placeholder = tokenizer.token_id(vision.placeholder) or 0
+    if placeholder >= card.vocab_size:
+        placeholder = 0
     first, *others = map(tokenizer.encode_rendered, text.split(SOFT_TOKENS))
-    tokens, spans = list(first), []
-    for (view, count), after in zip(views, others, strict=True):
-        spans.append(_span(view, len(tokens), count))
-        tokens += [placeholder if placeholder < card.vocab_size else 0] * count + list(after)
-    return ChatPrompt(tuple(tokens), tuple(spans))
+    tokens = list(first)
+    spans = []
+    media = {}
+    for (image, count), after in zip(views, others, strict=True):
+        view = View(image.size, image.tobytes())
+        digest = view.digest()
+        media[digest] = view
+        spans.append(Span(len(tokens), len(tokens) + count, digest))
+        tokens += [placeholder] * count
+        tokens += after
+    return ChatPrompt(tuple(tokens), tuple(spans), media)
 
 
 def _check_headers(card: ModelCard, tower: TowerConfig, pictures: Sequence[Picture], param: str) -> None:
@@ -86,9 +93,3 @@ def _check_headers(card: ModelCard, tower: TowerConfig, pictures: Sequence[Pictu
 
 def _named(pictures: Sequence[Picture]) -> Iterator[tuple[str, Picture]]:
     return ((f"image {number}", picture) for number, picture in enumerate(pictures, 1))
-
-
-def _span(view: Image.Image, start: int, tokens: int) -> ImageSpan:
-    pixels, digest = view.tobytes(), hashlib.sha256(repr(view.size).encode())
-    digest.update(pixels)
-    return ImageSpan(start, start + tokens, view.size, pixels, digest.digest())

@@ -31,7 +31,7 @@ def load_library(variant: str) -> ctypes.CDLL:
             f"The native kernels cannot be loaded: {error}. Reinstall gemma-serve with a C++17 compiler, "
             "or pass `--ops reference` to serve without them, many times slower."
         ) from error
-    library.gemma_probe.restype = ctypes.POINTER(ctypes.c_float)
+    library.gemma_self_test.restype = ctypes.POINTER(ctypes.c_float)
     library.gemma_multiply_add.restype = library.gemma_multiply_q8.restype = ctypes.c_int64
     if variant == "portable":
         library.gemma_cpu_has.restype = library.gemma_system_allows.restype = ctypes.c_bool
@@ -63,23 +63,23 @@ def _obstacle(variant: str) -> str | None:
 
 
 @functools.cache
-def run_probe(variant: str, bf16: bool) -> np.ndarray:
-    """The results of the fixed workload in probe.cc: either its products of bf16, or all the rest."""
+def run_self_test(variant: str, bf16: bool) -> np.ndarray:
+    """The results of the fixed workload in self_test.cc: either its products of bf16, or all the rest."""
     count = ctypes.c_int64()
-    results = load_library(variant).gemma_probe(ctypes.c_bool(bf16), ctypes.byref(count))
+    results = load_library(variant).gemma_self_test(ctypes.c_bool(bf16), ctypes.byref(count))
     return np.ctypeslib.as_array(results, (count.value,)).copy()
 
 
 def agrees_with_portable(results: np.ndarray, bf16: bool) -> bool:
     """Up to rounding: the portable kernels have no fused multiply-add."""
-    expected = run_probe("portable", bf16)
+    expected = run_self_test("portable", bf16)
     return results.shape == expected.shape and np.allclose(results, expected, rtol=1e-4, atol=1e-4)
 
 
 def arithmetic(variant: str, bf16: bool) -> str:
     """Equal for variants that give the same bits on a model, whose weights include bf16 or do not."""
-    digest = hashlib.sha256(run_probe(variant, False).tobytes())
-    digest.update(run_probe(variant, True).tobytes() if bf16 else b"")
+    digest = hashlib.sha256(run_self_test(variant, False).tobytes())
+    digest.update(run_self_test(variant, True).tobytes() if bf16 else b"")
     return digest.hexdigest()
 
 
@@ -94,7 +94,7 @@ def select_variant() -> str:
         logger.warning("This CPU could run the %s kernels, but %s.", fastest, obstacle)
     best = "portable"
     for variant in candidates[:-1]:
-        if not all(agrees_with_portable(run_probe(variant, bf16), bf16) for bf16 in (False, True)):
+        if not all(agrees_with_portable(run_self_test(variant, bf16), bf16) for bf16 in (False, True)):
             logger.warning(
                 "The %s kernels disagree with the portable ones on this CPU: not using them.", variant
             )

@@ -99,27 +99,27 @@ std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int la
 }
 
 // One layer's, from the six arguments that follow the stacks if the matrix has any.
-Updates updates_of(ffi::RemainingArgs arguments, int first, Int layer, Int count, int inputs) {
+Loras loras_of(ffi::RemainingArgs arguments, int first, Int layer, Int count, int inputs) {
   if (size_t(first) == arguments.size()) return {};
   const Panels down = remaining<Panels>(arguments, first), up = remaining<Panels>(arguments, first + 1);
-  const IntTable slabs = remaining<IntTable>(arguments, first + 2);
+  const IntTable terms = remaining<IntTable>(arguments, first + 2);
   const Floats scales = remaining<Floats>(arguments, first + 3);
   const Ints starts = remaining<Ints>(arguments, first + 4), adapters = remaining<Ints>(arguments, first + 5);
-  require(down.element_count() == size_t(size(slabs, 0)) * kSlabRank * inputs &&
-              up.element_count() == size_t(size(up, 0)) * kSlabRank * kPanel &&
-              size(slabs, 1) * sizeof(int32_t) == sizeof(Slab) && size(scales, 0) == size(slabs, 0),
-          "the updates have the wrong shape");
+  require(down.element_count() == size_t(size(terms, 0)) * kLoraRank * inputs &&
+              up.element_count() == size_t(size(up, 0)) * kLoraRank * kPanel &&
+              size(terms, 1) * sizeof(int32_t) == sizeof(LoraTerm) && size(scales, 0) == size(terms, 0),
+          "the LoRAs have the wrong shape");
   const int32_t* span = starts.typed_data() + index(value(layer), size(starts, 0) - 1, "layer");
-  const int64_t end = index(span[1], size(slabs, 0) + 1, "slab"), begin = index(span[0], end + 1, "slab");
-  const Updates updates{per_row(adapters, count),
-                        reinterpret_cast<const Slab*>(slabs.typed_data()) + begin,
-                        int(end - begin),
-                        scales.typed_data() + begin,
-                        down.typed_data() + begin * kSlabRank * inputs,
-                        up.typed_data()};
-  for (const Slab* slab = updates.slabs; slab < updates.slabs + updates.count; ++slab)
-    index(slab->first_up, int64_t{size(up, 0)} - slab->outputs + 1, "panel");
-  return updates;
+  const int64_t end = index(span[1], size(terms, 0) + 1, "term"), begin = index(span[0], end + 1, "term");
+  const Loras loras{per_row(adapters, count),
+                    reinterpret_cast<const LoraTerm*>(terms.typed_data()) + begin,
+                    int(end - begin),
+                    scales.typed_data() + begin,
+                    down.typed_data() + begin * kLoraRank * inputs,
+                    up.typed_data()};
+  for (const LoraTerm* term = loras.terms; term < loras.terms + loras.count; ++term)
+    index(term->first_up, int64_t{size(up, 0)} - term->outputs + 1, "panel");
+  return loras;
 }
 
 int outputs_of(const std::vector<Matrix>& parts) {
@@ -168,7 +168,7 @@ void linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::Remain
                int32_t stacks, Out<FloatTable> out) {
   const auto parts = parts_of(weights, places, layer);
   linear(rows(x, count, parts[0].inputs()), parts, rows(*out, count, outputs_of(parts)),
-         updates_of(weights, stacks, layer, count, parts[0].inputs()));
+         loras_of(weights, stacks, layer, count, parts[0].inputs()));
 }
 
 void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs weights,
@@ -176,7 +176,7 @@ void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::
   const auto parts = parts_of(weights, places, layer);
   gated_linear(rows(x, count, parts[0].inputs()), parts, activation(gelu),
                rows(*out, count, gated_outputs(parts)),
-               updates_of(weights, stacks, layer, count, parts[0].inputs()));
+               loras_of(weights, stacks, layer, count, parts[0].inputs()));
 }
 
 void gate_op(FloatTable gates, FloatTable ups, Int count, int32_t kind, Out<FloatTable> out) {
@@ -341,8 +341,7 @@ std::vector<StateRun> state_runs(IntTable tables, Ints sequences, Ints positions
       index(table.own, slots, "slot");
       for (int64_t slot : {table.source, table.snapshots[0].slot, table.snapshots[1].slot})
         index(std::max<int64_t>(slot, 0), slots, "slot");
-      const int64_t repeated = int64_t{table.length} - position_of[row];
-      require(position_of[row] >= 0 && (repeated == 0 || repeated == 1), "a state cannot be rewound");
+      require(position_of[row] >= 0 && position_of[row] == table.length, "a state cannot be rewound");
       runs.push_back({table, position_of[row], {}});
     }
     StateRun& run = runs.back();

@@ -70,21 +70,21 @@ struct RowsOf {
 using Rows = RowsOf<float>;
 using ConstRows = RowsOf<const float>;
 
-// A LoRA adapter's update of a matrix is a sum of slabs of this rank, each `up * down`.
-constexpr int kSlabRank = kPanel;
-struct Slab {
+// A LoRA adapter's update of a matrix is a sum of terms of this rank, each `up * down`.
+constexpr int kLoraRank = kPanel;
+struct LoraTerm {
   int32_t adapter;
   int32_t first_output, outputs;  // the panels that it adds to, with the matrix's parts end to end
-  int32_t first_up;               // its panels in `Updates::up`
+  int32_t first_up;               // its panels in `Loras::up`
 };
 
 // What adapters add to one matrix. Both halves are panels of float16 [k][r].
-struct Updates {
+struct Loras {
   const int32_t* adapters;  // [row]
-  const Slab* slabs;
+  const LoraTerm* terms;
   int count;
-  const float* scales;   // [slab]
-  const uint16_t* down;  // a panel for each slab
+  const float* scales;   // [term]
+  const uint16_t* down;  // a panel for each term
   const uint16_t* up;
 };
 
@@ -94,10 +94,10 @@ enum class Activation { kSilu, kGelu, kSigmoid };
 
 void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out);
 // The outputs of each part follow those of the one before.
-void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Updates& updates = {});
+void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Loras& loras = {});
 // out = activation(gate) * up. The parts are those two, or one matrix whose panels alternate between them.
 void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out,
-                  const Updates& updates = {});
+                  const Loras& loras = {});
 void gate(ConstRows gates, ConstRows ups, Activation activation, Rows out);
 // x += bias, and then GELU if it is asked for.
 void add_bias(Rows x, const float* bias, bool gelu);
@@ -186,7 +186,7 @@ struct DeltaNet {
 // Where one sequence's state is. Each number names a slot, or is -1 for none.
 struct StateTable {
   int32_t source, own;  // it is read from the first, or else starts from zeros, and is left in the second
-  int32_t length;       // the tokens that the source has taken in: a row may repeat the last of them
+  int32_t length;       // the tokens that the source has taken in
   struct {
     int32_t length, slot;
   } snapshots[2];

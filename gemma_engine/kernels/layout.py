@@ -6,9 +6,10 @@ from gemma_engine.types import WeightType
 
 PANEL_ROWS = 16  # rows of a matrix that are stored, and multiplied, together
 BLOCK_COLUMNS = 32  # columns that share a quantisation scale
-SLAB_RANK = PANEL_ROWS
+LORA_RANK = PANEL_ROWS
 PAGE_TOKENS = 16  # in a page of the cache
-STATE_TABLE = 7  # numbers in a `StateTable`
+STEP_SNAPSHOTS = 2  # of one sequence's state, that a step can take
+STATE_TABLE = 3 + 2 * STEP_SNAPSHOTS  # numbers in a `StateTable`
 
 
 class Block(NamedTuple):
@@ -57,11 +58,11 @@ class MixedStack(NamedTuple):
         return [stack for part in self.parts for stack in part]
 
 
-class Updates(NamedTuple):
-    """What LoRA adapters add to a stack of matrices, in slabs of `SLAB_RANK`, each `scale * up @ down`."""
+class PackedLoras(NamedTuple):
+    """What LoRA adapters add to a stack of matrices, in terms of `LORA_RANK`, each `scale * up @ down`."""
 
-    down: Any  # float16 [slabs, inputs, SLAB_RANK]
-    up: Any  # float16 [panels, SLAB_RANK, PANEL_ROWS]
-    slabs: Any  # int32 [slabs, 4]: the adapter, the first panel of outputs, their count, the first in `up`
-    scales: Any  # float32 [slabs]
-    starts: Any  # int32 [layers + 1]: where each layer's slabs begin
+    down: Any  # float16 [terms, inputs, LORA_RANK]
+    up: Any  # float16 [panels, LORA_RANK, PANEL_ROWS]
+    terms: Any  # int32 [terms, 4]: the adapter, the first panel of outputs, their count, the first in `up`
+    scales: Any  # float32 [terms]
+    starts: Any  # int32 [layers + 1]: where each layer's terms begin

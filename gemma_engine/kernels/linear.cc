@@ -62,8 +62,8 @@ void store_sums(Sums& sums, Task task, Rows out) {
   }
 }
 
-void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Updates& updates) {
-  const LowRank low_rank(x, updates);
+void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Loras& loras) {
+  const LoraProduct lora(x, loras);
   std::optional<Product> product;
   int first_output = 0;
   for (const Matrix& weights : parts) {
@@ -72,7 +72,7 @@ void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Updat
     for_tasks(weights.panels, x.count, [&](Task task) {
       Sums sums;
       product->multiply(weights, task, sums);
-      low_rank.add(task, first_output + task.first_panel, sums);
+      lora.add(task, first_output + task.first_panel, sums);
       store_sums(sums, task, out);
     });
     first_output += weights.panels;
@@ -81,10 +81,10 @@ void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Updat
 }
 
 GatedProduct::GatedProduct(ConstRows x, const int* sources, const Runs& runs,
-                           const std::vector<Matrix>& parts, Activation activation, const LowRank* low_rank)
+                           const std::vector<Matrix>& parts, Activation activation, const LoraProduct* lora)
     : parts_(parts),
       activation_(activation),
-      low_rank_(low_rank),
+      lora_(lora),
       first_(x, sources, runs, parts[0].precision, input_memory[0]) {
   if (parts.size() == 2) second_.emplace(x, sources, runs, parts[1].precision, input_memory[1]);
 }
@@ -94,10 +94,9 @@ void GatedProduct::store(Task task, Rows out, int expert, int experts) const {
   first_.multiply(parts_[0].share(expert, experts), task, first);
   if (second_) second_->multiply(parts_[1].share(expert, experts), task, second);
   const int step = second_ ? 1 : 2;
-  if (low_rank_) {
-    low_rank_->add(task, task.first_panel / step, first, 0, step);
-    low_rank_->add(task, (parts_[0].panels + task.first_panel) / step, second_ ? second : first, step - 1,
-                   step);
+  if (lora_) {
+    lora_->add(task, task.first_panel / step, first, 0, step);
+    lora_->add(task, (parts_[0].panels + task.first_panel) / step, second_ ? second : first, step - 1, step);
   }
   for (int row = 0; row < task.rows; ++row) {
     for (int panel = 0; panel < task.panels; panel += step) {
@@ -109,9 +108,9 @@ void GatedProduct::store(Task task, Rows out, int expert, int experts) const {
 }
 
 void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out,
-                  const Updates& updates) {
-  const LowRank low_rank(x, updates);
-  const GatedProduct product(x, nullptr, Runs(x.count), parts, activation, &low_rank);
+                  const Loras& loras) {
+  const LoraProduct lora(x, loras);
+  const GatedProduct product(x, nullptr, Runs(x.count), parts, activation, &lora);
   for_tasks(parts[0].panels, x.count, [&](Task task) { product.store(task, out); });
 }
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "low_rank.h"
+#include "lora.h"
 #include "product.h"
 
 namespace gemma {
@@ -14,7 +14,7 @@ void store_sums(Sums& sums, Task task, Rows out);
 class GatedProduct {
  public:
   GatedProduct(ConstRows x, const int* sources, const Runs& runs, const std::vector<Matrix>& parts,
-               Activation activation, const LowRank* low_rank = nullptr);
+               Activation activation, const LoraProduct* lora = nullptr);
 
   // The task counts the panels of one part, within the matrix of that expert among so many.
   void store(Task task, Rows out, int expert = 0, int experts = 1) const;
@@ -22,7 +22,7 @@ class GatedProduct {
  private:
   const std::vector<Matrix>& parts_;
   Activation activation_;
-  const LowRank* low_rank_;
+  const LoraProduct* lora_;
   Product first_;
   std::optional<Product> second_;
 };

@@ -134,15 +134,10 @@ class KeyHead {
         entry.store(at(key, vec));
         return entry;
       };
-      if (run_.first_position + t < run_.table.length) {
-        weigh(queries[t], size, stored, output);
-      } else {
-        weigh(key_of, size, stored, change);
-        for (int vec = 0; vec < kVecs; ++vec)
-          change[vec] =
-              (Vec::load(values[t] + column + vec * Vec::kSize) - change[vec] * decay) * rates[t][1];
-        weigh(queries[t], size, updated, output);
-      }
+      weigh(key_of, size, stored, change);
+      for (int vec = 0; vec < kVecs; ++vec)
+        change[vec] = (Vec::load(values[t] + column + vec * Vec::kSize) - change[vec] * decay) * rates[t][1];
+      weigh(queries[t], size, updated, output);
       for (int vec = 0; vec < kVecs; ++vec) output[vec].store(values[t] + column + vec * Vec::kSize);
       snapshot(t, offset, size * kStateColumns);
     }

@@ -1,4 +1,4 @@
-"""The blocks that a family's layer is made of, and the scanned Flax `decoder` that runs such layers.
+"""The blocks that the layers of decoders and towers are made of, and the Flax modules that run such layers.
 
 A block is a function of a `LayerContext`, with a twin that declares its weights. Only the Flax modules
 import JAX, so a family can be read, and its memory planned, in a process that has none.
@@ -6,31 +6,41 @@ import JAX, so a family can be read, and its memory planned, in a process that h
 
 from gemma_engine.layers.architecture import Architecture
 from gemma_engine.layers.attention import attention, attention_weights, head_norm_weights
-from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.context import DecoderContext, LayerContext, TowerContext, outputs_only
 from gemma_engine.layers.delta_net import delta_net, delta_net_weights
 from gemma_engine.layers.experts import expert_weights, mixture_of_experts
-from gemma_engine.layers.layer_embedding import layer_embedding, layer_embedding_weights
 from gemma_engine.layers.linear import gated_mlp, gated_mlp_weights, linear
-from gemma_engine.layers.norm import add_residual, norm_weights, rms_norm
-from gemma_engine.layers.weight import Weight
+from gemma_engine.layers.norm import add_residual, layer_norm, norm_weights, rms_norm
+from gemma_engine.layers.per_layer_embedding import per_layer_embedding, per_layer_embedding_weights
+from gemma_engine.layers.weight import Axis, Stack, Weight, biased_weights, padded_weights
+from gemma_engine.ops import PagedCache
 
 __all__ = [
     "Architecture",
+    "Axis",
+    "DecoderContext",
     "LayerContext",
+    "PagedCache",
+    "Stack",
+    "TowerContext",
     "Weight",
     "add_residual",
     "attention",
     "attention_weights",
+    "biased_weights",
     "delta_net",
     "delta_net_weights",
     "expert_weights",
     "gated_mlp",
     "gated_mlp_weights",
     "head_norm_weights",
-    "layer_embedding",
-    "layer_embedding_weights",
+    "layer_norm",
     "linear",
     "mixture_of_experts",
     "norm_weights",
+    "outputs_only",
+    "padded_weights",
+    "per_layer_embedding",
+    "per_layer_embedding_weights",
     "rms_norm",
 ]

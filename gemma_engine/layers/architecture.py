@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.context import DecoderContext
 from gemma_engine.layers.norm import norm_weights
-from gemma_engine.layers.weight import Weight
+from gemma_engine.layers.weight import Stack, Weight
+from gemma_engine.ops import PagedCache
 from gemma_engine.types import LayerSpec, ModelConfig
 
 if TYPE_CHECKING:
@@ -20,20 +21,13 @@ LAYER_TABLE = "layer_embeddings"  # its row for a token and a layer is token * l
 TABLES = ("embedding", "head", LAYER_TABLE)  # matrices with rows for each token
 
 
-class Stack(NamedTuple):
-    """One array: a weight of each of these layers. One that belongs to no layer is filed under layer 0."""
-
-    weight: Weight
-    layers: tuple[int, ...] = (0,)
-
-
 @dataclass(frozen=True)
 class Architecture:
     """Layers whose weights have equal shapes share their stacks, even if they differ in window or RoPE."""
 
     config: ModelConfig
     layer_weights: Callable[[int, LayerSpec], dict[str, Weight]]  # given the model's width
-    layer: Callable[[LayerContext, Array], Array]
+    forward: Callable[[DecoderContext, Array, PagedCache], tuple[Array, PagedCache]]  # of one layer
 
     @property
     def head(self) -> str:
@@ -43,8 +37,9 @@ class Architecture:
     @cached_property
     def outer_weights(self) -> dict[str, Weight]:
         """Those that belong to no layer."""
-        config, shapes = self.config, {}
-        if columns := config.layers[0].embedding_width:
+        config = self.config
+        shapes = {}
+        if columns := config.layers[0].per_layer_width:
             shapes[LAYER_TABLE] = config.vocab_size * len(config.layers), columns
         shapes |= dict.fromkeys(("embedding", self.head), (config.vocab_size, config.width))
         if config.target_width:

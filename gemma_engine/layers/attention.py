@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.context import DecoderContext, outputs_only
 from gemma_engine.layers.linear import linear
 from gemma_engine.layers.norm import norm_weights
 from gemma_engine.layers.weight import Weight
+from gemma_engine.ops import PagedCache
 from gemma_engine.types import LayerSpec
 
 if TYPE_CHECKING:
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
 
 def attention_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    queries = spec.heads * spec.head_dim
+    keys = spec.kv_heads * spec.head_dim
     # A tied matrix is packed twice. It is a hundredth of its layer, and every kernel then sees one layout.
     roles = {"own": ("key", "value"), "tied": ("key", "key_as_value"), "shared": ()}[spec.kv]
     return {
@@ -29,32 +31,31 @@ def head_norm_weights(spec: LayerSpec) -> dict[str, Weight]:
 
 
 def attention(
-    layer: LayerContext,
-    qkv: Array,
+    ctx: DecoderContext,
+    x: Array,
+    cache: PagedCache,
     norms: tuple[str, str] | None = None,
     normalises_values: bool = False,
     gates: Array | None = None,
-) -> Array:
-    """From the product with "qkv" to that with "attention_out". `norms` names the queries' and the keys'.
+) -> tuple[Array, PagedCache]:
+    """Caches the keys and values of all rows, and attends for the output rows.
 
-    The sigmoid of any `gates` scales what the heads have found.
+    `norms` names those of the queries and the keys. The sigmoid of any `gates` scales what the heads found.
     """
-    ops, spec = layer.ops, layer.spec
-    qkv = ops.rotate(
-        qkv,
-        layer.rotations,
-        (layer.weights[norms[0]], layer.weights[norms[1]]) if norms else None,
-        layer.index,
-        layer.rows,
+    spec = ctx.spec
+    qkv = ctx.ops.rotate(
+        linear(ctx, x, "qkv"),
+        ctx.rotations,
+        (ctx.weights[norms[0]], ctx.weights[norms[1]]) if norms else None,
+        ctx.layer,
+        ctx.rows,
         kv_heads=0 if spec.kv == "shared" else spec.kv_heads,
         normalises_values=normalises_values,
-        eps=layer.config.norm_eps,
+        eps=ctx.config.norm_eps,
         head_dim=spec.head_dim,
     )
-
-    layer.rows = layer.output_rows  # the other rows have only to leave their keys and values
-    attended, pages = ops.attend(qkv, layer.cache, layer.batch, layer.index_in_cache, layer.rows, spec=spec)
-    layer.cache = layer.cache._replace(pages=pages)
+    ctx = outputs_only(ctx)
+    attended, pages = ctx.ops.attend(qkv, cache, ctx.batch, ctx.layer_in_cache, ctx.rows, spec=spec)
     if gates is not None:
-        attended = ops.gate(gates, attended, layer.rows, activation="sigmoid")
-    return linear(layer, attended, "attention_out")
+        attended = ctx.ops.gate(gates, attended, ctx.rows, activation="sigmoid")
+    return linear(ctx, attended, "attention_out"), cache._replace(pages=pages)

@@ -1,19 +1,31 @@
-"""All that a block needs to know of the layer that it is part of."""
+"""All that a block needs to know of the layer that it is part of. A block never changes it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from gemma_engine.ops import Batch, Int, LowRank, Ops, PagedCache
-from gemma_engine.types import LayerSpec, ModelConfig
+from gemma_engine.ops import Batch, Int, Ops, RowLoras
+from gemma_engine.types import LayerSpec, ModelConfig, TowerConfig
 
 if TYPE_CHECKING:
     from jax import Array
 
 
-class TokenInputs(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class LayerContext:
+    """What decoders and towers have in common, which is enough for products and norms."""
+
+    config: ModelConfig | TowerConfig
+    ops: Ops
+    weights: Mapping[str, Array]  # whole stacks, by the names that were declared
+    layer: Int  # its index in those stacks
+    rows: Int  # how many to compute
+    loras: Mapping[str, RowLoras] = field(default_factory=dict)  # for the weights that adapters change
+
+
+class PerLayerInputs(NamedTuple):
     """What a layer with embeddings of its own reads of the step's tokens."""
 
     embedded: Array  # [T, D], the input of the first layer
@@ -21,20 +33,24 @@ class TokenInputs(NamedTuple):
     table_rows: Array  # [T]
 
 
-@dataclass
-class LayerContext:
-    """`attention` or `delta_net` replaces `cache` and `rows`. The rest stays as it is through the layer."""
-
+@dataclass(frozen=True, kw_only=True)
+class DecoderContext(LayerContext):
     config: ModelConfig
     spec: LayerSpec
-    ops: Ops
     batch: Batch
     rotations: Array
-    weights: Mapping[str, Array]  # whole stacks, by the names that the family declared
-    index: Int  # of this layer in those stacks
-    cache: PagedCache
-    index_in_cache: Int
-    rows: Int  # those that the next block must compute
-    output_rows: Int  # those whose output of this layer is used
-    tokens: TokenInputs | None = None
-    low_ranks: Mapping[str, LowRank] = field(default_factory=dict)  # for the weights that adapters change
+    layer_in_cache: Int
+    output_rows: Int  # the first so many are those whose output of this layer is used
+    per_layer_inputs: PerLayerInputs | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerContext(LayerContext):
+    config: TowerConfig
+    x_positions: Array  # of each row, in patches
+    y_positions: Array
+
+
+def outputs_only(ctx: DecoderContext) -> DecoderContext:
+    """For the rest of a layer, once it has cached its rows. That is all that later tokens need of some."""
+    return replace(ctx, rows=ctx.output_rows)

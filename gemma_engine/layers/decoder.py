@@ -1,11 +1,12 @@
 """The Flax decoder of every family. Shapes: T rows of the step, D width, H head size.
 
-Layers come in a repeating pattern, such as five with a window and then one without. One `nn.scan` goes over
-the repeats, and within a repeat one loop goes over each run of equal layers. So each distinct `LayerSpec` is
-compiled once, however deep the model is.
+Where all layers are alike, one `nn.scan` goes over them. Otherwise they come in a repeating pattern, such as
+five with a window and then one without. The scan then goes over the repeats, and within a repeat one loop
+goes over each run of equal layers. So each distinct `LayerSpec` is compiled once, however deep the model is.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -13,18 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gemma_engine.kernels.layout import Updates
+from gemma_engine.kernels.layout import PackedLoras
 from gemma_engine.layers.architecture import LAYER_TABLE, Architecture
-from gemma_engine.layers.context import LayerContext, TokenInputs
-from gemma_engine.ops import Batch, LowRank, Ops, PagedCache
+from gemma_engine.layers.context import DecoderContext, PerLayerInputs
+from gemma_engine.layers.parameters import Storage, declare
+from gemma_engine.ops import Batch, Ops, PagedCache, RowLoras
 from gemma_engine.types import LayerSpec, ModelConfig
 
 
 class Carry(NamedTuple):
-    layer: Array  # the index of the next one
+    layer: Array  # the next one
     x: Array  # [T, D], the residual stream
     pages: tuple[Array, ...]  # of each cache group
-    captured: Array | None  # [C, D], the layers' outputs that `Batch.captures` asks for
+    captured: Array | None = None  # [C, D], the layers' outputs that `Batch.captures` asks for
 
 
 class Inputs(NamedTuple):
@@ -38,66 +40,63 @@ class Inputs(NamedTuple):
 
 
 class DecoderLayer(nn.Module):
-    """The layer at `carry.layer`, which has this spec. Its parameters are the stacks of all layers."""
+    """The layer at `carry.layer`, which has this spec."""
 
     architecture: Architecture
     ops: Ops
-
-    def __call__(self, spec: LayerSpec, carry: Carry, inputs: Inputs) -> Carry:
-        architecture, config, ops = self.architecture, self.architecture.config, self.ops
-        (index, x, pages, captured), batch = carry, inputs.batch
-        group = list(config.cache_groups).index(spec.cache)
-        in_cache, tokens = jnp.asarray(architecture.index_in_cache)[index], None
-        if inputs.embedded is not None and inputs.layer_table is not None:
-            tokens = TokenInputs(
-                inputs.embedded, inputs.layer_table, batch.tokens * len(config.layers) + index
-            )
-        arrays = architecture.arrays_of(spec).items()
-        layer = LayerContext(
-            config=config,
-            spec=spec,
-            ops=ops,
-            batch=batch,
-            rotations=inputs.rotations[config.distinct_specs.index(spec)],
-            weights={name: self.get_variable("params", array) for name, array in arrays},
-            index=jnp.asarray(architecture.index_in_stack)[index],
-            cache=PagedCache(pages[group], inputs.page_tables[group]),
-            index_in_cache=len(pages[group]) - 1 if spec.kv == "shared" else in_cache,
-            rows=batch.output_rows if spec.kv == "shared" else batch.rows,
-            output_rows=jnp.where(index >= config.last_writer, batch.output_rows, batch.rows),
-            tokens=tokens,
-            low_ranks={
-                name: LowRank(self.get_variable("adapters", array), batch.adapters)
-                for name, array in arrays
-                if batch.adapters is not None and self.has_variable("adapters", array)
-            },
-        )
-        x = architecture.layer(layer, x)
-        if batch.edits and batch.captures and captured is not None:
-            x = ops.edit(x, batch, batch.edits, index, layer.rows)
-            captured = ops.capture(captured, x, batch.captures, index, layer.rows)
-        return Carry(index + 1, x, (*pages[:group], layer.cache.pages, *pages[group + 1 :]), captured)
-
-
-class Repeat(nn.Module):
-    """One repeat of the pattern: a run of layers of each distinct spec, any of which may be empty."""
-
-    architecture: Architecture
-    ops: Ops
+    storage: Storage
 
     @nn.compact
-    def __call__(self, carry: Carry, ends: Array, inputs: Inputs) -> tuple[Carry, None]:
-        layer = DecoderLayer(self.architecture, self.ops, name="layer")
+    def __call__(self, spec: LayerSpec, carry: Carry, inputs: Inputs) -> Carry:
+        batch = inputs.batch
+        group = list(self.architecture.config.cache_groups).index(spec.cache)
+        cache = PagedCache(carry.pages[group], inputs.page_tables[group])
+        ctx = self._context(spec, carry.layer, inputs, num_cached_layers=len(cache.pages))
 
-        def run(spec: LayerSpec, end: Array, carry: Carry) -> Carry:
-            def is_within(_: DecoderLayer, carry: Carry) -> Any:
-                return carry.layer < end
+        x, cache = self.architecture.forward(ctx, carry.x, cache)
 
-            return nn.while_loop(is_within, lambda layer, carry: layer(spec, carry, inputs), layer, carry)
+        captured = carry.captured
+        if batch.edits and batch.captures and captured is not None:
+            x = self.ops.edit(x, batch, batch.edits, carry.layer, ctx.output_rows)
+            captured = self.ops.capture(captured, x, batch.captures, carry.layer, ctx.output_rows)
+        pages = (*carry.pages[:group], cache.pages, *carry.pages[group + 1 :])
+        return Carry(carry.layer + 1, x, pages, captured)
 
-        for spec, end in zip(self.architecture.config.distinct_specs, ends, strict=True):
-            carry = run(spec, end, carry)
-        return carry, None
+    @nn.nowrap
+    def _context(
+        self, spec: LayerSpec, layer: Array, inputs: Inputs, num_cached_layers: int
+    ) -> DecoderContext:
+        architecture = self.architecture
+        config = architecture.config
+        batch = inputs.batch
+        arrays = architecture.arrays_of(spec)
+        stacks = declare(self, self.storage, arrays.values())
+        loras = {
+            name: RowLoras(self.get_variable("adapters", array), batch.adapters)
+            for name, array in arrays.items()
+            if batch.adapters is not None and self.has_variable("adapters", array)
+        }
+        per_layer_inputs = None
+        if inputs.embedded is not None and inputs.layer_table is not None:
+            table_rows = batch.tokens * len(config.layers) + layer
+            per_layer_inputs = PerLayerInputs(inputs.embedded, inputs.layer_table, table_rows)
+        # A layer that shares keys and values reads those of its group's last writer, and caches no row.
+        shares = spec.kv == "shared"
+        own_in_cache = jnp.asarray(architecture.index_in_cache)[layer]
+        return DecoderContext(
+            config=config,
+            spec=spec,
+            ops=self.ops,
+            batch=batch,
+            rotations=inputs.rotations[config.distinct_specs.index(spec)],
+            weights={name: stacks[array] for name, array in arrays.items()},
+            loras=loras,
+            layer=jnp.asarray(architecture.index_in_stack)[layer],
+            layer_in_cache=num_cached_layers - 1 if shares else own_in_cache,
+            rows=batch.output_rows if shares else batch.rows,
+            output_rows=jnp.where(layer >= config.last_writer, batch.output_rows, batch.rows),
+            per_layer_inputs=per_layer_inputs,
+        )
 
 
 class Decoder(nn.Module):
@@ -105,47 +104,77 @@ class Decoder(nn.Module):
 
     architecture: Architecture
     ops: Ops
+    storage: Storage
 
     @nn.compact
     def __call__(self, batch: Batch, page_tables: tuple[Array, ...], pages: tuple[Array, ...]) -> Carry:
-        config, ops, weights = self.architecture.config, self.ops, self.variables["params"]
-        x = ops.embed(weights["embedding"], batch.tokens, batch.rows, scale=config.embedding_scale)
+        config = self.architecture.config
+        weights = declare(self, self.storage, outer_names(self.architecture))
+        x = self.ops.embed(weights["embedding"], batch.tokens, batch.rows, scale=config.embedding_scale)
         if soft := batch.soft_tokens:
             x = jnp.where(soft.is_soft[:, None], soft.values, x)
         captured = jnp.zeros((len(batch.captures.places), config.width)) if batch.captures else None
-        turns = rotations(config, ops, batch.positions, batch.rows)
+        turns = rotations(config, self.ops, batch.positions, batch.rows)
         inputs = Inputs(batch, page_tables, turns, x, weights.get(LAYER_TABLE))
-        carry = scan_layers(self.architecture, ops, Carry(jnp.int32(0), x, pages, captured), inputs)
-        x = ops.rms_norm(carry.x, weights["final_norm"], 0, batch.output_rows, eps=config.norm_eps)
+
+        layers = DecoderLayer(self.architecture, self.ops, self.storage, name="layers")
+        carry = scan_layers(layers, Carry(jnp.int32(0), x, pages, captured), inputs)
+
+        x = self.ops.rms_norm(carry.x, weights["final_norm"], 0, batch.output_rows, eps=config.norm_eps)
         return carry._replace(x=x)
 
 
-def scan_layers(architecture: Architecture, ops: Ops, carry: Carry, inputs: Inputs) -> Carry:
-    """Call it in a compact method of a module that is applied to `decoder_variables`."""
-    repeats = nn.scan(
-        Repeat,
-        variable_broadcast=["params", "adapters"],
-        in_axes=(0, nn.broadcast),
-        check_constancy_invariants=False,
-    )(architecture, ops, name="repeats")
-    return repeats(carry, jnp.asarray(run_ends(architecture.config)), inputs)[0]
+def scan_layers(layers: DecoderLayer, carry: Carry, inputs: Inputs) -> Carry:
+    config = layers.architecture.config
+    specs = config.distinct_specs
+    if layers.is_initializing():  # a loop cannot make parameters
+        for spec in specs:
+            carry = layers(spec, carry, inputs)
+        return carry
+
+    def one_layer(layers: DecoderLayer, carry: Carry, _: None) -> tuple[Carry, None]:
+        return layers(specs[0], carry, inputs), None
+
+    def one_repeat(layers: DecoderLayer, carry: Carry, ends: Array) -> tuple[Carry, None]:
+        for spec, end in zip(specs, ends, strict=True):
+            carry = _run_until(layers, spec, end, carry, inputs)
+        return carry, None
+
+    scan = partial(nn.scan, variable_broadcast=["params", "adapters"], check_constancy_invariants=False)
+    if len(specs) == 1:
+        carry, _ = scan(one_layer, length=len(config.layers))(layers, carry, None)
+    else:
+        carry, _ = scan(one_repeat)(layers, carry, jnp.asarray(run_ends(config)))
+    return carry
+
+
+def _run_until(layers: DecoderLayer, spec: LayerSpec, end: Array, carry: Carry, inputs: Inputs) -> Carry:
+    def is_within(_: DecoderLayer, carry: Carry) -> Any:
+        return carry.layer < end
+
+    return nn.while_loop(is_within, lambda layers, carry: layers(spec, carry, inputs), layers, carry)
+
+
+def outer_names(architecture: Architecture) -> list[str]:
+    """The parameters that belong to no layer. The output head runs apart, on only the rows that need it."""
+    unused = {"head", "embedding"} if architecture.config.target_width else {"head"}
+    return [name for name in architecture.outer_weights if name not in unused]
 
 
 def layer_parameters(architecture: Architecture, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Those of `DecoderLayer`, out of all of a model's arrays."""
-    specs = architecture.config.distinct_specs
-    return {array: arrays[array] for spec in specs for array in architecture.arrays_of(spec).values()}
+    return {name: arrays[name] for name in architecture.stacks if name not in architecture.outer_weights}
 
 
 def decoder_variables(
-    architecture: Architecture, arrays: Mapping[str, Array], updates: Mapping[str, Updates] = {}
+    architecture: Architecture, arrays: Mapping[str, Array], loras: Mapping[str, PackedLoras] = {}
 ) -> dict[str, dict]:
-    """A model's flat arrays, and its adapters' updates of them, as the tree that `Decoder.apply` takes."""
-    own = {name: arrays[name] for name in architecture.outer_weights if name != "head"}
-    return {
-        "params": {**own, "repeats": {"layer": layer_parameters(architecture, arrays)}},
-        "adapters": {"repeats": {"layer": dict(updates)}},
-    }
+    """A model's flat arrays as the tree that `Decoder.init` gives, and beside it those of any adapters."""
+    outer = {name: arrays[name] for name in outer_names(architecture)}
+    variables: dict[str, dict] = {"params": {**outer, "layers": layer_parameters(architecture, arrays)}}
+    if loras:
+        variables["adapters"] = {"layers": dict(loras)}
+    return variables
 
 
 def run_ends(config: ModelConfig) -> list[list[int]]:

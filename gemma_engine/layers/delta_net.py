@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.context import DecoderContext, outputs_only
 from gemma_engine.layers.linear import linear
 from gemma_engine.layers.weight import Weight
-from gemma_engine.ops import DeltaWeights
+from gemma_engine.ops import DeltaWeights, PagedCache
 from gemma_engine.types import Recurrence
 
 if TYPE_CHECKING:
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 
 def delta_net_weights(width: int, spec: Recurrence) -> dict[str, Weight]:
-    heads, values = spec.value_heads, spec.value_heads * spec.value_dim
+    heads = spec.value_heads
+    values = spec.value_heads * spec.value_dim
     shapes = {
         "delta_out": (width, values),
         "delta_convolution": (spec.channels, 1, spec.taps),
@@ -30,18 +31,17 @@ def delta_net_weights(width: int, spec: Recurrence) -> dict[str, Weight]:
     } | {name: Weight({name: shape}) for name, shape in shapes.items()}
 
 
-def delta_net(layer: LayerContext, x: Array) -> Array:
-    assert layer.spec.recurrence
-    vectors = (layer.weights[f"delta_{name}"] for name in ("convolution", "rate", "rate_bias", "norm"))
-    output, states = layer.ops.recur(
-        (linear(layer, x, "delta_in"), linear(layer, x, "delta_decay"), linear(layer, x, "delta_write")),
+def delta_net(ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    assert ctx.spec.recurrence
+    vectors = (ctx.weights[f"delta_{name}"] for name in ("convolution", "rate", "rate_bias", "norm"))
+    output, states = ctx.ops.recur(
+        (linear(ctx, x, "delta_in"), linear(ctx, x, "delta_decay"), linear(ctx, x, "delta_write")),
         DeltaWeights(*vectors),
-        layer.cache,
-        layer.batch,
-        layer.index,
-        layer.index_in_cache,
-        spec=layer.spec.recurrence,
-        eps=layer.config.norm_eps,
+        cache,
+        ctx.batch,
+        ctx.layer,
+        ctx.layer_in_cache,
+        spec=ctx.spec.recurrence,
+        eps=ctx.config.norm_eps,
     )
-    layer.cache, layer.rows = layer.cache._replace(pages=states), layer.output_rows
-    return linear(layer, output, "delta_out")
+    return linear(outputs_only(ctx), output, "delta_out"), cache._replace(pages=states)

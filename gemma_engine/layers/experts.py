@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gemma_engine.layers.context import LayerContext
+from gemma_engine.layers.context import DecoderContext
 from gemma_engine.layers.linear import linear
 from gemma_engine.layers.weight import Weight
 from gemma_engine.types import Experts
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 def expert_weights(width: int, experts: Experts) -> dict[str, Weight]:
     """A layer's experts are one tall matrix, so they are packed and quantised as any other is."""
-    count, share = experts.count, experts.chosen / experts.count
+    count = experts.count
+    share = experts.chosen / experts.count
     gate_up = dict.fromkeys(("experts_gate", "experts_up"), (count * experts.width, width))
     return {
         "router": Weight({"router": (count, width)}, is_sensitive=True),  # rounding would change its choices
@@ -25,20 +26,22 @@ def expert_weights(width: int, experts: Experts) -> dict[str, Weight]:
     }
 
 
-def mixture_of_experts(layer: LayerContext, x: Array, routed_by: Array, score_scale: float) -> Array:
-    ops, weights, experts = layer.ops, layer.weights, layer.spec.experts
+def mixture_of_experts(ctx: DecoderContext, x: Array, routed_by: Array, score_scale: float) -> Array:
+    ops = ctx.ops
+    weights = ctx.weights
+    experts = ctx.spec.experts
     assert experts
-    scores = linear(layer, routed_by, "router")
+    scores = linear(ctx, routed_by, "router")
     routes = ops.route(
-        scores, weights["expert_scales"], layer.index, layer.rows, chosen=experts.chosen, scale=score_scale
+        scores, weights["expert_scales"], ctx.layer, ctx.rows, chosen=experts.chosen, scale=score_scale
     )
     return ops.mix_experts(
         x,
         routes,
         weights["experts_gate_up"],
         weights["experts_down"],
-        layer.index,
-        layer.rows,
+        ctx.layer,
+        ctx.rows,
         experts=experts.count,
-        activation=layer.config.activation,
+        activation=ctx.config.activation,
     )

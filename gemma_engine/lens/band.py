@@ -16,7 +16,7 @@ def band(config: ModelConfig) -> tuple[int, int]:
 
 def layers_to_watch(lens: LensCard, jacobian: bool) -> tuple[int, ...]:
     """An even spread from the first to the last, moved a little so as to include the band's edges."""
-    known = lens.jacobian_layers if jacobian else range(lens.layers)
+    known = lens.jacobian_layers if jacobian else range(lens.num_layers)
     if len(known) <= TYPICAL_LAYERS:
         return tuple(known)
     chosen = {known[round(step * (len(known) - 1) / (TYPICAL_LAYERS - 1))] for step in range(TYPICAL_LAYERS)}
@@ -29,5 +29,5 @@ def layers_to_watch(lens: LensCard, jacobian: bool) -> tuple[int, ...]:
 
 def layers_to_edit(lens: LensCard, jacobian: bool) -> tuple[int, ...]:
     """The band, as far as this lens covers it; or else what it does cover, short of the last layer."""
-    known = lens.jacobian_layers if jacobian else range(lens.layers)
+    known = lens.jacobian_layers if jacobian else range(lens.num_layers)
     return tuple(layer for layer in known if lens.band[0] <= layer <= lens.band[1]) or tuple(known[:-1])

@@ -11,7 +11,7 @@ from gemma_engine.types import MAX_INTERVENTIONS, WORKSPACE_TOKENS, Intervention
 class LensCard:
     """What can be watched and edited in a loaded model."""
 
-    layers: int
+    num_layers: int
     band: tuple[int, int]  # the first and last layer where edits act best
     jacobian_layers: tuple[int, ...] = ()  # empty unless a Jacobian lens is loaded
     jacobian_model: str = ""
@@ -27,8 +27,10 @@ class LensCard:
         if not layers or len(set(layers)) < len(layers):
             raise RequestError(f"{param} needs one or more layers, each named once", param)
         for layer in layers:
-            if not 0 <= layer < self.layers:
-                raise RequestError(f"there is no layer {layer}: choose from 0 to {self.layers - 1}", param)
+            if not 0 <= layer < self.num_layers:
+                raise RequestError(
+                    f"there is no layer {layer}: choose from 0 to {self.num_layers - 1}", param
+                )
             if jacobian and layer not in self.jacobian_layers:
                 fitted = ", ".join(map(str, self.jacobian_layers))
                 message = f'the Jacobian lens lacks layer {layer}: choose from {fitted}, or the "logit" lens'

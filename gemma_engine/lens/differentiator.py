@@ -19,9 +19,10 @@ from gemma_engine.layers.decoder import (
     layer_parameters,
     rotations,
 )
+from gemma_engine.layers.parameters import storage_of
 from gemma_engine.ops import Batch, DeltaWeights, Int, PagedCache
 from gemma_engine.ops.reference import ReferenceOps, is_visible, split_heads
-from gemma_engine.types import LayerSpec, Recurrence
+from gemma_engine.types import CacheSpec, KeyValueSpec, LayerSpec, Recurrence
 
 FIRST_POSITION = 16  # the earlier ones act as attention sinks, and are unlike the rest
 
@@ -51,10 +52,8 @@ class _UncachedOps(ReferenceOps):
         eps: float,
     ) -> tuple[Array, Array]:
         table = jnp.array([[-1, 0, 0, 0, -1, 0, -1]])  # from zeros, in the one slot, with no snapshots
-        fresh, one = (
-            PagedCache(jnp.zeros((1, 1, spec.state)), table),
-            batch._replace(sequences=0 * batch.positions),
-        )
+        fresh = PagedCache(jnp.zeros((1, 1, spec.state)), table)
+        one = batch._replace(sequences=0 * batch.positions)
         return super().recur(projected, weights, fresh, one, layer, 0, spec=spec, eps=eps)[0], cache.pages
 
 
@@ -70,11 +69,18 @@ class Forward(NamedTuple):
     states: list[State]  # after each layer
 
 
+def _no_keys_and_values(spec: CacheSpec, length: int, is_shared: bool) -> Array:
+    if is_shared and isinstance(spec, KeyValueSpec):
+        return jnp.zeros((2, length, spec.kv_heads, spec.head_dim))
+    return jnp.zeros(0)
+
+
 class Differentiator:
     """Runs a layer at a time, so that only one is ever unpacked. Shapes: T tokens, D width, B dimensions."""
 
     def __init__(self, architecture: Architecture, arrays: dict[str, np.ndarray]) -> None:
-        self._architecture, self._config = architecture, architecture.config
+        self._architecture = architecture
+        self._config = architecture.config
         self._ops = _UncachedOps()
         tables = {name: arrays[name] for name in ("embedding", LAYER_TABLE) if name in arrays}
         self._weights = layer_parameters(architecture, jax.device_put(arrays)) | jax.device_put(tables)
@@ -82,9 +88,10 @@ class Differentiator:
         self._backward = jax.jit(self._pull_back, static_argnums=0, compiler_options=XLA_OPTIONS)
 
     def outputs(self, tokens: Sequence[int]) -> Forward:
-        config, ids = self._config, jnp.asarray(tokens)
-        shares = 2 if any(spec.kv == "shared" for spec in config.layers) else 0
-        shared = (jnp.zeros((shares, len(ids), each.kv_heads, each.head_dim)) for each in config.cache_groups)
+        config = self._config
+        ids = jnp.asarray(tokens)
+        is_shared = any(spec.kv == "shared" for spec in config.layers)
+        shared = (_no_keys_and_values(spec, len(ids), is_shared) for spec in config.cache_groups)
         states = [State(self._embed(self._weights, ids), tuple(shared))]
         for index, spec in enumerate(config.layers):
             states.append(self._forward(spec, self._weights, index, ids, states[-1]))
@@ -111,12 +118,13 @@ class Differentiator:
     def _layer(
         self, spec: LayerSpec, weights: dict[str, Array], index: Array, tokens: Array, state: State
     ) -> State:
-        positions, count = jnp.arange(len(tokens)), jnp.int32(len(tokens))
+        positions = jnp.arange(len(tokens))
+        count = jnp.int32(len(tokens))
         batch = Batch(tokens, positions, positions, count, count)
         turns = rotations(self._config, self._ops, positions, count)
         inputs = Inputs(batch, state.shared, turns, self._embed(weights, tokens), weights.get(LAYER_TABLE))
-        layer = DecoderLayer(self._architecture, self._ops).bind({"params": weights})
-        carry = layer(spec, Carry(index, *state, None), inputs)
+        layer = DecoderLayer(self._architecture, self._ops, storage_of(weights)).bind({"params": weights})
+        carry = layer(spec, Carry(index, *state), inputs)
         return State(carry.x, carry.pages)
 
     def _pull_back(

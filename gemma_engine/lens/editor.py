@@ -7,11 +7,10 @@ from itertools import chain
 import numpy as np
 
 from gemma_engine.execution.head import Head
-from gemma_engine.execution.hooks import Edit
 from gemma_engine.execution.programs import aligned_zeros, compile_for
 from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.ops import Ops
-from gemma_engine.types import Intervention
+from gemma_engine.types import Edit, Intervention
 
 _REMEMBERED = 1024  # directions: more than the most that one request has, so that its choices share them
 _ROWS_AT_ONCE = 64
@@ -20,7 +19,9 @@ _IN_THE_SPAN = 1e-4  # of a vector: less than this is left of one that the other
 
 class Editor:
     def __init__(self, final_gains: np.ndarray, head: Head, jacobians: Jacobians | None, ops: Ops) -> None:
-        self._final_gains, self._head, self._jacobians = final_gains, head, jacobians
+        self._final_gains = final_gains
+        self._head = head
+        self._jacobians = jacobians
         self.direction = lru_cache(_REMEMBERED)(self._direction)
         if jacobians:
             self._input = aligned_zeros((_ROWS_AT_ONCE, len(final_gains)), np.float32)
@@ -29,11 +30,11 @@ class Editor:
     def edits(self, interventions: Sequence[Intervention]) -> list[Edit]:
         return [self._edit(each, layer) for each in interventions for layer in each.layers]
 
-    def prepare_for_spans(self, jacobian: bool) -> None:
-        """Work out now what `span_removals` needs, which is called within a step."""
+    def prepare_for_removals(self, jacobian: bool) -> None:
+        """Work out now what `removals` needs, which is called within a step."""
         _ = self._mean_row, jacobian and self._jacobians and self._jacobians.transposed
 
-    def span_removals(self, tokens: Mapping[int, list[int]], layer: int, jacobian: bool) -> list[Edit]:
+    def removals(self, tokens: Mapping[int, list[int]], layer: int, jacobian: bool) -> list[Edit]:
         """For each position, edits that project out its tokens' directions, which are made orthogonal."""
         distinct = list(dict.fromkeys(chain(*tokens.values())))
         vectors = self._final_gains * (self._head.rows(distinct) - self._mean_row)
@@ -51,9 +52,8 @@ class Editor:
             return vectors
         for some in np.split(vectors, range(_ROWS_AT_ONCE, len(vectors), _ROWS_AT_ONCE)):
             self._input[: len(some)] = some
-            some[...] = np.asarray(self._multiply(self._input, self._jacobians.transposed, slot, len(some)))[
-                : len(some)
-            ]
+            pulled_back = self._multiply(self._input, self._jacobians.transposed, slot, len(some))
+            some[...] = np.asarray(pulled_back)[: len(some)]
         return vectors
 
     def _direction(self, token: int, layer: int, jacobian: bool) -> np.ndarray:
@@ -65,7 +65,9 @@ class Editor:
 
     def _edit(self, intervention: Intervention, layer: int) -> Edit:
         units = [self.direction(token, layer, intervention.jacobian) for token in intervention.tokens]
-        source, target, alpha = units[0], units[-1], intervention.alpha
+        source = units[0]
+        target = units[-1]
+        alpha = intervention.alpha
         match intervention.kind:
             case "steer":  # never by more than the state's own norm
                 return Edit(layer, None, max(-1.0, min(alpha, 1.0)) * target)

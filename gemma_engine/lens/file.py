@@ -18,7 +18,8 @@ from gemma_engine.lens.card import LensCard
 from gemma_engine.loading import Checkpoint
 from gemma_engine.types import ModelConfig
 
-FORMAT, VERSION = "gemma-serve-lens", 1
+FORMAT = "gemma-serve-lens"
+VERSION = 1
 
 _REMEDY = "Make one with `gemma-serve lens fit`, or convert a published one with `gemma-serve lens import`."
 
@@ -43,7 +44,8 @@ class LensFile:
 
 
 def open_lens(name: str | Path, checkpoint: Checkpoint) -> LensFile:
-    path, config = Path(name).expanduser(), checkpoint.config
+    path = Path(name).expanduser()
+    config = checkpoint.config
     with _opened(path) as file:
         facts = file.metadata() or {}
         if facts.get("format") != FORMAT:

@@ -59,14 +59,17 @@ class Fit:
     ) -> None:
         config = architecture.config
         self._model = Differentiator(architecture, weights.arrays)
-        self._texts, self._width, self._file = texts, config.width, progress_file
+        self._texts = texts
+        self._width = config.width
+        self._file = progress_file
         self._layers = range(first_layer, len(config.layers) - 1)
         identity = (
             f"({_PROGRESS_VERSION}, {weights.digest!r}, {_describe(architecture)}, {texts}, {self._layers})"
         )
         self._job = hashlib.sha256(identity.encode()).hexdigest()
         self._sums = np.zeros((len(self._layers), config.width, config.width), np.float32)
-        self.done, self.total = 0, len(texts) * config.width
+        self.done = 0
+        self.total = len(texts) * config.width
         if progress_file.exists():
             self._resume()
 
@@ -94,7 +97,8 @@ class Fit:
         with suppress(OSError, SafetensorError, KeyError, TypeError), safe_open(self._file, "numpy") as file:
             if file.metadata()["job"] == self._job:
                 logger.info("Resuming from %s", self._file)
-                self._sums, self.done = file.get_tensor("sums"), int(file.metadata()["done"])
+                self._sums = file.get_tensor("sums")
+                self.done = int(file.metadata()["done"])
                 return
         raise ModelError(
             f"{self._file} is not the progress of a fit with this model, text and settings. "
@@ -104,7 +108,8 @@ class Fit:
 
 def _describe(architecture: Architecture) -> str:
     """The model as version 1 of the progress file spells it. A long fit must outlive an upgrade."""
-    config, last = architecture.config, architecture.config.layers[-1]
+    config = architecture.config
+    last = architecture.config.layers[-1]
     windowed = tuple(index for index, spec in enumerate(config.layers) if spec.window)
     local = config.layers[windowed[0]] if windowed else None
     fields = {

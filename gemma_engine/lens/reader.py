@@ -11,7 +11,7 @@ from jax import Array
 from gemma_engine.execution.head import ROWS_AT_ONCE, Head, LogitsRequest
 from gemma_engine.execution.programs import aligned_zeros, compile_for
 from gemma_engine.lens.jacobians import Jacobians
-from gemma_engine.lens.probe import Probe
+from gemma_engine.lens.tap import Tap
 from gemma_engine.lens.words import word_tokens
 from gemma_engine.ops import Int, Ops
 from gemma_engine.sampling import Draw, Scores
@@ -32,7 +32,9 @@ class LensReader:
         tokenizer: Tokenizer,
         jacobians: Jacobians | None,
     ) -> None:
-        self._config, self._head, self._tokenizer = config, head, tokenizer
+        self._config = config
+        self._head = head
+        self._tokenizer = tokenizer
         self._slots = jacobians.slots if jacobians else {}
         self._input = aligned_zeros((ROWS_AT_ONCE, config.width), np.float32)
         self._weights = final_norm, jax.device_put(jacobians.stack) if jacobians else None
@@ -48,13 +50,13 @@ class LensReader:
         if jacobians:
             self._project_and_normalise = compile_for(project_and_normalise, *example)
 
-    def read(self, probed: Sequence[tuple[Chunk, Probe]], states: np.ndarray) -> None:
-        """Give each probe its columns. `states` is what a step captured with their hooks."""
+    def read(self, tapped: Sequence[tuple[Chunk, Tap]], states: np.ndarray) -> None:
+        """Give each tap its columns. `states` is what a step captured with the hooks of these chunks."""
         watched = [
-            (probe, probe.watch, position, chunk.token_at(position))
-            for chunk, probe in probed
-            if probe.watch
-            for position in probe.positions(chunk)
+            (tap, tap.watch, position, chunk.token_at(position))
+            for chunk, tap in tapped
+            if tap.watch and chunk.hooks
+            for position in chunk.hooks.captured_positions
         ]
         slots = [
             self._slots.get(layer, _IDENTITY) if watch.jacobian else _IDENTITY
@@ -64,9 +66,9 @@ class LensReader:
         hidden = self._head_inputs(states.copy(), np.array(slots))
         draws = (Draw(alternatives=watch.top_k) for _, watch, *_ in watched for _ in watch.layers)
         scored = self._head.score(hidden, [LogitsRequest("all", draw) for draw in draws])
-        for probe, watch, position, token in watched:
+        for tap, watch, position, token in watched:
             cells = (self._cell(scores, watch) for scores in islice(scored, len(watch.layers)))
-            probe.add(Column(position, token, tuple(cells)))
+            tap.add(Column(position, token, tuple(cells)))
 
     def _head_inputs(self, states: np.ndarray, slots: np.ndarray) -> np.ndarray:
         for slot in np.unique(slots).tolist():

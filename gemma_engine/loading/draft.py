@@ -63,7 +63,8 @@ def open_draft(name: str | None, target: Checkpoint) -> Checkpoint | None:
 
 
 def _check_assistant(assistant: Checkpoint, target: Checkpoint) -> None:
-    own, other = assistant.config, target.config
+    own = assistant.config
+    other = target.config
     faults = {
         f"it reads a model of width {own.target_width}, not {other.width}": own.target_width != other.width,
         f"it has {own.vocab_size:,} tokens, not {other.vocab_size:,}": own.vocab_size != other.vocab_size,

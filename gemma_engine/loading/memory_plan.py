@@ -8,15 +8,16 @@ from functools import partial
 from gemma_engine.cache.layout import CacheLayout, layout_for
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import PAGE_TOKENS
-from gemma_engine.layers.vision import Axis
+from gemma_engine.layers import Axis
+from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.loading.draft import NoDraft, draft_layout, draft_precision, find_draft, without_drafter
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX
 from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.packing.layout import packed_bytes, plan_layout, plan_tower_layout
-from gemma_engine.loading.packing.updates import update_bytes
+from gemma_engine.loading.packing.loras import lora_bytes
 from gemma_engine.loading.vision import TextOnly, choose_tower
-from gemma_engine.models import FAMILIES
+from gemma_engine.models import FAMILIES, architecture_of
 from gemma_engine.system.memory import GIB, available_memory
 from gemma_engine.types import EngineOptions, ModelConfig, TowerConfig, WeightType
 
@@ -55,7 +56,8 @@ def plan_memory(
     """A drafter and then a tower that nobody asked for are left out, if only then the model fits."""
     available = available_memory() if available_bytes is None else available_bytes
     plan = partial(_plan, checkpoint, options, available, adapters)
-    tower, chosen = choose_tower(checkpoint, options), draft or find_draft(checkpoint, options)
+    tower = choose_tower(checkpoint, options)
+    chosen = draft or find_draft(checkpoint, options)
     if not draft and isinstance(chosen, Checkpoint):
         try:
             return plan(tower, chosen)
@@ -82,15 +84,15 @@ def _plan(
     tower: StoredTower | TextOnly,
     draft: Checkpoint | NoDraft,
 ) -> MemoryPlan:
-    config, tower_bytes, for_images = checkpoint.config, 0, 0
+    config = checkpoint.config
+    tower_bytes = 0
+    for_images = 0
     if isinstance(tower, StoredTower):
-        config, tower_bytes = (
-            tower.config.applied_to(config),
-            plan_tower_layout(tower, options.precision).size,
-        )
+        config = tower.config.applied_to(config)
+        tower_bytes = plan_tower_layout(tower, options.precision).size
         for_images = _encoding_bytes(tower.config, options)
     weights = packed_bytes(checkpoint, options.precision) + tower_bytes
-    weights += sum(map(update_bytes, (checkpoint, *adapters)))
+    weights += sum(map(lora_bytes, (checkpoint, *adapters)))
     if config.target_width:
         raise ModelError(
             f"{checkpoint.source} is an assistant, which can only draft for another model. "
@@ -147,7 +149,7 @@ def _plan(
 
 def _draft_bytes(draft: Checkpoint, target: Checkpoint, options: EngineOptions) -> int:
     cache = draft_layout(draft.config, target.config, options)
-    return packed_bytes(draft, draft_precision(draft)) + update_bytes(draft) + cache.size_in_bytes
+    return packed_bytes(draft, draft_precision(draft)) + lora_bytes(draft) + cache.size_in_bytes
 
 
 def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
@@ -160,7 +162,7 @@ def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
     recurrent = max(2 * each.recurrence.channels if each.recurrence else 0 for each in specs)
     row = 4 * config.width + 2 * widest + routed + recurrent
     lens = 4 * len(config.layers) * config.width**2 if options.lens else 0
-    mapped = MAPPED_PER_ROW if config.layers[0].embedding_width else 0
+    mapped = MAPPED_PER_ROW if LAYER_TABLE in architecture_of(config).stacks else 0
     return PROCESS_BYTES + (4 * row + mapped) * (options.step_tokens + config.longest_block) + lens
 
 

@@ -43,7 +43,8 @@ def usable_tower(tower: StoredTower | TextOnly, checkpoint: Checkpoint) -> Store
     """The tokenizer must have the tower's markers as special tokens, or else any user could type them."""
     if isinstance(tower, TextOnly):
         return tower
-    vision, tokenizer = VISIONS[tower.config.kind], checkpoint.tokenizer
+    vision = VISIONS[tower.config.kind]
+    tokenizer = checkpoint.tokenizer
     around = vision.layout(tower.config, (1, 1), "low").text.replace(SOFT_TOKENS, "").strip()
     if tokenizer.special_tokens.issuperset(tokenizer.encode(around + vision.marker)):
         return tower

@@ -22,4 +22,4 @@ VISIONS: dict[str, Vision] = {each.name: each for family in FAMILIES.values() fo
 
 def architecture_of(config: ModelConfig) -> Architecture:
     family = FAMILIES[config.family]
-    return Architecture(config, family.layer_weights, family.layer)
+    return Architecture(config, family.layer_weights, family.forward)

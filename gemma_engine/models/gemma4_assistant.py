@@ -28,7 +28,7 @@ class Gemma4Assistant(Gemma4):
 def _drafting(config: ModelConfig, target_width: int) -> ModelConfig:
     layers = tuple(replace(spec, kv="shared") for spec in config.layers)
     return replace(
-        config, family=Gemma4Assistant.name, layers=layers, logit_cap=0.0, target_width=target_width
+        config, family=Gemma4Assistant.name, layers=layers, logit_cap=None, target_width=target_width
     )
 
 

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gemma_engine.layers import (
-    LayerContext,
+    DecoderContext,
+    PagedCache,
     Weight,
     add_residual,
     attention,
     attention_weights,
     gated_mlp,
     gated_mlp_weights,
-    linear,
     norm_weights,
+    outputs_only,
     rms_norm,
 )
 from gemma_engine.models.common import Family, TensorNames
@@ -62,14 +63,16 @@ class Llama(Family):
         norms = norm_weights(width, "attention_norm", "ffn_norm")
         return attention_weights(width, spec) | gated_mlp_weights(width, spec) | norms
 
-    def layer(self, layer: LayerContext, x: Array) -> Array:
-        qkv = linear(layer, rms_norm(layer, x, "attention_norm"), "qkv")
-        x = add_residual(layer, x, self.attention(layer, qkv))
-        return add_residual(layer, x, gated_mlp(layer, rms_norm(layer, x, "ffn_norm")))
+    def forward(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+        update, cache = self.mix(ctx, rms_norm(ctx, x, "attention_norm"), cache)
+        ctx = outputs_only(ctx)
+        x = add_residual(ctx, x, update)
+        update = gated_mlp(ctx, rms_norm(ctx, x, "ffn_norm"))
+        return add_residual(ctx, x, update), cache
 
-    def attention(self, layer: LayerContext, qkv: Array) -> Array:
-        """Where Llama's descendants differ from it."""
-        return attention(layer, qkv)
+    def mix(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+        """The block in which a token sees earlier ones. It is where Llama's descendants differ from it."""
+        return attention(ctx, x, cache)
 
 
 FAMILY = Llama()

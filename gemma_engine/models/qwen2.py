@@ -1,18 +1,13 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values. Each brings its own chat template."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gemma_engine.layers import LayerContext, Weight
+from gemma_engine.layers import Weight
 from gemma_engine.models.common import TensorNames
 from gemma_engine.models.common.qwen_markup import QWEN_MARKUP
 from gemma_engine.models.llama import Llama
 from gemma_engine.types import LayerSpec
-
-if TYPE_CHECKING:
-    from jax import Array
 
 
 class Qwen2(Llama):
@@ -40,10 +35,6 @@ class Qwen2(Llama):
         weights = super().layer_weights(width, spec)
         biases = {f"{role}_bias": (outputs,) for role, (outputs, _) in weights["qkv"].parts.items()}
         return weights | {"qkv_bias": Weight(biases)}
-
-    def attention(self, layer: LayerContext, qkv: Array) -> Array:
-        # XLA may have this one: a sum of two numbers has no order to choose.
-        return super().attention(layer, qkv + layer.weights["qkv_bias"][layer.index])
 
 
 FAMILY = Qwen2()

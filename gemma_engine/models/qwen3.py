@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gemma_engine.layers import LayerContext, Weight, attention, head_norm_weights
+from gemma_engine.layers import DecoderContext, PagedCache, Weight, attention, head_norm_weights
 from gemma_engine.models.common import TensorNames
 from gemma_engine.models.common.qwen_markup import QWEN_MARKUP
 from gemma_engine.models.llama import Llama
@@ -39,8 +39,8 @@ class Qwen3(Llama):
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:
         return super().layer_weights(width, spec) | head_norm_weights(spec)
 
-    def attention(self, layer: LayerContext, qkv: Array) -> Array:
-        return attention(layer, qkv, norms=("query_norm", "key_norm"))
+    def mix(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+        return attention(ctx, x, cache, norms=("query_norm", "key_norm"))
 
 
 FAMILY = Qwen3()

@@ -9,17 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gemma_engine.layers import (
-    LayerContext,
+    DecoderContext,
+    PagedCache,
     Weight,
-    add_residual,
     attention,
     delta_net,
     delta_net_weights,
-    gated_mlp,
     gated_mlp_weights,
     linear,
     norm_weights,
-    rms_norm,
 )
 from gemma_engine.models.common import GgufHeader, HfSettings, TensorNames, UnsupportedError
 from gemma_engine.models.qwen3 import Qwen3
@@ -29,7 +27,8 @@ from gemma_engine.types import LayerSpec, ModelConfig, Recurrence
 if TYPE_CHECKING:
     from jax import Array
 
-RECURRENT, FULL = "linear_attention", "full_attention"
+RECURRENT = "linear_attention"
+FULL = "full_attention"
 CALLS = CallSyntax(
     "<tool_call>",
     "\n<function=",
@@ -92,15 +91,10 @@ class Qwen35(Qwen3):
         gate = Weight({"head_gate": (spec.heads * spec.head_dim, width)})
         return super().layer_weights(width, spec) | {"head_gate": gate}
 
-    def layer(self, layer: LayerContext, x: Array) -> Array:
-        given = rms_norm(layer, x, "attention_norm")
-        if layer.spec.recurrence:
-            update = delta_net(layer, given)
-        else:
-            qkv, gates = linear(layer, given, "qkv"), linear(layer, given, "head_gate")
-            update = attention(layer, qkv, norms=("query_norm", "key_norm"), gates=gates)
-        x = add_residual(layer, x, update)
-        return add_residual(layer, x, gated_mlp(layer, rms_norm(layer, x, "ffn_norm")))
+    def mix(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+        if ctx.spec.recurrence:
+            return delta_net(ctx, x, cache)
+        return attention(ctx, x, cache, norms=("query_norm", "key_norm"), gates=linear(ctx, x, "head_gate"))
 
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:
         rope = {"partial_rotary_factor": settings["partial_rotary_factor"]} | (
@@ -125,7 +119,8 @@ class Qwen35(Qwen3):
         if np.ndim(kv_heads := settings["attention.head_count_kv"]):
             settings["attention.head_count_kv"] = int(max(kv_heads))
             settings["attention.recurrent_layers"] = [count == 0 for count in kv_heads]
-        turning, heads = settings.pop("rope.dimension_count"), settings["ssm.time_step_rank"]
+        turning = settings.pop("rope.dimension_count")
+        heads = settings["ssm.time_step_rank"]
         recurrence = Recurrence(
             key_heads=settings["ssm.group_count"],
             value_heads=heads,
@@ -143,7 +138,8 @@ def _hybrid(
 ) -> ModelConfig:
     """`pattern` says which layers are recurrent, or how often one is not. RoPE turns `turning` values."""
     full = replace(plain.layers[0], rope=replace(plain.layers[0].rope, width=turning))
-    recurrent, depth = replace(full, recurrence=recurrence), range(len(plain.layers))
+    recurrent = replace(full, recurrence=recurrence)
+    depth = range(len(plain.layers))
     kinds = [(index + 1) % pattern > 0 for index in depth] if isinstance(pattern, int) else pattern
     return replace(plain, layers=tuple(recurrent if kinds[index] else full for index in depth))
 

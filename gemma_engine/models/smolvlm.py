@@ -10,9 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from gemma_engine.layers.vision import Axis, TowerContext, TowerWeight, outside_layers
+from gemma_engine.layers import (
+    Axis,
+    TowerContext,
+    Weight,
+    layer_norm,
+    linear,
+    padded_weights,
+)
 from gemma_engine.models.common import HfSettings, UnsupportedError, siglip
-from gemma_engine.models.common.vision import Layout, Shapes, Size, TowerNames
+from gemma_engine.models.common.tensor_names import TensorNames
+from gemma_engine.models.common.vision import Layout, Shapes, Size
 from gemma_engine.models.llama import Llama
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import Detail, ModelConfig, TowerConfig
@@ -35,8 +43,8 @@ _TILES_ALONG = 4  # the longer side, where the files do not say
 class SmolVlmVision(siglip.Siglip):
     name = hf_model_type = "idefics3"
     marker = placeholder = "<image>"
-    tensor_names: Mapping[str, TowerNames] = siglip.TENSOR_NAMES | {
-        "projection": TowerNames("modality_projection.proj.weight", "mm.model.fc.weight")
+    tensor_names: Mapping[str, TensorNames] = siglip.TENSOR_NAMES | {
+        "projection": TensorNames("modality_projection.proj.weight", "mm.model.fc.weight")
     }
 
     def config_from_hf(
@@ -50,19 +58,20 @@ class SmolVlmVision(siglip.Siglip):
     def config_from_gguf(
         self, settings: Mapping[str, Any], shapes: Shapes, decoder: ModelConfig
     ) -> TowerConfig:
-        own, cell = siglip.settings_from_gguf(settings), settings["projector.scale_factor"]
+        own = siglip.settings_from_gguf(settings)
+        cell = settings["projector.scale_factor"]
         longest = settings.get("preproc_image_size", _TILES_ALONG * own["image_size"])
         return self._config(own, cell, decoder, longest_side=longest)
 
-    def weights(self, config: TowerConfig) -> dict[str, TowerWeight]:
+    def outer_weights(self, config: TowerConfig) -> dict[str, Weight]:
         axes = Axis.of(config.output_width), Axis.of(config.width * config.cell**2)
-        return super().weights(config) | outside_layers({"projection": TowerWeight(axes)})
+        return super().outer_weights(config) | padded_weights(axes, "projection")
 
-    def pool(self, tower: TowerContext, x: Array) -> Array:
-        return tower.layer_norm(x, "final_norm").reshape(len(x) // tower.config.cell**2, -1)
+    def pool(self, ctx: TowerContext, x: Array) -> Array:
+        return layer_norm(ctx, x, "final_norm").reshape(len(x) // ctx.config.cell**2, -1)
 
-    def project(self, tower: TowerContext, cells: Array) -> Array:
-        return tower.linear(cells, "projection")
+    def project(self, ctx: TowerContext, cells: Array) -> Array:
+        return linear(ctx, cells, "projection")
 
     def layout(self, config: TowerConfig, size: Size, detail: Detail) -> Layout:
         across, down = _tiles(config, size, detail)
@@ -75,15 +84,18 @@ class SmolVlmVision(siglip.Siglip):
 
     def views(self, config: TowerConfig, image: Image.Image, detail: Detail) -> list[Image.Image]:
         """Each resizing in turn, as it was trained."""
-        side, (across, down) = config.positions * config.patch, _tiles(config, image.size, detail)
-        for size in (_scaled(image.size, config.longest_side), (across * side, down * side)):
+        side = config.positions * config.patch
+        across, down = _tiles(config, image.size, detail)
+        for size in (_scaled(config, image.size), (across * side, down * side)):
             image = image.resize(size, Image.Resampling.LANCZOS)
         corners = product(range(0, image.height, side), range(0, image.width, side))
         tiles = [image.crop((x, y, x + side, y + side)) for y, x in corners if across * down > 1]
         return [*tiles, image.resize((side, side), Image.Resampling.LANCZOS)]
 
 
-def _scaled(size: Size, longest: int) -> Size:
+def _scaled(config: TowerConfig, size: Size) -> Size:
+    longest = config.longest_side
+    assert longest
     ratio = size[0] / size[1]
     other = int(longest / ratio if ratio >= 1 else longest * ratio)
     other = max(1, other + other % 2)
@@ -91,9 +103,7 @@ def _scaled(size: Size, longest: int) -> Size:
 
 
 def _tiles(config: TowerConfig, size: Size, detail: Detail) -> Size:
-    across, down = (
-        math.ceil(each / (config.positions * config.patch)) for each in _scaled(size, config.longest_side)
-    )
+    across, down = (math.ceil(each / (config.positions * config.patch)) for each in _scaled(config, size))
     return (1, 1) if detail == "low" else (across, down)
 
 

@@ -6,14 +6,17 @@ of a `layer`, because XLA would copy a slice. Only the first `rows` of T are rea
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from gemma_engine.kernels.layout import MixedStack, Updates
+import numpy as np
+
+from gemma_engine.kernels.layout import MixedStack, PackedLoras
 from gemma_engine.types import Activation, LayerSpec, Recurrence
 
 if TYPE_CHECKING:  # families name these ops, and the router reads families without JAX
     from jax import Array
 
+Input: TypeAlias = Any  # NumPy's on its way to a program, and an `Array` inside it
 Int: TypeAlias = "Array | int"
 Gate: TypeAlias = Activation | Literal["sigmoid"]
 Matrices: TypeAlias = "Array | MixedStack"
@@ -25,38 +28,43 @@ class Edits(NamedTuple):
     One that steers is `h += |h| * w` instead, and spares position 0, which attention uses as a sink.
     """
 
-    places: Array  # [E, 4]: the layer, the sequence, whether it steers, and its one position or else -1
-    vectors: Array  # [E, 2, D]: u and w
-    real: Array  # how many of the E are not padding
+    places: Input  # [E, 4]: the layer, the sequence, whether it steers, and its one position or else -1
+    vectors: Input  # [E, 2, D]: u and w
+    real: Input  # how many of the E are not padding
 
 
 class Captures(NamedTuple):
     """Which layers' outputs to keep."""
 
-    places: Array  # [C, 2]: the layer and the row
-    real: Array
+    places: Input  # [C, 2]: the layer and the row
+    real: Input
 
 
 class SoftTokens(NamedTuple):
-    """What a tower has made of an image takes the place of some rows' embeddings."""
+    """What an encoder has made of a span takes the place of some rows' embeddings."""
 
-    values: Array  # [T, D]
-    is_soft: Array  # [T]
+    values: Input  # [T, D]
+    is_soft: Input  # [T]
 
 
 class Batch(NamedTuple):
     """One step's tokens, from any mix of sequences. The rows whose output is wanted come first."""
 
-    tokens: Array  # [T]
-    positions: Array  # [T]
-    sequences: Array  # [T], rows of the page tables
-    rows: Array
-    output_rows: Array
+    tokens: Input  # [T]
+    positions: Input  # [T]
+    sequences: Input  # [T], rows of the page tables
+    rows: Input
+    output_rows: Input
     edits: Edits | None = None  # both or neither
     captures: Captures | None = None
-    adapters: Array | None = None  # [T]: the number of each row's adapter, or 0
-    block_ends: Array | None = None  # [T]: the last position of each row's block, or else its own
+    adapters: Input | None = None  # [T]: the number of each row's adapter, or 0
+    block_ends: Input | None = None  # [T]: the last position of each row's block, or else its own
     soft_tokens: SoftTokens | None = None
+
+    @classmethod
+    def of_columns(cls, columns: np.ndarray, num_rows: int, num_outputs: int) -> Batch:
+        tokens, positions, sequences = columns
+        return cls(tokens, positions, sequences, np.int32(num_rows), np.int32(num_outputs))
 
     def last_keys(self, spec: LayerSpec) -> Array:
         """[T]: the last position that each row sees."""
@@ -65,10 +73,10 @@ class Batch(NamedTuple):
         return self.block_ends.clip(max=self.positions + spec.ahead)
 
 
-class LowRank(NamedTuple):
+class RowLoras(NamedTuple):
     """Adds to each row of a product what the row's adapter has for that matrix."""
 
-    updates: Updates
+    packed: PackedLoras
     adapters: Array  # [T]
 
 
@@ -114,7 +122,7 @@ class Ops(Protocol):
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array: ...
 
     def linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, low_rank: LowRank | None = None
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
     ) -> Array: ...
 
     def gated_linear(
@@ -123,7 +131,7 @@ class Ops(Protocol):
         weights: Matrices,
         layer: Int,
         rows: Int,
-        low_rank: LowRank | None = None,
+        loras: RowLoras | None = None,
         *,
         activation: Activation,
     ) -> Array:
@@ -179,7 +187,7 @@ class Ops(Protocol):
         kv_heads: int,
         normalises_values: bool,
         eps: float,
-        head_dim: int = 0,
+        head_dim: int | None = None,
     ) -> Array:
         """RoPE on the query and key heads, each normalised first if there are gains for the two.
 

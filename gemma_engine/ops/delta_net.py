@@ -19,7 +19,8 @@ def delta_net(
     spec: Recurrence,
 ) -> tuple[Array, Array]:
     """Gives [T, value heads, value size], before its norm and gate, and the new slots."""
-    (mixed, decays, writes), heads = projected, np.arange(spec.value_heads)
+    mixed, decays, writes = projected
+    heads = np.arange(spec.value_heads)
     key_head = heads % spec.key_heads if spec.is_tiled else heads // (spec.value_heads // spec.key_heads)
     decays = jnp.exp(weights.rates * jax.nn.softplus(decays[:, heads] + weights.rate_biases))
     writes = jax.nn.sigmoid(writes[:, heads])
@@ -29,10 +30,8 @@ def delta_net(
         return by_head * lax.rsqrt((by_head * by_head).sum(axis=1, keepdims=True) + 1e-6)
 
     def take_in(slots: Array, row: Array) -> tuple[Array, Array]:
-        position, (source, own, length, *snapshots) = (
-            batch.positions[row],
-            tables[batch.sequences[row], :STATE_TABLE],
-        )
+        position = batch.positions[row]
+        source, own, length, *snapshots = tables[batch.sequences[row], :STATE_TABLE]
         slot = jnp.where(position > length, own, source)
         state, inputs = jnp.split(
             jnp.where(slot < 0, 0, slots[slot]), [spec.state - spec.taps * spec.channels]
@@ -48,7 +47,7 @@ def delta_net(
         change = writes[row, :, None] * (
             value.reshape(len(heads), -1) - jnp.einsum("hk,hkv->hv", unit(key), faded)
         )
-        state = jnp.where(position < length, state, faded + unit(key)[..., None] * change[:, None])
+        state = faded + unit(key)[..., None] * change[:, None]
 
         kept = [
             jnp.where(at == position + 1, slot, -1)

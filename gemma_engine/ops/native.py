@@ -17,10 +17,10 @@ from gemma_engine.ops import (
     Edits,
     Gate,
     Int,
-    LowRank,
     Matrices,
     PagedCache,
     Routes,
+    RowLoras,
 )
 from gemma_engine.types import Activation, LayerSpec, Recurrence
 
@@ -76,13 +76,11 @@ class NativeOps:
         return kernel(table, tokens, rows, scale=np.float32(scale))
 
     def linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, low_rank: LowRank | None = None
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
     ) -> Array:
         outputs, places, stacks = _flatten(weights)
         kernel = self._kernel("linear", _floats(len(x), outputs))
-        return kernel(
-            x, places, layer, rows, *stacks, *jax.tree.leaves(low_rank), stacks=np.int32(len(stacks))
-        )
+        return kernel(x, places, layer, rows, *stacks, *jax.tree.leaves(loras), stacks=np.int32(len(stacks)))
 
     def gated_linear(
         self,
@@ -90,13 +88,13 @@ class NativeOps:
         weights: Matrices,
         layer: Int,
         rows: Int,
-        low_rank: LowRank | None = None,
+        loras: RowLoras | None = None,
         *,
         activation: Activation,
     ) -> Array:
         outputs, places, stacks = _flatten(weights)
         kernel = self._kernel("gated_linear", _floats(len(x), outputs // 2))
-        arguments = x, places, layer, rows, *stacks, *jax.tree.leaves(low_rank)
+        arguments = x, places, layer, rows, *stacks, *jax.tree.leaves(loras)
         return kernel(*arguments, stacks=np.int32(len(stacks)), gelu=activation == "gelu")
 
     def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Gate) -> Array:
@@ -122,7 +120,8 @@ class NativeOps:
         experts: int,
         activation: Activation,
     ) -> Array:
-        (_, up_places, up_stacks), (_, down_places, down_stacks) = _flatten(gate_up), _flatten(down)
+        _, up_places, up_stacks = _flatten(gate_up)
+        _, down_places, down_stacks = _flatten(down)
         arguments = x, *routes, up_places, down_places, layer, rows, *up_stacks, *down_stacks
         return self._kernel("mix_experts", _floats(*x.shape))(
             *arguments,
@@ -165,7 +164,7 @@ class NativeOps:
         kv_heads: int,
         normalises_values: bool,
         eps: float,
-        head_dim: int = 0,
+        head_dim: int | None = None,
     ) -> Array:
         kernel = self._kernel("rotate", _floats(*qkv.shape), in_place={0: 0})
         both = map(_or_empty, gains or (None, None))
@@ -195,7 +194,7 @@ class NativeOps:
             *places,
             layer,
             rows,
-            window=np.int32(spec.window),
+            window=np.int32(spec.window or 0),
             scale=np.float32(spec.query_scale),
             stores=spec.kv != "shared",
         )

@@ -15,10 +15,10 @@ from gemma_engine.ops import (
     Edits,
     Gate,
     Int,
-    LowRank,
     Matrices,
     PagedCache,
     Routes,
+    RowLoras,
 )
 from gemma_engine.ops.delta_net import delta_net
 from gemma_engine.ops.unpacking import unpack
@@ -47,18 +47,19 @@ def _by_expert(weights: Matrices, experts: int) -> Matrices:
     return MixedStack(split, jnp.stack([which, index * experts + expert], axis=-1))
 
 
-def _add_low_rank(product: Array, x: Array, low_rank: LowRank, layer: Int) -> Array:
-    (down, up, slabs, scales, starts), panels = low_rank.updates, jnp.arange(product.shape[1] // 16)
+def _add_loras(product: Array, x: Array, loras: RowLoras, layer: Int) -> Array:
+    down, up, terms, scales, starts = loras.packed
+    panels = jnp.arange(product.shape[1] // 16)
 
-    def add_slab(slab: Array, product: Array) -> Array:
-        adapter, first, count, first_up = slabs[slab]
+    def add_term(term: Array, product: Array) -> Array:
+        adapter, first, count, first_up = terms[term]
         update = jnp.einsum(
-            "tk,pkr->tpr", x @ down[slab] * scales[slab], up[first_up + panels - first]
+            "tk,pkr->tpr", x @ down[term] * scales[term], up[first_up + panels - first]
         ).reshape(product.shape)
         is_updated = jnp.repeat((first <= panels) & (panels < first + count), 16)
-        return jnp.where((low_rank.adapters == adapter)[:, None] & is_updated, product + update, product)
+        return jnp.where((loras.adapters == adapter)[:, None] & is_updated, product + update, product)
 
-    return lax.fori_loop(starts[layer], starts[layer + 1], add_slab, product)
+    return lax.fori_loop(starts[layer], starts[layer + 1], add_term, product)
 
 
 class ReferenceOps:
@@ -77,12 +78,13 @@ class ReferenceOps:
         return unpack(table[0, tokens // 16])[jnp.arange(len(tokens)), tokens % 16] * scale
 
     def linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, low_rank: LowRank | None = None
+        self, x: Array, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
     ) -> Array:
-        if low_rank:
-            return _add_low_rank(self.linear(x, weights, layer, rows), x, low_rank, layer)
+        if loras:
+            return _add_loras(self.linear(x, weights, layer, rows), x, loras, layer)
         if isinstance(weights, MixedStack):
-            outputs, first = [], 0
+            outputs = []
+            first = 0
             for stacks, (which, index) in zip(weights.parts, weights.places[layer], strict=True):
                 products = [partial(self.linear, x, stack) for stack in stacks]
                 outputs.append(lax.switch(which - first, products, index, rows))
@@ -97,14 +99,14 @@ class ReferenceOps:
         weights: Matrices,
         layer: Int,
         rows: Int,
-        low_rank: LowRank | None = None,
+        loras: RowLoras | None = None,
         *,
         activation: Activation,
     ) -> Array:
         both = self.linear(x, weights, layer, rows)
         turn = both.shape[1] // 2 if isinstance(weights, MixedStack) else 16
         both = both.reshape(len(x), -1, 2, turn).swapaxes(1, 2).reshape(both.shape)
-        gate, up = jnp.split(_add_low_rank(both, x, low_rank, layer) if low_rank else both, 2, axis=1)
+        gate, up = jnp.split(_add_loras(both, x, loras, layer) if loras else both, 2, axis=1)
         return self.gate(gate, up, rows, activation=activation)
 
     def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Gate) -> Array:
@@ -128,11 +130,13 @@ class ReferenceOps:
         experts: int,
         activation: Activation,
     ) -> Array:
-        gate_up, down = _by_expert(gate_up, experts), _by_expert(down, experts)
+        gate_up = _by_expert(gate_up, experts)
+        down = _by_expert(down, experts)
 
         @jax.checkpoint  # or a backward pass would keep every expert unpacked
         def add_expert(total: Array, expert: Array) -> tuple[Array, None]:
-            index, is_chosen = layer * experts + expert, routes.chosen == expert
+            index = layer * experts + expert
+            is_chosen = routes.chosen == expert
             gated = self.gated_linear(x, gate_up, index, rows, activation=activation)
             share = jnp.sum(routes.shares, axis=1, where=is_chosen, keepdims=True)
             return total + share * self.linear(gated, down, index, rows), None
@@ -170,7 +174,7 @@ class ReferenceOps:
         kv_heads: int,
         normalises_values: bool,
         eps: float,
-        head_dim: int = 0,
+        head_dim: int | None = None,
     ) -> Array:
         width = rotations.shape[-1]
         cos, sin = jnp.split(rotations[:, None], 2, axis=-1)
@@ -215,7 +219,8 @@ class ReferenceOps:
             keys, values = jnp.unstack(entries.astype(jnp.float32), axis=3)
             scores = jnp.where(visible[:, None, None], jnp.einsum("tkgh,tskh->tkgs", queries, keys), -1e30)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-            fade, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+            fade = jnp.exp(peak - new_peak)
+            weights = jnp.exp(scores - new_peak)
             total = total * fade + weights.sum(axis=-1, keepdims=True)
             return new_peak, total, weighted * fade + jnp.einsum("tkgs,tskh->tkgh", weights, values)
 
@@ -253,7 +258,8 @@ class ReferenceOps:
 
     def edit(self, x: Array, batch: Batch, edits: Edits, layer: Int, rows: Int) -> Array:
         def apply(index: Array, x: Array) -> Array:
-            (edited, sequence, steers, position), (u, w) = edits.places[index], edits.vectors[index]
+            edited, sequence, steers, position = edits.places[index]
+            u, w = edits.vectors[index]
             amounts = jnp.where(steers, jnp.linalg.norm(x, axis=1) * (batch.positions > 0), x @ u)
             chosen = (
                 (edited == layer)
@@ -284,5 +290,5 @@ def split_heads(qkv: Array, kv_heads: int, head_dim: int) -> list[Array]:
     return jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], axis=1)
 
 
-def is_visible(distance: Array, window: int) -> Array:
+def is_visible(distance: Array, window: int | None) -> Array:
     return (distance >= 0) & (distance < window) if window else distance >= 0

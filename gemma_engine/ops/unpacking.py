@@ -10,7 +10,8 @@ from gemma_engine.types import WeightType
 
 def unpack(panels: Array) -> Array:
     """[..., blocks, bytes] gives [..., 16, inputs]."""
-    type, outer = type_of(panels), panels.shape[:-1]
+    type = type_of(panels)
+    outer = panels.shape[:-1]
 
     def floats(data: Array, dtype: jnp.dtype) -> Array:
         return lax.bitcast_convert_type(data.reshape(*data.shape[:-1], -1, 2), dtype).astype(jnp.float32)
@@ -32,7 +33,8 @@ def unpack(panels: Array) -> Array:
 
 def _dequantise(type: WeightType, data: Array, *halves: Array) -> Array:
     """From the bytes of one row's block, and its float16 fields."""
-    scale, second = halves[0], halves[-1]
+    scale = halves[0]
+    second = halves[-1]
     levels = jnp.array(quants.IQ4_NL.kvalues)
     match type:
         case "q8":

@@ -27,7 +27,7 @@ class CodeHead:
     weights: np.ndarray  # float32 [codes, width]
     temperature: float = 1.0
     max_length: int | None = None  # of the prompts that it was trained on
-    logit_cap: float = 0.0
+    logit_cap: float | None = None
 
 
 def find_codes(tokenizer: Tokenizer) -> dict[str, int]:
@@ -52,10 +52,8 @@ def read_trained_head(folder: str, config: ModelConfig, codes: dict[str, int]) -
     try:
         settings = json.loads((path / DECISION_CONFIG).read_bytes())
         weights = load_file(path / READOUT)["weight"]
-        temperature, max_length = (
-            float(settings["temperature"]),
-            settings["max_length"] and int(settings["max_length"]),
-        )
+        temperature = float(settings["temperature"])
+        max_length = settings["max_length"] and int(settings["max_length"])
         mode = TWO_WAY if config.longest_block else "causal"
         faults = {
             f"its format_id is not {TRAINED_FORMAT}": settings["format_id"] != TRAINED_FORMAT,

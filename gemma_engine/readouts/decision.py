@@ -18,7 +18,8 @@ def decide(question: Question, head: CodeHead, scores: Scores) -> Decision | Non
         return None
     if cap := head.logit_cap:
         logits = np.array([cap - 2 * cap / (exp(2 * logit / cap) + 1) for logit in logits])  # cap * tanh
-    weights, mass = np.array([exp(logit) for logit in logits - logits.max()]), None
+    weights = np.array([exp(logit) for logit in logits - logits.max()])
+    mass = None
     if question.reports_code_mass:
         mass = sum(exp(scores.logprob(token).value) for token in head.tokens[:count])
     return Decision(tuple((weights / weights.sum()).tolist()), mass)

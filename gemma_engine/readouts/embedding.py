@@ -22,7 +22,8 @@ class DenseLayer:
         matrix = dense.weight.read()
         packed = pack_matrix(np.pad(matrix, [(0, -size % BLOCK_COLUMNS) for size in matrix.shape]), "bf16")
         self._bias = dense.bias.read_vector() if dense.bias else np.zeros(len(matrix), np.float32)
-        self._has_tanh, self._weights = dense.has_tanh, jax.device_put(packed[None])
+        self._has_tanh = dense.has_tanh
+        self._weights = jax.device_put(packed[None])
         self._input = np.zeros((1, packed.shape[1] * BLOCK_COLUMNS), np.float32)
         self._multiply = compile_for(
             lambda x, weights: ops.linear(x, weights, 0, 1), self._input, self._weights
@@ -34,11 +35,9 @@ class DenseLayer:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         self._input[0, : len(x)] = x
         x = np.asarray(self._multiply(self._input, self._weights))[0, : len(self._bias)] + self._bias
-        return (
-            np.array([1 - 2 / (exp(2 * each) + 1) for each in x.clip(-20, 20).tolist()])
-            if self._has_tanh
-            else x
-        )
+        if not self._has_tanh:
+            return x
+        return np.array([1 - 2 / (exp(2 * each) + 1) for each in x.clip(-20, 20).tolist()])
 
 
 def embed(pooled: np.ndarray, layers: Sequence[DenseLayer]) -> bytes | None:

@@ -43,7 +43,8 @@ def grammar_vocabulary(
     class Source(SimpleNamespace):
         def __call__(self, text: str) -> list[int]:
             """Forced text is split as the model would split it, where that spells it exactly."""
-            data, tokens = text.encode(), tokenizer.encode(text)
+            data = text.encode()
+            tokens = tokenizer.encode(text)
             if special.isdisjoint(tokens) and b"".join(map(tokenizer.token_bytes, tokens)) == data:
                 return tokens
             return [by_byte[byte] for byte in data if byte in by_byte]

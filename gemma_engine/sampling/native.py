@@ -48,25 +48,28 @@ def sample(variant: str, rows: Sequence[Scores], draws: Sequence[Draw]) -> list[
 
 def _fill(row: _Row, scores: Scores, draw: Draw) -> "array[int]":
     """Gives the place for the row's alternatives."""
-    row.logits, row.count = _address(scores.logits, np.float32), len(scores.logits)
+    row.logits = _address(scores.logits, np.float32)
+    row.count = len(scores.logits)
     if scores.tokens is not None:
         row.tokens = _address(scores.tokens, np.int32)
     best = array("i", [0]) * min(draw.alternatives or 0, row.count)
-    row.alternatives, row.best = -1 if draw.alternatives is None else len(best), best.buffer_info()[0]
+    row.alternatives = -1 if draw.alternatives is None else len(best)
+    row.best = best.buffer_info()[0]
     row.chance = draw.chance if draw.sampling else -1
     if sampling := draw.sampling:
-        row.temperature, row.top_p, row.min_p = sampling.temperature, sampling.top_p, sampling.min_p
+        row.temperature = sampling.temperature
+        row.top_p = sampling.top_p
+        row.min_p = sampling.min_p
         row.top_k = min(sampling.top_k, row.count)
     if draw.bias:
         row.bias_tokens, row.biases = draw.bias[0].buffer_info()
         row.bias_amounts, _ = draw.bias[1].buffer_info()
     if (penalties := draw.penalties) and draw.history:
-        (row.history, row.history_length), row.prompt_length = draw.history.buffer_info(), draw.prompt_length
-        row.repetition, row.presence, row.frequency = (
-            penalties.repetition,
-            penalties.presence,
-            penalties.frequency,
-        )
+        row.history, row.history_length = draw.history.buffer_info()
+        row.prompt_length = draw.prompt_length
+        row.repetition = penalties.repetition
+        row.presence = penalties.presence
+        row.frequency = penalties.frequency
     if draw.allowed is not None and scores.tokens is None:
         assert 16 * len(draw.allowed) >= row.count
         row.allowed = _address(draw.allowed, np.uint16)

@@ -12,6 +12,7 @@ from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.layers import Architecture
 from gemma_engine.layers.assistant import AssistantStep
 from gemma_engine.layers.decoder import decoder_variables
+from gemma_engine.layers.parameters import storage_of
 from gemma_engine.loading.draft import MOST_DRAFTED_SEQUENCES
 from gemma_engine.ops import Batch, Ops
 from gemma_engine.speculation.drafter import DraftRequest
@@ -39,10 +40,12 @@ class Assistant:
         cost: float,
     ) -> None:
         self._variables = decoder_variables(architecture, arrays)
-        self._head, self._target, self._cost = head, target, cost
+        self._head = head
+        self._target = target
+        self._cost = cost
         self._states = aligned_zeros((MOST_DRAFTED_SEQUENCES, target.config.width), np.float32)
         self._page_tables = target.new_page_tables(MOST_DRAFTED_SEQUENCES)
-        step = AssistantStep(architecture, target.config, ops).apply
+        step = AssistantStep(architecture, target.config, ops, storage_of(arrays)).apply
         self._program = compile_for(step, *self._arguments([]), donate=5)
         self._drafts: dict[SequenceId, _Draft] = {}
 
@@ -61,11 +64,12 @@ class Assistant:
 
     def _follow(self, id: SequenceId, wanted: DraftRequest) -> bool:
         """Take in the tokens that have come since its last guesses. False if the target has drawn none."""
-        if wanted.state is None:
+        if wanted.last_hidden is None:
             return False
-        draft = self._drafts.setdefault(id, _Draft(len(wanted.tokens), wanted.state))
+        draft = self._drafts.setdefault(id, _Draft(len(wanted.tokens), wanted.last_hidden))
         draft.guesses.settle(wanted.tokens[draft.known :])
-        draft.known, draft.state = len(wanted.tokens), wanted.state
+        draft.known = len(wanted.tokens)
+        draft.state = wanted.last_hidden
         return True
 
     def _step(self, rows: list[tuple[_Draft, DraftRequest]]) -> None:
@@ -86,12 +90,12 @@ class Assistant:
             self._states[slot] = draft.state
             for tables, table in zip(self._page_tables, wanted.page_tables, strict=True):
                 tables[slot, : len(table)] = table
-        batch = Batch._make([*columns, np.int32(len(rows)), np.int32(len(rows)), *[None] * 5])
+        batch = Batch.of_columns(columns, num_rows=len(rows), num_outputs=len(rows))
         return (
             self._variables,
             batch,
             self._states,
-            self._target.embedding,
+            self._target.token_table,
             self._page_tables,
             self._target.pages,
         )

@@ -34,8 +34,10 @@ class DraftModel:
         cost: float,
     ) -> None:
         self.cache = CacheManager(layout, options)
-        self._runner, self._head = runner, head
-        self._context, self._options = layout.context, options
+        self._runner = runner
+        self._head = head
+        self._context = layout.context
+        self._options = options
         self._vocab_size = vocab_size  # that the two models share
         self._cost = cost
         self._drafts: dict[SequenceId, _Draft] = {}
@@ -58,14 +60,15 @@ class DraftModel:
 
     def _follow(self, id: SequenceId, wanted: DraftRequest) -> _Draft | None:
         """Take in the tokens that have come since its last guesses. None if it cannot guess for this one."""
-        draft, tokens = self._drafts.get(id), wanted.tokens
+        draft = self._drafts.get(id)
+        tokens = wanted.tokens
         new = tokens[len(draft.cached.tokens) :] if draft else tokens
         if len(tokens) + wanted.limit > self._context or max(new, default=0) >= self._vocab_size:
             self.forget(id)
             return None
         if not draft:
             cached = CachedTokens(tokens, len(tokens) - 1, wanted.request.cache_scope)
-            if self.cache.admit(cached):
+            if self.cache.admit([cached]):
                 self._drafts[id] = _Draft(id, cached, cached.computed)
             return self._drafts.get(id)
         right = draft.guesses.settle(new)
@@ -76,16 +79,21 @@ class DraftModel:
 
     def _step(self, drafts: list[_Draft], wanted: Mapping[SequenceId, DraftRequest]) -> list[_Draft]:
         """Gives those that got a guess. A long prompt is read a step at a time, so that it stalls nobody."""
-        plan, guessing, budget = [], [], self._options.step_tokens
+        plan = []
+        guessing = []
+        budget = self._options.step_tokens
         for draft in sorted(drafts, key=lambda draft: len(draft.cached.tokens) - draft.written):
-            start, known = draft.written, draft.cached.tokens
+            start = draft.written
+            known = draft.cached.tokens
             tokens = (*known[start : start + budget], *draft.guesses.tokens[-1:])[:budget]
             end = start + len(tokens)
             if tokens and self.cache.reserve(draft.cached, end):
                 outputs = range(max(len(known), end) - 1, end)
                 plan.append(Chunk(draft.id, start, tokens, outputs, self.cache.page_tables(draft.cached)))
-                guessing += [draft] * len(outputs)
-                draft.written, budget = end, budget - len(tokens)
+                if outputs:
+                    guessing.append(draft)
+                draft.written = end
+                budget -= len(tokens)
         if not plan:
             return []
         hidden = self._runner.run(tuple(plan)).hidden

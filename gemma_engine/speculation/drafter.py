@@ -14,7 +14,7 @@ class DraftRequest(NamedTuple):
     tokens: "array[int]"  # all that are known, which a drafter may read but not change
     limit: int  # of guesses, 1 or more
     # For a drafter that reads the target's own work:
-    state: np.ndarray | None = None  # the head's input from which the last token was drawn
+    last_hidden: np.ndarray | None = None  # the head's input from which the last token was drawn
     page_tables: tuple[memoryview, ...] = ()
 
 

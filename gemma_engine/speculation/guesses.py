@@ -36,13 +36,16 @@ class Guesses:
             self.trust = MEMORY * self.trust + (1 - MEMORY) * (right > 0)
         else:
             self.trust = min(1, self.trust + RECOVERY)
-        self.tokens, self.certainty = [], 1.0
+        self.tokens = []
+        self.certainty = 1.0
         return right
 
     def add(self, scores: Scores, vocab_size: int) -> None:
-        is_usable = scores.is_finite and scores.token < vocab_size
-        self.tokens += [scores.token] * is_usable
-        self.certainty *= scores.probability if is_usable else 0
+        if scores.is_finite and scores.token < vocab_size:
+            self.tokens.append(scores.token)
+            self.certainty *= scores.probability
+        else:
+            self.certainty = 0
 
     def is_worth_another(self, limit: int, cost: float) -> bool:
         """`cost` is the time of one guess, as a share of the time that a token takes with drafts."""

@@ -19,7 +19,8 @@ class PromptLookup:
 
 def look_up(tokens: "array[int]", limit: int) -> list[int]:
     source = count = 0
-    text, width = tokens.tobytes(), tokens.itemsize
+    text = tokens.tobytes()
+    width = tokens.itemsize
     for match, drafts in DRAFTS_BY_MATCH:
         ending = text[-match * width :]
         found = text.rfind(ending, 0, len(text) - width)
@@ -27,6 +28,7 @@ def look_up(tokens: "array[int]", limit: int) -> list[int]:
             found = text.rfind(ending, 0, found + len(ending) - 1)
         if found < 0:
             break
-        source, count = found // width + match, drafts
+        source = found // width + match
+        count = drafts
     period = len(tokens) - source
     return [tokens[source + i % period] for i in range(min(count, limit))]

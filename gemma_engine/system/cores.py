@@ -36,5 +36,6 @@ def numa_nodes() -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores, capped by the cgroup's quota: more threads than that only get throttled."""
-    cores, quota = len(physical_cores(root)), cgroup.cpu_quota(root)
+    cores = len(physical_cores(root))
+    quota = cgroup.cpu_quota(root)
     return cores if quota is None else max(1, min(cores, int(quota)))

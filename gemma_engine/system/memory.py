@@ -16,7 +16,8 @@ GIB = 2**30
 
 def available_memory() -> int:
     """Less what this user's engines have reserved and not yet used."""
-    free, left = psutil.virtual_memory().available, cgroup.memory_left()
+    free = psutil.virtual_memory().available
+    left = cgroup.memory_left()
     reserved = sum(map(_reserved_in, _folder().glob("*.reserved")))
     return max(0, (free if left is None else min(free, left)) - reserved)
 
@@ -34,7 +35,8 @@ class Reservation:
     """
 
     def __init__(self, size: int) -> None:
-        self._size, self._file = 0, None
+        self._size = 0
+        self._file = None
         with suppress(OSError):  # with nowhere to write, it is as unknown as any other program's plans
             _folder().mkdir(mode=0o700, exist_ok=True)
             self._file = tempfile.NamedTemporaryFile(suffix=".reserved", dir=_folder())  # noqa: SIM115

@@ -16,7 +16,8 @@ BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(_HIDDEN)
 }
 
-GGUF_CONTROL, GGUF_USER_DEFINED = 3, 4
+GGUF_CONTROL = 3
+GGUF_USER_DEFINED = 4
 
 
 class JsonVocabulary(Vocabulary):
@@ -137,16 +138,15 @@ def unsplit_json_from_gguf(metadata: Mapping[str, Any]) -> str:
 def _bpe_json(
     metadata: Mapping[str, Any], special_kinds: Collection[int], options: Mapping[str, bool], **stages: Any
 ) -> str:
-    pieces, kinds = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    pieces = metadata["tokenizer.ggml.tokens"]
+    kinds = metadata["tokenizer.ggml.token_type"]
     exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
         {"id": token, "content": piece, "special": kind in special_kinds, **exact}
         for token, (piece, kind) in enumerate(zip(pieces, map(int, kinds), strict=True))
         if kind in (GGUF_CONTROL, GGUF_USER_DEFINED)
     ]
-    vocab, merges = (
-        {piece: token for token, piece in enumerate(pieces)},
-        list(metadata["tokenizer.ggml.merges"]),
-    )
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+    merges = list(metadata["tokenizer.ggml.merges"])
     model = {"type": "BPE", "vocab": vocab, "merges": merges, **options}
     return json.dumps({"version": "1.0", "added_tokens": added, **stages, "model": model})

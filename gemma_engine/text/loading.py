@@ -34,7 +34,8 @@ def tokenizer_files(folder: Path) -> tuple[Path, Path]:
 def added_tokens(folder: Path) -> dict[int, str]:
     """By id, from all three places in which transformers has kept them."""
     with reading(f"the tokenizer in {folder}"):
-        oldest, older = _read_json(folder / "added_tokens.json"), _folder_settings(folder)
+        oldest = _read_json(folder / "added_tokens.json")
+        older = _folder_settings(folder)
         newest = _read_json(folder / "tokenizer.json").get("added_tokens", [])
         return (
             {token: piece for piece, token in oldest.items()}
@@ -62,7 +63,8 @@ def folder_vocabulary(folder: Path, markers: Collection[str], vocab_size: int | 
     """With `vocab_size`, tokenizer.model is preferred if it has all those tokens: it takes less memory."""
     model_file, json_file = tokenizer_files(folder)
     if model_file.is_file() and (vocab_size or not json_file.is_file()):
-        model, added = parse_model(model_file.read_bytes()), added_tokens(folder)
+        model = parse_model(model_file.read_bytes())
+        added = added_tokens(folder)
         lacking = [
             piece
             for token, piece in added.items()
@@ -97,10 +99,8 @@ def tokenizer_from_folder(folder: Path, markup: Markup) -> Tokenizer:
 def tokenizer_from_gguf(metadata: Mapping[str, Any], markup: Markup) -> Tokenizer:
     """The tokenizer that a GGUF file's keys describe."""
     with reading("the GGUF file's tokenizer"):
-        kind, markers = (
-            metadata["tokenizer.ggml.model"],
-            [*_named_in_gguf(metadata).values(), *markup.markers],
-        )
+        kind = metadata["tokenizer.ggml.model"]
+        markers = [*_named_in_gguf(metadata).values(), *markup.markers]
         vocabulary: Vocabulary
         if kind == "llama":
             vocabulary = SentencePieceVocabulary(model_from_gguf(metadata), set(markers))
@@ -116,7 +116,8 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], markup: Markup) -> Tokenize
 
 def folder_template(folder: Path) -> JinjaFormat | None:
     """From the newest of the three places in which transformers has kept it."""
-    settings, file = _folder_settings(folder), folder / "chat_template.jinja"
+    settings = _folder_settings(folder)
+    file = folder / "chat_template.jinja"
     older = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
     template = file.read_text("utf-8-sig") if file.is_file() else older
     if isinstance(template, list):

@@ -16,7 +16,8 @@ Kind = ModelProto.SentencePiece  # GGUF numbers its token types in the same way
 class SentencePieceVocabulary(Vocabulary):
     def __init__(self, model: Any, markers: Collection[str] = ()) -> None:
         """`markers` become special tokens; sentencepiece would otherwise find them in any text."""
-        specials, longest = {}, 1
+        specials = {}
+        longest = 1
         for token, entry in enumerate(model.pieces):
             piece = entry.piece
             longest = max(longest, len(piece.replace(SPACE, " ").encode()))

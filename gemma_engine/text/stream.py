@@ -36,7 +36,8 @@ class TextStream:
         # A match that lies wholly in what was held has been passed over already.
         found = ((text.find(stop, max(0, len(self._held) + 1 - len(stop))), stop) for stop in self._stops)
         if may_stop and (matches := [match for match in found if match[0] >= 0]):
-            (start, self.stopped_by), self._held = min(matches), ""
+            start, self.stopped_by = min(matches)
+            self._held = ""
             return text[:start]
         safe = min((_start_of_overlap(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
@@ -44,7 +45,8 @@ class TextStream:
 
     def flush(self) -> str:
         """End the reply, and return the text held back. Half a character is dropped, not sent as U+FFFD."""
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 

@@ -47,7 +47,8 @@ class JinjaFormat:
             except RequestError:
                 raise
             except Exception as error:  # a template is a program, and can fail in any way
-                text, problem = None, str(error).encode(errors="ignore").decode()
+                text = None
+                problem = str(error).encode(errors="ignore").decode()
             if text is not None and all(instruction in text for instruction in instructions):
                 break
         if text is None:
@@ -102,7 +103,8 @@ def _forms(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
         return
     if messages[0].role == "system":
         yield [messages[0], *take_turns(messages[1:])]
-    yield [Message("user", "")] * (messages[0].role == "assistant") + take_turns(messages)
+    opening = [Message("user", "")] if messages[0].role == "assistant" else []
+    yield opening + take_turns(messages)
 
 
 def _fields(message: Message) -> dict[str, Any]:

@@ -12,7 +12,8 @@ class ThoughtReader:
         assert tokenizer.thoughts
         self.tokens = 0  # of thinking, with its markers
         self.is_open = leaves_thought_open(tokenizer, prompt)
-        self._tokenizer, self._syntax = tokenizer, tokenizer.thoughts
+        self._tokenizer = tokenizer
+        self._syntax = tokenizer.thoughts
         self._open, self._close = map(tokenizer.special_id, (self._syntax.open, self._syntax.close))
         self._decoder = utf8_decoder()
         self._text = ""
@@ -23,19 +24,20 @@ class ThoughtReader:
         """Whether the token is the thought's, and not the answer's."""
         spelling = self._tokenizer.token_bytes(token)
         if token == self._open:
-            self.is_open, self._label = True, self._syntax.label
+            self.is_open = True
+            self._label = self._syntax.label
         elif token == self._close:
-            self.is_open, self._text, self._gap = (
-                False,
-                self._text.removesuffix("\n"),
-                self._syntax.gap.encode(),
-            )
+            self.is_open = False
+            self._text = self._text.removesuffix("\n")
+            self._gap = self._syntax.gap.encode()
         elif self.is_open:
             text = self._decoder.decode(spelling)
             while text and text[0] == self._label[:1]:
-                text, self._label = text[1:], self._label[1:]
+                text = text[1:]
+                self._label = self._label[1:]
             if text:
-                self._text, self._label = self._text + text, ""
+                self._text += text
+                self._label = ""
         elif self._gap and self._gap.startswith(spelling):
             self._gap = self._gap.removeprefix(spelling)
         else:

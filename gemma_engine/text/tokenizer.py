@@ -157,7 +157,8 @@ class Tokenizer:
 
     def _prepared(self, message: Message) -> Message:
         """Some clients send a reply back with its thought still in front. Masking would make that text."""
-        syntax, content = self.thoughts, message.content
+        syntax = self.thoughts
+        content = message.content
         if (
             syntax
             and message.role == "assistant"
@@ -175,7 +176,8 @@ class Tokenizer:
         """A template may have opened a thought, even one that has no switch."""
         if not (syntax := self.thoughts):
             return reply.content
-        opening, closing = syntax.open + syntax.label, f"\n{syntax.close}{syntax.gap}"
+        opening = syntax.open + syntax.label
+        closing = f"\n{syntax.close}{syntax.gap}"
         is_open = prompt.endswith(opening)
         if not (is_open or reply.thinking):
             return reply.content

@@ -1,6 +1,6 @@
 """Plain data that every package shares. None of it needs JAX."""
 
-from gemma_engine.types.engine import EngineOptions, EngineStats
+from gemma_engine.types.engine import EngineStats
 from gemma_engine.types.events import Decision, FinishReason, Logprob, TokenEvent
 from gemma_engine.types.lens import (
     MAX_INTERVENTIONS,
@@ -18,18 +18,33 @@ from gemma_engine.types.model import (
     CacheSpec,
     Embedder,
     Experts,
+    KeyValueSpec,
     LayerSpec,
     ModelConfig,
     Precision,
     Recurrence,
     Rope,
+    StateSpec,
     WeightType,
 )
+from gemma_engine.types.options import EngineOptions
 from gemma_engine.types.request import Defaults, Guidance, Penalties, Question, Request, Sampling
-from gemma_engine.types.step import Chunk, SequenceId, StepPlan
-from gemma_engine.types.vision import Detail, ImageSpan, TowerConfig
+from gemma_engine.types.span import Span
+from gemma_engine.types.step import (
+    BASE_MODEL,
+    MAX_GROUP_SIZE,
+    Chunk,
+    Edit,
+    Hooks,
+    SequenceId,
+    SoftRun,
+    StepPlan,
+)
+from gemma_engine.types.vision import Detail, TowerConfig, View
 
 __all__ = [
+    "BASE_MODEL",
+    "MAX_GROUP_SIZE",
     "MAX_INTERVENTIONS",
     "PRECISIONS",
     "WHOLE_PROMPT",
@@ -42,14 +57,16 @@ __all__ = [
     "Decision",
     "Defaults",
     "Detail",
+    "Edit",
     "Embedder",
     "EngineOptions",
     "EngineStats",
     "Experts",
     "FinishReason",
     "Guidance",
-    "ImageSpan",
+    "Hooks",
     "Intervention",
+    "KeyValueSpec",
     "LayerSpec",
     "Logprob",
     "ModelConfig",
@@ -61,9 +78,13 @@ __all__ = [
     "Rope",
     "Sampling",
     "SequenceId",
+    "SoftRun",
+    "Span",
+    "StateSpec",
     "StepPlan",
     "TokenEvent",
     "TowerConfig",
+    "View",
     "Watch",
     "WeightType",
     "WorkspaceOff",

@@ -44,4 +44,5 @@ class TokenEvent:
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.columns += later.columns
-        self.finish_reason, self.error = later.finish_reason, later.error
+        self.finish_reason = later.finish_reason
+        self.error = later.error

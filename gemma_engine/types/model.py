@@ -26,17 +26,28 @@ class Rope:
 
     base: float
     divisors: tuple[float, ...] = (1.0,)  # one for all pairs, or one each; infinity holds a pair still
-    width: int = 0  # if not 0, only that many of a head's first values turn, as if they were the whole
+    width: int | None = (
+        None  # if given, only that many of a head's first values turn, as if they were the whole
+    )
 
 
 @dataclass(frozen=True)
-class CacheSpec:
-    """What a layer keeps of each token, and for how long. Layers with equal specs are one cache group."""
+class KeyValueSpec:
+    """What attention keeps of each token, and for how long."""
 
     kv_heads: int
     head_dim: int
-    window: int
-    state: int = 0  # if not 0, it keeps that many floats for a whole sequence, and nothing for each token
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent layer keeps so many floats for a whole sequence, and nothing for each token."""
+
+    size: int
+
+
+CacheSpec = KeyValueSpec | StateSpec  # layers with equal ones are a cache group
 
 
 @dataclass(frozen=True)
@@ -74,18 +85,18 @@ class LayerSpec:
     ffn_width: int
     query_scale: float  # multiplies q . k
     rope: Rope
-    window: int = 0  # a query sees keys at distances 0 to window - 1; with 0, all of them
+    window: int | None = None  # a query sees the keys at distances 0 to window - 1, or else all
     kv: KvSource = "own"
     experts: Experts | None = None
-    embedding_width: int = 0  # of an embedding that each token has for this layer alone
+    per_layer_width: int | None = None  # of an embedding that each token has for this layer alone
     ahead: int = 0  # how many later keys a query sees too, of those in its own block of the prompt
     recurrence: Recurrence | None = None
 
     @property
     def cache(self) -> CacheSpec:
         if self.recurrence:
-            return CacheSpec(0, 0, 0, self.recurrence.state)
-        return CacheSpec(self.kv_heads, self.head_dim, self.window)
+            return StateSpec(self.recurrence.state)
+        return KeyValueSpec(self.kv_heads, self.head_dim, self.window)
 
 
 @dataclass(frozen=True)
@@ -99,9 +110,11 @@ class ModelConfig:
     embedding_scale: float = 1.0
     activation: Activation = "silu"
     tied_head: bool = True
-    logit_cap: float = 0.0  # if not 0, logits are cap * tanh(x / cap)
+    logit_cap: float | None = None  # if given, logits are cap * tanh(x / cap)
     banned_tokens: tuple[int, ...] = ()  # are never drawn
-    target_width: int = 0  # if not 0, it only drafts, from the state and cache of a model of that width
+    target_width: int | None = (
+        None  # if given, it only drafts, from the state and cache of a model of that width
+    )
 
     @cached_property
     def distinct_specs(self) -> tuple[LayerSpec, ...]:
@@ -120,13 +133,13 @@ class ModelConfig:
     @cached_property
     def cache_groups(self) -> dict[CacheSpec, int]:
         """How many layers write to each group, in the order of their first layers."""
-        writers = Counter(layer.cache for layer in self.layers if layer.kv != "shared")
-        return {layer.cache: writers[layer.cache] for layer in self.layers}
+        writers = Counter(spec.cache for spec in self.layers if spec.kv != "shared")
+        return {spec.cache: writers[spec.cache] for spec in self.layers}
 
     @cached_property
     def last_writer(self) -> int:
         """Once this layer has cached their keys and values, only the rows that need logits go on."""
-        return max((index for index, layer in enumerate(self.layers) if layer.kv != "shared"), default=-1)
+        return max((layer for layer, spec in enumerate(self.layers) if spec.kv != "shared"), default=-1)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """What is asked of the engine."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from gemma_engine.errors import RequestError
 from gemma_engine.types.lens import Intervention, Watch, WorkspaceOff
-from gemma_engine.types.vision import ImageSpan
+from gemma_engine.types.span import Span
+from gemma_engine.types.vision import View
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Guidance:
 
     scale: float
     negative_prompt: tuple[int, ...]
-    images: tuple[ImageSpan, ...] = ()  # in the negative prompt
+    spans: tuple[Span, ...] = ()  # in the negative prompt
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,18 @@ class Request:
     adapter: str | None = None  # one of `ModelCard.adapters`
     stop_tokens: frozenset[int] = frozenset()  # besides the model's; `ignore_eos` does not apply to these
     embeds: bool = False  # asks for the prompt's vector, in place of a reply
-    images: tuple[ImageSpan, ...] = ()  # in the prompt, in order
+    spans: tuple[Span, ...] = ()  # in the prompt, in order
+    media: Mapping[bytes, View] = field(default_factory=dict, compare=False)  # what spans name, by digest
     workspace_off: WorkspaceOff | None = None  # acts before any interventions
 
     @property
-    def all_images(self) -> tuple[ImageSpan, ...]:
-        return self.images + (self.guidance.images if self.guidance else ())
+    def prompts(self) -> tuple[tuple[int, ...], ...]:
+        """One for each sequence that it needs."""
+        if self.guidance:
+            return self.prompt, self.guidance.negative_prompt
+        if self.workspace_off:
+            return self.prompt, self.prompt
+        return (self.prompt,)
 
     @property
     def prefix_scope(self) -> bytes:

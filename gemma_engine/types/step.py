@@ -2,12 +2,39 @@
 
 from typing import NamedTuple
 
-from gemma_engine.types.vision import ImageSpan
+import numpy as np
+
+BASE_MODEL = 0  # as `Chunk.adapter`; the adapters are numbered from 1
+MAX_GROUP_SIZE = 2  # sequences that one request may need
 
 
 class SequenceId(NamedTuple):
     request: str
     branch: int = 0  # a request may need more sequences than the one that it continues
+
+
+class Edit(NamedTuple):
+    """Adds `(h . u) * w` to each of a chunk's outputs h of that layer; with no u, `|h| * w`."""
+
+    layer: int
+    u: np.ndarray | None
+    w: np.ndarray
+    position: int | None = None  # if it is for one only
+
+
+class Hooks(NamedTuple):
+    """What a step does to a chunk after each layer."""
+
+    edits: tuple[Edit, ...] = ()
+    captured_layers: tuple[int, ...] = ()
+    captured_positions: range = range(0)  # among the chunk's `outputs`
+
+
+class SoftRun(NamedTuple):
+    """Soft tokens, which take the place of the token embeddings at these positions."""
+
+    positions: range
+    values: np.ndarray  # [positions, width]
 
 
 class Chunk(NamedTuple):
@@ -19,7 +46,9 @@ class Chunk(NamedTuple):
     outputs: range  # the last of its positions: those whose output is wanted
     page_tables: tuple[memoryview, ...]  # a read-only copy from each cache group
     blocks: tuple[range, ...] = ()  # of positions that see each other both ways
-    images: tuple[ImageSpan, ...] = ()  # those that it overlaps
+    soft_runs: tuple[SoftRun, ...] = ()
+    adapter: int = BASE_MODEL
+    hooks: Hooks | None = None
 
     @property
     def end(self) -> int:
@@ -29,4 +58,4 @@ class Chunk(NamedTuple):
         return self.tokens[position - self.start]
 
 
-StepPlan = tuple[Chunk, ...]
+StepPlan = tuple[Chunk, ...]  # all that the runner needs to know

@@ -1,9 +1,10 @@
 """Images as the engine takes them, and the shape of the tower that turns them into soft tokens."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from gemma_engine.types.model import ModelConfig
+from gemma_engine.types.model import LayerSpec, ModelConfig
 
 Detail = Literal["auto", "low", "high", "original"]
 
@@ -11,7 +12,7 @@ Detail = Literal["auto", "low", "high", "original"]
 @dataclass(frozen=True)
 class TowerConfig:
     kind: str  # GGUF's name for it
-    layers: int
+    num_layers: int
     width: int
     heads: int
     head_dim: int
@@ -22,30 +23,30 @@ class TowerConfig:
     output_width: int
     most_tokens: int  # of one view
     norm_eps: float = 1e-6
-    two_way: Literal["none", "local", "all"] = (
-        "none"  # the decoder's layers in which a view sees itself whole
-    )
+    # The decoder's layers in which a view sees itself whole.
+    two_way: Literal["none", "local", "all"] = "none"
     clamps: bool = False  # what goes into and comes out of each matrix
     standardises: bool = False  # its output
-    longest_side: int = 0  # of an image that is cut into tiles
+    longest_side: int | None = None  # of an image that is cut into tiles
 
     def applied_to(self, decoder: ModelConfig) -> ModelConfig:
         """The decoder as it runs beside this tower. Text gives the same bits as without."""
-        layers = (
-            replace(spec, ahead=self.most_tokens - 1)
-            if self.two_way == "all" or (self.two_way == "local" and spec.window)
-            else spec
-            for spec in decoder.layers
-        )
-        return replace(decoder, layers=tuple(layers))
+
+        def applied(spec: LayerSpec) -> LayerSpec:
+            is_two_way = self.two_way == "all" or (self.two_way == "local" and spec.window)
+            return replace(spec, ahead=self.most_tokens - 1) if is_two_way else spec
+
+        return replace(decoder, layers=tuple(map(applied, decoder.layers)))
 
 
 @dataclass(frozen=True)
-class ImageSpan:
-    """One view of an image, as the tower takes it, and the prompt's positions that its soft tokens fill."""
+class View:
+    """An image, or a part of one, as the tower takes it. It fills one span."""
 
-    start: int
-    stop: int
     size: tuple[int, int]  # width and height
-    pixels: bytes = field(repr=False, compare=False)  # RGB, row by row
-    digest: bytes  # of the size and the pixels
+    pixels: bytes = field(repr=False)  # RGB, row by row
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(repr(self.size).encode())
+        digest.update(self.pixels)
+        return digest.digest()

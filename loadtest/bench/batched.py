@@ -14,7 +14,9 @@ from gemma_engine import Engine
 from gemma_engine.system.cores import usable_cores
 from gemma_engine.types import Request, Sampling
 
-PROMPT, REPLY, CROWD = 128, 32, 16
+PROMPT = 128
+REPLY = 32
+CROWD = 16
 MEASURES = (f"prefill {PROMPT}", "decode, 1 sequence", f"decode, {CROWD} sequences")
 
 

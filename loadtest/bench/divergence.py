@@ -56,7 +56,8 @@ def main() -> None:
             output = subprocess.check_output(
                 [*command, file, "--kl-divergence"], stderr=subprocess.STDOUT, text=True
             )
-            theirs, ours = float(re.findall(r"Mean +KLD: +(\S+)", output)[0]), our_divergence(file, saved)
+            theirs = float(re.findall(r"Mean +KLD: +(\S+)", output)[0])
+            ours = our_divergence(file, saved)
             print(f"| {file.name} | {theirs:.5f} | {ours:.5f} | {ours / theirs:.2f} |")
 
 

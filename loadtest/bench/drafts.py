@@ -23,7 +23,8 @@ PROMPTS = {
         "Write a JavaScript function that counts the words in a string.",
     ),
 }
-PLAIN, DRAFTED = "gemma-serve", "gemma-serve with the draft"
+PLAIN = "gemma-serve"
+DRAFTED = "gemma-serve with the draft"
 
 
 def launches(model: str, draft: str, llama_server: str, guesses: list[int]) -> list[Launch]:
@@ -57,13 +58,15 @@ def main() -> None:
         with started(launch, logs) as running:
             running.complete([[1, 2, 3]], 2)
             for kind, prompts in PROMPTS.items():
-                tokens, total = 0, 0.0
+                tokens = 0
+                total = 0.0
                 for prompt in prompts:
                     messages = [{"role": "user", "content": prompt}]
                     body = {"messages": messages, "temperature": 0, "max_tokens": args.tokens}
                     reply, seconds = call(f"{running.url}/v1/chat/completions", body)
                     texts[launch.contender].append(reply["choices"][0]["message"]["content"])
-                    tokens, total = tokens + reply["usage"]["completion_tokens"], total + seconds
+                    tokens += reply["usage"]["completion_tokens"]
+                    total += seconds
                 rates[kind, launch.contender].append(tokens / total)
     if texts[PLAIN] != texts[DRAFTED]:
         raise SystemExit("the draft model changed a reply")

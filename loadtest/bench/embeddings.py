@@ -39,7 +39,9 @@ def main() -> None:
     draw = random.Random(0)
     starts = draw.sample(range(len(WORDS) - 80), 256)
     texts = [" ".join(WORDS[start : start + draw.randint(10, 80)]) for start in starts]
-    seconds, vectors, logs = defaultdict(list), {}, Path(mkdtemp())
+    seconds = defaultdict(list)
+    vectors = {}
+    logs = Path(mkdtemp())
     for launch in launches(args.model, args.llama_server, args.slots) * args.rounds:
         with started(launch, logs) as running:
             call(f"{running.url}/v1/embeddings", {"input": "warm"})
@@ -48,10 +50,8 @@ def main() -> None:
         vectors[launch.contender] = np.array([each["embedding"] for each in reply["data"]])
     print(f"{reply['usage']['prompt_tokens']} tokens")
     for contender, each in seconds.items():
-        ratio, cosines = (
-            median(each) / median(seconds[OURS]),
-            (vectors[contender] * vectors[OURS]).sum(axis=1),
-        )
+        ratio = median(each) / median(seconds[OURS])
+        cosines = (vectors[contender] * vectors[OURS]).sum(axis=1)
         print(f"{contender}: {median(each):.1f} s ({ratio:.2f}x), least cosine with ours {cosines.min():.4f}")
 
 

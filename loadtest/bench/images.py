@@ -66,9 +66,11 @@ def arrivals(url: str, is_flowing: Event, is_over: Event) -> list[float]:
 
 
 def beside_a_stream(url: str) -> None:
-    prompts = (random.choices(range(1000, 30_000), k=EngineOptions.step_tokens) for _ in range(3))
+    prompts = (random.choices(range(1000, 30_000), k=EngineOptions().step_tokens) for _ in range(3))
     step = median(call(f"{url}/v1/completions", {"prompt": each[1:], "max_tokens": 1})[1] for each in prompts)
-    picture, is_flowing, is_over = noise(), Event(), Event()
+    picture = noise()
+    is_flowing = Event()
+    is_over = Event()
     with ThreadPoolExecutor(1) as thread:
         times = thread.submit(arrivals, url, is_flowing, is_over)
         is_flowing.wait(60)
@@ -87,7 +89,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    seconds, tokens, logs = defaultdict(list), {}, Path(mkdtemp())
+    seconds = defaultdict(list)
+    tokens = {}
+    logs = Path(mkdtemp())
     for launch in launches(args.model, args.mmproj, args.llama_server) * args.rounds:
         with started(launch, logs) as running:
             tokens[launch.contender], took = ask(running.url, picture := noise())

@@ -34,7 +34,8 @@ class Case(NamedTuple):
 
 def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
     checkpoint = open_checkpoint(MODEL)
-    config, weights = checkpoint.config, jax.device_put(load_weights(checkpoint, precision).arrays)
+    config = checkpoint.config
+    weights = jax.device_put(load_weights(checkpoint, precision).arrays)
 
     @jax.jit
     def every_layer(x: jax.Array, stack: jax.Array) -> jax.Array:  # far more than any cache holds
@@ -53,7 +54,9 @@ def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
         size = sum(2 * spec.ffn_width * config.width for spec in config.layers)
         run = jax.tree_util.Partial(every_layer, x, weights["gate_up"])
         yield Case(f"{precision} product, {rows} rows", run, weights["gate_up"].nbytes, rows * size)
-    for rows in (1, 16) if precision == "q8" else ():
+    if precision != "q8":
+        return
+    for rows in (1, 16):
         for name, screen in (("exact", None), ("screened", weights["screen"])):
             run = jax.tree_util.Partial(best, _normal(rows, config.width), weights["embedding"], screen)
             read = weights["embedding"].nbytes if screen is None else screen.nbytes
@@ -61,12 +64,13 @@ def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
 
 
 def attention(ops: NativeOps, sequences: int, new_tokens: int, context: int) -> Case:
-    spec, layers = replace(open_checkpoint(MODEL).config.layers[0], window=0), 16
+    spec = replace(open_checkpoint(MODEL).config.layers[0], window=None)
+    layers = 16
     rows = sequences * new_tokens
     owners, offsets = np.divmod(np.arange(rows, dtype=np.int32), new_tokens)
     tables = jnp.arange(sequences * context // PAGE_TOKENS).reshape(sequences, -1)
-    parts = owners, offsets + context - new_tokens, owners, rows, rows
-    batch = Batch._make([*map(jnp.asarray, parts), *[None] * 5])
+    columns = np.stack([owners, offsets + context - new_tokens, owners])
+    batch = jax.device_put(Batch.of_columns(columns, num_rows=rows, num_outputs=rows))
     qkv = _normal(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
     pages = jnp.full(GroupLayout(spec.cache, layers, tables.size).shape, 0.01, jnp.float16)
 

@@ -89,7 +89,8 @@ def swapping(url: str) -> None:
             text = answer(
                 language, {"kind": "swap", "source": country, "target": other, "alpha": alpha, "lens": lens}
             )
-            moved, kept = moved + (its_capital in text), kept + (capital in text)
+            moved += its_capital in text
+            kept += capital in text
         print(f"| {lens} | {alpha} | {moved} | {kept} |")
 
 

@@ -8,7 +8,9 @@ from typing import Any
 from gemma_engine import Engine
 from gemma_engine.types import Penalties, Request, Sampling
 
-STREAMS, PROMPT_TOKENS, STEPS = 16, 32, 8
+STREAMS = 16
+PROMPT_TOKENS = 32
+STEPS = 8
 TOP_K = Sampling(top_k=64, top_p=0.95)
 SETTINGS: dict[str, dict[str, Any]] = {
     "top-k": {},

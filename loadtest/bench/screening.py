@@ -30,7 +30,8 @@ def compare_heads(source: str, tokens: list[int]) -> Report:
     for rough, full in zip(
         screened, model.head.score(hidden, [LogitsRequest("all")] * len(hidden)), strict=True
     ):
-        p, q = _distribution(full), _distribution(rough)
+        p = _distribution(full)
+        q = _distribution(rough)
         overlap = sum(min(p[token], q[token]) for token in p.keys() & q.keys())
         rows.append((1 - overlap, next(iter(p)) == next(iter(q)), len(p.keys() & q.keys()) / len(p)))
     variation, same_best, recall = np.array(rows).T
@@ -39,7 +40,8 @@ def compare_heads(source: str, tokens: list[int]) -> Report:
 
 def _distribution(scores: Scores) -> dict[int, float]:
     best = best_of(scores.logits, SHORTLIST)
-    tokens, logits = best if scores.tokens is None else scores.tokens[best], scores.logits[best]
+    tokens = best if scores.tokens is None else scores.tokens[best]
+    logits = scores.logits[best]
     weights = np.exp(logits.astype(np.float64) - logits[0])
     return dict(zip(tokens.tolist(), weights / weights.sum(), strict=True))
 

@@ -41,7 +41,8 @@ def main() -> None:
         gains = []
         for seed in range(args.rounds):
             for prompt, temperature in prompts:
-                texts, seconds = set(), []
+                texts = set()
+                seconds = []
                 for engine in engines:
                     start = time.perf_counter()
                     texts.add(

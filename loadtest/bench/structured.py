@@ -31,7 +31,9 @@ def main() -> None:
     parser.add_argument("--replies", type=int, default=20, help="for each schema")
     args = parser.parse_args()
     engine = Engine.load(args.model, precision="q8")
-    card, endings, seconds = engine.card, Counter[str | None](), [0.0, 0.0]
+    card = engine.card
+    endings = Counter[str | None]()
+    seconds = [0.0, 0.0]
     for schema in SCHEMAS:
         form = JsonFormat("schema", schema, strict=False, description="")
         prompt = chat_prompt(card, Conversation([Turn("user", "Give an example.")]), form).tokens

@@ -28,12 +28,13 @@ TASKS = {  # prompts, each with the word that should follow
         for a, b, c in zip(WORDS, WORDS[1:] + WORDS, WORDS[3:] + WORDS, strict=False)
     ],
 }
-_REMOVALS = Editor.span_removals
+_REMOVALS = Editor.removals
 
 
 def at_random(editor: Editor, tokens: Mapping[int, list[int]], layer: int, jacobian: bool) -> list[Edit]:
     """Each moves the state as far as the true removal would, but along random directions outside the span."""
-    edits, moved = _REMOVALS(editor, tokens, layer, jacobian), []
+    edits = _REMOVALS(editor, tokens, layer, jacobian)
+    moved = []
     for position in tokens:
         if own := [edit for edit in edits if edit.position == position]:
             span = np.array([edit.w for edit in own])
@@ -62,16 +63,15 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--lens", metavar="FILE")
     args = parser.parse_args()
-    engine, levels = (
-        Engine.load(args.model, precision="q8", lens=args.lens, max_context=256),
-        get_args(WorkspaceLevel),
-    )
+    engine = Engine.load(args.model, precision="q8", lens=args.lens, max_context=256)
+    levels = get_args(WorkspaceLevel)
     print("| Task | Prompts | Plain |", *(f"{level} (control) |" for level in levels))
     for task, prompts in TASKS.items():
         cells = []
         for level in levels:
-            off, counts = workspace_off_for(engine.card, level, None), list[int]()
-            for context in (nullcontext(), patch.object(Editor, "span_removals", at_random)):
+            off = workspace_off_for(engine.card, level, None)
+            counts = list[int]()
+            for context in (nullcontext(), patch.object(Editor, "removals", at_random)):
                 with context:
                     counts.append(right_answers(engine, task, off, bytes(counts)))
             cells.append(f"{counts[0]} ({counts[1]}) |")

@@ -12,7 +12,8 @@ from loadtest.drills.service import serve_replicas, service
 
 async def kills(model: str, flags: str, count: int = 20) -> bool:
     """`count` SIGKILLs among two replicas, some in pairs, with 50 streams of mixed traffic for each."""
-    chance, killed = random.Random(0), 0
+    chance = random.Random(0)
+    killed = 0
     tight = "--replicas 2 --threads 1 --max-batch 8 --max-context 1024 --cache-bytes 30MiB"  # too few pages
     async with service(model, f"{tight} {flags}", max_tokens=32) as (server, traffic):
         await traffic.wait_for("gemma:replicas", 2)

@@ -18,15 +18,20 @@ from safetensors.numpy import save_file
 from gemma_engine.loading import Checkpoint, fetch, open_checkpoint
 from loadtest.drills.service import serve_replicas, service
 
-RANK, ADAPTERS, CLIENTS, TOKENS = 16, 4, 8, 48
+RANK = 16
+ADAPTERS = 4
+CLIENTS = 8
+TOKENS = 48
 ROLES = ("query", "key", "value", "attention_out", "gate", "up", "down")
 
 
 def write_adapter(folder: Path, base: Checkpoint, seed: int) -> Path:
     """Random, and on every matrix of the layers."""
-    random, tensors = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    tensors = {}
     for matrix in (tensor for role in ROLES for tensor in base.tensors[role].values()):
-        module, (outputs, inputs) = matrix.name.removesuffix(".weight"), matrix.shape
+        module = matrix.name.removesuffix(".weight")
+        outputs, inputs = matrix.shape
         for half, shape in {"A": (RANK, inputs), "B": (outputs, RANK)}.items():
             tensors[f"base_model.model.{module}.lora_{half}.weight"] = 0.02 * random.standard_normal(
                 shape, np.float32
@@ -38,7 +43,8 @@ def write_adapter(folder: Path, base: Checkpoint, seed: int) -> Path:
 
 
 async def drill(model: str, flags: str, rounds: int, folder: Path) -> bool:
-    base, names = open_checkpoint(fetch(model)), [f"lora-{number}" for number in range(ADAPTERS)]
+    base = open_checkpoint(fetch(model))
+    names = [f"lora-{number}" for number in range(ADAPTERS)]
     flags += "".join(
         f" --adapter {write_adapter(folder / name, base, seed)}" for seed, name in enumerate(names)
     )
@@ -55,20 +61,17 @@ async def drill(model: str, flags: str, rounds: int, folder: Path) -> bool:
         plain, _ = await together([traffic.model] * CLIENTS)
         traffic.expected = [await replace(traffic, model=name).read(n) for n, name in enumerate(models)]
         changed = sum(ours != theirs for ours, theirs in zip(traffic.expected, plain, strict=True))
-        shares, texts = [], []
+        shares = []
+        texts = []
         for _ in range(rounds):
-            (_, plain_s), (replies, mixed_s) = (
-                await together([traffic.model] * CLIENTS),
-                await together(models),
-            )
+            _, plain_s = await together([traffic.model] * CLIENTS)
+            replies, mixed_s = await together(models)
             shares.append(plain_s / mixed_s)
             texts += replies
         print(f"{statistics.median(shares):.0%} of the base's speed ({min(shares):.0%} to {max(shares):.0%})")
 
-        before, running = (
-            await traffic.metric("vllm:generation_tokens_total"),
-            asyncio.create_task(together(models)),
-        )
+        before = await traffic.metric("vllm:generation_tokens_total")
+        running = asyncio.create_task(together(models))
         while await traffic.metric("vllm:generation_tokens_total") < before + 4 * CLIENTS:
             await asyncio.sleep(0.05)
         serve_replicas(server, "model-")[0].kill()

@@ -30,7 +30,8 @@ from loadtest.drills.service import is_replica
 from loadtest.drills.traffic import Traffic, session
 
 ROOT = Path(__file__).parents[2]
-BUSY, IDLE = "gemma-3-270m-it", "gemma-3-1b-it"
+BUSY = "gemma-3-270m-it"
+IDLE = "gemma-3-1b-it"
 PORT = 8000
 OUTAGE_S = 60  # long enough for Ray to give a node up
 LONGEST_S = 1800
@@ -85,7 +86,8 @@ def _ray_start(host: Host, flags: str) -> str:
 
 def _shrunken_config(model: Path) -> dict[str, Any]:
     config = yaml.safe_load((ROOT / "configs" / "gemma-3-several.yaml").read_text())
-    config["proxy_location"], config["http_options"] = "EveryNode", {"host": "0.0.0.0", "port": PORT}
+    config["proxy_location"] = "EveryNode"
+    config["http_options"] = {"host": "0.0.0.0", "port": PORT}
     args = config["applications"][0]["args"]
     args |= {"routers": 3, "spread_routers": True, "no_auth": True, "models": args["models"][:2]}
     for entry in args["models"]:

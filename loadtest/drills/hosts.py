@@ -28,7 +28,8 @@ def enter_private_network(*arguments: str) -> None:
             tool for tool in ("unshare", "nsenter", "ip", "nft", "taskset") if not shutil.which(tool)
         ]:
             raise SystemExit(f"Install util-linux, iproute2 and nftables: there is no {', '.join(missing)}.")
-        flags = ["--map-root-user"] * bool(os.getuid()) + ["--net", "--pid", "--kill-child", "--mount-proc"]
+        flags = ["--map-root-user"] if os.getuid() else []
+        flags += ["--net", "--pid", "--kill-child", "--mount-proc"]
         os.execvpe("unshare", ["unshare", *flags, sys.executable, *arguments], os.environ | {_INSIDE: "1"})
     _ip([], "link set lo up", "link add lan up type bridge", f"address add {SUBNET}.254/24 dev lan")
 
@@ -37,8 +38,10 @@ class Host:
     """`home` is the same path on every host, and `folder` is what this one finds there."""
 
     def __init__(self, name: str, number: int, root: Path, cpus: str) -> None:
-        self.name, self.address = name, f"{SUBNET}.{number}"
-        self.folder, self.home = root / name, root / "home"
+        self.name = name
+        self.address = f"{SUBNET}.{number}"
+        self.folder = root / name
+        self.home = root / "home"
         for folder in (self.folder / "tmp", self.home):
             folder.mkdir(parents=True, exist_ok=True)
         # It stands for the hardware: the namespaces last while it does.
@@ -67,7 +70,8 @@ class Host:
         return await process.wait()
 
     def processes(self) -> list[psutil.Process]:
-        found, own = [], _network_of(self._holder.pid)
+        found = []
+        own = _network_of(self._holder.pid)
         for process in psutil.process_iter():
             with suppress(OSError):
                 if process.pid != self._holder.pid and _network_of(process.pid) == own:

@@ -26,7 +26,8 @@ _TOOL = {"type": "function", "name": "note", "parameters": {"properties": {"text
 
 def mixed_requests(plain: Json, entry: Json, adapters: list[str]) -> list[Request]:
     """Variations on a `plain` completion, for the model whose `entry` in /v1/models this is."""
-    text, limit = plain["prompt"], plain["max_tokens"]
+    text = plain["prompt"]
+    limit = plain["max_tokens"]
     question = [{"role": "user", "content": text}]
     chat = {"messages": question, "max_tokens": limit, "ignore_eos": True}
     requests = [("/v1/completions", plain | feature) for feature in _COMPLETIONS]

@@ -20,7 +20,8 @@ from loadtest.drills.service import serve_replicas
 from loadtest.drills.traffic import Traffic, session
 from serve_app.api import create_app
 
-STEP_S, REPLY_TOKENS = 0.05, 200
+STEP_S = 0.05
+REPLY_TOKENS = 200
 
 
 class IdleEngine:
@@ -34,7 +35,8 @@ class IdleEngine:
         "none",
         "idle",
     )
-    stats, progress = EngineStats(0, 0, 0, 0, 0), 0
+    stats = EngineStats(0, 0, 0, 0, 0)
+    progress = 0
 
     def __init__(self, _: ModelSettings) -> None:
         self._left: dict[str, int] = {}
@@ -73,7 +75,8 @@ async def measure(port: int) -> None:
             router.cpu_percent()
             start = time.perf_counter()
             texts = await asyncio.gather(*map(traffic.read, range(streams)))
-            rate, share = streams * REPLY_TOKENS / (time.perf_counter() - start), router.cpu_percent()
+            rate = streams * REPLY_TOKENS / (time.perf_counter() - start)
+            share = router.cpu_percent()
             if set(texts) != {IdleEngine.card.tokenizer.decode([300] * REPLY_TOKENS)}:
                 raise SystemExit("a stream was not relayed whole")
             print(f"| {streams} | {rate:,.0f} | {share:.0f}% |")

@@ -152,5 +152,6 @@ def _joined(earlier: Any, later: Any) -> Any:
 
 
 def session(port: int, host: str = "127.0.0.1") -> aiohttp.ClientSession:
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=None, sock_read=600)
+    connector = aiohttp.TCPConnector(limit=0)
+    timeout = aiohttp.ClientTimeout(total=None, sock_read=600)
     return aiohttp.ClientSession(f"http://{host}:{port}", connector=connector, timeout=timeout)

@@ -60,7 +60,9 @@ async def _post_all(url: str, bodies: list[str]) -> list[Arrivals]:
 
 def read_reply(arrivals: Arrivals) -> Reply:
     """Read a stream of server-sent events, which the network may have cut anywhere."""
-    token_times, usage, unfinished = [], None, b""
+    token_times = []
+    usage = None
+    unfinished = b""
     for seconds, data in arrivals:
         *lines, unfinished = (unfinished + data).split(b"\n")
         for line in lines:

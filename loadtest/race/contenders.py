@@ -23,7 +23,10 @@ from loadtest.race.processes import end_tree
 from loadtest.race.rows import Row
 from serve_app.cli.launch import is_healthy
 
-LLAMA, OURS, FULL_HEAD, IN_PROCESS = "llama-server", "gemma-serve", "full-head", "in-process"
+LLAMA = "llama-server"
+OURS = "gemma-serve"
+FULL_HEAD = "full-head"
+IN_PROCESS = "in-process"
 CONTENDERS = (LLAMA, OURS, FULL_HEAD, IN_PROCESS)
 HOST = "127.0.0.1"
 START_SECONDS = 600
@@ -66,7 +69,8 @@ class Programs:
 @contextmanager
 def started(launch: Launch, logs: Path) -> Iterator[Running]:
     log_path = logs / f"{launch.contender}.log"
-    port, piped = free_port(), launch.contender == IN_PROCESS
+    port = free_port()
+    piped = launch.contender == IN_PROCESS
     with (
         log_path.open("a") as log,
         subprocess.Popen(

@@ -42,7 +42,8 @@ def generate_together(engine: "Engine", prompts: list[list[int]], max_tokens: in
 
 
 def main() -> None:
-    answers, sys.stdout = sys.stdout, sys.stderr
+    answers = sys.stdout
+    sys.stdout = sys.stderr
     engine = gemma_engine.Engine.load(sys.argv[1])
     for line in sys.stdin:
         replies = generate_together(engine, **json.loads(line))

@@ -20,17 +20,20 @@ def least_work(config: ModelConfig, row: Row, screened_head: bool) -> Work:
     tokens = row.shared + row.clients * (end - row.shared)
     draws = row.clients * row.output
     head_weights = config.width * config.vocab_size
-    multiply_adds, layer_weights, cache_bytes = draws * head_weights, 0, 0
+    multiply_adds = draws * head_weights
+    layer_weights = 0
+    cache_bytes = 0
     for layer, spec in enumerate(config.layers):
-        query_width, kv_width = spec.heads * spec.head_dim, 2 * spec.kv_heads * spec.head_dim
+        query_width = spec.heads * spec.head_dim
+        kv_width = 2 * spec.kv_heads * spec.head_dim
         kv_weights = config.width * kv_width * {"own": 2, "tied": 1, "shared": 0}[spec.kv] // 2
-        other_weights = config.width * (2 * query_width + 3 * spec.ffn_width + 3 * spec.embedding_width)
+        other_weights = config.width * (
+            2 * query_width + 3 * spec.ffn_width + 3 * (spec.per_layer_width or 0)
+        )
         if net := spec.recurrence:  # its state is read and written at every step
             weights = config.width * (net.channels + 2 * net.value_heads * net.value_dim + 3 * spec.ffn_width)
-            multiply_adds, layer_weights = (
-                multiply_adds + tokens * (weights + 3 * net.state),
-                layer_weights + weights,
-            )
+            multiply_adds += tokens * (weights + 3 * net.state)
+            layer_weights += weights
             cache_bytes += row.clients * (row.output - 1) * 8 * net.state
             continue
         if experts := spec.experts:  # a step reads those that any client chose, here at random
@@ -43,7 +46,8 @@ def least_work(config: ModelConfig, row: Row, screened_head: bool) -> Work:
             queries = tokens
             pairs = _keys_seen(0, row.shared, reach) + row.clients * _keys_seen(row.shared, end, reach)
         else:  # past the last keys and values, a layer matters only where a token is drawn
-            queries, pairs = draws, row.clients * _keys_seen(row.prompt - 1, end, reach)
+            queries = draws
+            pairs = row.clients * _keys_seen(row.prompt - 1, end, reach)
         multiply_adds += tokens * kv_weights + queries * other_weights + pairs * 2 * query_width
         layer_weights += kv_weights + other_weights
         for position in range(row.prompt, end):

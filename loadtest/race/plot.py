@@ -51,4 +51,6 @@ def plot(results: Sequence[Result], path: Path) -> None:
 
 
 def _label(value: float) -> str:
-    return "" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if not value:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -24,7 +24,8 @@ def tree_memory(pid: int) -> int:
 
 def with_peak_memory(pid: int, work: Callable[[], T]) -> tuple[T, int]:
     """Do the work, and also give the most memory that the tree was seen to hold during it or at its end."""
-    samples, done = [], threading.Event()
+    samples = []
+    done = threading.Event()
 
     def sample() -> None:
         while not done.wait(SAMPLE_SECONDS):

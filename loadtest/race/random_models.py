@@ -85,12 +85,14 @@ def is_float(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def gemma4_keys(config: ModelConfig) -> dict[str, Any]:
-    local, full, experts = config.layers[0], config.layers[-1], config.layers[0].experts
+    local = config.layers[0]
+    full = config.layers[-1]
+    experts = config.layers[0].experts
     keys = {
         "block_count": len(config.layers),
         "context_length": config.context,
         "embedding_length": config.width,
-        "embedding_length_per_layer_input": local.embedding_width,
+        "embedding_length_per_layer_input": local.per_layer_width or 0,
         "feed_forward_length": [spec.ffn_width for spec in config.layers],
         "final_logit_softcapping": config.logit_cap,
         "attention.head_count": local.heads,
@@ -98,7 +100,7 @@ def gemma4_keys(config: ModelConfig) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": config.norm_eps,
         "attention.shared_kv_layers": len(config.layers) - 1 - config.last_writer,
         "attention.sliding_window": local.window,
-        "attention.sliding_window_pattern": [spec.window > 0 for spec in config.layers],
+        "attention.sliding_window_pattern": [spec.window is not None for spec in config.layers],
     }
     for suffix, spec in (("", full), ("_swa", local)):
         sizes = "attention.key_length", "attention.value_length", "rope.dimension_count"
@@ -111,7 +113,9 @@ def gemma4_keys(config: ModelConfig) -> dict[str, Any]:
 
 def gguf_tensors(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...], Any]]:
     """Names, shapes and what vectors hold, as llama.cpp's converter leaves them."""
-    names, depth, experts = FAMILIES[config.family].tensor_names, len(config.layers), config.layers[0].experts
+    names = FAMILIES[config.family].tensor_names
+    depth = len(config.layers)
+    experts = config.layers[0].experts
     for weight, layers in architecture_of(config).stacks.values():
         for role, shape in weight.parts.items():
             if role == LAYER_TABLE:
@@ -136,7 +140,8 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="those with this in their names")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    small, large = PRESETS["gemma-4-e2b"].config, PRESETS["gemma-4-26b-a4b"].config
+    small = PRESETS["gemma-4-e2b"].config
+    large = PRESETS["gemma-4-26b-a4b"].config
     large = replace(large, layers=large.layers[: arguments.expert_layers])
     hybrid = FAMILIES["qwen35"].config_from_gguf(GgufHeader(QWEN_KEYS, 248_320, has_head=False))
     for name, config, keys, vocabulary in (

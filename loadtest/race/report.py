@@ -46,7 +46,8 @@ def summarise(
         runs = {name: [h for h in heats if (h.row, h.contender) == (row.name, name)] for name in CONTENDERS}
         times = {name: median(heat.seconds for heat in run) for name, run in runs.items() if run}
         for name, seconds in times.items():
-            run, ours = runs[name], name != LLAMA
+            run = runs[name]
+            ours = name != LLAMA
             work = least_work(configs[row.model], row, screened_head=name != FULL_HEAD)
             gaps = [heat.between_tokens_seconds for heat in run if heat.between_tokens_seconds is not None]
             result = Result(
@@ -84,7 +85,8 @@ def markdown(results: Sequence[Result], machine: Machine, rounds: int) -> str:
 
 
 def _cells(result: Result) -> dict[str, str]:
-    row, gap = result.row, result.between_tokens_seconds
+    row = result.row
+    gap = result.between_tokens_seconds
     spread = f"{result.fastest_seconds:.2f}-{result.slowest_seconds:.2f}"
     verdict = ""
     if result.contender == OURS and row.target and result.speedup:

@@ -8,11 +8,18 @@ from gemma_engine.types import Sampling
 
 SAMPLING = Sampling(temperature=1.0, top_k=64, top_p=0.95)
 
-Q8_270M, Q4_270M, Q8_1B = "gemma-3-270m-q8_0.gguf", "gemma-3-270m-q4_0.gguf", "random-1b-q8_0.gguf"
+Q8_270M = "gemma-3-270m-q8_0.gguf"
+Q4_270M = "gemma-3-270m-q4_0.gguf"
+Q8_1B = "random-1b-q8_0.gguf"
 K_SMOL, Q8_SMOL, BF16_SMOL = (f"smol-1.7b-{type}.gguf" for type in ("q4_k_m", "q8_0", "bf16"))
-Q8_E2B, Q8_EXPERTS = "random-e2b-q8_0.gguf", "random-26b-a4b-q8_0.gguf"
+Q8_E2B = "random-e2b-q8_0.gguf"
+Q8_EXPERTS = "random-26b-a4b-q8_0.gguf"
 Q8_HYBRID = "random-qwen3.5-0.8b-q8_0.gguf"
-Q4, Q6_K, Q8, BF16 = 18 / 32, 210 / 256, 34 / 32, 2  # bytes for each weight, its block's scales included
+# Bytes for each weight, its block's scales included.
+Q4 = 18 / 32
+Q6_K = 210 / 256
+Q8 = 34 / 32
+BF16 = 2
 OTHER_TYPES = {
     **{"q4_1": 20 / 32, "q5_1": 24 / 32, "iq4_nl": 18 / 32, "iq4_xs": 136 / 256},
     **{"mxfp4": 17 / 32, "q3_k_s": 110 / 256, "iq3_s": 110 / 256},
@@ -27,7 +34,8 @@ class Model(NamedTuple):
     screened_head_bytes: float
 
 
-GEMMA, SMOL = (2, range(1_000, 250_000)), (1, range(1_000, 49_000))
+GEMMA = (2, range(1_000, 250_000))
+SMOL = (1, range(1_000, 49_000))
 MODELS = {
     Q8_270M: Model(*GEMMA, Q8, Q8, Q4),
     Q4_270M: Model(*GEMMA, Q4, Q8, Q4),

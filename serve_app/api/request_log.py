@@ -29,7 +29,8 @@ class RequestLog:
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
         scope.setdefault("state", {})["request_id"] = request_id
-        started, status = time.monotonic(), "unanswered"
+        started = time.monotonic()
+        status = "unanswered"
 
         async def send_with_id(message: Message) -> None:
             nonlocal status

@@ -21,7 +21,8 @@ _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[
 
 
 def read_cell(stored: Any) -> Cell:
-    value, format = stored.value, stored.number_format
+    value = stored.value
+    format = stored.number_format
     if isinstance(value, str):
         value = _unescaped(value).replace("\r\n", "\n").replace("\r", "\n")  # as in a file of text
     elif stored.data_type == "n" and stored.style_array.numFmtId in _REGIONAL_DATE_FORMATS:

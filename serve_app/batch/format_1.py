@@ -20,7 +20,8 @@ def read_cell(stored: Any) -> Cell:
     from openpyxl.styles.numbers import is_date_format, is_timedelta_format
     from openpyxl.utils.datetime import from_excel
 
-    value, format = stored.value, stored.number_format
+    value = stored.value
+    format = stored.number_format
     if stored.data_type == "n" and is_date_format(format):
         try:
             value = from_excel(value, stored.parent.parent.epoch, is_timedelta_format(format))
@@ -34,14 +35,17 @@ def _displayed(value: Any, format: str) -> str:
         return str(value).upper()
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(_LOCAL_DATES.get(format, format)):
-        sections.append([]) if token == ";" else sections[-1].append(token)
+        if token == ";":
+            sections.append([])
+        else:
+            sections[-1].append(token)
     if isinstance(value, int | float):
         return _number(Decimal(value if isinstance(value, int) else f"{value:.15g}"), sections)
     if isinstance(value, timedelta):
         minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
-        return f"{'-' * (value < timedelta())}{minutes // 60}:{minutes % 60:02}" + f":{seconds:02}" * (
-            "s" in format
-        )
+        sign = "-" if value < timedelta() else ""
+        text = f"{sign}{minutes // 60}:{minutes % 60:02}"
+        return f"{text}:{seconds:02}" if "s" in format else text
     if isinstance(value, time):
         return _moment(datetime.combine(date.min, value), sections[0])
     return _moment(value, sections[0]) if isinstance(value, datetime) and format != "General" else str(value)
@@ -50,11 +54,14 @@ def _displayed(value: Any, format: str) -> str:
 def _literal(token: str) -> str:
     if token.startswith("["):  # a colour, or a currency and its country
         return token[2:-1].partition("-")[0] if token.startswith("[$") else ""
-    return "" if token[0] in "_*" else token.strip('"') if token[0] == '"' else token[-1]
+    if token[0] in "_*":
+        return ""
+    return token.strip('"') if token[0] == '"' else token[-1]
 
 
 def _moment(value: datetime, tokens: list[str]) -> str:
-    codes, text = [token.lower() for token in tokens], ""
+    codes = [token.lower() for token in tokens]
+    text = ""
     hour = (value.hour + 11) % 12 + 1 if "am/pm" in codes else value.hour
     for index, (token, code) in enumerate(zip(tokens, codes, strict=True)):
         before, after = (
@@ -86,7 +93,8 @@ def _moment(value: datetime, tokens: list[str]) -> str:
 def _number(value: Decimal, sections: list[list[str]]) -> str:
     """The sections are for positive numbers, negative ones and zero."""
     section = 1 if value < 0 and sections[1:] else 0
-    tokens, sign = sections[section], "-" * (value < 0 and not section)
+    tokens = sections[section]
+    sign = "-" if value < 0 and not section else ""
     code = "".join(
         token for token in tokens if token in f"{_DIGITS}.,%/Ee" or token[:2] in ("[<", "[>", "[=")
     )
@@ -95,17 +103,14 @@ def _number(value: Decimal, sections: list[list[str]]) -> str:
     whole, _, decimals = code.removesuffix("%").partition(".")
     scaled = abs(value) * (100 if "%" in code else 1)
     rounded = scaled.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(prec=400))
-    digits, _, fraction = f"{rounded:{',' * (',' in whole)}f}".partition(".")
-    digits, fraction = (
-        digits.lstrip("0").zfill(whole.count("0")),
-        fraction.rstrip("0").ljust(decimals.count("0"), "0"),
-    )
+    digits, _, fraction = format(rounded, ",f" if "," in whole else "f").partition(".")
+    digits = digits.lstrip("0").zfill(whole.count("0"))
+    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
 
     places = [index for index, token in enumerate(tokens) if token in _DIGITS][: len(whole.replace(",", ""))]
-    pieces = [
-        "" if token in f"{_DIGITS}," else "." + fraction if token == "." else _literal(token)
-        for token in tokens
-    ]
+    replaced = dict.fromkeys(f"{_DIGITS},", "") | {".": f".{fraction}"}
+    pieces = [replaced[token] if token in replaced else _literal(token) for token in tokens]
     for index in reversed(places):  # from the right, around any text between them, as in a phone number
         digits, pieces[index] = ("", digits) if index == places[0] else (digits[:-1], digits[-1:])
-    return (sign * bool(rounded) + digits + "".join(pieces)).strip()
+    text = digits + "".join(pieces)
+    return (sign + text if rounded else text).strip()

@@ -62,7 +62,8 @@ async def run_job(
     Gives the count of rows that were left as they were, because their retry did worse.
     """
     slots = asyncio.Semaphore(concurrency)
-    model, num_kept = output.state.job["model"], 0
+    model = output.state.job["model"]
+    num_kept = 0
 
     async def redo(number: int, row: Row, old: Record) -> Record:
         nonlocal num_kept
@@ -75,7 +76,9 @@ async def run_job(
 
     async def answer(number: int, row: Row) -> Record:
         name = custom_id(row, number)
-        response, error, images = None, None, {}
+        response = None
+        error = None
+        images = {}
         try:
             async with slots:  # first, since a body may hold images
                 route, body = recipe.request(row, name, usual_route)

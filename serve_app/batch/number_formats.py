@@ -118,11 +118,14 @@ def _number(value: Decimal, sections: list[list[_Token]]) -> str:
         positive, negative = (
             Counter("".join(each.text.strip() for each in part)) for part in for_numbers[:2]
         )
-        tokens, sign = for_numbers[1], "" if negative - positive else "-"
+        tokens = for_numbers[1]
+        sign = "" if negative - positive else "-"
     elif value == 0 and len(for_numbers) > 2:
-        tokens, sign = for_numbers[2], ""
+        tokens = for_numbers[2]
+        sign = ""
     else:
-        tokens, sign = for_numbers[0], "-" if value < 0 else ""
+        tokens = for_numbers[0]
+        sign = "-" if value < 0 else ""
     if _codes(tokens) == ["general"]:
         return sign + "".join(f"{abs(value):f}" if token.code else token.text for token in tokens)
     text = _digits(abs(value), tokens)
@@ -132,7 +135,8 @@ def _number(value: Decimal, sections: list[list[_Token]]) -> str:
 def _digits(value: Decimal, tokens: list[_Token]) -> str:
     if not (code := _NUMBER_CODE.fullmatch("".join(_codes(tokens)))):
         raise _NotUnderstoodError
-    whole, decimals = code["whole"] or "", code["decimals"] or ""
+    whole = code["whole"] or ""
+    decimals = code["decimals"] or ""
     scaled = value * 100 if code["percent"] else value
     rounded = scaled.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(prec=400))
     before, _, after = f"{rounded:f}".partition(".")
@@ -143,10 +147,8 @@ def _digits(value: Decimal, tokens: list[_Token]) -> str:
 
     pieces = [token.code if token.code in (".", "%") else token.text for token in tokens]
     places = [index for index, token in enumerate(tokens) if token.code in _DIGITS]
-    whole_places, decimal_places = (
-        places[: len(places) - len(decimals)],
-        places[len(places) - len(decimals) :],
-    )
+    whole_places = places[: len(places) - len(decimals)]
+    decimal_places = places[len(places) - len(decimals) :]
     for index, digit in zip(decimal_places, after, strict=False):
         pieces[index] = digit
     # From the right, around any text between them, as in a phone number. The first takes all that are left.

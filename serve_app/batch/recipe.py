@@ -58,9 +58,11 @@ class Recipe:
         if isinstance(row.cells.get("body"), dict) and "body" not in self.columns:
             route, body = _own_request(row)
         elif usual_route == CHAT or self.images:
-            route, body = CHAT, {"messages": [{"role": "user", "content": self._content(row)}]}
+            route = CHAT
+            body = {"messages": [{"role": "user", "content": self._content(row)}]}
         else:
-            route, body = usual_route, {"input" if usual_route == EMBEDDINGS else "prompt": self._prompt(row)}
+            route = usual_route
+            body = {"input" if usual_route == EMBEDDINGS else "prompt": self._prompt(row)}
         return route, {"seed": int(digest(name)[:12], 16)} | self.complete(body)
 
     def decision(self, text: str) -> dict[str, Any]:
@@ -123,12 +125,16 @@ def _own_request(row: Row) -> tuple[str, dict[str, Any]]:
         for key, value in row.cells["body"].items()
         if value is not None and key not in ("stream", "stream_options")
     }
-    route = row.cells.get("url") or (
-        CHAT if "messages" in body else EMBEDDINGS if "input" in body else COMPLETIONS
-    )
+    route = row.cells.get("url") or _route_of(body)
     if route not in ROUTES:
         raise RowError(f"url must be {CHAT}, {COMPLETIONS} or {EMBEDDINGS}")
     return route, body
+
+
+def _route_of(body: dict[str, Any]) -> str:
+    if "messages" in body:
+        return CHAT
+    return EMBEDDINGS if "input" in body else COMPLETIONS
 
 
 def unwrapped(schema: dict[str, Any]) -> dict[str, Any]:

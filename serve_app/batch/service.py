@@ -14,7 +14,8 @@ from serve_app.batch.errors import JobError, RowError
 from serve_app.batch.recipe import CHAT, COMPLETIONS, DECISIONS, EMBEDDINGS, Recipe
 
 PAUSES_S = (0.25, 0.5, 1, 2, 4, 8, 16)  # between tries, while the service fails
-SILENCE_S = 30  # after which a service is asked whether it lives, and then has as long to say so
+SILENCE_S = 30  # after which a service is asked whether it lives
+HEALTH_TIMEOUT_S = 30  # for it to say so
 
 _TRANSIENT = (502, 503, 504)
 _BROKEN = (aiohttp.ClientError, TimeoutError)
@@ -126,7 +127,7 @@ class Service:
         try:
             while not (await asyncio.wait([call], timeout=SILENCE_S))[0]:
                 with suppress(aiohttp.ClientError):  # one that is draining refuses, and will yet answer
-                    await asyncio.wait_for(self._call("/health"), SILENCE_S)
+                    await asyncio.wait_for(self._call("/health"), HEALTH_TIMEOUT_S)
             return call.result()
         finally:
             call.cancel()
@@ -159,7 +160,7 @@ class Service:
 
     async def _is_healthy(self) -> bool:
         try:
-            async with asyncio.timeout(SILENCE_S):
+            async with asyncio.timeout(HEALTH_TIMEOUT_S):
                 return (await self._call("/health")).status == 200
         except _BROKEN:
             return False

@@ -24,11 +24,15 @@ class Source:
         self._path = path
         self._read_rows = partial(read_rows, path, recipe.columns, encoding, sheet, read_cell)
         self._version = self._current_version()
-        self.count, self.delimiter = 0, ","
+        self.count = 0
+        self.delimiter = ","
         self.header: dict[tuple[str, int], None] = {}  # the columns of all its rows, in order
-        content, first_fault, usable = hashlib.sha256(), None, False
+        content = hashlib.sha256()
+        first_fault = None
+        usable = False
         for _, row in self.rows():
-            self.count, self.delimiter = self.count + 1, row.original.delimiter
+            self.count += 1
+            self.delimiter = row.original.delimiter
             self.header |= dict.fromkeys(numbered_header(row.original))
             content.update(digest([row.cells, bool(row.fault)]).encode())
             if not usable:

@@ -22,7 +22,10 @@ from serve_app.batch.source import Source, numbered_header
 
 SUFFIXES = (".csv", ".xlsx")
 
-_MOST_ROWS, _LONGEST_CELL, _MOST_DIGITS = 1_048_576, 32_767, 15  # Excel's limits
+# Excel's limits.
+_MOST_ROWS = 1_048_576
+_LONGEST_CELL = 32_767
+_MOST_DIGITS = 15
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 
 
@@ -124,10 +127,12 @@ def _write_csv(path: Path, header: list[Cell], rows: Iterator[list[Cell]], delim
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(cell.text for cell in header)
         for row in rows:
-            writer.writerow(
-                "'" * bool(isinstance(cell.value, str) and _FORMULA.match(cell.text)) + cell.text
-                for cell in row
-            )
+            writer.writerow(map(_csv_text, row))
+
+
+def _csv_text(cell: Cell) -> str:
+    is_like_formula = isinstance(cell.value, str) and _FORMULA.match(cell.text)
+    return f"'{cell.text}" if is_like_formula else cell.text
 
 
 def _write_workbook(path: Path, header: list[Cell], rows: Iterator[Sequence[Cell]]) -> None:

@@ -81,14 +81,14 @@ def _find_table(path: Path, heads: dict[str, list[list[str]]], columns: frozense
 
 def _computed_rows(path: Path, values: Any, formulas: Any) -> Iterator[Any]:
     """Formulas are read only as far as a cell that is stored and yet empty, which most sheets never have."""
-    unread, seen, written = _rows(formulas), 0, ()
+    unread = _rows(formulas)
+    seen = 0
+    written = ()
     for number, row in enumerate(_rows(values), 1):
         for index, cell in enumerate(row):
             if cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate"):
-                written, seen = (
-                    next(islice(unread, number - seen - 1, None)) if seen < number else written,
-                    number,
-                )
+                written = next(islice(unread, number - seen - 1, None)) if seen < number else written
+                seen = number
                 if written[index].data_type == "f":
                     raise JobError(
                         f"the formula in {cell.coordinate} of {path} has never been computed: "

@@ -12,7 +12,7 @@ from serve_app.cli.console import UsageError
 
 FAMILY = "gemma3"
 _BLOCKS = (
-    *("add_residual", "attention", "gated_mlp", "linear", "rms_norm"),
+    *("add_residual", "attention", "gated_mlp", "linear", "outputs_only", "rms_norm"),
     *("attention_weights", "gated_mlp_weights", "head_norm_weights", "norm_weights"),
 )
 # Exact names, and none of JAX's: "jax.*" would admit callbacks, and with them anything.
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         import syft_restrict
     except ImportError:
         raise UsageError("the audit needs an extra: pip install 'gemma-serve[audit]'") from None
-    served: list[Any] = [] if args.file else [FAMILIES[FAMILY].layer, FAMILIES[FAMILY].layer_weights]
+    served: list[Any] = [] if args.file else [FAMILIES[FAMILY].forward, FAMILIES[FAMILY].layer_weights]
     path = args.file or Path(inspect.getfile(served[0]))
     try:
         with tempfile.TemporaryDirectory() as folder:

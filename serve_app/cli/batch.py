@@ -31,7 +31,7 @@ from serve_app.batch.source import Source
 from serve_app.batch.state import State, read_state
 from serve_app.batch.table import SUFFIXES, check_replaceable, check_table, write_table
 from serve_app.cli.console import INTERRUPTED, UsageError, say
-from serve_app.cli.flags import add_adapters, add_today, count
+from serve_app.cli.flags import add_engine_options, add_today, count
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import prepare_model
 
@@ -65,7 +65,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag("--sheet", metavar="NAME", help="of a workbook (default: the one that has the columns)")
     flag("--url", help="of a running service (default: start one for this job)")
     flag("--model", metavar="M", help="to start (default: 270m), or to use of those at --url")
-    add_adapters(parser, "to answer with")
+    add_engine_options(parser, "adapters")
     flag("--api-key", metavar="KEY", help="of the service (default: $GEMMA_SERVE_API_KEY)")
     flag("--max-tokens", type=count, metavar="N", help="the longest reply")
     flag("--system", metavar="TEXT", help="a system message for every row")
@@ -132,7 +132,8 @@ def _read_recipe(args: argparse.Namespace) -> Recipe:
 
 
 def _run(args: argparse.Namespace) -> Counter[Outcome]:
-    recipe, read_cell = _read_recipe(args), cells.read_cell
+    recipe = _read_recipe(args)
+    read_cell = cells.read_cell
     if not (args.output or args.table):
         raise UsageError("say where the answers go: --table answers.xlsx, or -o answers.jsonl")
     args.output = args.output or Path(f"{args.table}.jsonl")
@@ -142,7 +143,8 @@ def _run(args: argparse.Namespace) -> Counter[Outcome]:
             f"-o writes JSON lines, not a spreadsheet: use --table, or -o {args.output.stem}.jsonl"
         )
     if begun and begun.begun_in == 1:
-        recipe, read_cell = replace(recipe, extracts_greedily=False), format_1.read_cell
+        recipe = replace(recipe, extracts_greedily=False)
+        read_cell = format_1.read_cell
     source = Source(args.input, recipe, args.encoding, args.sheet, read_cell)
     if args.table:
         check_table(args.table, source, (args.input, args.output))
@@ -188,11 +190,13 @@ def _answer_rows(
     args: argparse.Namespace, source: Source, recipe: Recipe, output: Output, target: _Target
 ) -> None:
     tally = output.tally()
-    done, total = tally.total(), source.count
+    done = tally.total()
+    total = source.count
     if args.retry:
         if done < total:
             raise UsageError(f"{args.output} has {done} of {total} rows: finish it without --retry first")
-        done, total = 0, total - tally["answered"]
+        done = 0
+        total -= tally["answered"]
         limit = args.max_tokens or output.state.job["max_tokens"]
         recipe = replace(recipe, max_tokens=limit, raises_limits=bool(args.max_tokens))
     if done == total:
@@ -202,7 +206,8 @@ def _answer_rows(
         # Rows finish in bursts, so the time left comes from the whole run's average.
         tqdm(total=total, initial=done, unit="row", smoothing=0, disable=None) as bar,
     ):
-        service, concurrency = Service(url, target.key), args.concurrency or (16 if args.image else 128)
+        service = Service(url, target.key)
+        concurrency = args.concurrency or (16 if args.image else 128)
         num_kept = asyncio.run(run_job(source, recipe, output, service, concurrency, args.retry, bar.update))
     if num_kept:
         say(f"{num_kept} rows keep their cut-off replies, since the retry failed or was cut off sooner.")

@@ -9,7 +9,7 @@ from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.system.cores import usable_cores
 from gemma_engine.system.memory import available_memory
 from serve_app.cli.console import UsageError
-from serve_app.cli.flags import add_model, add_precision
+from serve_app.cli.flags import add_engine_options, add_model
 
 HEADING = """\
          This machine's limits | Tokens a second, and the share of the limit that binds
@@ -20,14 +20,15 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("bench", help="time a model here, and choose its replicas and threads")
     parser.set_defaults(run=run)
     add_model(parser)
-    add_precision(parser)
+    add_engine_options(parser, "precision")
 
 
 def run(args: argparse.Namespace) -> None:
     from gemma_engine import Engine  # imports JAX, which the other commands do without
     from gemma_engine.diagnosis import speed
 
-    source, cores = fetch(args.model), usable_cores()
+    source = fetch(args.model)
+    cores = usable_cores()
     checkpoint = open_checkpoint(source)
     if checkpoint.embedder:
         raise UsageError(f"{args.model} is an embedding model, and only those that write text can be timed")
@@ -35,7 +36,8 @@ def run(args: argparse.Namespace) -> None:
         ModelSettings(model=source, precision=args.precision), checkpoint, available_memory()
     )
     layout = plan_layout(checkpoint, args.precision)
-    step_bytes, weights = layout.step_bytes(checkpoint.architecture.head), layout.layer_weights.total()
+    step_bytes = layout.step_bytes(checkpoint.architecture.head)
+    weights = layout.layer_weights.total()
     head_weights = checkpoint.config.vocab_size * checkpoint.config.width
     engine = Engine.load(
         source,

@@ -16,7 +16,8 @@ def read_config(path: Path) -> dict[str, Any]:
         (application,) = config["applications"]
         if application["import_path"] != BUILDER:
             raise UsageError(f"{path} is not a config of gemma-serve's: its import_path must be {BUILDER}")
-        settings, http = {**application["args"]}, config.get("http_options") or {}
+        settings = {**application["args"]}
+        http = config.get("http_options") or {}
         ignored = [
             key for key in ("routers", "spread_routers") if settings.pop(key, None) not in (None, False, 1)
         ]

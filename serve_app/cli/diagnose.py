@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from gemma_engine.types import EngineOptions
 from serve_app.cli.console import read_user_text
-from serve_app.cli.flags import add_model, add_precision
+from serve_app.cli.flags import add_engine_options, add_model
 
 if TYPE_CHECKING:
     from gemma_engine.diagnosis import Finding, Report
@@ -42,7 +42,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("diagnose", help="check the kernels against float32, and price a precision")
     parser.set_defaults(run=run)
     add_model(parser)
-    add_precision(parser)
+    add_engine_options(parser, "precision")
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="a few paragraphs like those you will serve"
     )

@@ -1,34 +1,63 @@
 """Flags, and types of value, that several commands take. argparse names a type's function in its errors."""
 
 import argparse
+import os
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
-from pydantic import ByteSize, TypeAdapter
+from pydantic import BaseModel, ByteSize, TypeAdapter, ValidationError
 
-from gemma_engine.types import PRECISIONS
+from gemma_engine.types.options import EngineOptions, Flag
+from serve_app.cli.console import UsageError
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="M", help="as for `serve`")
 
 
-def add_precision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--precision", choices=("auto", *PRECISIONS), default="auto")
+def add_engine_options(parser: argparse.ArgumentParser, *names: str) -> None:
+    """The flags of these `EngineOptions`. Their values are checked by the options themselves."""
+    for name in names:
+        field = EngineOptions.model_fields[name]
+        flag = next(each for each in field.metadata if isinstance(each, Flag))
+        settings: dict[str, Any] = {
+            "dest": name,
+            "default": parser.argument_default or field.default,
+            "help": flag.text,
+        }
+        if field.annotation is bool:
+            settings["action"] = "store_false"
+        elif name == "adapters":
+            settings |= {"action": _AddAdapter, "metavar": flag.metavar}
+        elif get_origin(field.annotation) is Literal:
+            settings["choices"] = get_args(field.annotation)
+        else:
+            settings |= {"type": os.path.abspath if flag.is_path else str, "metavar": flag.metavar}
+        if type(field.default) in (int, str):
+            settings["help"] += f" (default: {field.default})"
+        parser.add_argument(flag_of(name), **settings)
 
 
-def add_vision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--mmproj", metavar="FILE", help="the vision tower (default: the model's, or one beside it)"
-    )
-    parser.add_argument("--no-images", dest="images", action="store_false", help="leave the vision tower out")
+def flag_of(name: str) -> str:
+    """Of a setting."""
+    if name == "adapters":
+        return "--adapter"
+    option = EngineOptions.model_fields.get(name)
+    is_switch = option is not None and option.annotation is bool
+    return ("--no-" if is_switch else "--") + name.replace("_", "-")
 
 
-def add_drafter(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-drafter", dest="drafter", action="store_false", help="leave out one that came with the model"
-    )
+def given_fields(args: argparse.Namespace, owner: type[BaseModel]) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in owner.model_fields}
+
+
+def explain(error: ValidationError) -> UsageError:
+    """Its first fault, as one in the flags."""
+    fault = error.errors()[0]
+    if fault["type"] == "value_error" and isinstance(fault["input"], dict):  # two settings disagree
+        return UsageError(str(fault["ctx"]["error"]))
+    return UsageError(f"{flag_of(str(fault['loc'][-1]))} cannot be {fault['input']!r}: {fault['msg']}")
 
 
 def add_today(parser: argparse.ArgumentParser, default: str) -> None:
@@ -40,27 +69,18 @@ def add_today(parser: argparse.ArgumentParser, default: str) -> None:
     )
 
 
-def add_adapters(parser: argparse.ArgumentParser, text: str) -> None:
-    parser.add_argument(
-        "--adapter",
-        dest="adapters",
-        action=_AddAdapter,
-        default={},
-        metavar="NAME=PATH",
-        help=f"a LoRA, as a PEFT folder, a Hugging Face id or a GGUF file, {text}",
-    )
-
-
 class _AddAdapter(argparse.Action):
     def __call__(self, parser: object, args: argparse.Namespace, text: Any, flag: str | None = None) -> None:
         name, equals, place = text.partition("=")
         if not equals or Path(text).exists():
-            name, place = Path(text).absolute().name.removesuffix(".gguf"), text
+            name = Path(text).absolute().name.removesuffix(".gguf")
+            place = text
         if not (name and place):
             raise argparse.ArgumentError(self, f"{text!r} is not NAME=PATH")
-        if name in args.adapters:
+        earlier = getattr(args, "adapters", {})
+        if name in earlier:
             raise argparse.ArgumentError(self, f"two are called {name!r}: give each its own NAME")
-        args.adapters = args.adapters | {name: place}
+        args.adapters = earlier | {name: place}
 
 
 def count(text: str) -> int:

@@ -50,7 +50,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def run_fit(args: argparse.Namespace) -> None:
     from gemma_engine.lens.fit import Fit, cut_texts  # imports JAX
 
-    output, corpus = _new_file(args.output), read_user_text(args.text)
+    output = _new_file(args.output)
+    corpus = read_user_text(args.text)
     checkpoint = open_checkpoint(fetch(args.model))
     if checkpoint.embedder:
         raise UsageError(f"{args.model} is an embedding model, which has no lens")
@@ -73,11 +74,13 @@ def run_fit(args: argparse.Namespace) -> None:
 
 
 def run_import(args: argparse.Namespace) -> None:
-    output, source = _new_file(args.output), args.source or published_source(args.model)
+    output = _new_file(args.output)
+    source = args.source or published_source(args.model)
     if not source:
         raise UsageError(f"no published lens is known for {args.model}: name its .pt file, or use `lens fit`")
     path = fetch_lens(source)
-    lens, checkpoint = read_published(path), open_checkpoint(fetch(args.model))
+    lens = read_published(path)
+    checkpoint = open_checkpoint(fetch(args.model))
     check_shapes({layer: matrix.shape for layer, matrix in lens.matrices.items()}, checkpoint, path)
     write_lens(output, lens.matrices, checkpoint, ModelSettings(model=args.model).served_name, lens.texts)
     say(f"Wrote {output}: {len(lens.matrices)} layers, fitted on {lens.texts} texts. Serve it with --lens.")

@@ -1,13 +1,13 @@
 """`gemma-serve plan`: what fits on these nodes, and the config that runs it."""
 
 import argparse
-import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from deployments.settings import ModelSettings
 from deployments.sizing import NodePlan, known_shape, pinned, plan_node
@@ -19,9 +19,21 @@ from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
 from gemma_engine.types import PRECISIONS
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_adapters, add_drafter, add_model, add_precision, add_vision, count, size
+from serve_app.cli.flags import add_engine_options, add_model, count, explain, flag_of, given_fields, size
 from serve_app.cli.launch import BUILDER
 
+# Those that decide how much memory it takes.
+_OPTIONS = (
+    "precision",
+    "max_context",
+    "max_batch",
+    "lens",
+    "draft_model",
+    "drafter",
+    "mmproj",
+    "images",
+    "adapters",
+)
 _OPTIONAL = ("images", "drafter")  # parts that are served unless a setting of that name is false
 
 
@@ -34,34 +46,15 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("--cores", required=True, type=count, metavar="N", help="physical, on each node")
     parser.add_argument("--nodes", type=count, default=1, metavar="N")
-    add_precision(parser)
-    parser.add_argument("--max-context", type=count, metavar="N", help="default: the model's, if it fits")
-    parser.add_argument(
-        "--max-batch", type=count, default=ModelSettings.model_fields["max_batch"].default, metavar="N"
-    )
-    parser.add_argument(
-        "--lens", type=os.path.abspath, metavar="FILE", help="leave room for it, and serve it"
-    )
-    parser.add_argument("--draft-model", metavar="M", help="leave room for it, and draft with it")
-    add_drafter(parser)
-    add_vision(parser)
-    add_adapters(parser, "to leave room for and serve; may be repeated")
+    add_engine_options(parser, *_OPTIONS)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
 
 
 def run(args: argparse.Namespace) -> None:
-    model = ModelSettings(
-        model=args.model,
-        precision=args.precision,
-        max_context=args.max_context,
-        max_batch=args.max_batch,
-        lens=args.lens,
-        draft_model=args.draft_model,
-        drafter=args.drafter,
-        adapters=args.adapters,
-        images=args.images,
-        mmproj=args.mmproj,
-    )
+    try:
+        model = ModelSettings.model_validate(given_fields(args, ModelSettings))
+    except ValidationError as error:
+        raise explain(error) from None
     plan = _plan(model, args)
     if isinstance(plan, ModelError):
         choices = "".join(f"\n  {choice}" for choice in _nearest_choices(model, args))
@@ -88,17 +81,21 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _as_flags(entry: dict[str, Any]) -> list[str]:
-    flags = [f"--no-{part}" for part in _OPTIONAL if not entry.pop(part, True)]
-    flags += [
-        part for name, place in entry.pop("adapters", {}).items() for part in ("--adapter", f"{name}={place}")
-    ]
-    return [
-        part for key, value in entry.items() for part in (f"--{key.replace('_', '-')}", str(value))
-    ] + flags
+    flags = []
+    for name, value in entry.items():
+        if name == "adapters":
+            for adapter, place in value.items():
+                flags += [flag_of(name), f"{adapter}={place}"]
+        elif value is False:
+            flags.append(flag_of(name))
+        elif value is not True:
+            flags += [flag_of(name), str(value)]
+    return flags
 
 
 def _cluster_steps(args: argparse.Namespace) -> str:
-    run, token = "gemma-serve exec --multi-node", ".cache/gemma-serve/ray-home/.ray"
+    run = "gemma-serve exec --multi-node"
+    token = ".cache/gemma-serve/ray-home/.ray"
     node = f"--num-cpus={args.cores} --object-store-memory={1 << 28}"
     return f"""
 Install gemma-serve at the same path on every node. In each one's shell, set HEAD to the first node's
@@ -147,7 +144,8 @@ def _nearest_choices(model: ModelSettings, args: argparse.Namespace) -> Iterator
 
 
 def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) -> str:
-    memory, replicas = plan.memory, plan.replicas * args.nodes
+    memory = plan.memory
+    replicas = plan.replicas * args.nodes
     typical = min(TYPICAL_TOKENS, memory.context)
     short, full = (min(model.max_batch, memory.layout.sequences_of(n)) for n in (typical, memory.context))
     is_as_stored = model.precision == "auto" and not memory.widened

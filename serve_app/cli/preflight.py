@@ -73,7 +73,7 @@ def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 
         source = fetch(model.model)
     checkpoint = open_checkpoint(source, check)
     task = _task(checkpoint)
-    if head := model.decision_head or checkpoint.readout:
+    if head := model.decision_head or checkpoint.decision_head:
         read_trained_head(head, checkpoint.config, find_codes(checkpoint.tokenizer))
     if model.lens:
         open_lens(model.lens, checkpoint)
@@ -99,7 +99,7 @@ def _task(checkpoint: Checkpoint) -> Task:
     tokenizer = checkpoint.tokenizer
     if checkpoint.embedder:
         return "embeddings"
-    if checkpoint.readout:
+    if checkpoint.decision_head:
         return "decisions"
     try:
         tokenizer.encode_chat([Message("user", "Hi")])

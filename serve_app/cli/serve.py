@@ -15,11 +15,11 @@ from pydantic import BaseModel, ValidationError
 
 from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
-from gemma_engine.types import PRECISIONS
+from gemma_engine.types import EngineOptions
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.config_file import read_config
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_adapters, add_drafter, add_today, add_vision
+from serve_app.cli.flags import add_engine_options, add_today, explain, given_fields
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import PreparedModel, Task, check_address, check_keys, prepare_model
 
@@ -43,8 +43,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     def flag(owner: type[BaseModel], name: str, text: str, **options: Any) -> None:
         default = owner.model_fields[name.replace("-", "_")].default
         suffix = f" (default: {default})" if isinstance(default, str | int | float) else ""
-        if "choices" not in options:
-            options.setdefault("metavar", "N")
+        options.setdefault("metavar", "N")
         parser.add_argument(f"--{name}", help=text + suffix, **options)
 
     flag(
@@ -59,10 +58,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--config", type=Path, metavar="FILE", help="run that YAML, from `plan`, on this machine"
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
-    add_adapters(parser, "that requests choose as their model; may be repeated")
-    add_vision(parser)
     parser.add_argument("--embedding-model", metavar="M", help="a second model, for /v1/embeddings")
-    flag(ModelSettings, "precision", "of the weights in memory", choices=("auto", *PRECISIONS))
     flag(Address, "host", "the address to listen on", metavar="HOST")
     flag(Address, "port", "the port to listen on")
     parser.add_argument(
@@ -87,50 +83,15 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     add_today(parser, "this machine's")
     flag(ModelSettings, "replicas", "copies of the model")
-    flag(ModelSettings, "threads", "for each replica (default: an equal share of the cores)")
-    flag(ModelSettings, "max-context", "tokens of prompt and reply (default: the model's, if memory allows)")
-    flag(ModelSettings, "max-batch", "sequences running at once in each replica")
-    flag(ModelSettings, "step-tokens", "tokens in one step; longer prompts are read in chunks")
-    flag(ModelSettings, "token-gap-ms", "the longest that reading prompts should keep a stream waiting")
-    flag(ModelSettings, "cache-bytes", "each replica's attention cache, such as 4GiB", metavar="SIZE")
-    flag(ModelSettings, "prefix-cache-tokens", "of earlier prompts, that the cache grows in order to keep")
-    flag(ModelSettings, "draft-model", "a small model with the same tokenizer, to guess ahead", metavar="M")
-    add_drafter(parser)
-    flag(
-        ModelSettings,
-        "decision-head",
-        "a trained readout for decisions",
-        metavar="FOLDER",
-        type=os.path.abspath,
-    )
-    flag(
-        ModelSettings,
-        "lens",
-        "a Jacobian lens, from `gemma-serve lens`",
-        metavar="FILE",
-        type=os.path.abspath,
-    )
+    add_engine_options(parser, *EngineOptions.model_fields)
     flag(Settings, "max-queue", "requests that may wait beyond those running")
     flag(Settings, "request-timeout-s", "the longest that a request may take, waiting included")
     flag(Settings, "batch-size", "prompts that the router sends to a replica at once")
     flag(Settings, "batch-wait-ms", "how long a batch stays open while no replica is idle")
-    flag(
-        ModelSettings, "ops", "reference is plain JAX, and many times slower", choices=("native", "reference")
-    )
-    for name, text in {
-        "screened-head": "always compute the whole output head",
-        "speculation": "do not guess ahead, from the prompt or with a drafter",
-        "prefix-cache": "do not reuse earlier prompts' cache",
-        "introspection": "refuse requests for the lens or for interventions",
-    }.items():
-        parser.add_argument(f"--no-{name}", dest=name.replace("-", "_"), action="store_false", help=text)
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
-    def given(owner: type[BaseModel]) -> dict[str, Any]:
-        return {name: value for name, value in vars(args).items() if name in owner.model_fields}
-
-    model = {name: value for name, value in given(ModelSettings).items() if value != {}}
+    model = given_fields(args, ModelSettings)
     if "positional_model" in args:
         if "model" in model:
             raise UsageError(f"there are two models, {args.positional_model} and {args.model}: give one")
@@ -148,16 +109,14 @@ def read_settings(args: argparse.Namespace) -> Settings:
         fields["models"].append({"model": args.embedding_model} | shared)
     try:
         return Settings.model_validate(
-            fields | given(Settings) | {"listen": fields["listen"] | given(Address)}
+            fields | given_fields(args, Settings) | {"listen": fields["listen"] | given_fields(args, Address)}
         )
     except ValidationError as error:
         fault = error.errors()[0]
-        if not fault["loc"]:  # two settings disagree
-            raise UsageError(str(fault["ctx"]["error"])) from None
-        if "config" in args and str(fault["loc"][-1]) not in args:
-            raise UsageError(f"{args.config}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
-        flag = "--" + str(fault["loc"][-1]).replace("_", "-")
-        raise UsageError(f"{flag} cannot be {fault['input']!r}: {fault['msg']}") from None
+        place = [str(part) for part in fault["loc"]]
+        if "config" in args and place and place[-1] not in args:
+            raise UsageError(f"{args.config}: {'.'.join(place)}: {fault['msg']}") from None
+        raise explain(error) from None
 
 
 def run(args: argparse.Namespace) -> None:
@@ -207,7 +166,8 @@ def _serve(args: argparse.Namespace) -> None:
 
 
 def curl_line(address: Address, name: str, task: Task) -> str:
-    body, url = {"model": name} | _EXAMPLES[task], f"{base_url(address)}/v1/{task}"
+    body = {"model": name} | _EXAMPLES[task]
+    url = f"{base_url(address)}/v1/{task}"
     return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
 
 

@@ -9,14 +9,14 @@ import pytest
 from gemma_engine.models import FAMILIES
 from serve_app.cli import main
 
-SOURCE = Path(inspect.getfile(FAMILIES["gemma3"].layer)).read_text()
+SOURCE = Path(inspect.getfile(FAMILIES["gemma3"].forward)).read_text()
 
 
 def test_what_is_served_passes(tmp_path, capsys):
     assert main(["audit", "-o", str(copy := tmp_path / "copy.py")]) == 0
     printed = capsys.readouterr().out
     assert hashlib.sha256(SOURCE.encode()).hexdigest() in printed
-    assert "*" not in printed and "from jax import Array" in printed and "def run_layer" not in printed
+    assert "*" not in printed and "from jax import Array" in printed and "def forward" not in printed
     assert "post_ffn_norm" in SOURCE and "post_ffn_norm" not in copy.read_text()
 
 
@@ -28,14 +28,14 @@ def test_what_is_served_passes(tmp_path, capsys):
         "x = jax.pure_callback(abs, x, x)",
         "secret = open('notes.txt').read()",
         "x = numpy.load('notes.npy')",
-        "layer.ops.progress()",
+        "ctx.ops.progress()",
     ],
 )
 def test_anything_but_arithmetic_fails(tmp_path, capsys, planted):
     text = SOURCE.replace("from typing", "import jax\nimport numpy\nfrom typing")
     (file := tmp_path / "model.py").write_text(text)
     assert main(["audit", str(file)]) == 0
-    file.write_text(text := text.replace("    qkv = ", f"    {planted}\n    qkv = "))
+    file.write_text(text := text.replace("    given = ", f"    {planted}\n    given = "))
     assert main(["audit", str(file), "-o", str(tmp_path / "copy.py")]) == 1
     assert f"line {text.splitlines().index('    ' + planted) + 1}:" in capsys.readouterr().err
     assert not (tmp_path / "copy.py").exists()

@@ -46,7 +46,7 @@ class Checkpoint:
     open_tower: Callable[[], StoredTower] = field(default=no_tower, repr=False)
     find_drafter: Callable[[], Path | None] = field(default=lambda: None, repr=False)  # published with it
     changes_tower: bool = False  # by an adapter
-    readout: str | None = None  # the folder with that of a model that only decides
+    decision_head: str | None = None  # the folder with that of a model that only decides
 
     def merged(self) -> "Checkpoint":
         """With its updates added into its matrices."""

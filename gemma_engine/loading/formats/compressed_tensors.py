@@ -28,7 +28,8 @@ def _unsupported(settings: Mapping[str, Any]) -> str | None:
     if settings.get("transform_config") or settings.get("kv_cache_scheme"):
         return "rotated weights or a quantised cache"
     for group in settings["config_groups"].values():
-        weights, format = group["weights"], group.get("format") or settings["format"]
+        weights = group["weights"]
+        format = group.get("format") or settings["format"]
         faults = {
             f"the format {format!r}": format != "pack-quantized",
             f"{weights['num_bits']}-bit {weights['type']} weights": (weights["num_bits"], weights["type"])
@@ -51,7 +52,8 @@ def joined(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _as_q4_0(packed: Tensor, scales: Tensor) -> Tensor:
-    (rows, words), groups = packed.shape, scales.shape[-1]
+    rows, words = packed.shape
+    groups = scales.shape[-1]
     blocks, remainder = divmod(words * _WEIGHTS_IN_WORD, BLOCK_COLUMNS)
     if packed.type != "I32" or scales.shape[0] != rows or remainder or blocks % groups:
         raise ValueError(f"{packed.name} of shape {packed.shape} does not fit scales of shape {scales.shape}")

@@ -1,4 +1,4 @@
-"""Models laid out as the d3 family is: a backbone, a readout for the options' codes, and no replies."""
+"""Models laid out as the d3 family is: a backbone, a head for the options' codes, and no replies."""
 
 import json
 from dataclasses import replace
@@ -14,7 +14,8 @@ from gemma_engine.text.json_vocabulary import PRE_TOKENIZERS, JsonVocabulary
 from gemma_engine.text.loading import folder_template, reading
 from gemma_engine.types import WHOLE_PROMPT
 
-DECISION_CONFIG, READOUT = "decision_config.json", "readout.safetensors"
+DECISION_CONFIG = "decision_config.json"
+READOUT = "readout.safetensors"
 TWO_WAY = "noncausal_full_attention"
 LONGEST_PASS = (
     8192  # tokens, where the model names no limit: a prompt that is one step has all its rows in memory
@@ -27,7 +28,8 @@ def is_decision_model(folder: Path) -> bool:
 
 
 def open_decision_model(folder: Path) -> Checkpoint:
-    config, settings = replace(read_config(folder), tied_head=True), read_json(folder / DECISION_CONFIG)
+    config = replace(read_config(folder), tied_head=True)
+    settings = read_json(folder / DECISION_CONFIG)
     if settings["attention_mode"] == TWO_WAY:
         layers = tuple(
             spec if spec.recurrence else replace(spec, ahead=WHOLE_PROMPT) for spec in config.layers
@@ -36,10 +38,11 @@ def open_decision_model(folder: Path) -> Checkpoint:
             config, layers=layers, context=min(config.context, settings["max_length"] or LONGEST_PASS)
         )
     paths = [folder / name for name in weight_files(folder)]
-    files, checkpoint = stamps(paths), hf_checkpoint(folder, config, read_safetensors(paths))
+    files = stamps(paths)
+    checkpoint = hf_checkpoint(folder, config, read_safetensors(paths))
     family = FAMILIES[config.family]
     return replace(
-        checkpoint, files=files, readout=str(folder), load_tokenizer=lambda: _tokenizer(folder, family)
+        checkpoint, files=files, decision_head=str(folder), load_tokenizer=lambda: _tokenizer(folder, family)
     )
 
 

@@ -37,7 +37,8 @@ def from_modelfile(defaults: Defaults, parameters: Mapping[str, Any]) -> Default
         frequency="frequency_penalty",
         window="repeat_last_n",
     )
-    max_tokens, seed = parameters.get("num_predict", -1), parameters.get("seed", -1)
+    max_tokens = parameters.get("num_predict", -1)
+    seed = parameters.get("seed", -1)
     return replace(
         _with_recent_penalties(_with_sampling(defaults, sampling), penalties),
         max_tokens=int(max_tokens) if max_tokens > 0 else None,

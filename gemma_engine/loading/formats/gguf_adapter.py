@@ -8,11 +8,12 @@ from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.gguf_file import read_gguf
 from gemma_engine.loading.formats.gguf_model import in_halves
 from gemma_engine.loading.formats.lora import Lora
-from gemma_engine.loading.formats.selection import select_loras
+from gemma_engine.loading.formats.lora_selection import select_loras
 
 
 def open_gguf_adapter(path: Path, base: Checkpoint) -> Checkpoint:
-    files, (metadata, stored) = stamps([path]), read_gguf([path])
+    files = stamps([path])
+    metadata, stored = read_gguf([path])
     if metadata.get("adapter.type") != "lora":
         raise ModelError(f"{path} is not a LoRA adapter. If it is a whole model, give it as --model.")
     if metadata["general.architecture"] != base.config.family:
@@ -22,7 +23,8 @@ def open_gguf_adapter(path: Path, base: Checkpoint) -> Checkpoint:
         )
     if "adapter.alora.invocation_tokens" in metadata:
         raise ModelError(f"{path} is an activated LoRA, which is not supported.")
-    alpha, loras = metadata.get("adapter.lora.alpha"), {}
+    alpha = metadata.get("adapter.lora.alpha")
+    loras = {}
     for name in stored:
         matrix, _, half = name.rpartition(".")
         if half not in ("lora_a", "lora_b"):

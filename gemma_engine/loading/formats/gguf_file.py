@@ -12,7 +12,8 @@ from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.tensors import Tensor, file_tensor, truncated, wrong_contents
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 
 
@@ -38,7 +39,8 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             try:
                 if header.number("I") not in (2, 3):
                     raise ModelError(f"{path} is not little-endian GGUF 2 or 3. Convert the model again.")
-                tensor_count, key_count = header.number("Q"), header.number("Q")
+                tensor_count = header.number("Q")
+                key_count = header.number("Q")
                 metadata = {header.string(): header.value(header.number("I")) for _ in range(key_count)}
                 entries = [header.tensor_entry() for _ in range(tensor_count)]
             except (struct.error, OverflowError) as error:
@@ -71,7 +73,8 @@ class _Header:
         self.position = position
 
     def take(self, size: int) -> bytes:
-        start, self.position = self.position, self.position + size
+        start = self.position
+        self.position += size
         if self.position > len(self.data):
             raise struct.error
         return self.data[start : self.position]
@@ -88,7 +91,8 @@ class _Header:
         if kind == _STRING:
             return self.string()
         if kind == _ARRAY:
-            kind, count = self.number("I"), self.number("Q")
+            kind = self.number("I")
+            count = self.number("Q")
             if kind not in _NUMBERS:
                 return [self.value(kind) for _ in range(count)]
             dtype = np.dtype("<" + _NUMBERS[kind])

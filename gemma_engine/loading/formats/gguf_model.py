@@ -118,7 +118,8 @@ def in_halves(tensor: Tensor, config: ModelConfig, role: str, layer: int) -> Ten
     head_dim = config.layers[layer].head_dim
 
     def read(rows: slice) -> np.ndarray:
-        start, stop = rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim
+        start = rows.start // head_dim * head_dim
+        stop = -(-rows.stop // head_dim) * head_dim
         heads = tensor.open()(slice(start, stop))
         halves = heads.reshape(-1, head_dim // 2, 2, heads.shape[1]).swapaxes(1, 2).reshape(heads.shape)
         return halves[rows.start - start : rows.stop - start]

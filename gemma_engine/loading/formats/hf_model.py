@@ -31,7 +31,8 @@ from gemma_engine.models.common import Family
 from gemma_engine.text.loading import added_tokens
 from gemma_engine.types import ModelConfig
 
-SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
 
 _WRAPPERS = {"model", "language_model", "text_model", "base_model"}
 _TOWER_WRAPPERS = {
@@ -52,7 +53,8 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def open_hf(folder: Path) -> Checkpoint:
-    config, paths = read_config(folder), [folder / name for name in weight_files(folder)]
+    config = read_config(folder)
+    paths = [folder / name for name in weight_files(folder)]
     if config.longest_block:
         raise ModelError(
             f"{folder} has bidirectional attention, so it can only embed, but no modules.json says how."
@@ -64,7 +66,8 @@ def open_hf(folder: Path) -> Checkpoint:
 def hf_checkpoint(
     folder: Path, config: ModelConfig, stored: dict[str, Tensor], tokenizer_folder: Path | None = None
 ) -> Checkpoint:
-    family, tokenizer_folder = FAMILIES[config.family], tokenizer_folder or folder
+    family = FAMILIES[config.family]
+    tokenizer_folder = tokenizer_folder or folder
     added = added_tokens(tokenizer_folder)
     config = replace(config, tied_head=config.tied_head and _drop_tied_head(stored, family))
     if embedding := stored.get(family.tensor_names["embedding"].hf):
@@ -88,7 +91,8 @@ def hf_checkpoint(
 
 def _open_tower(folder: Path, decoder: ModelConfig) -> StoredTower:
     paths = [folder / name for name in weight_files(folder)]
-    files, config = stamps(paths), read_tower_config(folder, decoder)
+    files = stamps(paths)
+    config = read_tower_config(folder, decoder)
     if not (config and (stored := read_safetensors(paths, of_tower=True))):
         return no_tower()
     return select_tower(folder, config, stored, "hf", files)

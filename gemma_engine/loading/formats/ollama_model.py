@@ -76,7 +76,8 @@ def _check_template(manifest: Path, blobs: dict[str, Path], model: Checkpoint) -
 
 def _with_parameters(model: Checkpoint, parameters: dict[str, Any]) -> Checkpoint:
     """A stop string that spells a special token becomes a stop token, which also ends a thought."""
-    tokens, strings = set(), []
+    tokens = set()
+    strings = []
     for stop in parameters.get("stop") or ():
         token = model.tokenizer.token_id(stop)
         if token is not None and token in model.tokenizer.special_tokens:

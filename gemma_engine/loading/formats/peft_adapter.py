@@ -11,8 +11,8 @@ from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.hf_config import read_config, read_defaults, read_stop_tokens
 from gemma_engine.loading.formats.hf_model import hf_checkpoint, read_safetensors, weight_files
 from gemma_engine.loading.formats.lora import Lora
+from gemma_engine.loading.formats.lora_selection import select_loras
 from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS, read_peft_config
-from gemma_engine.loading.formats.selection import select_loras
 from gemma_engine.loading.formats.tensors import Tensor, computed_tensor
 from gemma_engine.models import FAMILIES
 from gemma_engine.text import Tokenizer
@@ -38,7 +38,8 @@ class _Changes:
 
 def open_peft_adapter(folder: Path, base: Checkpoint) -> Checkpoint:
     """One that shares all of its base's weights and tokens. The base may be in any format."""
-    changes, family = _read_changes(folder), FAMILIES[base.config.family]
+    changes = _read_changes(folder)
+    family = FAMILIES[base.config.family]
     tables = [name for name in changes.loras if _is_table(name)]
     own = [*changes.trained, *changes.rows, *tables, *changes.frozen, *_new_tokens(folder, base)]
     if own:
@@ -57,11 +58,15 @@ def open_peft_adapter(folder: Path, base: Checkpoint) -> Checkpoint:
 
 def open_peft_model(folder: Path, base_folder: Path) -> Checkpoint:
     """One that is served alone, and so may change anything."""
-    changes, config = _read_changes(folder), read_config(base_folder)
+    changes = _read_changes(folder)
+    config = read_config(base_folder)
     paths = [base_folder / name for name in weight_files(base_folder)]
-    files, stored, family = stamps(paths), read_safetensors(paths), FAMILIES[config.family]
+    files = stamps(paths)
+    stored = read_safetensors(paths)
+    family = FAMILIES[config.family]
     embedding, head = (family.tensor_names[role].hf for role in ("embedding", "head"))
-    rows, is_tied = stored[embedding].shape[0], config.tied_head and head not in stored
+    rows = stored[embedding].shape[0]
+    is_tied = config.tied_head and head not in stored
 
     stored |= changes.frozen
     if is_tied:  # training a copy of either, or an update of it, leaves the other as it was
@@ -101,7 +106,8 @@ def _changes_tower(folder: Path) -> bool:
 
 
 def _read_changes(folder: Path) -> _Changes:
-    config, changes = read_peft_config(folder), _Changes()
+    config = read_peft_config(folder)
+    changes = _Changes()
     if not (folder / PEFT_WEIGHTS).exists():
         raise ModelError(f"{folder} has no {PEFT_WEIGHTS}. Download it, or save the adapter as safetensors.")
     if not (stored := read_safetensors([folder / PEFT_WEIGHTS])):
@@ -110,7 +116,8 @@ def _read_changes(folder: Path) -> _Changes:
         if not (part := _PART.fullmatch(name)):
             changes.trained[name] = tensor
             continue
-        kind, changed = part["kind"], part["module"] + (part["leaf"] or ".weight")
+        kind = part["kind"]
+        changed = part["module"] + (part["leaf"] or ".weight")
         module = tensor.name.removeprefix("base_model.model.").rpartition(f".{kind}")[0]
         if kind == "modules_to_save":
             changes.trained[changed] = tensor
@@ -134,10 +141,12 @@ def _with_rows(table: Tensor, tokens: list[int], values: Tensor) -> Tensor:
         0 <= each < table.shape[0] for each in tokens
     ):
         raise ValueError(f"{values.name} and trainable_token_indices do not fit a table of {table.shape}")
-    places, trained = np.array(tokens), values.read()
+    places = np.array(tokens)
+    trained = values.read()
 
     def read(rows: slice) -> np.ndarray:
-        result, inside = table.read(rows), (rows.start <= places) & (places < rows.stop)
+        result = table.read(rows)
+        inside = (rows.start <= places) & (places < rows.stop)
         result[places[inside] - rows.start] = trained[inside]
         return result
 
@@ -147,7 +156,8 @@ def _with_rows(table: Tensor, tokens: list[int], values: Tensor) -> Tensor:
 def _new_tokens(folder: Path, base: Checkpoint) -> list[str]:
     if not base.tensors:  # a random model stands in for one whose tokens it has not
         return []
-    added, rows = added_tokens(folder), base.tensors["embedding"][0].shape[0]
+    added = added_tokens(folder)
+    rows = base.tensors["embedding"][0].shape[0]
     size = FAMILIES[base.config.family].with_added_tokens(base.config, added, rows).vocab_size
     return [
         f"token {piece!r}"

@@ -9,7 +9,8 @@ from typing import NoReturn
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.hf_config import Settings, read_json
 
-PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PEFT_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
 
 # Settings that make an update other than `scale * up @ down`.
 _VARIANTS = {
@@ -62,7 +63,8 @@ def is_peft(folder: Path) -> bool:
 
 def read_peft_config(folder: Path) -> PeftConfig:
     settings = read_json(folder / PEFT_CONFIG)
-    kind, start = settings.get("peft_type"), settings.get("init_lora_weights", True)
+    kind = settings.get("peft_type")
+    start = settings.get("init_lora_weights", True)
     task = settings.get("task_type") or "CAUSAL_LM"
     faults = {
         f"{kind} in place of LoRA": kind != "LORA",

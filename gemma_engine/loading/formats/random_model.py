@@ -17,7 +17,8 @@ RANDOM_PREFIX = "random:"
 
 def outline_of(config: ModelConfig, layer_type: str = "BF16") -> Checkpoint:
     """A model whose files are not here yet, with tables in bf16. It is good only for planning memory."""
-    family, tensors = FAMILIES[config.family], defaultdict[str, dict[int, Tensor]](dict)
+    family = FAMILIES[config.family]
+    tensors = defaultdict[str, dict[int, Tensor]](dict)
     for weight, layers in architecture_of(config).stacks.values():
         for role, shape in weight.parts.items():
             type = "BF16" if role in TABLES else layer_type

@@ -1,163 +1,122 @@
-"""Finding a model's tensors among those stored, by its family's names for them in that format."""
+"""Finding the tensors of a decoder or a tower among those stored, by their names in that format."""
 
 import math
-import re
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
-from typing import Literal
+
+import numpy as np
 
 from gemma_engine.errors import ModelError
-from gemma_engine.kernels.layout import BLOCK_COLUMNS
+from gemma_engine.layers import Stack, Weight
 from gemma_engine.layers.architecture import LAYER_TABLE, TABLES
-from gemma_engine.loading.formats.checkpoint import Checkpoint
-from gemma_engine.loading.formats.lora import Lora
-from gemma_engine.loading.formats.tensors import Tensor
+from gemma_engine.loading.formats.config_checks import check_config
+from gemma_engine.loading.formats.spelling import Opener, Shape, Spelling, spellings_of
+from gemma_engine.loading.formats.tensors import Tensor, whole_tensor
 from gemma_engine.models import FAMILIES, architecture_of
-from gemma_engine.models.common import UnsupportedError
-from gemma_engine.types import LayerSpec, ModelConfig
+from gemma_engine.models.common import Format, TensorNames, UnsupportedError
+from gemma_engine.types import ModelConfig
 
-Format = Literal["hf", "gguf", "orbax"]
+Selected = dict[str, dict[int, Tensor]]  # by role and then layer
 
-_PIECE = re.compile(r"(.*)\[(\d+)( of each head)?\]")
+_LARGEST = np.finfo(np.float32).max
 
 
 def select_tensors(
     source: Path, config: ModelConfig, stored: Mapping[str, Tensor], format: Format
-) -> dict[str, dict[int, Tensor]]:
-    """By role and then layer.
+) -> Selected:
+    """Those of a decoder."""
+    check_config(config)
+    return select(
+        source,
+        architecture_of(config).stacks,
+        FAMILIES[config.family].tensor_names,
+        stored,
+        format,
+        head_dims=[spec.head_dim for spec in config.layers],
+        ignored=never_read(config, format),
+    )
 
-    A tensor left over is a part that the family lacks: running without it would give wrong answers.
-    """
-    _check_config(config)
-    spellings, unused = partial(_spellings, config, format), set(stored)
-    selected: dict[str, dict[int, Tensor]] = {}
-    for weight, layers in architecture_of(config).stacks.values():
-        for (role, shape), layer in product(weight.parts.items(), layers):
-            name, tensor = _find(source, stored, spellings(role, layer), shape, config.layers[layer].head_dim)
-            shape = (math.prod(shape[:-1]), shape[-1]) if shape[2:] else shape
-            if role == LAYER_TABLE and tensor.shape[1:] == (len(config.layers) * shape[1],):
-                tensor = tensor.narrowed(shape[1])
-            has_spare_rows = role in TABLES and tensor.shape[1:] == shape[1:]
-            if tensor.shape != shape and not (has_spare_rows and tensor.shape > shape):
-                raise ModelError(
-                    f"{source}: {name} has the shape {stored[name].shape}, but the settings ask for {shape}. "
-                    "Use settings and weights from the same model."
-                )
-            selected.setdefault(role, {})[layer] = tensor
+
+def never_read(config: ModelConfig, format: Format) -> set[str]:
+    """What files keep for layers that use another's keys and values."""
+    names = FAMILIES[config.family].tensor_names
+    sharing = [layer for layer, spec in enumerate(config.layers) if spec.kv == "shared"]
+    unread = product(("key", "value", "key_norm"), sharing)
+    return {each.text for role, layer in unread for each in spellings_of(names[role], format, layer)}
+
+
+def select(
+    source: Path,
+    stacks: Mapping[str, Stack],
+    names: Mapping[str, TensorNames],
+    stored: Mapping[str, Tensor],
+    format: Format,
+    *,
+    head_dims: Sequence[int],
+    ignored: Collection[str] = (),
+) -> Selected:
+    """A tensor left over is a part that we lack: running without it would give wrong answers."""
+    open_stack = lru_cache(1)(lambda tensor: tensor.open())  # a stack of layers is restored once for them all
+    selected: Selected = {}
+    unused = set(stored).difference(ignored)
+    for weight, layers in stacks.values():
+        for role, layer in product(weight.parts, layers):
+            spellings = spellings_of(names[role], format, layer)
+            shape = _as_matrix(weight.stored_shape(role))
+            name, tensor = _find(source, stored, spellings, role, shape, head_dims[layer], open_stack)
+            selected.setdefault(role, {})[layer] = _padded(tensor, weight) if weight.axes else tensor
             unused.discard(name)
-    if unused := unused - _never_read(config, format):
+    if unused:
         raise UnsupportedError(f"the tensor {min(unused)}")
     return {role: dict(sorted(by_layer.items())) for role, by_layer in selected.items()}
 
 
-def select_loras(
-    source: Path, base: Checkpoint, stored: Mapping[str, Lora], format: Format
-) -> dict[tuple[str, int], Lora]:
-    """By role and layer, from those that are stored by the name of the matrix that they update."""
-    config, architecture = base.config, base.architecture
-    selected, unused = {}, set(stored)
-    for array, (weight, layers) in architecture.stacks.items():
-        if array in architecture.outer_weights or not weight.is_matrix or weight.share_read < 1:
-            continue
-        for (role, shape), layer in product(weight.parts.items(), layers):
-            for spelling in _spellings(config, format, role, layer):
-                piece = _PIECE.fullmatch(spelling)
-                if lora := stored.get(name := piece[1] if piece else spelling):
-                    _check_head_order(source, config.layers[layer], role, format)
-                    if piece and piece[3]:
-                        up = _of_each_head(lora.up, int(piece[2]), shape[0], config.layers[layer].head_dim)
-                        lora = replace(lora, up=up)
-                    elif piece and lora.up.shape[0] == len(config.layers) * shape[0]:
-                        lora = replace(lora, up=lora.up.piece(int(piece[2]), shape[0]))
-                    lora.check_fit(shape, base.source)
-                    selected[role, layer] = lora
-                    unused.discard(name)
-    if unused := unused - _never_read(config, format):
-        raise ModelError(
-            f"{source} updates {min(unused)}, which is not among the matrices of {base.source} that take an "
-            "adapter. Check that it was trained on this model, or merge the two."
-        )
-    return selected
-
-
-def _check_head_order(source: Path, spec: LayerSpec, role: str, format: Format) -> None:
-    heads = spec.recurrence
-    is_grouped = heads and heads.value_heads > heads.key_heads and role.startswith("delta")
-    if heads and is_grouped and heads.is_tiled != (format == "gguf"):
-        raise ModelError(
-            f"{source} and its base order their heads differently. Use both as GGUF, or neither."
-        )
-
-
-def _of_each_head(tensor: Tensor, index: int, rows: int, head_dim: int) -> Tensor:
-    """Of a matrix that has two pieces of so many rows in all."""
-    if tensor.shape[0] != 2 * rows:
-        raise ValueError(f"{tensor.name} has {tensor.shape[0]} rows, not {2 * rows}")
-    return (
-        replace(tensor, shape=(rows // head_dim, 2 * head_dim, *tensor.shape[1:]))
-        .piece(index, head_dim)
-        .flattened()
+def _find(
+    source: Path,
+    stored: Mapping[str, Tensor],
+    spellings: list[Spelling],
+    role: str,
+    shape: Shape,
+    head_dim: int,
+    open_stack: Opener,
+) -> tuple[str, Tensor]:
+    """By the first spelling that gives that shape. Also gives the name under which it is stored."""
+    present = [found for spelling in spellings if (found := spelling.among(stored))]
+    if not present:
+        wanted = " or ".join(spelling.name for spelling in spellings)
+        raise ModelError(f"{source} lacks the tensor {wanted}. Download or convert the model again.")
+    for spelling in present:
+        tensor = spelling.extract(stored[spelling.name], shape, head_dim, open_stack)
+        if tensor and (fitted := _fitted(tensor, role, shape)):
+            return spelling.name, fitted
+    first = stored[present[0].name]
+    raise ModelError(
+        f"{source}: {first.name} has the shape {first.shape}, but the settings ask for {shape}. "
+        "Use settings, weights and any tower from the same model."
     )
 
 
-def _spellings(config: ModelConfig, format: Format, role: str, layer: int) -> list[str]:
-    names = FAMILIES[config.family].tensor_names[role]
-    return [each.format(layer) for each in getattr(names, format).split("|")]
+def _as_matrix(shape: Shape) -> Shape:
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
 
 
-def _never_read(config: ModelConfig, format: Format) -> set[str]:
-    """What files keep for layers that use another's keys and values."""
-    sharing = [layer for layer, spec in enumerate(config.layers) if spec.kv == "shared"]
-    unread = product(("key", "value", "key_norm"), sharing)
-    return {name for role, layer in unread for name in _spellings(config, format, role, layer)}
+def _fitted(tensor: Tensor, role: str, shape: Shape) -> Tensor | None:
+    """A table may have spare rows, and that of per-layer embeddings may have all of a token's in one row."""
+    if role == LAYER_TABLE and len(tensor.shape) == 2 and tensor.shape[1] % shape[1] == 0:
+        tensor = tensor.narrowed(shape[1]) if tensor.shape[1] > shape[1] else tensor
+    has_spare_rows = role in TABLES and tensor.shape[1:] == shape[1:] and tensor.shape > shape
+    return tensor if tensor.shape == shape or has_spare_rows else None
 
 
-def _find(
-    source: Path, stored: Mapping[str, Tensor], spellings: list[str], shape: tuple[int, ...], head_dim: int
-) -> tuple[str, Tensor]:
-    """The first that is stored, and the tensor or the piece of it that this spelling means."""
-    for spelling in spellings:
-        if spelling in stored:
-            return spelling, stored[spelling].flattened()
-        if (piece := _PIECE.fullmatch(spelling)) and (tensor := stored.get(piece[1])):
-            if piece[3]:
-                return piece[1], _of_each_head(tensor, int(piece[2]), shape[0], head_dim)
-            index, rows = int(piece[2]), shape[0] // math.prod(tensor.shape[:-2])
-            fits = tensor.shape[-2] % rows == 0 and (index + 1) * rows <= tensor.shape[-2]
-            return piece[1], tensor.piece(index, rows).flattened() if fits else tensor
-    wanted = " or ".join(_PIECE.sub(r"\1", spelling) for spelling in spellings)
-    raise ModelError(f"{source} lacks the tensor {wanted}. Download or convert the model again.")
+def _padded(tensor: Tensor, weight: Weight) -> Tensor:
+    places = [axis.places for axis in weight.axes or ()]
 
+    def compute() -> np.ndarray:
+        values = tensor.read().reshape(tensor.shape)
+        padded = np.zeros(weight.shape, np.float32)
+        padded[np.ix_(*places)] = values.clip(-_LARGEST, _LARGEST) if weight.is_bound else values
+        return padded
 
-def _check_config(config: ModelConfig) -> None:
-    sizes = [(name, getattr(config, name)) for name in ("vocab_size", "width", "context")]
-    for spec in config.distinct_specs:
-        sizes += [(name, getattr(spec, name)) for name in ("ffn_width", "heads", "kv_heads", "head_dim")]
-        sizes += [("window", spec.window)] if spec.window else []
-        sizes += [("embedding_width", spec.embedding_width)] if spec.embedding_width else []
-        sizes += [("RoPE width", spec.rope.width)] if spec.rope.width else []
-        sizes += (
-            [(name, size) for name, size in vars(spec.recurrence).items() if name != "is_tiled"]
-            if spec.recurrence
-            else []
-        )
-        sizes += (
-            [(f"expert {name}", size) for name, size in vars(spec.experts).items()] if spec.experts else []
-        )
-    for name, size in sizes:
-        if not isinstance(size, int) or size <= 0:
-            raise ValueError(f"{name} is {size!r}")
-        if name.endswith(("width", "_dim")) and size % BLOCK_COLUMNS:
-            raise UnsupportedError(f"a {name} of {size} (not a multiple of {BLOCK_COLUMNS})")
-    for spec in config.layers:
-        if spec.heads % spec.kv_heads:
-            raise ValueError(f"{spec.heads} query heads cannot share {spec.kv_heads} key heads")
-        if (heads := spec.recurrence) and heads.value_heads % heads.key_heads:
-            raise ValueError(f"{heads.value_heads} value heads cannot share {heads.key_heads} key heads")
-        if spec.experts and spec.experts.chosen > spec.experts.count:
-            raise ValueError(f"it chooses {spec.experts.chosen} of {spec.experts.count} experts")
-    if not (config.target_width or all(config.cache_groups.values())):
-        raise ValueError("a layer shares keys and values that no layer of its kind computes")
+    return whole_tensor(tensor.name, weight.shape, compute)

@@ -46,10 +46,8 @@ def open_embedder(folder: Path) -> Checkpoint:
         for name in ("sentence_bert_config.json", "config_sentence_transformers.json")
     )
     prompts = {name: text for name, text in (common.get("prompts") or {}).items() if text is not None}
-    decoder, dense = (
-        _open_decoder(folder, own),
-        tuple(_read_dense(path) for kind, path in modules if kind == "Dense"),
-    )
+    decoder = _open_decoder(folder, own)
+    dense = tuple(_read_dense(path) for kind, path in modules if kind == "Dense")
     is_chat = "message" in (own.get("modality_config") or ())
     embedder = Embedder(
         pooling=_read_pooling(modules[1][1], has_prompts=any(prompts.values())),
@@ -75,8 +73,10 @@ def open_embedder(folder: Path) -> Checkpoint:
 
 
 def _open_decoder(folder: Path, own: Settings) -> Checkpoint:
-    config, paths = read_config(folder), [folder / name for name in weight_files(folder)]
-    files, stored = stamps(paths), read_safetensors(paths)
+    config = read_config(folder)
+    paths = [folder / name for name in weight_files(folder)]
+    files = stamps(paths)
+    stored = read_safetensors(paths)
     stored.pop(FAMILIES[config.family].tensor_names["head"].hf, None)
     longest = own.get("max_seq_length") or read_json(folder / "tokenizer_config.json", optional=True).get(
         "model_max_length"
@@ -102,7 +102,8 @@ def _read_pooling(folder: Path, has_prompts: bool) -> Literal["mean", "first", "
 
 
 def _read_dense(folder: Path) -> Dense:
-    settings, stored = read_json(folder / "config.json"), read_safetensors([folder / SINGLE_FILE])
+    settings = read_json(folder / "config.json")
+    stored = read_safetensors([folder / SINGLE_FILE])
     activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
     if activation not in ("Identity", "Tanh") or settings.get("use_residual"):
         raise _unsupported(folder, f"a dense layer with {activation} or a residual")

@@ -48,7 +48,8 @@ class Tensor:
         if self.type not in ("Q8_0", "Q4_0"):
             return gguf.quants.dequantize(stored, gguf.GGMLQuantizationType[self.type])
         blocks = stored.reshape(len(stored), self.shape[-1] // BLOCK_COLUMNS, -1)
-        scales, values = blocks[..., :2].view(np.float16)[..., 0], blocks[..., 2:]
+        scales = blocks[..., :2].view(np.float16)[..., 0]
+        values = blocks[..., 2:]
         if self.type == "Q8_0":
             return Blocks(values.view(np.int8), scales, "q8")
         return Blocks(np.concatenate([values & 15, values >> 4], axis=-1).view(np.int8) - 8, scales, "q4")
@@ -96,7 +97,8 @@ class Tensor:
 
             def read_runs(wanted: slice) -> Iterator[np.ndarray]:
                 for matrix in range(wanted.start // rows, -(-wanted.stop // rows)):
-                    start, stop = max(wanted.start, matrix * rows), min(wanted.stop, (matrix + 1) * rows)
+                    start = max(wanted.start, matrix * rows)
+                    stop = min(wanted.stop, (matrix + 1) * rows)
                     shift = matrix * (whole - rows) + index * rows
                     yield read(slice(start + shift, stop + shift))
 
@@ -128,6 +130,16 @@ def computed_tensor(name: str, shape: tuple[int, ...], compute: Callable[[slice]
         return np.ascontiguousarray(compute(rows), np.float32).view(np.uint8)
 
     return Tensor(name, shape, "F32", lambda: read)
+
+
+def whole_tensor(name: str, shape: tuple[int, ...], compute: Callable[[], np.ndarray]) -> Tensor:
+    """A matrix or vector that is worked out whole when it is opened, and held while its reader lives."""
+
+    def open_whole() -> RowReader:
+        whole = compute().reshape(-1, shape[-1])
+        return computed_tensor(name, shape, whole.__getitem__).open()
+
+    return Tensor(name, shape, "F32", open_whole)
 
 
 def file_tensor(name: str, shape: tuple[int, ...], type: str, path: Path, offset: int) -> Tensor:

@@ -89,9 +89,11 @@ class HfModel:
         except ModelError as error:
             if not error.__cause__:  # the hub has answered, and the fault is in the name or the model
                 raise
+            if self.revision:
+                raise
             # With no choice made, any quantisation or revision that the cache has is better than none.
             snapshots = sorted(self._snapshots.glob("*"), key=lambda path: path.stat().st_mtime, reverse=True)
-            for snapshot in () if self.revision else snapshots:
+            for snapshot in snapshots:
                 if remote := self._in_snapshot(snapshot, self.choice):
                     logger.warning(
                         "Cannot ask Hugging Face about %s; using %s from the cache", self.repo, remote.name
@@ -152,7 +154,8 @@ class HfModel:
     def _ask(self) -> Remote:
         sizes, info = self._list()
         commit = str(info.sha)
-        snapshot, file = self._snapshots / commit, ""
+        snapshot = self._snapshots / commit
+        file = ""
         if not self.choice and (has_safetensors(sizes) or has_adapter(sizes)):
             files = self._folder_files(sizes)
             is_ambiguous = has_safetensors(sizes) and has_adapter(sizes)  # as a model, not as an --adapter
@@ -205,7 +208,8 @@ class HfModel:
         headers = build_hf_headers() | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}
         with tempfile.TemporaryDirectory() as folder, _explaining(self.repo), suppress(ModelError):
             for name, size in sizes.items():
-                path, session = Path(folder, Path(name).name), huggingface_hub.get_session()
+                path = Path(folder, Path(name).name)
+                session = huggingface_hub.get_session()
                 with (
                     session.stream(
                         "GET",

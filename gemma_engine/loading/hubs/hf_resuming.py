@@ -21,7 +21,8 @@ def fetch_blob(url: str, size: int, blobs: Path) -> None:
     etag = Path(huggingface_hub.get_hf_file_metadata(url).etag or "").name
     if not etag:
         return
-    blob, partial = blobs / etag, blobs / f"{etag}.incomplete"
+    blob = blobs / etag
+    partial = blobs / f"{etag}.incomplete"
     blobs.mkdir(parents=True, exist_ok=True)
     # The library's own lock for this file, since replicas on one node all want it at once.
     with FileLock(blobs.parents[1] / ".locks" / blobs.parent.name / f"{etag}.lock"):

@@ -30,7 +30,8 @@ class KaggleModel:
         from kagglehub.cache import Cache
         from kagglehub.handle import parse_model_handle
 
-        cache, model = Cache(), parse_model_handle(self.handle)
+        cache = Cache()
+        model = parse_model_handle(self.handle)
         folder = Path(cache.get_path(model.with_version(1))).parent
         present = (int(path.name) for path in folder.glob("*") if path.name.isdecimal())
         for version in [model.version] if model.version else sorted(present, reverse=True):
@@ -68,10 +69,13 @@ def _ask(handle: str) -> tuple[str, int]:
     from kagglesdk.models.types import model_api_service as api
 
     model = parse_model_handle(handle)
-    about, download = api.ApiGetModelInstanceRequest(), api.ApiDownloadModelInstanceVersionRequest()
+    about = api.ApiGetModelInstanceRequest()
+    download = api.ApiDownloadModelInstanceVersionRequest()
     for request in (about, download):
-        request.owner_slug, request.model_slug = model.owner, model.model
-        request.framework, request.instance_slug = model.framework_enum(), model.variation
+        request.owner_slug = model.owner
+        request.model_slug = model.model
+        request.framework = model.framework_enum()
+        request.instance_slug = model.variation
     with clients.build_kaggle_client() as client:
         models = client.models.model_api_client
         instance = handle_call(lambda: models.get_model_instance(about), model)

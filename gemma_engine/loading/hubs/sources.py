@@ -86,8 +86,10 @@ def _locate(model: str) -> Remote | str:
 def _locate_preset(name: str) -> Remote:
     """Its maker's own files where the user's accounts allow, else a conversion that needs none."""
     preset = PRESETS[name]
-    repo, title = preset.hf_repo, FAMILIES[preset.config.family].title
-    original, on_kaggle = hf_hub.HfModel(repo), kaggle_hub.KaggleModel(preset.kaggle_handle, preset.config)
+    repo = preset.hf_repo
+    title = FAMILIES[preset.config.family].title
+    original = hf_hub.HfModel(repo)
+    on_kaggle = kaggle_hub.KaggleModel(preset.kaggle_handle, preset.config)
     if remote := original.cached() or on_kaggle.cached():
         return remote
     failures = []

@@ -12,7 +12,8 @@ from gemma_engine.types import WeightType
 
 def pack_blocks(stored: np.ndarray, panels: np.ndarray) -> None:
     """`stored` is uint8 [rows, bytes]."""
-    type, (count, blocks, _) = type_of(panels), panels.shape
+    type = type_of(panels)
+    count, blocks, _ = panels.shape
     words, ends = _split(type, stored.reshape(len(stored), blocks, -1))
     interleave(np.concatenate(words, axis=-1), panels[..., : -ends.shape[-1] * PANEL_ROWS])
     if type == "mxfp4":

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain
+from typing import Any, Literal, get_args
 
 import gguf
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import BLOCKS, PANEL_ROWS, MixedStack, stored_columns, type_of
 from gemma_engine.layers import Weight
-from gemma_engine.layers.architecture import LAYER_TABLE, TABLES, Stack
+from gemma_engine.layers.architecture import LAYER_TABLE, TABLES
+from gemma_engine.layers.weight import Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.tensors import FLOAT_TYPES
 from gemma_engine.loading.formats.tower import StoredTower
@@ -28,49 +30,65 @@ SCREENED_SHARE = 0.1  # of the weights: a smaller q6_k head is not worth the mem
 Arrays = dict[str, Any]  # each a NumPy array, or a `MixedStack` of them
 
 
-class _Slot(NamedTuple):
+StackTypes = list[list[WeightType]]  # of a stack of matrices, by part and then by layer
+
+
+@dataclass(frozen=True)
+class Slot:
     """One array in the buffer. A mixed stack has several."""
 
-    name: str
     shape: tuple[int, ...]
-    is_packed: bool = True  # else float32
-    part: int | None = None  # of a mixed stack
+    dtype: Literal["uint8", "float32"]  # packed matrices, or vectors
 
     @property
     def padded_bytes(self) -> int:
-        size = math.prod(self.shape) * (1 if self.is_packed else 4)
+        size = math.prod(self.shape) * np.dtype(self.dtype).itemsize
         return size + -size % ALIGNMENT
 
 
 @dataclass(frozen=True)
 class PackedLayout:
-    slots: list[_Slot]
-    places: dict[str, list[list[tuple[int, int]]]]  # of the mixed stacks
+    storage: dict[str, Slot | MixedStack]  # of each array, in the order of the buffer
     shares_read: dict[str, float] = field(repr=False)  # of each stack, by one token
     # By GGUF's name for a quantised type that is not kept, the bytes that it takes beyond its own.
     widened: Counter[str] = field(default_factory=Counter, repr=False)
 
     @property
+    def slots(self) -> list[tuple[str, Slot]]:
+        """Each with the name of its array."""
+        return [
+            (name, slot)
+            for name, each in self.storage.items()
+            for slot in (each.stacks if isinstance(each, MixedStack) else [each])
+        ]
+
+    @property
+    def key(self) -> str:
+        """Equal for layouts that put the same things in the same places."""
+        places = [each.places.tolist() for each in self.storage.values() if isinstance(each, MixedStack)]
+        return repr((self.slots, places))
+
+    @property
     def size(self) -> int:
-        return sum(slot.padded_bytes for slot in self.slots)
+        return sum(slot.padded_bytes for _, slot in self.slots)
 
     @property
     def sparse_bytes(self) -> int:
         """The start of the buffer: a table of which only the rows that are read take memory."""
-        return sum(slot.padded_bytes for slot in self.slots if slot.name == LAYER_TABLE)
+        return sum(slot.padded_bytes for name, slot in self.slots if name == LAYER_TABLE)
 
     @property
     def types(self) -> set[WeightType]:
-        return {type_of(slot) for slot in self.slots if slot.is_packed}
+        return {type_of(slot) for _, slot in self.slots if slot.dtype == "uint8"}
 
     @property
     def layer_weights(self) -> Counter[WeightType]:
         """That one token meets."""
         weights: Counter[WeightType] = Counter()
-        for slot in self.slots:
-            if slot.is_packed and slot.name not in (*TABLES, "screen"):
+        for name, slot in self.slots:
+            if slot.dtype == "uint8" and name not in (*TABLES, "screen"):
                 stored = math.prod(slot.shape[:-1]) * PANEL_ROWS * stored_columns(type_of(slot))
-                weights[type_of(slot)] += round(stored * self.shares_read[slot.name])
+                weights[type_of(slot)] += round(stored * self.shares_read[name])
         return weights
 
     @property
@@ -80,31 +98,23 @@ class PackedLayout:
 
     def step_bytes(self, head: str) -> int:
         """What a step of one token reads: the layers, and the table of that name or else its screen."""
-        unread = set(TABLES) - ({head} if all(slot.name != "screen" for slot in self.slots) else set())
-        return round(
-            sum(
-                slot.padded_bytes * self.shares_read.get(slot.name, 1)
-                for slot in self.slots
-                if slot.name not in unread
-            )
-        )
+        unread = set(TABLES) if "screen" in self.storage else set(TABLES) - {head}
+        read = ((name, slot) for name, slot in self.slots if name not in unread)
+        return round(sum(slot.padded_bytes * self.shares_read.get(name, 1) for name, slot in read))
 
     def arrays(self, buffer: np.ndarray) -> Arrays:
         """Views of `size` bytes."""
+        offsets = accumulate((slot.padded_bytes for _, slot in self.slots), initial=0)
+
+        def view(slot: Slot) -> np.ndarray:
+            return np.ndarray(slot.shape, slot.dtype, buffer, next(offsets))
+
         arrays: Arrays = {}
-        mixed: dict[str, dict[int, list[np.ndarray]]] = {name: {} for name in self.places}
-        offset = 0
-        for slot in self.slots:
-            arrays[slot.name] = np.ndarray(
-                slot.shape, np.uint8 if slot.is_packed else np.float32, buffer, offset
-            )
-            if slot.part is not None:
-                mixed[slot.name].setdefault(slot.part, []).append(arrays[slot.name])
-            offset += slot.padded_bytes
-        for name, parts in mixed.items():
-            arrays[name] = MixedStack(
-                tuple(map(tuple, parts.values())), np.array(self.places[name], np.int32)
-            )
+        for name, each in self.storage.items():
+            if isinstance(each, MixedStack):
+                arrays[name] = each._replace(parts=tuple(tuple(map(view, part)) for part in each.parts))
+            else:
+                arrays[name] = view(each)
         return arrays
 
 
@@ -120,45 +130,34 @@ def plan_layout(
     """With `uniform`, even "auto" gives each stack one of the `PRECISIONS`."""
     if precision not in ("auto", *PRECISIONS):
         raise ModelError(f"There is no precision {precision!r}. Choose auto, bf16, q8 or q4.")
-    config, stacks = checkpoint.config, checkpoint.architecture.stacks
-    matrices = {name: stack for name, stack in stacks.items() if stack.weight.is_matrix}
-    stored = {name: _stored_types(checkpoint, stack) for name, stack in matrices.items()}
+    stacks = checkpoint.architecture.stacks
+    stored = {
+        name: _stored_types(checkpoint, stack) for name, stack in stacks.items() if stack.weight.is_matrix
+    }
     in_layers = {type for name in stored if name not in TABLES for part in stored[name] for type in part}
-    keeps = precision == "auto" and not uniform
-    layout = PackedLayout([], {}, {name: stack.weight.share_read for name, stack in matrices.items()})
-    for name, (weight, layers) in matrices.items():
-        own_types = set(chain(*stored[name]))
-        common = _choose_precision(precision, weight, own_types, name in TABLES, in_layers)
-        kept = _kept_types(weight) if keeps else {}
-        types = [[kept.get(type, common) for type in part] for part in stored[name]]
-        layout.widened.update(_widening(weight, stored[name], types))
-        found: set[WeightType] = set(chain(*types))
-        first, *others = found or {common}
-        if others:
-            _add_mixed(layout, name, weight, types)
-        else:
-            layout.slots.append(
-                _Slot(name, (len(layers), *packed_shape(weight.shape[0], weight.shape[1], first)))
-            )
-    head = next(slot for slot in layout.slots if slot.name == checkpoint.architecture.head)
-    is_large = head.padded_bytes > SCREENED_SHARE * layout.step_bytes(head.name)
-    if (type_of(head) == "q8" or (type_of(head) == "q6_k" and is_large)) and not checkpoint.embedder:
-        layout.slots.append(_Slot("screen", (1, *packed_shape(config.vocab_size, config.width, "q4"))))
-    for name, (weight, layers) in stacks.items():
-        if not weight.is_matrix:
-            layout.slots.append(_Slot(name, (len(layers), *weight.shape), is_packed=False))
-    return layout
+    types: dict[str, StackTypes] = {}
+    widened: Counter[str] = Counter()
+    for name, own in stored.items():
+        weight = stacks[name].weight
+        common = _choose_precision(precision, weight, set(chain(*own)), name in TABLES, in_layers)
+        kept = _kept_types(weight) if precision == "auto" and not uniform else {}
+        types[name] = [[kept.get(type, common) for type in part] for part in own] or [[common]]
+        widened.update(_widening(weight, own, types[name]))
+    layout = _lay_out(stacks, types)
+    if _is_worth_a_screen(layout, checkpoint.architecture.head) and not checkpoint.embedder:
+        screen = Stack(Weight({"screen": (checkpoint.config.vocab_size, checkpoint.config.width)}))
+        layout = _lay_out(stacks | {"screen": screen}, types | {"screen": [["q4"]]})
+    return replace(layout, widened=widened)
 
 
 def plan_tower_layout(tower: StoredTower, precision: Precision | Literal["auto"]) -> PackedLayout:
     """It is never q4: a tower's time goes into arithmetic, which fewer bits than eight do not shorten."""
     is_wide = precision == "bf16" or (precision == "auto" and not tower.is_quantised)
-    layout = PackedLayout([], {}, dict.fromkeys(tower.stacks, 1.0))
-    for name, (weight, layers) in tower.stacks.items():
-        type: Precision = "bf16" if is_wide or weight.is_sensitive else "q8"
-        shape = packed_shape(weight.shape[0], weight.shape[1], type) if weight.is_matrix else weight.shape
-        layout.slots.append(_Slot(name, (len(layers), *shape), weight.is_matrix))
-    return layout
+    types: dict[str, StackTypes] = {
+        name: [["bf16" if is_wide or weight.is_sensitive else "q8"]]
+        for name, (weight, _) in tower.stacks.items()
+    }
+    return _lay_out(tower.stacks, types)
 
 
 def part_panels(weight: Weight, stack: np.ndarray | MixedStack, index: int) -> dict[str, np.ndarray]:
@@ -172,17 +171,45 @@ def part_panels(weight: Weight, stack: np.ndarray | MixedStack, index: int) -> d
     return dict(zip(weight.parts, np.split(stack[index], ends[:-1]), strict=True))
 
 
-def _add_mixed(layout: PackedLayout, name: str, weight: Weight, types: list[list[WeightType]]) -> None:
-    """`types` is by part and then by layer."""
-    own: list[tuple[int, WeightType]] = []
-    for part, ((rows, columns), by_layer) in enumerate(zip(weight.parts.values(), types, strict=True)):
-        for type, count in Counter(by_layer).items():
-            own.append((part, type))
-            layout.slots.append(_Slot(name, (count, *packed_shape(rows, columns, type)), part=part))
-    layout.places[name] = [
-        [(own.index((part, each[layer])), each[:layer].count(each[layer])) for part, each in enumerate(types)]
-        for layer in range(len(types[0]))
-    ]
+def _lay_out(stacks: Mapping[str, Stack], types: Mapping[str, StackTypes]) -> PackedLayout:
+    """Where all of a stack has one type, it is enough to give that once.
+
+    The order is part of the weights' digest, by which an unfinished lens fit knows its model.
+    """
+    matrices: dict[str, Slot | MixedStack] = {}
+    vectors: dict[str, Slot | MixedStack] = {}
+    for name, (weight, layers) in stacks.items():
+        if not weight.is_matrix:
+            vectors[name] = Slot((len(layers), *weight.shape), "float32")
+        elif len(set(chain(*types[name]))) == 1:
+            matrices[name] = _packed_slot(len(layers), weight.shape, types[name][0][0])
+        else:
+            matrices[name] = _mixed_slots(weight, types[name])
+    return PackedLayout(matrices | vectors, {name: stack.weight.share_read for name, stack in stacks.items()})
+
+
+def _packed_slot(count: int, shape: tuple[int, ...], type: WeightType) -> Slot:
+    rows, columns = shape
+    return Slot((count, *packed_shape(rows, columns, type)), "uint8")
+
+
+def _mixed_slots(weight: Weight, types: StackTypes) -> MixedStack:
+    parts = []
+    places = np.zeros((len(types[0]), len(types), 2), np.int32)
+    num_stacks = 0
+    for part, (shape, by_layer) in enumerate(zip(weight.parts.values(), types, strict=True)):
+        counts = Counter(by_layer)
+        parts.append(tuple(_packed_slot(count, shape, type) for type, count in counts.items()))
+        for layer, type in enumerate(by_layer):
+            places[layer, part] = num_stacks + list(counts).index(type), by_layer[:layer].count(type)
+        num_stacks += len(counts)
+    return MixedStack(tuple(parts), places)
+
+
+def _is_worth_a_screen(layout: PackedLayout, head: str) -> bool:
+    slot = next(slot for name, slot in layout.slots if name == head)
+    is_large = slot.padded_bytes > SCREENED_SHARE * layout.step_bytes(head)
+    return type_of(slot) == "q8" or (type_of(slot) == "q6_k" and is_large)
 
 
 def _stored_types(checkpoint: Checkpoint, stack: Stack) -> list[list[str]]:
@@ -195,7 +222,7 @@ def _kept_types(weight: Weight) -> dict[str, WeightType]:
     return {} if weight.is_sensitive else fitting
 
 
-def _widening(weight: Weight, stored: list[list[str]], packed: list[list[WeightType]]) -> Counter[str]:
+def _widening(weight: Weight, stored: list[list[str]], packed: StackTypes) -> Counter[str]:
     """Both are by part and then by layer."""
     extra: Counter[str] = Counter()
     for shape, sources, targets in zip(weight.parts.values(), stored, packed, strict=False):

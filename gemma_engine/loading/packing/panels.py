@@ -87,7 +87,8 @@ def pack_screen(q8_panels: np.ndarray, q4_panels: np.ndarray) -> None:
     values = q8_panels[..., :-SCALE_BYTES].view(np.int8).reshape(count, blocks, 8, PANEL_ROWS, 4)
     # Columns first, so that a sum over a block adds whole vectors. Sums of these small integers are exact.
     exact = values.transpose(2, 4, 0, 3, 1).astype(np.float32, order="C").reshape(BLOCK_COLUMNS, -1)
-    highest, lowest = exact.max(axis=0), exact.min(axis=0)
+    highest = exact.max(axis=0)
+    lowest = exact.min(axis=0)
     toward_negative = reciprocal(-np.where(highest > -lowest, highest, lowest))  # only -8 has no opposite
     rounded = np.empty_like(exact)
 

@@ -54,14 +54,16 @@ def _peaks(weights: np.ndarray) -> np.ndarray:
 def _restore_grids(weights: np.ndarray, largest: np.ndarray, blocks: Blocks) -> None:
     """Give each block that lies on a grid its own integers and step. Its peak is 1 to 8 steps from zero."""
     # On a grid no weight but zero is below an eighth of the peak, which rules out nearly all other blocks.
-    magnitudes, too_small = np.abs(weights), largest / 8.1
+    magnitudes = np.abs(weights)
+    too_small = largest / 8.1
     is_off_grid = ((magnitudes < too_small[..., None]) & (magnitudes > 0)).any(axis=-1)
     places = np.argwhere(~is_off_grid & (too_small > 0))
     for level in range(8, 0, -1):
         if not len(places):
             return
         fits, values, steps = _fit_grid(weights[*places.T], level)
-        blocks.values[*places[fits].T], blocks.scales[*places[fits].T] = values, steps
+        blocks.values[*places[fits].T] = values
+        blocks.scales[*places[fits].T] = steps
         places = places[~fits]
 
 
@@ -70,15 +72,18 @@ def _fit_grid(weights: np.ndarray, level: int) -> tuple[np.ndarray, np.ndarray, 
     peaks = _peaks(weights)
     values = np.rint(weights * (-level / peaks))
     # Each weight was rounded to bfloat16 from within these bounds, and so bounds the step.
-    bits, counts = np.abs(weights).view(np.int32), np.abs(values)
+    bits = np.abs(weights).view(np.int32)
+    counts = np.abs(values)
     below, above = (
         (bits + sign * _HALF_BF16_STEP).view(np.float32) / np.maximum(counts, 1) for sign in (-1, 1)
     )
-    lowest, highest = np.where(counts, below, 0).max(axis=-1), np.where(counts, above, np.inf).min(axis=-1)
+    lowest = np.where(counts, below, 0).max(axis=-1)
+    highest = np.where(counts, above, np.inf).min(axis=-1)
     keeps_zeros = ((counts == 0) == (weights == 0)).all(axis=-1)
     fits = (lowest <= highest) & keeps_zeros & (values.max(axis=-1) <= 7)
 
-    weights, values = weights[fits], values[fits]
+    weights = weights[fits]
+    values = values[fits]
     middle = np.copysign((lowest + highest) / 2, -peaks[:, 0])[fits]
     steps = middle.astype(np.float16)
     # Several steps may round to the same weights. Trainers keep theirs in bfloat16, and an exact one is best.

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from gemma_engine.kernels.layout import BLOCK_COLUMNS, type_of
-from gemma_engine.layers.architecture import LAYER_TABLE, Stack
+from gemma_engine.layers.architecture import LAYER_TABLE
+from gemma_engine.layers.weight import Stack
 from gemma_engine.loading.packing.file_pages import release
 from gemma_engine.loading.packing.panels import chunks, scales_of
 from gemma_engine.types import WeightType
@@ -18,7 +19,8 @@ _MANTISSA_RMS = 1.53  # of a uniformly random number from 1 to 2
 def fill_random(stacks: Mapping[str, Stack], arrays: dict[str, np.ndarray]) -> None:
     """Write all but the screen, from random bits. Every matrix roughly keeps the variance of its input."""
     for name, stack in stacks.items():
-        weight, array = stack.weight, arrays[name]
+        weight = stack.weight
+        array = arrays[name]
         if not weight.is_matrix:
             array[...] = weight.typical
             continue

@@ -15,7 +15,8 @@ import numpy as np
 
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import BLOCKS, PANEL_ROWS, type_of
-from gemma_engine.layers.architecture import LAYER_TABLE, Stack
+from gemma_engine.layers.architecture import LAYER_TABLE
+from gemma_engine.layers.weight import Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.loading.formats.tower import StoredTower
@@ -77,7 +78,7 @@ def load_tower(tower: StoredTower, precision: Precision | Literal["auto"], numa_
     return _load(
         tower,
         plan_tower_layout(tower, precision),
-        partial(_fill_stacks, tower.stacks, tower.tensors, 0),
+        partial(_fill_stacks, tower.stacks, tower.tensors, tower.gain_offset),
         numa_node,
     )
 
@@ -96,7 +97,7 @@ def _load(
 
     cached = None
     if stored.tensors:
-        key = f"{LAYOUT_VERSION} {os.path.realpath(stored.source)} {layout}"
+        key = f"{LAYOUT_VERSION} {os.path.realpath(stored.source)} {layout.key}"
         cached = load_cached(key, numa_node, f"{stored.files} {stored.config}", layout, fill)
     if cached:
         buffer, digest = cached
@@ -163,7 +164,8 @@ def _fill_stacks(
 
 def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -> None:
     """It is made from q8 panels, which for any other head are packed for the purpose."""
-    name, size = checkpoint.architecture.head, checkpoint.config.vocab_size
+    name = checkpoint.architecture.head
+    size = checkpoint.config.vocab_size
     pack = None if type_of(head) == "q8" else _packer(checkpoint.tensors[name][0], size)
 
     def fill(rows: slice, panels: np.ndarray) -> None:
@@ -186,7 +188,8 @@ def _packer(tensor: Tensor, row_count: int, releases: bool = False) -> Callable[
     read = tensor.open()
 
     def pack(rows: slice, panels: np.ndarray) -> None:
-        stored, type = read(slice(rows.start, min(rows.stop, row_count))), type_of(panels)
+        stored = read(slice(rows.start, min(rows.stop, row_count)))
+        type = type_of(panels)
         if rows.stop > row_count:  # zero bytes are zero weights in every type
             stored = np.pad(stored, ((0, rows.stop - row_count), (0, 0)))
         if type in PRECISIONS:

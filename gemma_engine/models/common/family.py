@@ -6,14 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gemma_engine import text
-from gemma_engine.layers import LayerContext, Weight
+from gemma_engine.layers import DecoderContext, PagedCache, Weight
 from gemma_engine.models.common.gguf_header import GgufHeader
 from gemma_engine.models.common.hf_settings import HfSettings
+from gemma_engine.models.common.tensor_names import TensorNames
 from gemma_engine.models.common.vision import Vision
 from gemma_engine.text.chat import ChatFormat
 from gemma_engine.text.markup import Markup
@@ -22,18 +23,6 @@ from gemma_engine.types import Defaults, LayerSpec, ModelConfig, TowerConfig
 
 if TYPE_CHECKING:
     from jax import Array
-
-
-class TensorNames(NamedTuple):
-    """What each format calls one tensor, with {} for its layer.
-
-    "a|b" is the first of them that a file has. "a[1]" is the second piece of a matrix that joins several,
-    and "a[1 of each head]" of one that joins two head by head.
-    """
-
-    hf: str  # less the wrappers, such as "model."
-    gguf: str
-    orbax: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,9 +50,8 @@ class Family(ABC):
     hf_conversions: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {}  # by role; and likewise
     gguf_pairs_rope_rows = False  # whether the converter made RoPE's partners neighbours in queries and keys
     defaults = Defaults()  # where the model's files are silent
-    stop_tokens: frozenset[int] = (
-        frozenset()
-    )  # besides those declared; if none, ends of turns are found by name
+    # Besides those that are declared. If there are none, ends of turns are found by name.
+    stop_tokens: frozenset[int] = frozenset()
     markup = Markup()
     visions: tuple[Vision, ...] = ()  # the towers that its decoder may have
     gguf_embedder: str | None = None  # the family of a GGUF file that has this one's name, and pools
@@ -76,8 +64,8 @@ class Family(ABC):
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]: ...
 
     @abstractmethod
-    def layer(self, layer: LayerContext, x: Array) -> Array:
-        """The residual stream after one layer. A row's result must depend on no other row of the step."""
+    def forward(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+        """The residual stream and the cache after one layer. A row's result must depend on no other row."""
 
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:
         return settings.config(self.name)

@@ -22,7 +22,8 @@ class GgufHeader:
     def config(self, family: str, default_rope_base: float = 10_000.0) -> ModelConfig:
         """From the keys that most families share, with all layers alike."""
         settings = self.settings
-        width, heads = settings["embedding_length"], settings["attention.head_count"]
+        width = settings["embedding_length"]
+        heads = settings["attention.head_count"]
         head_dim = settings.get("attention.key_length", width // heads)
         refusals = {
             "a mixture of experts": settings.get("expert_count"),

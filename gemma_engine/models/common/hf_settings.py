@@ -33,7 +33,8 @@ class HfSettings(dict[str, Any]):
             raise UnsupportedError("bidirectional attention (is_causal)")
         if self[activation_key] not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {self[activation_key]!r}")
-        width, heads = self["hidden_size"], self["num_attention_heads"]
+        width = self["hidden_size"]
+        heads = self["num_attention_heads"]
         head_dim = self.get("head_dim") or width // heads
         rope = {"rope_theta": self["rope_theta"]} | (self.get("rope_scaling") or {})
         spec = LayerSpec(
@@ -59,10 +60,10 @@ class HfSettings(dict[str, Any]):
         """`rope_parameters` overrides the `older` keys. Some families give it for each type of layer."""
         newer = self.get("rope_parameters") or {}
         rope = older | ((newer.get(layer_type) or {}) if layer_type else newer)
-        base, kind = float(rope["rope_theta"]), rope.get("rope_type", rope.get("type", "default"))
-        if (
-            kind == "proportional"
-        ):  # the first pairs turn as they would in a whole head, and the rest not at all
+        base = float(rope["rope_theta"])
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind == "proportional":
+            # The first pairs turn as they would in a whole head, and the rest not at all.
             turning = int(rope.get("partial_rotary_factor", 1) * head_dim // 2)
             return Rope(
                 base, (float(rope.get("factor", 1)),) * turning + (np.inf,) * (head_dim // 2 - turning)

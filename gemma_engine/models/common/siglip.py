@@ -6,9 +6,20 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gemma_engine.kernels.layout import PANEL_ROWS
-from gemma_engine.layers.vision import Axis, TowerContext, TowerWeight, biased, joined, outside_layers, signed
+from gemma_engine.layers import (
+    Axis,
+    TowerContext,
+    Weight,
+    add_residual,
+    biased_weights,
+    layer_norm,
+    linear,
+    padded_weights,
+)
+from gemma_engine.layers.vision import add_positions, joined, signed
 from gemma_engine.models.common.config import UnsupportedError
-from gemma_engine.models.common.vision import TowerNames, Vision
+from gemma_engine.models.common.tensor_names import TensorNames
+from gemma_engine.models.common.vision import Vision
 from gemma_engine.types import WHOLE_PROMPT, LayerSpec, ModelConfig, Rope, TowerConfig
 
 if TYPE_CHECKING:
@@ -17,17 +28,19 @@ if TYPE_CHECKING:
 _ORBAX_ATTENTION = "MultiHeadDotProductAttention_0"
 
 
-def _with_bias(role: str, hf: str, gguf: str, orbax: str, leaf: str, axes: str = "") -> dict[str, TowerNames]:
+def _with_bias(
+    role: str, hf: str, gguf: str, orbax: str, leaf: str, axes: str = ""
+) -> dict[str, TensorNames]:
     def in_gguf(ending: str) -> str:
         return "|".join(f"v.{each}.{ending}" for each in gguf.split("|"))
 
     return {
-        role: TowerNames(f"{hf}.weight{axes}", in_gguf(f"weight{axes}"), f"{orbax}/{leaf}"),
-        f"{role}_bias": TowerNames(f"{hf}.bias", in_gguf("bias"), f"{orbax}/bias"),
+        role: TensorNames(f"{hf}.weight{axes}", in_gguf(f"weight{axes}"), f"{orbax}/{leaf}"),
+        f"{role}_bias": TensorNames(f"{hf}.bias", in_gguf("bias"), f"{orbax}/bias"),
     }
 
 
-def _in_layer(role: str, hf: str, gguf: str, orbax: str, leaf: str) -> dict[str, TowerNames]:
+def _in_layer(role: str, hf: str, gguf: str, orbax: str, leaf: str) -> dict[str, TensorNames]:
     gguf = "|".join(f"blk.{{}}.{each}" for each in gguf.split("|"))
     return _with_bias(role, f"encoder.layers.{{}}.{hf}", gguf, f"Transformer/encoderblock_{{}}/{orbax}", leaf)
 
@@ -42,7 +55,7 @@ TENSOR_NAMES = {
         "kernel:hwco>ohwc",
         ":chw",
     ),
-    "positions": TowerNames(
+    "positions": TensorNames(
         "embeddings.position_embedding.weight",
         "v.position_embd.weight|v.position_embedding.weight",
         "pos_embedding",
@@ -87,13 +100,14 @@ class Siglip(Vision):
     ) -> TowerConfig:
         if settings.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
             raise UnsupportedError(f"the activation {settings['hidden_act']!r} in its tower")
-        width, heads = settings["hidden_size"], settings["num_attention_heads"]
+        width = settings["hidden_size"]
+        heads = settings["num_attention_heads"]
         positions = settings["image_size"] // settings["patch_size"]
         if settings["image_size"] % (settings["patch_size"] * cell):
             raise UnsupportedError("images that are not whole patches")
         return TowerConfig(
             kind=self.name,
-            layers=settings["num_hidden_layers"],
+            num_layers=settings["num_hidden_layers"],
             width=width,
             heads=heads,
             head_dim=width // heads,
@@ -107,24 +121,27 @@ class Siglip(Vision):
             **own,
         )
 
-    def weights(self, config: TowerConfig) -> dict[str, TowerWeight]:
-        width, ffn = Axis.of(config.width), Axis.of(config.ffn_width)
-        heads = Axis.of(config.head_dim, PANEL_ROWS).times(config.heads)
-        outer = biased("patches", width, Axis.of(3 * config.patch**2)) | biased("final_norm", width)
-        outer["positions"] = TowerWeight((Axis.of(config.positions**2), width))
+    def outer_weights(self, config: TowerConfig) -> dict[str, Weight]:
+        width = Axis.of(config.width)
         return (
-            outside_layers(outer)
-            | biased("attention_norm", width)
-            | biased("query", heads, width)
-            | biased("key", heads, width)
-            | biased("value", heads, width)
-            | biased("attention_out", width, heads)
-            | biased("ffn_norm", width)
-            | biased("up", ffn, width)
-            | biased("down", width, ffn)
+            biased_weights((width, Axis.of(3 * config.patch**2)), "patches")
+            | padded_weights((Axis.of(config.positions**2), width), "positions")
+            | biased_weights((width,), "final_norm")
         )
 
-    def attention(self, config: TowerConfig) -> LayerSpec:
+    def layer_weights(self, config: TowerConfig) -> dict[str, Weight]:
+        width = Axis.of(config.width)
+        heads = Axis.of(config.head_dim, PANEL_ROWS).times(config.heads)
+        ffn = Axis.of(config.ffn_width)
+        return (
+            biased_weights((width,), "attention_norm", "ffn_norm")
+            | biased_weights((heads, width), "query", "key", "value")
+            | biased_weights((width, heads), "attention_out")
+            | biased_weights((ffn, width), "up")
+            | biased_weights((width, ffn), "down")
+        )
+
+    def layer_spec(self, config: TowerConfig) -> LayerSpec:
         size = Axis.of(config.head_dim, PANEL_ROWS).size
         return LayerSpec(
             config.heads,
@@ -136,16 +153,15 @@ class Siglip(Vision):
             ahead=WHOLE_PROMPT,
         )
 
-    def enter(self, tower: TowerContext, pixels: Array) -> Array:
-        places = tower.y_positions * tower.config.positions + tower.x_positions
-        return tower.add_positions(tower.linear(signed(pixels), "patches"), places)
+    def enter(self, ctx: TowerContext, pixels: Array) -> Array:
+        places = ctx.y_positions * ctx.config.positions + ctx.x_positions
+        return add_positions(ctx, linear(ctx, signed(pixels), "patches"), places)
 
-    def before_attention(self, tower: TowerContext, x: Array) -> Array:
-        x = tower.layer_norm(x, "attention_norm")
-        return joined(*(tower.linear(x, name) for name in ("query", "key", "value")))
+    def before_attention(self, ctx: TowerContext, x: Array) -> Array:
+        x = layer_norm(ctx, x, "attention_norm")
+        return joined(*(linear(ctx, x, name) for name in ("query", "key", "value")))
 
-    def after_attention(self, tower: TowerContext, x: Array, attended: Array) -> Array:
-        x = tower.add(x, tower.linear(attended, "attention_out"))
-        return tower.add(
-            x, tower.linear(tower.linear(tower.layer_norm(x, "ffn_norm"), "up", gelu=True), "down")
-        )
+    def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Array:
+        x = add_residual(ctx, x, linear(ctx, attended, "attention_out"))
+        hidden = linear(ctx, layer_norm(ctx, x, "ffn_norm"), "up", gelu=True)
+        return add_residual(ctx, x, linear(ctx, hidden, "down"))

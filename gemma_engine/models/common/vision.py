@@ -7,23 +7,12 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from gemma_engine.layers.vision import TowerLayers
+from gemma_engine.models.common.tensor_names import TensorNames
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import Detail, ModelConfig, TowerConfig
 
 Size = tuple[int, int]  # width and height
 Shapes = Mapping[str, tuple[int, ...]]  # of stored tensors, by name
-
-
-class TowerNames(NamedTuple):
-    """What each format calls one tensor, with {} for its layer.
-
-    "a|b" is the first of them that has the right shape. "a[1]" indexes a stack, "a:ndh>nhd" moves axes, and
-    "a:chw" has a patch's channels first.
-    """
-
-    hf: str  # less the wrappers, such as "vision_tower."
-    gguf: str
-    orbax: str = ""
 
 
 class Layout(NamedTuple):
@@ -40,7 +29,8 @@ class Layout(NamedTuple):
 class Vision(TowerLayers):
     name: str  # GGUF's projector type
     hf_model_type: str
-    tensor_names: Mapping[str, TowerNames]  # by the names of `weights`
+    tensor_names: Mapping[str, TensorNames]  # by role
+    gain_offset = 0.0  # as a family's
     marker: str  # what a chat template writes for an image
     placeholder: str  # the token that stands for a soft one, if the vocabulary has it
 

@@ -32,7 +32,8 @@ logger = logging.getLogger(__name__)
 
 VOCAB_SIZE = 262_144  # files of the larger sizes list an image token and padding after these
 PATTERN = 6  # every sixth layer is global
-LOCAL_ROPE, GLOBAL_ROPE = Rope(10_000.0), Rope(1_000_000.0)
+LOCAL_ROPE = Rope(10_000.0)
+GLOBAL_ROPE = Rope(1_000_000.0)
 
 SPECIAL_TOKENS = {
     "<pad>": 0,
@@ -113,7 +114,7 @@ class Gemma3(Family):
         }
 
     layer_weights = staticmethod(definition.layer_weights)
-    layer = staticmethod(definition.run_layer)
+    forward = staticmethod(definition.forward)
 
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:
         if settings.get("use_bidirectional_attention"):
@@ -135,8 +136,9 @@ class Gemma3(Family):
     def config_from_gguf(self, header: GgufHeader) -> ModelConfig:
         if "rope.local.freq_base" in header.settings or "rope.freq_base" not in header.settings:
             header = replace(header, settings=_from_ollama(header.settings))
-        plain, settings = header.config(self.name, GLOBAL_ROPE.base), header.settings
-        window = settings.get("attention.sliding_window", 0)
+        plain = header.config(self.name, GLOBAL_ROPE.base)
+        settings = header.settings
+        window = settings.get("attention.sliding_window") or None
         if (len(plain.layers), plain.width, window) == (26, 1152, 1024):
             logger.warning(
                 "This file gives Gemma 3 1B a window of 1024. Using the 512 that it was trained with."
@@ -193,7 +195,7 @@ class GemmaFormat:
 
 
 def _config(
-    plain: ModelConfig, query_scalar: float, is_local: list[bool], window: int, local_rope: Rope
+    plain: ModelConfig, query_scalar: float, is_local: list[bool], window: int | None, local_rope: Rope
 ) -> ModelConfig:
     """`plain` has the sizes, and the RoPE of the global layers."""
     full = replace(plain.layers[0], query_scale=query_scalar**-0.5)
@@ -211,12 +213,14 @@ def bidirectional(config: ModelConfig) -> ModelConfig:
 
     transformers 4.57 saves a fine-tune's window as 257, which is that reach plus one, in place of 512.
     """
-    reaches = [spec.window - 1 if spec.window % 2 else spec.window // 2 for spec in config.layers]
-    layers = (
-        replace(spec, window=reach + 1, ahead=reach) if spec.window else replace(spec, ahead=WHOLE_PROMPT)
-        for spec, reach in zip(config.layers, reaches, strict=True)
-    )
-    return replace(config, layers=tuple(layers))
+
+    def both_ways(spec: LayerSpec) -> LayerSpec:
+        if spec.window is None:
+            return replace(spec, ahead=WHOLE_PROMPT)
+        reach = spec.window - 1 if spec.window % 2 else spec.window // 2
+        return replace(spec, window=reach + 1, ahead=reach)
+
+    return replace(config, layers=tuple(map(both_ways, config.layers)))
 
 
 def _from_ollama(settings: Mapping[str, Any]) -> dict[str, Any]:

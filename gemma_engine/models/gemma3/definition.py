@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gemma_engine.layers import (
-    LayerContext,
+    DecoderContext,
+    PagedCache,
     Weight,
     add_residual,
     attention,
@@ -13,8 +14,8 @@ from gemma_engine.layers import (
     gated_mlp,
     gated_mlp_weights,
     head_norm_weights,
-    linear,
     norm_weights,
+    outputs_only,
     rms_norm,
 )
 from gemma_engine.types import LayerSpec
@@ -33,12 +34,13 @@ def layer_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
     )
 
 
-def run_layer(layer: LayerContext, x: Array) -> Array:
-    qkv = linear(layer, rms_norm(layer, x, "attention_norm"), "qkv")
-    attended = attention(layer, qkv, norms=("query_norm", "key_norm"))
-    x = add_residual(layer, x, attended, norm="post_attention_norm")
-    update = gated_mlp(layer, rms_norm(layer, x, "ffn_norm"))
-    return add_residual(layer, x, update, norm="post_ffn_norm")
+def forward(ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    given = rms_norm(ctx, x, "attention_norm")
+    attended, cache = attention(ctx, given, cache, norms=("query_norm", "key_norm"))
+    ctx = outputs_only(ctx)
+    x = add_residual(ctx, x, attended, norm="post_attention_norm")
+    update = gated_mlp(ctx, rms_norm(ctx, x, "ffn_norm"))
+    return add_residual(ctx, x, update, norm="post_ffn_norm"), cache
 
 
 # syft-restrict: obfuscate-end

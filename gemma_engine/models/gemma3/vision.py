@@ -8,9 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from gemma_engine.layers.vision import Axis, TowerContext, TowerWeight, cell_sums, outside_layers
+from gemma_engine.layers import (
+    Axis,
+    TowerContext,
+    Weight,
+    layer_norm,
+    linear,
+    padded_weights,
+    rms_norm,
+)
+from gemma_engine.layers.vision import cell_sums
 from gemma_engine.models.common import siglip
-from gemma_engine.models.common.vision import Layout, Shapes, Size, TowerNames
+from gemma_engine.models.common.tensor_names import TensorNames
+from gemma_engine.models.common.vision import Layout, Shapes, Size
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import Detail, ModelConfig, TowerConfig
 
@@ -36,20 +46,24 @@ _HF_DEFAULTS = {
     "patch_size": 16,
 }
 _VIEW = f"\n\n<start_of_image>{SOFT_TOKENS}<end_of_image>\n\n"
-_SMALLEST_CROP, _MOST_CROPS, _CROPPED_RATIO = 256, 4, 1.2
+_SMALLEST_CROP = 256
+_MOST_CROPS = 4
+_CROPPED_RATIO = 1.2
 
 
 class Gemma3Vision(siglip.Siglip):
     name = "gemma3"
     hf_model_type = "gemma3"
-    marker, placeholder = "<start_of_image>", "<image_soft_token>"
-    tensor_names: Mapping[str, TowerNames] = siglip.TENSOR_NAMES | {
-        "projection_norm": TowerNames(
+    marker = "<start_of_image>"
+    placeholder = "<image_soft_token>"
+    gain_offset = 1.0
+    tensor_names: Mapping[str, TensorNames] = siglip.TENSOR_NAMES | {
+        "projection_norm": TensorNames(
             "mm_soft_emb_norm.weight",
             "mm.soft_emb_norm.weight|mm.mm_soft_emb_norm.weight",
             "embedder/mm_soft_embedding_norm/scale",
         ),
-        "projection": TowerNames(
+        "projection": TensorNames(
             "mm_input_projection_weight:io>oi",
             "mm.input_projection.weight:io>oi|mm.mm_input_projection.weight:io>oi",
             "embedder/mm_input_projection:io>oi",
@@ -69,19 +83,19 @@ class Gemma3Vision(siglip.Siglip):
         cell = settings.get("projector.scale_factor", 4)
         return self._config(siglip.settings_from_gguf(settings), cell, decoder, two_way="all")
 
-    def weights(self, config: TowerConfig) -> dict[str, TowerWeight]:
+    def outer_weights(self, config: TowerConfig) -> dict[str, Weight]:
         width = Axis.of(config.width)
-        own = {
-            "projection": TowerWeight((Axis.of(config.output_width), width)),
-            "projection_norm": TowerWeight((width,), offset=1.0),
-        }
-        return super().weights(config) | outside_layers(own)
+        return (
+            super().outer_weights(config)
+            | padded_weights((Axis.of(config.output_width), width), "projection")
+            | padded_weights((width,), "projection_norm", is_gain=True)
+        )
 
-    def pool(self, tower: TowerContext, x: Array) -> Array:
-        return cell_sums(tower.layer_norm(x, "final_norm"), tower.config.cell) * tower.config.cell**-2
+    def pool(self, ctx: TowerContext, x: Array) -> Array:
+        return cell_sums(layer_norm(ctx, x, "final_norm"), ctx.config.cell) * ctx.config.cell**-2
 
-    def project(self, tower: TowerContext, cells: Array) -> Array:
-        return tower.linear(tower.rms_norm(cells, "projection_norm"), "projection")
+    def project(self, ctx: TowerContext, cells: Array) -> Array:
+        return linear(ctx, rms_norm(ctx, cells, "projection_norm"), "projection")
 
     def layout(self, config: TowerConfig, size: Size, detail: Detail) -> Layout:
         crops = " ".join(_VIEW for _ in _crops(size, detail))
@@ -89,7 +103,8 @@ class Gemma3Vision(siglip.Siglip):
         return Layout.of(helped if crops else _VIEW, config.most_tokens)
 
     def views(self, config: TowerConfig, image: Image.Image, detail: Detail) -> list[Image.Image]:
-        side, crops = config.positions * config.patch, map(image.crop, _crops(image.size, detail))
+        side = config.positions * config.patch
+        crops = map(image.crop, _crops(image.size, detail))
         return [each.resize((side, side), Image.Resampling.BILINEAR) for each in (image, *crops)]
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gemma_engine.layers import (
-    LayerContext,
+    DecoderContext,
+    PagedCache,
     Weight,
     add_residual,
     attention,
@@ -17,18 +18,24 @@ from gemma_engine.layers import (
     expert_weights,
     gated_mlp,
     gated_mlp_weights,
-    layer_embedding,
-    layer_embedding_weights,
-    linear,
     mixture_of_experts,
     norm_weights,
+    outputs_only,
+    per_layer_embedding,
+    per_layer_embedding_weights,
     rms_norm,
 )
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames
 from gemma_engine.models.common.gemma_tokenizer import gemma_format, gemma_tokenizer
 from gemma_engine.models.gemma3 import Gemma3
 from gemma_engine.models.gemma4.chat import MARKUP, SPECIAL_TOKENS, TURN_MARKERS, Gemma4Format, mended
-from gemma_engine.models.gemma4.config import HF_DEFAULTS, NAME, config_from_gguf, config_from_hf
+from gemma_engine.models.gemma4.config import (
+    HF_DEFAULTS,
+    NAME,
+    config_from_gguf,
+    config_from_hf,
+    is_edge_size,
+)
 from gemma_engine.models.gemma4.presets import PRESETS
 from gemma_engine.models.gemma4.tensor_names import TENSOR_NAMES
 from gemma_engine.models.gemma4.vision import EMBEDDER, TOWER
@@ -73,29 +80,29 @@ class Gemma4(Family):
             weights |= norm_weights(
                 width, "router_norm", "experts_norm", "post_dense_norm", "post_experts_norm"
             )
-        if spec.embedding_width:
-            weights |= layer_embedding_weights(width, spec.embedding_width)
+        if spec.per_layer_width:
+            weights |= per_layer_embedding_weights(width, spec.per_layer_width)
             weights |= norm_weights(width, "post_embedding_norm")
         return weights
 
-    def layer(self, layer: LayerContext, x: Array) -> Array:
-        qkv = linear(layer, rms_norm(layer, x, "attention_norm"), "qkv")
-        norms = "query_norm", "query_norm" if layer.spec.kv == "shared" else "key_norm"  # it has no keys
-        attended = attention(layer, qkv, norms, normalises_values=True)
-        x = add_residual(layer, x, attended, norm="post_attention_norm")
+    def forward(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+        key_norm = "query_norm" if ctx.spec.kv == "shared" else "key_norm"  # such a layer has no keys
+        given = rms_norm(ctx, x, "attention_norm")
+        attended, cache = attention(ctx, given, cache, ("query_norm", key_norm), normalises_values=True)
+        ctx = outputs_only(ctx)
+        x = add_residual(ctx, x, attended, norm="post_attention_norm")
 
-        update = gated_mlp(layer, rms_norm(layer, x, "ffn_norm"))
-        if layer.spec.experts:
-            given, routed_by = rms_norm(layer, x, "experts_norm"), rms_norm(layer, x, "router_norm")
-            mixed = mixture_of_experts(layer, given, routed_by, score_scale=layer.config.width**-0.5)
-            update = add_residual(
-                layer, rms_norm(layer, update, "post_dense_norm"), mixed, "post_experts_norm"
-            )
-        x = add_residual(layer, x, update, norm="post_ffn_norm")
+        update = gated_mlp(ctx, rms_norm(ctx, x, "ffn_norm"))
+        if ctx.spec.experts:
+            given = rms_norm(ctx, x, "experts_norm")
+            routed_by = rms_norm(ctx, x, "router_norm")
+            mixed = mixture_of_experts(ctx, given, routed_by, score_scale=ctx.config.width**-0.5)
+            update = add_residual(ctx, rms_norm(ctx, update, "post_dense_norm"), mixed, "post_experts_norm")
+        x = add_residual(ctx, x, update, norm="post_ffn_norm")
 
-        if layer.spec.embedding_width:
-            x = add_residual(layer, x, layer_embedding(layer, x), norm="post_embedding_norm")
-        return x * layer.weights["output_scale"][layer.index]
+        if ctx.spec.per_layer_width:
+            x = add_residual(ctx, x, per_layer_embedding(ctx, x), norm="post_embedding_norm")
+        return x * ctx.weights["output_scale"][ctx.layer], cache
 
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:
         return config_from_hf(settings)
@@ -120,7 +127,7 @@ class Gemma4(Family):
 
 
 def _tokenizer(vocabulary: Vocabulary, template: JinjaFormat | None, config: ModelConfig) -> Tokenizer:
-    is_large = not config.layers[0].embedding_width
+    is_large = not is_edge_size(config)
     chat_format = FAMILY.chat_format(template) if template else Gemma4Format(writes_empty_thought=is_large)
     return gemma_tokenizer(vocabulary, TURN_MARKERS, chat_format, MARKUP)
 

@@ -129,7 +129,8 @@ def _properties(properties: Any) -> str:
 
 def _property(schema: dict[str, Any]) -> str:
     """Only these keywords, in this order, are what the model has seen."""
-    kind, fields = str(schema.get("type", "")).upper(), {}
+    kind = str(schema.get("type", "")).upper()
+    fields = {}
     if schema.get("description"):
         fields["description"] = _value(str(schema["description"]))
     if kind == "STRING" and schema.get("enum"):

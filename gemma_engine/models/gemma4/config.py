@@ -10,9 +10,11 @@ from gemma_engine.models.common import GgufHeader, HfSettings, UnsupportedError
 from gemma_engine.models.common.config import check_depth
 from gemma_engine.models.gemma4.tensor_names import TENSOR_NAMES
 from gemma_engine.types import Experts, ModelConfig
+from gemma_engine.types.model import KvSource
 
 NAME = "gemma4"
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
+LOCAL = "sliding_attention"
+GLOBAL = "full_attention"
 ROPE_PARAMETERS = {
     LOCAL: {"rope_type": "default", "rope_theta": 10_000.0},
     GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0},
@@ -60,6 +62,11 @@ def config_from_gguf(header: GgufHeader) -> ModelConfig:
     return _joined(configs, header.settings.get("final_logit_softcapping"))
 
 
+def is_edge_size(config: ModelConfig) -> bool:
+    """Whether it is E2B or E4B. No setting says so, but only they have per-layer embeddings."""
+    return config.layers[0].per_layer_width is not None
+
+
 def _hf_layer(settings: dict[str, Any], index: int, kind: str) -> ModelConfig:
     if kind not in (LOCAL, GLOBAL):
         raise UnsupportedError(f"layers of the type {kind!r}")
@@ -80,10 +87,10 @@ def _hf_layer(settings: dict[str, Any], index: int, kind: str) -> ModelConfig:
     expert_keys = "num_experts", "top_k_experts", "moe_intermediate_size"
     spec = replace(
         config.layers[0],
-        window=own["sliding_window"] if kind == LOCAL else 0,
-        kv="shared" if is_shared else "tied" if is_tied else "own",
+        window=own["sliding_window"] if kind == LOCAL else None,
+        kv=_kv_source(is_shared, bool(is_tied)),
         experts=Experts(*(own[key] for key in expert_keys)) if own.get("enable_moe_block") else None,
-        embedding_width=own["hidden_size_per_layer_input"] or 0,
+        per_layer_width=own["hidden_size_per_layer_input"] or None,
     )
     return replace(config, layers=(spec,))
 
@@ -95,21 +102,27 @@ def _gguf_layer(header: GgufHeader, index: int, is_local: bool, is_tied: bool) -
     if is_local:
         own |= {"rope.freq_base": ROPE_PARAMETERS[LOCAL]["rope_theta"]}
         own |= {key.removesuffix("_swa"): value for key, value in own.items() if key.endswith("_swa")}
-    count, divisors = own.pop("expert_count", 0), None if is_local else header.rope_divisors
+    count = own.pop("expert_count", 0)
+    divisors = None if is_local else header.rope_divisors
     if divisors is not None:
         divisors = np.where(divisors > STILL, np.inf, divisors)
     config = replace(header, settings=own, rope_divisors=divisors).config(NAME)
     is_shared = index >= own["block_count"] - own.get("attention.shared_kv_layers", 0)
+    experts = Experts(count, own["expert_used_count"], own["expert_feed_forward_length"]) if count else None
     spec = replace(
         config.layers[0],
-        window=own["attention.sliding_window"] if is_local else 0,
-        kv="shared" if is_shared else "tied" if is_tied and not is_local else "own",
-        experts=Experts(count, own["expert_used_count"], own["expert_feed_forward_length"])
-        if count
-        else None,
-        embedding_width=own.get("embedding_length_per_layer_input", 0),
+        window=own["attention.sliding_window"] if is_local else None,
+        kv=_kv_source(is_shared, is_tied and not is_local),
+        experts=experts,
+        per_layer_width=own.get("embedding_length_per_layer_input") or None,
     )
     return replace(config, layers=(spec,), activation="gelu")
+
+
+def _kv_source(is_shared: bool, is_tied: bool) -> KvSource:
+    if is_shared:
+        return "shared"
+    return "tied" if is_tied else "own"
 
 
 def _joined(by_layer: list[ModelConfig], cap: float | None) -> ModelConfig:
@@ -117,5 +130,5 @@ def _joined(by_layer: list[ModelConfig], cap: float | None) -> ModelConfig:
         by_layer[0],
         layers=tuple(replace(each.layers[0], query_scale=1.0) for each in by_layer),
         embedding_scale=by_layer[0].width ** 0.5,
-        logit_cap=float(cap or 0),
+        logit_cap=float(cap) if cap else None,
     )

@@ -52,7 +52,8 @@ _LARGE_TOWER = {
 
 
 def _tower(size: str) -> TowerConfig:
-    decoder, text = config_from_hf(HfSettings(SETTINGS[size])), {"text_config": dict[str, Any]()}
+    decoder = config_from_hf(HfSettings(SETTINGS[size]))
+    text = {"text_config": dict[str, Any]()}
     if size == "12B":
         return EMBEDDER.config_from_hf(text | {"vision_config": {}}, {}, decoder)
     small = text | {"vision_config": {"use_clipped_linears": True}}

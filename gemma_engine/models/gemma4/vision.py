@@ -9,18 +9,21 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from PIL import Image
 
-from gemma_engine.layers.vision import (
+from gemma_engine.layers import (
     Axis,
     TowerContext,
-    TowerWeight,
-    biased,
-    cell_sums,
-    joined,
-    outside_layers,
-    signed,
+    Weight,
+    add_residual,
+    biased_weights,
+    layer_norm,
+    linear,
+    padded_weights,
+    rms_norm,
 )
+from gemma_engine.layers.vision import add_positions, cell_sums, joined, signed
 from gemma_engine.models.common import UnsupportedError
 from gemma_engine.models.common.vision import Layout, Shapes, Size, Vision
+from gemma_engine.models.gemma4.config import is_edge_size
 from gemma_engine.models.gemma4.vision_names import BOUNDS, EMBEDDER_NAMES, TOWER_NAMES
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import WHOLE_PROMPT, Detail, LayerSpec, ModelConfig, Rope, TowerConfig
@@ -54,24 +57,24 @@ class _Gemma4Vision(Vision):
         return Layout.of(f"<|image>{SOFT_TOKENS}<image|>", math.prod(_cells(config, size, detail)))
 
     def views(self, config: TowerConfig, image: Image.Image, detail: Detail) -> list[Image.Image]:
-        side, (across, down) = config.patch * config.cell, _cells(config, image.size, detail)
+        side = config.patch * config.cell
+        across, down = _cells(config, image.size, detail)
         return [image.resize((across * side, down * side), Image.Resampling.BICUBIC)]
 
-    def weights(self, config: TowerConfig) -> dict[str, TowerWeight]:
+    def outer_weights(self, config: TowerConfig) -> dict[str, Weight]:
         width = Axis.of(config.width)
-        return {
-            "positions": TowerWeight((Axis.of(2 * config.positions), width)),
-            "projection": TowerWeight((Axis.of(config.output_width), width)),
-        }
+        positions = padded_weights((Axis.of(2 * config.positions), width), "positions")
+        return positions | padded_weights((Axis.of(config.output_width), width), "projection")
 
-    def project(self, tower: TowerContext, cells: Array) -> Array:
-        return tower.linear(tower.rms_norm(cells), "projection")
+    def project(self, ctx: TowerContext, cells: Array) -> Array:
+        return linear(ctx, rms_norm(ctx, cells), "projection")
 
 
 class Gemma4Tower(_Gemma4Vision):
     """Its layers are like the decoder's, with RoPE by a patch's column and row."""
 
-    name, hf_model_type = "gemma4v", "gemma4"
+    name = "gemma4v"
+    hf_model_type = "gemma4"
     tensor_names = TOWER_NAMES
 
     def config_from_hf(
@@ -84,7 +87,7 @@ class Gemma4Tower(_Gemma4Vision):
             raise UnsupportedError("another RoPE base in its tower")
         return TowerConfig(
             kind=self.name,
-            layers=own["num_hidden_layers"],
+            num_layers=own["num_hidden_layers"],
             width=own["hidden_size"],
             heads=own["num_attention_heads"],
             head_dim=own["head_dim"],
@@ -114,79 +117,88 @@ class Gemma4Tower(_Gemma4Vision):
             "use_clipped_linears": "v.blk.0.attn_q.input_min" in shapes,
             "standardize": "v.std_bias" in shapes,
         }
-        # No key says so, but the sizes without per-layer embeddings are those that look both ways.
-        text = {} if decoder.layers[0].embedding_width else {"use_bidirectional_attention": "vision"}
+        text = {} if is_edge_size(decoder) else {"use_bidirectional_attention": "vision"}
         return self.config_from_hf({"vision_config": own, "text_config": text}, {}, decoder)
 
-    def weights(self, config: TowerConfig) -> dict[str, TowerWeight]:
-        width, ffn, head = Axis.of(config.width), Axis.of(config.ffn_width), _head(config)
-        heads = head.times(config.heads)
-        outer = super().weights(config) | {"patches": TowerWeight((width, Axis.of(3 * config.patch**2)))}
+    def outer_weights(self, config: TowerConfig) -> dict[str, Weight]:
+        width = Axis.of(config.width)
+        weights = super().outer_weights(config)
+        weights |= padded_weights((width, Axis.of(3 * config.patch**2)), "patches")
         if config.standardises:
-            outer |= {"mean": TowerWeight((width,), typical=0.0), "scale": TowerWeight((width,))}
-        matrices = {
-            **dict.fromkeys(("query", "key", "value"), (heads, width)),
-            **dict.fromkeys(("gate", "up"), (ffn, width)),
-            **{"attention_out": (width, heads), "down": (width, ffn)},
-        }
-        norms = ("attention_norm", "post_attention_norm", "ffn_norm", "post_ffn_norm")
-        return (
-            outside_layers(outer)
-            | {name: TowerWeight(axes) for name, axes in matrices.items()}
-            | dict.fromkeys(norms, TowerWeight((width,)))
-            | dict.fromkeys(("query_norm", "key_norm"), TowerWeight((head,), typical=config.head_dim**-0.25))
-            | {
-                f"{name}_{bound}": TowerWeight((Axis.of(1, 1),), typical=1e4 if "max" in bound else -1e4)
-                for name in matrices
-                for bound in BOUNDS
-                if config.clamps
-            }
-        )
+            weights |= padded_weights((width,), "mean", typical=0.0)
+            weights |= padded_weights((width,), "scale")
+        return weights
 
-    def attention(self, config: TowerConfig) -> LayerSpec:
-        size, heads = _head(config).size, config.heads
+    def layer_weights(self, config: TowerConfig) -> dict[str, Weight]:
+        width = Axis.of(config.width)
+        heads = _head(config).times(config.heads)
+        ffn = Axis.of(config.ffn_width)
+        matrices = (
+            padded_weights((heads, width), "query", "key", "value")
+            | padded_weights((width, heads), "attention_out")
+            | padded_weights((ffn, width), "gate", "up")
+            | padded_weights((width, ffn), "down")
+        )
+        weights = (
+            matrices
+            | padded_weights((width,), "attention_norm", "post_attention_norm", "ffn_norm", "post_ffn_norm")
+            | padded_weights((_head(config),), "query_norm", "key_norm", typical=config.head_dim**-0.25)
+        )
+        if config.clamps:
+            for bound in BOUNDS:
+                names = (f"{matrix}_{bound}" for matrix in matrices)
+                typical = 1e4 if "max" in bound else -1e4
+                weights |= padded_weights((Axis.of(1, 1),), *names, is_bound=True, typical=typical)
+        return weights
+
+    def layer_spec(self, config: TowerConfig) -> LayerSpec:
+        size = _head(config).size
+        heads = config.heads
         return LayerSpec(
             heads, heads, size, config.ffn_width, _filled(config), Rope(ROPE_BASE), ahead=WHOLE_PROMPT
         )
 
-    def enter(self, tower: TowerContext, pixels: Array) -> Array:
-        x = tower.add_positions(tower.linear(signed(pixels), "patches"), tower.x_positions)
-        return tower.add_positions(x, tower.config.positions + tower.y_positions)
+    def enter(self, ctx: TowerContext, pixels: Array) -> Array:
+        x = add_positions(ctx, linear(ctx, signed(pixels), "patches"), ctx.x_positions)
+        return add_positions(ctx, x, ctx.config.positions + ctx.y_positions)
 
-    def before_attention(self, tower: TowerContext, x: Array) -> Array:
-        config, x = tower.config, tower.rms_norm(x, "attention_norm")
-        return tower.ops.rotate(
-            joined(*(_clamped(tower, x, name) for name in ("query", "key", "value"))),
-            _rotations(tower),
-            (tower.weights["query_norm"], tower.weights["key_norm"]),
-            tower.layer,
-            tower.rows,
+    def before_attention(self, ctx: TowerContext, x: Array) -> Array:
+        config = ctx.config
+        x = rms_norm(ctx, x, "attention_norm")
+        return ctx.ops.rotate(
+            joined(*(_clamped(ctx, x, name) for name in ("query", "key", "value"))),
+            _rotations(ctx),
+            (ctx.weights["query_norm"], ctx.weights["key_norm"]),
+            ctx.layer,
+            ctx.rows,
             kv_heads=config.heads,
             normalises_values=True,
             eps=config.norm_eps * _filled(config),
         )
 
-    def after_attention(self, tower: TowerContext, x: Array, attended: Array) -> Array:
-        attended = _clamped(tower, attended * _filled(tower.config) ** 0.5, "attention_out")
-        x = tower.add(x, attended, norm="post_attention_norm")
-        given = tower.rms_norm(x, "ffn_norm")
-        gates, ups = _clamped(tower, given, "gate"), _clamped(tower, given, "up")
-        gated = tower.ops.gate(gates, ups, tower.rows, activation="gelu")
-        return tower.add(x, _clamped(tower, gated, "down"), norm="post_ffn_norm")
+    def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Array:
+        attended = _clamped(ctx, attended * _filled(ctx.config) ** 0.5, "attention_out")
+        x = add_residual(ctx, x, attended, norm="post_attention_norm")
+        given = rms_norm(ctx, x, "ffn_norm")
+        gates = _clamped(ctx, given, "gate")
+        ups = _clamped(ctx, given, "up")
+        gated = ctx.ops.gate(gates, ups, ctx.rows, activation="gelu")
+        return add_residual(ctx, x, _clamped(ctx, gated, "down"), norm="post_ffn_norm")
 
-    def pool(self, tower: TowerContext, x: Array) -> Array:
-        return cell_sums(x, tower.config.cell) * (tower.config.width**0.5 / tower.config.cell**2)
+    def pool(self, ctx: TowerContext, x: Array) -> Array:
+        return cell_sums(x, ctx.config.cell) * (ctx.config.width**0.5 / ctx.config.cell**2)
 
-    def project(self, tower: TowerContext, cells: Array) -> Array:
-        if tower.config.standardises:
-            cells = tower.ops.add_bias(cells, -tower.weights["mean"], 0, tower.rows) * tower.weights["scale"]
-        return super().project(tower, cells)
+    def project(self, ctx: TowerContext, cells: Array) -> Array:
+        if ctx.config.standardises:
+            cells = ctx.ops.add_bias(cells, -ctx.weights["mean"], 0, ctx.rows) * ctx.weights["scale"]
+        return super().project(ctx, cells)
 
 
 class Gemma4Embedder(_Gemma4Vision):
     """A whole cell is one patch."""
 
-    name, hf_model_type = "gemma4uv", "gemma4_unified"
+    name = "gemma4uv"
+    hf_model_type = "gemma4_unified"
     tensor_names = EMBEDDER_NAMES
 
     def config_from_hf(
@@ -195,7 +207,7 @@ class Gemma4Embedder(_Gemma4Vision):
         own = _HF_DEFAULTS | settings["vision_config"]
         return TowerConfig(
             kind=self.name,
-            layers=0,
+            num_layers=0,
             width=own["mm_embed_dim"],
             heads=0,
             head_dim=0,
@@ -216,25 +228,31 @@ class Gemma4Embedder(_Gemma4Vision):
         own = {"mm_embed_dim": width, "mm_posemb_size": positions, "patch_size": settings["patch_size"]}
         return self.config_from_hf({"vision_config": own, "text_config": {}}, {}, decoder)
 
-    def weights(self, config: TowerConfig) -> dict[str, TowerWeight]:
-        width, pixels = Axis.of(config.width), Axis.of(3 * config.patch**2)
+    def outer_weights(self, config: TowerConfig) -> dict[str, Weight]:
+        width = Axis.of(config.width)
+        pixels = Axis.of(3 * config.patch**2)
         if pixels.size != len(pixels.places):  # which would enter the norm
             raise UnsupportedError(f"patches of {config.patch} pixels")
-        norms = biased("pixel_norm", pixels) | biased("patch_norm", width) | biased("final_norm", width)
-        return outside_layers(super().weights(config) | biased("patches", width, pixels) | norms)
+        return (
+            super().outer_weights(config)
+            | biased_weights((pixels,), "pixel_norm")
+            | biased_weights((width, pixels), "patches")
+            | biased_weights((width,), "patch_norm", "final_norm")
+        )
 
-    def enter(self, tower: TowerContext, pixels: Array) -> Array:
-        x = tower.linear(tower.layer_norm(pixels * (1 / 255), "pixel_norm", _LAYER_NORM_EPS), "patches")
-        x = tower.add_positions(tower.layer_norm(x, "patch_norm", _LAYER_NORM_EPS), tower.x_positions)
-        return tower.add_positions(x, tower.config.positions + tower.y_positions)
+    def enter(self, ctx: TowerContext, pixels: Array) -> Array:
+        x = linear(ctx, layer_norm(ctx, pixels * (1 / 255), "pixel_norm", _LAYER_NORM_EPS), "patches")
+        x = add_positions(ctx, layer_norm(ctx, x, "patch_norm", _LAYER_NORM_EPS), ctx.x_positions)
+        return add_positions(ctx, x, ctx.config.positions + ctx.y_positions)
 
-    def pool(self, tower: TowerContext, x: Array) -> Array:
-        return tower.layer_norm(x, "final_norm", _LAYER_NORM_EPS)
+    def pool(self, ctx: TowerContext, x: Array) -> Array:
+        return layer_norm(ctx, x, "final_norm", _LAYER_NORM_EPS)
 
 
 def _cells(config: TowerConfig, size: Size, detail: Detail) -> Size:
     """Across and down."""
-    budget, side = BUDGETS[detail], config.patch * config.cell
+    budget = BUDGETS[detail]
+    side = config.patch * config.cell
     scale = math.sqrt(budget * side**2 / math.prod(size))
     across, down = (math.floor(scale * each / side) for each in size)
     if across and down:
@@ -249,7 +267,8 @@ def _two_way(setting: str | None) -> Literal["none", "local"]:
 
 def _head(config: TowerConfig) -> Axis:
     """Stored as x's two halves and then y's. The kernel pairs each value with one half a head later."""
-    size, quarter = Axis.of(config.head_dim).size, config.head_dim // 4
+    size = Axis.of(config.head_dim).size
+    quarter = config.head_dim // 4
     starts = 0, size // 2, quarter, size // 2 + quarter
     return Axis(size, [start + index for start in starts for index in range(quarter)])
 
@@ -259,22 +278,24 @@ def _filled(config: TowerConfig) -> float:
     return config.head_dim / _head(config).size
 
 
-def _rotations(tower: TowerContext) -> Array:
-    half, quarter = _head(tower.config).size // 2, tower.config.head_dim // 4
+def _rotations(ctx: TowerContext) -> Array:
+    half = _head(ctx.config).size // 2
+    quarter = ctx.config.head_dim // 4
     frequencies = (ROPE_BASE ** -(np.arange(half) % quarter / quarter)).astype(np.float32)
-    arrays = tower.x_positions.__array_namespace__()
+    arrays = ctx.x_positions.__array_namespace__()
     by_x, by_y = (
-        tower.ops.rotations(each, arrays.asarray(frequencies), tower.rows)
-        for each in (tower.x_positions, tower.y_positions)
+        ctx.ops.rotations(each, arrays.asarray(frequencies), ctx.rows)
+        for each in (ctx.x_positions, ctx.y_positions)
     )
     return arrays.where(np.arange(2 * half) % half < quarter, by_x, by_y)
 
 
-def _clamped(tower: TowerContext, x: Array, name: str) -> Array:
-    if not tower.config.clamps:
-        return tower.linear(x, name)
-    bounds = [tower.weights[f"{name}_{bound}"][tower.layer] for bound in BOUNDS]
-    return tower.linear(x.clip(*bounds[:2]), name).clip(*bounds[2:])
+def _clamped(ctx: TowerContext, x: Array, name: str) -> Array:
+    if not ctx.config.clamps:
+        return linear(ctx, x, name)
+    bounds = [ctx.weights[f"{name}_{bound}"][ctx.layer] for bound in BOUNDS]
+    return linear(ctx, x.clip(*bounds[:2]), name).clip(*bounds[2:])
 
 
-TOWER, EMBEDDER = Gemma4Tower(), Gemma4Embedder()
+TOWER = Gemma4Tower()
+EMBEDDER = Gemma4Embedder()

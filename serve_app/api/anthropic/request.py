@@ -38,7 +38,8 @@ def output_format_of(body: CountBody) -> JsonFormat | None:
 
 def _toolset(body: CountBody) -> Toolset | None:
     tools = [Tool.of(each.name, each.description, each.input_schema, each.strict) for each in body.tools]
-    choice, parallel = body.tool_choice, not body.tool_choice.disable_parallel_tool_use
+    choice = body.tool_choice
+    parallel = not body.tool_choice.disable_parallel_tool_use
     if choice.type == "auto" or choice.type == "none":
         return offer(tools, choice.type, None, parallel)
     if choice.type == "tool" and not choice.name:
@@ -64,11 +65,12 @@ def _turns(message: InputMessage) -> Iterator[Turn]:
     for result in results:
         yield Turn(
             "tool",
-            "Error: " * result.is_error + result.content.text,
+            f"Error: {result.content.text}" if result.is_error else result.content.text,
             call_id=result.tool_use_id,
             pictures=result.content.pictures,
         )
     if parts or not results:
         thinking = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
-        content, thinking = Content.of(parts), thinking if message.role == "assistant" else ""
+        content = Content.of(parts)
+        thinking = thinking if message.role == "assistant" else ""
         yield Turn(message.role, content.text, calls, thinking, pictures=content.pictures)

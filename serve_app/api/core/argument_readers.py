@@ -3,7 +3,9 @@
 import json
 
 # What stands for a model's own markers in the text that is read. No token spells a lone surrogate.
-OPEN, CLOSE, QUOTE = "\ud801", "\ud802", "\ud803"
+OPEN = "\ud801"
+CLOSE = "\ud802"
+QUOTE = "\ud803"
 
 
 class JsonReader:
@@ -39,7 +41,8 @@ class BareReader:
             return '"' if character == QUOTE else '": '
         if self._closer:
             return _escaped(character)
-        expects_key, self._expects_key = self._expects_key, False
+        expects_key = self._expects_key
+        self._expects_key = False
         if character == QUOTE:
             self._closer = QUOTE
             return '"'

@@ -56,7 +56,11 @@ def bare_rules(name: str, schema: JsonSchema, quote: str, strict: bool, param: s
 
 class _RuleWriter:
     def __init__(self, name: str, root: JsonSchema, quote: str, strict: bool, param: str) -> None:
-        self._name, self._root, self._quote, self._strict, self._param = name, root, quote, strict, param
+        self._name = name
+        self._root = root
+        self._quote = quote
+        self._strict = strict
+        self._param = param
         self._rules: dict[str, str] = {}
         self._named: dict[str, str] = {}  # a rule for each distinct schema, which also ends recursion
         self._unwritten: list[tuple[str, Any, Path]] = []
@@ -180,10 +184,12 @@ class _RuleWriter:
         raise self.refusal(f"there is no type {kind!r}")
 
     def _object(self, schema: JsonSchema) -> str:
-        required, other = set(schema.get("required", ())), schema.get("additionalProperties", True)
+        required = set(schema.get("required", ()))
+        other = schema.get("additionalProperties", True)
         properties = dict.fromkeys(required, other) | schema.get("properties", {})
         # From the last member back: `first` is all that may come if nothing has yet, and `rest` if it has.
-        first, rest = [], ""
+        first = []
+        rest = ""
         if other is not False:
             taken = (
                 f" & ~({' | '.join(literal(f'{key}:') for key in sorted(properties))})" if properties else ""
@@ -202,11 +208,9 @@ class _RuleWriter:
         return f'"{{" {members} "}}"'
 
     def _array(self, schema: JsonSchema) -> str:
-        fewest, most, other = (
-            int(schema.get("minItems", 0)),
-            schema.get("maxItems"),
-            schema.get("items", True),
-        )
+        fewest = int(schema.get("minItems", 0))
+        most = schema.get("maxItems")
+        other = schema.get("items", True)
         leading = schema.get("prefixItems", [])[:most]
         items = [self._rule_for(each, "prefixItems", str(index)) for index, each in enumerate(leading)]
         rest = ""
@@ -229,7 +233,8 @@ class _RuleWriter:
             before, after = (
                 "" if anchored else f"{_ANY}*" for anchored in (pattern.startswith("^"), is_tied)
             )
-            inner = llguidance.regex_to_lark(pattern.removeprefix("^").removesuffix("$" * is_tied), "dw")
+            unanchored = (pattern[:-1] if is_tied else pattern).removeprefix("^")
+            inner = llguidance.regex_to_lark(unanchored, "dw")
             patterns.append(f"{before}({inner}){after}")
         if (form := schema.get("format")) in _FORMATS:
             patterns.append(_FORMATS[form])

@@ -20,7 +20,8 @@ class CallReader:
         calls_only_at_start: bool,
         tools: Sequence[Tool] = (),
     ) -> None:
-        own, syntax = tokenizer.calls, tokenizer.calls or OUR_CALLS
+        own = tokenizer.calls
+        syntax = tokenizer.calls or OUR_CALLS
         self.calls = 0
         # The text that it reads must have these in place of those tokens.
         self.stand_ins = dict(
@@ -32,7 +33,8 @@ class CallReader:
             rf"{self._open}{re.escape(syntax.before_name)}([\w.-]+){re.escape(syntax.after_name)}"
             + ("" if syntax.has_tags else r"(?=\{)")
         )
-        self._syntax, self._schemas = syntax, {tool.name: tool.parameters for tool in tools}
+        self._syntax = syntax
+        self._schemas = {tool.name: tool.parameters for tool in tools}
         self._arguments: Reader | None = None
         self._call_id = call_id
         self._calls_only_at_start = calls_only_at_start
@@ -58,7 +60,8 @@ class CallReader:
                 yield Text(self._take(length))
             elif header := self._header.search(self._held):
                 self._take(header.end())
-                self.calls, self._arguments = self.calls + 1, self._reader_for(header[1])
+                self.calls += 1
+                self._arguments = self._reader_for(header[1])
                 yield CallStart(self.calls - 1, self._call_id(self.calls - 1), header[1])
             else:
                 return
@@ -69,12 +72,14 @@ class CallReader:
         return BareReader() if self._syntax.quote else JsonReader()
 
     def _take(self, length: int) -> str:
-        taken, self._held = self._held[:length], self._held[length:]
+        taken = self._held[:length]
+        self._held = self._held[length:]
         return taken
 
     def _text_length(self, is_last: bool) -> int:
         """How much of what is held cannot belong to a call."""
-        held, opening = self._held, self._lead + self._open
+        held = self._held
+        opening = self._lead + self._open
         self._is_answer |= self._calls_only_at_start and not self._open.startswith(held[: len(self._open)])
         if self._open in held and not self._is_answer:
             return len(held.partition(self._open)[0].removesuffix(self._lead))

@@ -31,7 +31,8 @@ class Choice:
         self._pinned = options.lens.pinned if options.lens else []
         self._owes_prompt = request.prompt_logprobs
         # A structured answer may itself spell the tag that opens a call.
-        may_call, is_structured = conversation and conversation.toolset, options.output_format is not None
+        may_call = conversation and conversation.toolset
+        is_structured = options.output_format is not None
         self._calls = (
             CallReader(tokenizer, self._call_id, is_structured, may_call.tools) if may_call else None
         )
@@ -94,8 +95,13 @@ class Choice:
         return End(reason, None, matched if matched in self._asked_stops else None)
 
     def _call_id(self, number: int) -> str:
-        """Like the rest of the reply, a function of the request."""
-        identity = repr((self.request.seed, self.request.prompt, number, *self.request.images))
+        """Like the rest of the reply, a function of the request. It is spelt out so as to stay the same."""
+        request = self.request
+        parts = [repr(request.seed), repr(request.prompt), repr(number)]
+        for start, stop, digest in request.spans:
+            size = request.media[digest].size
+            parts.append(f"ImageSpan({start=}, {stop=}, {size=}, {digest=})")
+        identity = f"({', '.join(parts)})"
         return "call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
 
 
@@ -117,10 +123,12 @@ def text_choices(
 
 
 async def chat_choices(card: ModelCard, conversation: Conversation, options: Options) -> list[Choice]:
-    form, toolset = options.output_format, conversation.toolset
+    form = options.output_format
+    toolset = conversation.toolset
 
     def prepare() -> list[Choice]:
-        prompt, is_guided = chat_prompt(card, conversation, form), options.guidance_scale != 1
+        prompt = chat_prompt(card, conversation, form)
+        is_guided = options.guidance_scale != 1
         negative = chat_prompt(card, negative_conversation(conversation), form) if is_guided else None
         grammar = reply_grammar(
             card.tokenizer, form, toolset, thought_after(card, conversation, form, prompt.tokens)

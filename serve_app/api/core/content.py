@@ -89,7 +89,8 @@ def _read_part(part: Any) -> str | Picture:
 def _read_url(part: dict[str, Any]) -> Picture:
     given = part.get("image_url")
     fields = part | (given if isinstance(given, dict) else {"url": given})
-    url, detail = fields.get("url"), fields.get("detail") or "auto"
+    url = fields.get("url")
+    detail = fields.get("detail") or "auto"
     if detail not in get_args(Detail):
         raise ValueError(f"an image's detail must be one of {', '.join(get_args(Detail))}")
     if not isinstance(url, str):

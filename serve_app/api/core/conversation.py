@@ -55,7 +55,8 @@ class Conversation:
 def chat_prompt(
     card: ModelCard, conversation: Conversation, output_format: OutputFormat | None
 ) -> ChatPrompt:
-    toolset, has_own_calls = conversation.toolset, card.tokenizer.calls is not None
+    toolset = conversation.toolset
+    has_own_calls = card.tokenizer.calls is not None
     if any(turn.pictures for turn in conversation.turns if turn.role in ("system", "assistant")):
         raise RequestError("images can go only in the messages of users and tools", conversation.param)
     turns = with_results(conversation.turns, conversation.param)
@@ -84,7 +85,8 @@ def chat_prompt(
 def thought_after(
     card: ModelCard, conversation: Conversation, output_format: OutputFormat | None, prompt: tuple[int, ...]
 ) -> Thought:
-    tokenizer, asked = card.tokenizer, _thinking(card, conversation, output_format)
+    tokenizer = card.tokenizer
+    asked = _thinking(card, conversation, output_format)
     if not (syntax := tokenizer.thoughts):
         return "none"
     if leaves_thought_open(tokenizer, prompt):
@@ -121,10 +123,8 @@ def _messages(turns: list[tuple[Turn, list[Turn]]], has_own_calls: bool) -> Iter
             turn = replace(turn, text=_CLIENT_HEADERS.sub("", turn.text))
         yield _message(turn, has_own_calls)
         # No model has learnt to see an image inside a result, so those follow as the user's.
-        texts, images = (
-            [each.text.replace(IMAGE, "(image)") for each in results],
-            IMAGE * sum(len(each.pictures) for each in results),
-        )
+        texts = [each.text.replace(IMAGE, "(image)") for each in results]
+        images = IMAGE * sum(len(each.pictures) for each in results)
         if has_own_calls:
             yield from (Message("tool", text, answers=number) for number, text in enumerate(texts))
         if written := ("" if has_own_calls else "\n".join(map(tools.write_result, texts))) + images:
@@ -151,7 +151,9 @@ def _characters(conversation: Conversation, messages: list[Message], declared: S
     recent = list(takewhile(lambda turn: turn.role != "user", reversed(conversation.turns)))
     texts = [message.content for message in messages] + [turn.thinking for turn in recent]
     texts += [str(call.arguments) for message in messages for call in message.calls]
-    texts += [conversation.turns[-1].text] * conversation.continues + list(map(str, declared))
+    texts += map(str, declared)
+    if conversation.continues:
+        texts.append(conversation.turns[-1].text)
     return sum(len(text) + 1 for text in texts)
 
 

@@ -11,6 +11,9 @@ from fastapi import Request, Response
 
 from gemma_engine import types
 from gemma_engine.core.card import ModelCard
+from gemma_engine.core.checks import (
+    check_request,
+)
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Message, without_thinking
 from serve_app.api.core.body import off_loop
@@ -125,7 +128,8 @@ async def decide(
     render: Callable[[Outcome], dict[str, Any]],
 ) -> Response:
     model = find_model(request, body.model)
-    card, count = model.card, 2 if body.average_orders else 1
+    card = model.card
+    count = 2 if body.average_orders else 1
     # The d3 models learnt to find "no" first.
     orders = [((-1, 1) if card.only_decides and each.meanings else (1, -1))[:count] for each in questions]
     if len(state) * len(questions) * count > MAX_CHARACTERS:
@@ -147,7 +151,7 @@ async def decide(
             adapter=card.adapter,
         )
         try:
-            card.check(sequence)
+            check_request(card, sequence)
         except RequestError as error:
             raise RequestError(f"{question.param}: {error}", question.param, error.code) from None
         return sequence

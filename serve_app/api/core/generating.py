@@ -89,7 +89,8 @@ class GeneratingResponse(RunningResponse):
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
         """It opens at once and never falls silent, or clients would give up on a long prompt."""
-        loop, translator = asyncio.get_running_loop(), self._translator
+        loop = asyncio.get_running_loop()
+        translator = self._translator
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await _send_part(send, translator.start(self._usage()))
         speak_by = loop.time() + KEEP_ALIVE_S

@@ -90,7 +90,8 @@ def _closed(schema: JsonSchema) -> JsonSchema:
     """A copy whose objects admit no undeclared key, unless they say that they do, or may need one."""
     schema = copy.deepcopy(schema)
     for path, part in _parts(schema):
-        declared, required = part.get("properties"), part.get("required", [])
+        declared = part.get("properties")
+        required = part.get("required", [])
         is_whole = "allOf" not in path and not part.keys() & {
             "allOf",
             "anyOf",

@@ -35,7 +35,8 @@ def workspace_off_for(card: ModelCard, level: WorkspaceLevel, asked: Lens | None
     """The first third of the band, two thirds, or all of it."""
     lens = card.require_lens("workspace_off")
     jacobian = _is_jacobian(lens, asked.type if asked else None)
-    layers, thirds = layers_to_edit(lens, jacobian), 1 + get_args(WorkspaceLevel).index(level)
+    layers = layers_to_edit(lens, jacobian)
+    thirds = 1 + get_args(WorkspaceLevel).index(level)
     return types.WorkspaceOff(layers[: -(-len(layers) * thirds // 3)], jacobian)
 
 

@@ -6,6 +6,9 @@ from fastapi import Request
 
 from deployments.router.dispatcher import Dispatcher
 from gemma_engine.core.card import ModelCard
+from gemma_engine.core.checks import (
+    check_task,
+)
 from serve_app.api.core.errors import ApiError
 
 
@@ -44,7 +47,7 @@ def find_model(request: Request, name: str | None, embeds: bool | None = False) 
         raise ApiError(400, f"model is needed, to choose among: {', '.join(models)}", "model")
     model = models[name] if name else fitting[0]
     if embeds is not None:
-        model.card.check_task(embeds)
+        check_task(model.card, embeds)
     return model
 
 

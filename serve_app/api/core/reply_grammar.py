@@ -27,20 +27,20 @@ def reply_grammar(
     if toolset:
         start, rules = _answer_or_calls(tokenizer, toolset, answer)
     elif answer:
-        start, rules = answer.rule(), {}
+        start = answer.rule()
+        rules = {}
     else:
         return None
     if (syntax := tokenizer.thoughts) and thought != "none":
-        opening, closing = (
-            _token(tokenizer, syntax.open),
-            f"{_token(tokenizer, syntax.close)} {_text(syntax.gap)}",
-        )
+        opening = _token(tokenizer, syntax.open)
+        closing = f"{_token(tokenizer, syntax.close)} {_text(syntax.gap)}"
         before = {
             "empty": f"({opening} {literal(syntax.label)} {closing})?",
             "optional": f"({opening} TEXT {closing})?",
             "open": f"TEXT {closing}",
         }[thought]
-        start, rules = f"{before} reply", rules | _TEXT | {"reply": start}
+        rules = rules | _TEXT | {"reply": start}
+        start = f"{before} reply"
     return lark(start, rules)
 
 
@@ -68,9 +68,11 @@ def _answer_or_calls(
     elif answer_rule:
         start = f"{opening} calls | {answer_rule}"
     elif tokenizer.calls:  # free text, until the model opens a call
-        start, rules = f"TEXT ({opening} calls)?", rules | _TEXT
+        start = f"TEXT ({opening} calls)?"
+        rules = rules | _TEXT
     else:
-        start, rules = "TEXT | opening calls", rules | _TEXT | {"opening[lazy]": f"TEXT {opening}"}
+        start = "TEXT | opening calls"
+        rules = rules | _TEXT | {"opening[lazy]": f"TEXT {opening}"}
     return compiled(start, "tools", rules=rules), rules
 
 

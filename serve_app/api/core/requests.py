@@ -9,6 +9,11 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from gemma_engine.core.card import ModelCard
+from gemma_engine.core.checks import (
+    check_prompt,
+    check_request,
+    longest_fitting_reply,
+)
 from gemma_engine.errors import ContextError, RequestError
 from gemma_engine.images import ChatPrompt
 from gemma_engine.readouts.vectors import encode_truncated
@@ -65,7 +70,7 @@ def check_fits(card: ModelCard, prompt: tuple[int, ...], param: str) -> None:
             "split it, or send truncate_prompt_tokens"
         )
         raise ContextError(message, param, len(prompt), card.context)
-    card.check_prompt(prompt, 0, param)
+    check_prompt(card, prompt, 0, param)
 
 
 def cache_scope(client: bytes, salt: str) -> bytes:
@@ -103,6 +108,9 @@ def make_requests(
         raise RequestError(
             "stop_token_ids could cut a structured reply short: leave it out", "stop_token_ids"
         )
+    guidance = None
+    if negative_prompt:
+        guidance = Guidance(options.guidance_scale, negative_prompt.tokens, negative_prompt.spans)
     template = Request(
         id="",
         prompt=(),
@@ -114,7 +122,7 @@ def make_requests(
         penalties=_penalties(card, options),
         logit_bias=tuple(options.logit_bias.items()),
         grammar=grammar,
-        guidance=None if negative_prompt is None else Guidance(options.guidance_scale, *negative_prompt),
+        guidance=guidance,
         interventions=interventions_for(card, options.interventions),
         workspace_off=options.workspace_off and workspace_off_for(card, options.workspace_off, options.lens),
         cache_scope=options.cache_scope,
@@ -133,11 +141,16 @@ def make_requests(
     for prompt, watch in zip_longest(prompts, watches):
         room = card.context - max(len(prompt.tokens), len(negative_prompt.tokens) if negative_prompt else 0)
         limit = min(max(1, longest) if options.max_tokens is None else options.max_tokens, max(1, room))
-        if options.min_tokens > limit:
-            message = f"min_tokens is {options.min_tokens}, but the reply may have only {limit}"
+        media = {**prompt.media, **negative_prompt.media} if negative_prompt else prompt.media
+        request = replace(
+            template, prompt=prompt.tokens, spans=prompt.spans, media=media, max_tokens=limit, watch=watch
+        )
+        if options.max_tokens is None:
+            request = replace(request, max_tokens=max(1, longest_fitting_reply(card, request)))
+        if options.min_tokens > request.max_tokens:
+            message = f"min_tokens is {options.min_tokens}, but the reply may have only {request.max_tokens}"
             raise RequestError(message, "min_tokens")
-        request = replace(template, prompt=prompt.tokens, images=prompt.images, max_tokens=limit, watch=watch)
-        card.check(request)
+        check_request(card, request)
         # Chosen here rather than by a replica, so that any replica would give the same reply.
         seed = secrets.randbits(64) if given_seed is None else given_seed % 2**64
         requests += [replace(request, id=uuid.uuid4().hex, seed=seed + (n << 64)) for n in range(options.n)]

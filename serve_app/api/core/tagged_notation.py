@@ -22,15 +22,18 @@ _MOST_BRANCHES = 256
 def tagged_rules(name: str, schema: JsonSchema, strict: bool, param: str) -> dict[str, str]:
     """The rule of that name, and those that it needs. Unless `strict`, what cannot be enforced is ignored."""
     json_rule(schema, strict, param)  # which refuses whatever is no schema
-    root, end = checked(schema, param), literal(PARAMETER.close)
+    root = checked(schema, param)
+    end = literal(PARAMETER.close)
     definitions: JsonSchema = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    rules, members = {"TEXT": r"/(.|\n)*/", "tagged_text[lazy]": f"TEXT {end}"}, []
+    rules = {"TEXT": r"/(.|\n)*/", "tagged_text[lazy]": f"TEXT {end}"}
+    members = []
     if strict and (combined := root.keys() & {"$ref", "allOf", "anyOf", "oneOf"}):
         raise RequestError(
             f"{param} cannot be enforced: this model's calls take no {min(combined)} there", param
         )
     for number, (key, own) in enumerate(root["properties"].items()):
-        branches, rule = list(_branches(own, root)), f"{name}_{number}"
+        branches = list(_branches(own, root))
+        rule = f"{name}_{number}"
         if texts := [each for each in branches if "string" in _types(each) and _constants(each) is None]:
             if strict and all(each.keys() & _NARROWING for each in texts):
                 reason = "this model's calls can limit a string only to a list of values"
@@ -53,7 +56,9 @@ class TaggedReader:
 
     def __init__(self, schema: JsonSchema) -> None:
         self.depth = 1
-        self._schema, self._held, self._count = schema, "", 0
+        self._schema = schema
+        self._held = ""
+        self._count = 0
 
     def read(self, character: str) -> str:
         self._held += character
@@ -66,7 +71,8 @@ class TaggedReader:
         key, _, rest = self._held.removeprefix(PARAMETER.open).partition(PARAMETER.after_key)
         if not rest.endswith(PARAMETER.close):  # the line break was the key's own
             return ""
-        self._held, self._count = "", self._count + 1
+        self._held = ""
+        self._count += 1
         value = self._value(key, rest.removesuffix(PARAMETER.close))
         return opening + json.dumps({key: value}, ensure_ascii=False)[1:-1]
 
@@ -77,13 +83,10 @@ class TaggedReader:
                 _AS_PYTHON_WRITES[text] if text in _AS_PYTHON_WRITES else from_json(text, allow_inf_nan=False)
             )
             kinds = {_TYPES.get(type(value), "null")} - {"string"}
-            kinds |= (
-                {"number"}
-                if "integer" in kinds
-                else {"integer"}
-                if isinstance(value, float) and value.is_integer()
-                else set()
-            )
+            if "integer" in kinds:
+                kinds.add("number")
+            elif isinstance(value, float) and value.is_integer():
+                kinds.add("integer")
             is_listed = any(text in (_constants(each) or ()) for each in branches)
             if not is_listed and any(kinds & _types(each) for each in branches):
                 return value

@@ -41,7 +41,8 @@ def with_results(turns: Sequence[Turn], param: str) -> list[tuple[Turn, list[Tur
         if turn.call_id and turn.call_id in named:
             numbers, results = named[turn.call_id]
         elif latest[0] and not (turn.call_id and latest[0][-1].id):  # a client that keeps no ids
-            numbers, results = list(range(len(latest[0]))), latest[1]
+            numbers = list(range(len(latest[0])))
+            results = latest[1]
         else:
             raise RequestError(
                 f"the tool result {turn.call_id[:200]!r} answers no call: send that call before it",

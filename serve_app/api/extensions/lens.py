@@ -19,7 +19,7 @@ async def describe(request: Request, model: str | None = None) -> dict[str, Any]
     return {
         "model": served.name,
         "enabled": True,
-        "layers": lens.layers,
+        "layers": lens.num_layers,
         "band": lens.band,
         "jacobian": jacobian if lens.jacobian_layers else None,
         "max_cells": MAX_CELLS,

@@ -50,10 +50,8 @@ class RerankBody(WorkBody):
 async def rerank(request: Request) -> Response:
     body = await read_body(request, RerankBody)
     model = find_model(request, body.model)
-    question, scope = (
-        types.Question(2, tokens=_answers(model.card.tokenizer)),
-        cache_scope(request.state.client, body.cache_salt),
-    )
+    question = types.Question(2, tokens=_answers(model.card.tokenizer))
+    scope = cache_scope(request.state.client, body.cache_salt)
     prompts = await off_loop(partial(_prompts, model.card, body, today_for(request, body.today)))
     sequences = [
         types.Request(uuid.uuid4().hex, each, 0, question=question, cache_scope=scope, adapter=model.adapter)
@@ -76,7 +74,8 @@ async def rerank(request: Request) -> Response:
 
 
 def _answers(tokenizer: Tokenizer) -> tuple[int, int]:
-    yes, no = tokenizer.token_id("yes"), tokenizer.token_id("no")
+    yes = tokenizer.token_id("yes")
+    no = tokenizer.token_id("no")
     if yes is None or no is None:
         raise RequestError(
             'this model cannot rerank: it has no tokens for "yes" and "no"', "model", "wrong_task"
@@ -85,7 +84,8 @@ def _answers(tokenizer: Tokenizer) -> tuple[int, int]:
 
 
 def _prompts(card: ModelCard, body: RerankBody, today: date) -> list[tuple[int, ...]]:
-    tokenizer, shared = card.tokenizer, len(body.query) + len(body.instruction)
+    tokenizer = card.tokenizer
+    shared = len(body.query) + len(body.instruction)
     check_length(card, shared, "query")
     if shared * len(body.documents) > MAX_QUERY_CHARACTERS:
         raise RequestError(

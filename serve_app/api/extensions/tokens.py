@@ -5,6 +5,9 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from gemma_engine.core.checks import (
+    check_tokens,
+)
 from gemma_engine.errors import RequestError
 from serve_app.api.core.body import documented, off_loop, read_body
 from serve_app.api.core.conversation import chat_prompt
@@ -57,7 +60,7 @@ async def tokenize(request: Request) -> dict[str, Any]:
 async def detokenize(request: Request) -> dict[str, Any]:
     body = await read_body(request, DetokenizeBody)
     card = find_model(request, body.model, embeds=None).card
-    card.check_tokens(body.tokens, "tokens")
+    check_tokens(card, body.tokens, "tokens")
     return {"prompt": await off_loop(lambda: card.tokenizer.decode(body.tokens), len(body.tokens) > 1024)}
 
 
@@ -67,7 +70,8 @@ async def render_chat(request: Request) -> dict[str, Any]:
     body = await read_body(request, ChatBody)
     card = find_model(request, body.model).card
     conversation = conversation_of(body, card, today_for(request, body.today))
-    tokens, _ = await conversation.off_loop(lambda: chat_prompt(card, conversation, output_format_of(body)))
+    prompt = await conversation.off_loop(lambda: chat_prompt(card, conversation, output_format_of(body)))
+    tokens = prompt.tokens
     return {
         "prompt": await off_loop(lambda: card.tokenizer.decode(tokens)),
         "tokens": tokens,

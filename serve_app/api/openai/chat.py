@@ -53,7 +53,8 @@ def conversation_of(body: ChatBody, card: ModelCard, today: date) -> Conversatio
     else:
         toolset = offer(tools, body.tool_choice, None, body.parallel_tool_calls)
     negative = list(map(_turn, body.negative_messages or ()))
-    turns, variables = list(map(_turn, body.messages)), body.chat_template_kwargs
+    turns = list(map(_turn, body.messages))
+    variables = body.chat_template_kwargs
     return Conversation(
         turns, toolset, body.continue_final_message, negative, _thinking(body, card), variables, today=today
     )
@@ -69,7 +70,8 @@ def _thinking(body: ChatBody, card: ModelCard) -> bool | None:
 
 
 def _turn(message: ChatMessage) -> Turn:
-    text, pictures = message.content.text, message.content.pictures
+    text = message.content.text
+    pictures = message.content.pictures
     if message.role != "assistant":
         role = "system" if message.role == "developer" else message.role
         return Turn(role, text, call_id=message.tool_call_id, pictures=pictures)
@@ -84,7 +86,9 @@ def _turn(message: ChatMessage) -> Turn:
 
 
 class ChatTranslator(ChoicesTranslator):
-    id_prefix, object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, model: ServedModel, body: ChatBody) -> None:
         super().__init__(model, body)

@@ -65,7 +65,9 @@ def _prepare(model: ServedModel, body: CompletionBody, options: Options) -> Resp
 
 
 class CompletionTranslator(ChoicesTranslator):
-    id_prefix, object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, model: ServedModel, body: CompletionBody, prompts: Sequence[Prompt]) -> None:
         super().__init__(model, body)
@@ -90,7 +92,8 @@ class CompletionTranslator(ChoicesTranslator):
         }
 
     def _logprobs(self, index: int, events: Sequence[Event], echo_length: int) -> dict[str, Any]:
-        table, supplied = self._tables[index], self._prompts[index // self._body.n].supplied
+        table = self._tables[index]
+        supplied = self._prompts[index // self._body.n].supplied
         for event in events:
             if isinstance(event, ScoredPrompt):
                 # Our own BOS is left out, and the client's first token has no logprob, as at OpenAI.

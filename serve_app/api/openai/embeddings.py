@@ -61,10 +61,10 @@ def _prompts(card: ModelCard, body: EmbeddingBody) -> list[tuple[int, ...]]:
     assert card.embedder
     if (body.dimensions or 0) > card.embedder.dimensions:
         raise RequestError(f"dimensions can be at most the model's {card.embedder.dimensions}", "dimensions")
-    encode, prompts = (
-        partial(encode_text, card.tokenizer, card.embedder, named_prompt(card.embedder, body.prompt_name)),
-        [],
+    encode = partial(
+        encode_text, card.tokenizer, card.embedder, named_prompt(card.embedder, body.prompt_name)
     )
+    prompts = []
     for index, given in enumerate(body.input):
         param = f"input[{index}]"
         if not given:

@@ -29,7 +29,8 @@ class LogprobTable:
         self._offset = offset
 
     def take(self) -> dict[str, Any]:
-        rows, self._rows = self._rows, []
+        rows = self._rows
+        self._rows = []
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 

@@ -56,7 +56,8 @@ def thinks_at(effort: str | None, card: ModelCard, param: str) -> bool | None:
 
 
 def _formats(body: GenerationBody) -> Iterator[OutputFormat]:
-    form, outputs = body.response_format, body.structured_outputs
+    form = body.response_format
+    outputs = body.structured_outputs
     if outputs.regex is not None:
         yield RegexFormat("structured_outputs.regex", outputs.regex)
     if outputs.choice is not None:

@@ -45,7 +45,8 @@ class ChoicesTranslator(ABC):
         return b": keep-alive\n\n"
 
     def stream(self, progress: Progress) -> bytes:
-        asked, chunks = self._body.stream_options, []
+        asked = self._body.stream_options
+        chunks = []
         for index, events in progress.events.items():
             self._held.setdefault(index, []).extend(events)
             if self._is_news(index, self._held[index]):

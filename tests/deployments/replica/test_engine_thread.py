@@ -1,4 +1,3 @@
-import asyncio
 import threading
 import time
 from contextlib import aclosing
@@ -79,7 +78,7 @@ async def test_the_engine_runs_on_while_the_loop_is_blocked(engine, thread):
 async def test_an_idle_engine_is_not_stepped(engine, thread):
     engine.steps_left = 1000
     await thread.describe()
-    await asyncio.sleep(0.02)
+    await until(lambda: thread._waiting_for_work)
     assert engine.steps_left == 1000
 
 

@@ -6,6 +6,7 @@ import pytest
 from deployments.router.errors import DeadlineError, QueueFullError, StalledReaderError
 from tests.deployments.router.clients import held_engine, names, request, run, tokens_of
 from tests.fake_engine import FakeEngine, fake_dispatcher, until
+from tests.virtual_time import in_virtual_time
 
 
 async def test_concurrent_prompts_reach_an_idle_replica_at_once_in_one_batch():
@@ -15,6 +16,7 @@ async def test_concurrent_prompts_reach_an_idle_replica_at_once_in_one_batch():
         assert names(replica) == [["a", "b", "c"]]
 
 
+@in_virtual_time
 async def test_prompts_that_arrive_one_by_one_share_a_batch_while_the_replica_is_busy():
     async with fake_dispatcher(held_engine(), batch_size=3, wait_s=3600) as (dispatcher, [replica]):
         with ExitStack() as clients:
@@ -169,6 +171,7 @@ async def test_the_queue_is_bounded_in_tokens_but_admits_any_one_request():
             assert await tokens_of(ticket) == [7] * 4
 
 
+@in_virtual_time
 async def test_the_deadline_stops_running_and_waiting_work():
     engine = held_engine()
     async with fake_dispatcher(engine, max_batch=1, request_timeout_s=0.2) as (dispatcher, _):
@@ -179,9 +182,10 @@ async def test_the_deadline_stops_running_and_waiting_work():
                 await ticket.receive()
 
 
+@in_virtual_time
 async def test_a_reader_that_stalls_loses_its_request(monkeypatch):
     monkeypatch.setattr("deployments.router.dispatcher.MOST_UNTAKEN_TOKENS", 20)
-    engine = FakeEngine(step_s=0.002)
+    engine = FakeEngine()
     async with fake_dispatcher(engine) as (dispatcher, _):
         assert len(await run(dispatcher, request("reads", 100))) == 100
         with dispatcher.submit([request("stalls", 250)]) as ticket:

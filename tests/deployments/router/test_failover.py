@@ -4,7 +4,8 @@ import pytest
 
 from deployments.router import replica_client, replica_set
 from deployments.router.errors import CrashLoopError, UnavailableError
-from gemma_engine.types import Request
+from gemma_engine.cache.layout import CacheLayout, GroupLayout
+from gemma_engine.types import Guidance, KeyValueSpec, Request
 from tests.deployments.router.clients import held_engine, names, request, run, tokens_of
 from tests.fake_engine import FakeEngine, FakeReplica, fake_dispatcher, until
 
@@ -24,6 +25,17 @@ async def test_a_job_resumes_elsewhere_with_no_gap_or_repeat():
             assert await tokens_of(ticket) == [10, 11] * 4
     [resumed] = healthy.requests
     assert (resumed.generated, resumed.priority) == ((10, 11, 10), 0)
+
+
+async def test_a_pair_of_sequences_goes_only_to_a_replica_whose_cache_holds_both():
+    def with_pages(pages):
+        return FakeEngine(cache=CacheLayout(256, (GroupLayout(KeyValueSpec(1, 32), 1, pages),)))
+
+    small, large = with_pages(16), with_pages(32)
+    guided = Request("a", (2, 10) * 70, 2, guidance=Guidance(2, (2, 11) * 70))  # nine pages each
+    async with fake_dispatcher(small, large) as (dispatcher, _):
+        await run(dispatcher, guided)
+    assert (len(small.requests), len(large.requests)) == (0, 1)
 
 
 async def test_resumed_work_waits_for_the_replacement_goes_first_and_is_never_refused():

@@ -117,6 +117,7 @@ def test_every_vector_variant_gives_the_same_bits_and_fingerprint(k_quant_model,
     assert results == results[:1] * len(results)
 
 
+@pytest.mark.slow
 def test_real_gemma_in_a_crowd_and_past_its_window(test_models):
     model, rng = test_models / "gemma-3-270m-q8_0.gguf", random.Random(1)
     prefix, first, second = (tuple(rng.choices(range(1000, 9000), k=530)) for _ in range(3))

@@ -42,7 +42,8 @@ def test_a_sequence_can_fill_the_context_of_the_smallest_cache(tiny_model):
 def test_a_stop_token_ends_the_reply(engine, monkeypatch):
     request = Request("a", (2, 9, 8), 12, seed=1)
     (free,) = run(engine, replace(request, ignore_eos=True))
-    monkeypatch.setattr(engine, "card", replace(engine.card, stop_tokens=frozenset([free.tokens[5]])))
+    card = replace(engine.card, stop_tokens=frozenset([free.tokens[5]]))
+    monkeypatch.setattr(engine, "_model", replace(engine._model, card=card))
     (stopped,) = run(engine, request)
     assert stopped.finish_reason == "stop"
     assert stopped.tokens == free.tokens[: free.tokens.index(free.tokens[5]) + 1]
@@ -109,7 +110,7 @@ def test_the_step_holds_no_copy_of_weights_or_cache(tiny_model, monkeypatch):
     engine = Engine.load(tiny_model("gemma-27b-like"), precision="q8")
     runner = engine._model.runner
     assert (
-        runner._variables["params"]["repeats"]["layer"]["qkv"].unsafe_buffer_pointer()
+        runner._variables["params"]["layers"]["qkv"].unsafe_buffer_pointer()
         == loaded[0].arrays["qkv"].ctypes.data
     )
 

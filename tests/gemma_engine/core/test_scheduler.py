@@ -1,125 +1,11 @@
-"""The scheduler and the page manager, driven by a make-believe model that checks every page it reads."""
+"""The order in which the scheduler serves requests, and what the cache keeps for them."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from gemma_engine.cache.groups import NO_PAGE
-from gemma_engine.cache.layout import CacheLayout, GroupLayout, pages_for
-from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.budget import STEP_WORK, Pacer
-from gemma_engine.core.scheduler import Scheduler
-from gemma_engine.core.sequence import Sequence, Surcharge
-from gemma_engine.kernels.layout import PAGE_TOKENS
-from gemma_engine.types import CacheSpec, EngineOptions, LayerSpec, ModelConfig, Rope, SequenceId
-
-
-def next_token(tokens):
-    return sum(tokens) % 3
-
-
-def window_pages(window, step_tokens):
-    return pages_for(window - 1 + step_tokens) + 1
-
-
-class Simulation:
-    """A cache slot holds the hash of the tokens up to it, as real keys and values depend on just those."""
-
-    def __init__(self, global_pages=64, windows=None, step_tokens=32, max_batch=8, pacer=None):
-        """`windows` gives the pages of a further cache group for each window."""
-        self.step_tokens = step_tokens
-        sizes = {0: global_pages} | (windows or {})
-        self.groups = [GroupLayout(CacheSpec(1, 32, window), 1, pages) for window, pages in sizes.items()]
-        self.cache = CacheManager(
-            CacheLayout(global_pages * PAGE_TOKENS, tuple(self.groups)),
-            EngineOptions(step_tokens=step_tokens),
-        )
-        self.scheduler = Scheduler(self.cache, max_batch, step_tokens, pacer)
-        self.slots, self.computed_tokens = [{} for _ in sizes], 0
-        self.tokens, self.ends, self.cached_tokens = {}, {}, {}
-
-    def add(self, prompt, new_tokens, priority=0, flex=False, **fields):
-        id = SequenceId(str(len(self.ends)))
-        self.tokens[id], self.ends[id] = list(prompt), len(prompt) + new_tokens
-        self.scheduler.add(
-            Sequence(id, prompt, **{"output_from": len(prompt) - 1, "priority": priority} | fields, flex=flex)
-        )
-        return id
-
-    @property
-    def live(self):
-        return [sequence.id for sequence in (*self.scheduler.running, *self.scheduler.waiting)]
-
-    def step(self, guesses=()):
-        streams = [each for each in self.scheduler.running if each.is_decoding]
-        guesses = guesses[: self.step_tokens // max(1, len(streams)) - 1]  # as the engine shares spare rows
-        plan = self.scheduler.schedule({each.id: guesses for each in streams})
-        ordinary = {each.id for each in streams if each in self.scheduler.running and not each.flex}
-        assert ordinary <= {chunk.sequence for chunk in plan}
-        assert plan or not self.live
-        assert sum(len(chunk.tokens) for chunk in plan) <= self.step_tokens
-        self.scheduler.update(plan, {chunk.sequence: self.compute(chunk) for chunk in plan})
-        for chunk in plan:
-            if len(self.tokens[chunk.sequence]) >= self.ends[chunk.sequence]:
-                self.scheduler.remove(chunk.sequence)
-        return [(chunk.sequence.request, len(chunk.tokens)) for chunk in plan]
-
-    def compute(self, chunk):
-        """Gives the new tokens."""
-        known = self.tokens[chunk.sequence]
-        before, tokens = len(known), (*known[: chunk.start], *chunk.tokens)
-        self.computed_tokens += len(chunk.tokens)
-        self.cached_tokens.setdefault(chunk.sequence, chunk.start)
-        for slots, table, group in zip(self.slots, chunk.page_tables, self.groups, strict=True):
-            window = group.spec.window
-            if window:
-                assert sum(page != NO_PAGE for page in table) <= window_pages(window, self.step_tokens)
-            for position in range(max(0, chunk.start - window + 1) if window else 0, chunk.end):
-                slot = table[position // PAGE_TOKENS], position % PAGE_TOKENS
-                assert slot[0] != NO_PAGE
-                if position >= chunk.start:
-                    slots[slot] = hash(tokens[: position + 1])
-                assert slots[slot] == hash(tokens[: position + 1])
-        for position in chunk.outputs:
-            if tuple(known) == tokens[: position + 1]:
-                known.append(next_token(known))
-        return known[before:]
-
-    def finish(self):
-        while self.live:
-            self.step()
-        assert self.cache.free_pages == self.cache.pages
-
-
-prompts = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 40)), min_size=1, max_size=3).map(
-    lambda runs: [token for token, count in runs for _ in range(count)]
-)
-actions = st.one_of(
-    st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 30), st.integers(0, 2), st.booleans())),
-    st.tuples(st.just("step"), st.lists(st.integers(0, 2), max_size=3)),
-    st.tuples(st.just("abort"), st.integers(0, 7)),
-)
-
-
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(
-    st.lists(actions, min_size=8, max_size=40),
-    st.sets(st.sampled_from([1, 16, 20, 33]), max_size=2),
-    st.integers(1, 50),
-    st.integers(0, 6),
-)
-def test_any_traffic_reads_the_right_pages_ends_and_frees_them(script, windows, step_tokens, spare):
-    world = Simulation(
-        pages_for(160) + spare, {w: window_pages(w, step_tokens) + spare for w in windows}, step_tokens
-    )
-    for action, argument in script:
-        if action == "add":
-            world.add(*argument)
-        elif action == "abort" and world.live:
-            world.scheduler.remove(world.live[argument % len(world.live)])
-        elif action == "step":
-            world.step(argument)
-    world.finish()
+from gemma_engine.core.sequence import Surcharge
+from gemma_engine.types import LayerSpec, ModelConfig, Rope
+from tests.gemma_engine.core.simulation import Simulation
 
 
 def test_a_long_prompt_is_chunked_beside_a_decoding_sequence():
@@ -145,7 +31,7 @@ def test_very_long_work_leaves_half_of_each_step_to_a_short_request_behind_it():
 
 def test_a_surcharge_counts_against_the_budget():
     world = Simulation()
-    world.add([1] * 30, 1, output_from=0, surcharge=Surcharge(start=20, tokens=3))
+    world.add([1] * 30, 1, output_from=0, surcharge=Surcharge(per_output=3, outputs_from=20))
     assert [world.step(), world.step()] == [[("0", 23)], [("0", 7)]]
 
 
@@ -162,7 +48,7 @@ def test_a_plan_stays_as_it_was_made():
     world = Simulation(windows={20: 64})
     world.add([1] * 100, 1)
     plan = world.scheduler.schedule()
-    world.scheduler.update(plan, {plan[0].sequence: world.compute(plan[0])})
+    world.run(plan)
     world.finish()
     assert [table.tolist() for table in plan[0].page_tables] == [list(range(7)), [0, 1]]
 
@@ -180,17 +66,17 @@ def test_the_youngest_is_preempted():
     young = world.add([2] * 15, 5)
     world.step()
     assert world.step() == [("0", 1)]
-    assert [sequence.id for sequence in world.scheduler.waiting] == [young]
+    assert [group.id for group in world.scheduler.waiting] == [young]
     world.finish()
-    assert len(world.tokens[young]) == 20
+    assert len(world.clients[young].reply) == 5
 
 
 def test_prompts_that_arrive_together_compute_their_prefix_once():
     world = Simulation(windows={20: 64})
     sequences = [world.add([7] * 96 + [token] * 4, 1) for token in range(4)]
     world.finish()
-    assert world.computed_tokens == 96 + 4 * 4
-    assert [world.cached_tokens[id] for id in sequences] == [0, 96, 96, 96]
+    assert world.num_computed.total() == 96 + 4 * 4
+    assert [world.cached_tokens(id) for id in sequences] == [0, 96, 96, 96]
 
 
 def test_followers_take_over_from_an_aborted_leader():
@@ -199,7 +85,7 @@ def test_followers_take_over_from_an_aborted_leader():
     world.step()
     world.scheduler.remove(leader)
     world.finish()
-    assert world.computed_tokens == 96 + 2 * 4
+    assert world.num_computed.total() == 96 + 2 * 4
 
 
 def test_a_hit_needs_only_the_last_window_of_local_pages():
@@ -208,7 +94,7 @@ def test_a_hit_needs_only_the_last_window_of_local_pages():
     world.finish()
     again, shorter = world.add([7] * 161, 1), world.add([7] * 49, 1)
     world.finish()
-    assert (world.cached_tokens[again], world.cached_tokens[shorter]) == (160, 0)
+    assert (world.cached_tokens(again), world.cached_tokens(shorter)) == (160, 0)
 
 
 @pytest.mark.parametrize("rank", [{"priority": 2}, {"flex": True}])
@@ -244,7 +130,7 @@ def test_flex_gives_up_its_pages_or_its_place_and_then_goes_on(limit):
     world.add([9] * 20, 1)
     assert world.step() == [("0", 1), ("2", 20)]
     world.finish()
-    assert [len(world.tokens[id]) for id in flex] == [61, 61]
+    assert [len(world.clients[id].reply) for id in flex] == [12, 12]
 
 
 def test_an_ordinary_prompt_never_waits_for_flex_to_compute_its_prefix():
@@ -253,6 +139,51 @@ def test_an_ordinary_prompt_never_waits_for_flex_to_compute_its_prefix():
     world.step()
     world.add([7] * 100, 1)
     assert world.step() == [("1", 32)]
+
+
+def test_a_group_keeps_up_with_a_plain_stream_while_prompts_fill_every_place():
+    world = Simulation(global_pages=1024, step_tokens=256, max_batch=64)
+    plain = world.add([1] * 4, 300)
+    guided = world.add([2] * 252, 300, negative=[3] * 9)  # so that its two prompts end in different steps
+    for _ in range(200):
+        while len(world.live) < 72:
+            world.add([len(world.clients)] * 40, 2)
+        world.step()
+    assert (len(world.clients[plain].reply), len(world.clients[guided].reply)) == (200, 199)
+
+
+def test_a_group_is_admitted_and_preempted_whole():
+    world = Simulation(global_pages=3)
+    world.add([1] * 15, 9)
+    world.add([2] * 4, 9, negative=[3] * 4)
+    world.add([4] * 4, 1, negative=[5] * 4)
+    assert world.step() == [("0", 15), ("1", 4), ("1", 4)]
+    assert world.step() == [("0", 1), ("1", 1), ("1", 1)]
+    assert world.step() == [("0", 1)]  # which needs a second page
+    assert (world.cache.free_pages, world.live) == (1, ["0", "1", "2"])
+    world.finish()
+
+
+def test_the_shorter_prompt_of_a_group_waits_for_the_longer_and_is_not_computed_again():
+    world = Simulation(max_batch=1)
+    world.add([1] * 4, 2, negative=[2] * 50)
+    assert [world.step() for _ in range(3)] == [[("0", 4), ("0", 28)], [("0", 22)], [("0", 1), ("0", 1)]]
+
+
+def test_a_group_computes_its_own_common_prefix_once():
+    world = Simulation(windows={20: 64})
+    world.add([7] * 320 + [1] * 32, 1, negative=[7] * 320 + [2] * 4)
+    world.finish()
+    assert world.num_computed.total() == 320 + 32 + 4
+
+
+def test_streams_that_do_not_fit_in_one_step_take_turns():
+    world = Simulation(step_tokens=4)
+    world.add([1], 9, negative=[2])
+    world.add([3], 9, surcharge=Surcharge(per_position=9))
+    world.step()
+    world.scheduler._step_tokens = 2
+    assert [{id for id, _ in world.step()} for _ in range(4)] == [{"0"}, {"1"}, {"0"}, {"1"}]
 
 
 def paced_world(gap_s):
@@ -289,7 +220,7 @@ def test_a_long_prompt_leaves_the_prefixes_of_others_and_both_its_own_ends():
         world.finish()
     again = [world.add(prompt, 1) for prompt in (chat, long[:129], long[:3137])]
     world.finish()
-    assert [world.cached_tokens[id] for id in again] == [64, 128, 3136]
+    assert [world.cached_tokens(id) for id in again] == [64, 128, 3136]
 
 
 def test_a_place_where_long_prompts_have_parted_is_kept():
@@ -297,7 +228,7 @@ def test_a_place_where_long_prompts_have_parted_is_kept():
     for token in range(3):
         last = world.add([7] * 800 + [token] * 1600, 1)
         world.finish()
-    assert world.cached_tokens[last] == 800
+    assert world.cached_tokens(last) == 800
 
 
 @pytest.mark.parametrize("waits_for", ["pages", "a prefix"])
@@ -307,7 +238,7 @@ def test_a_waiting_prompt_does_not_walk_its_prefix_at_every_step(waits_for, monk
     world.finish()
     world.add(*(([8] * 641, 14) if waits_for == "pages" else ([7] * 1000, 1)))
     world.add([7] * 1000, 1)
-    while len(world.scheduler.running) != 1 or world.scheduler.running[0].computed < 641:
+    while len(world.scheduler.running) != 1 or world.scheduler.running[0].sequences[0].computed < 641:
         world.step()
     world.step()
     lookups = []

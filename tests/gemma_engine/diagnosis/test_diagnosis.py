@@ -94,6 +94,7 @@ def test_the_text_is_scored_as_a_reply(tiny_model):
     assert tokenizer.decode([*opening, *own]).endswith("<turn|>\n<|turn>model\nTides.")
 
 
+@pytest.mark.slow
 def test_the_table_names_every_stage(capsys, short_gemma):
     status, table = diagnosed(capsys, short_gemma, "--precision", "q4")
     assert table.count("layer 5") == 7
@@ -101,9 +102,10 @@ def test_the_table_names_every_stage(capsys, short_gemma):
     assert table.endswith("is right at every stage.\n")
 
 
+@pytest.mark.slow
 def test_a_trained_model_copies_a_passage_unless_it_is_misread(test_models, monkeypatch):
     def copied():
-        return stages._copied(loaded_model.load_model(source, replace(OPTIONS, max_context=512)), SAMPLE)
+        return stages._copied(loaded_model.load_model(source, OPTIONS.replace(max_context=512)), SAMPLE)
 
     source = str(test_models / "gemma-3-270m-q8_0.gguf")
     assert copied() > 0.9
@@ -169,6 +171,7 @@ def one_bad_scale(patch):
         (one_bad_scale, ("weights", 3)),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_is_blamed_on_its_stage_and_layer(capsys, monkeypatch, short_gemma, plant, blame):
     plant(monkeypatch)
     assert first_off(capsys, short_gemma, "q8") == blame

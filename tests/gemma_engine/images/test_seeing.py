@@ -43,8 +43,8 @@ def prompt_for(card, turns, detail="low"):
 
 
 def ask(engine, *parts, id="a", **fields):
-    tokens, images = prompt_for(engine.card, [parts])
-    return Request(id, tokens, 4, GREEDY, ignore_eos=True, logprobs=2, images=images, **fields)
+    tokens, spans, media = prompt_for(engine.card, [parts])
+    return Request(id, tokens, 4, GREEDY, ignore_eos=True, logprobs=2, spans=spans, media=media, **fields)
 
 
 def errors_against(golden, engine, prompt):
@@ -52,7 +52,7 @@ def errors_against(golden, engine, prompt):
     errors = []
     for count, (tokens, expected) in enumerate(zip(golden["tokens"], golden["logprobs"], strict=True)):
         given = prompt.tokens + tuple(golden["reply"][:count])
-        (reply,) = run(engine, Request("a", given, 1, logprobs=20, images=prompt.images))
+        (reply,) = run(engine, Request("a", given, 1, logprobs=20, spans=prompt.spans, media=prompt.media))
         assert not count or reply.cached_tokens > len(prompt.tokens) - 17
         errors += [
             dict(reply.logprobs[0].top)[token] - value for token, value in zip(tokens, expected, strict=True)
@@ -92,32 +92,32 @@ def test_so_do_the_reference_ops_and_eight_bits(seeing_model, templates, name, o
 def test_a_picture_is_encoded_once_and_shares_no_page_with_another(engine_for, name):
     engine, one = engine_for(name), blobs(10, 60, 60)
     (other := one.copy()).putpixel((59, 59), (0, 0, 0))
-    before, request = engine.stats.encoded_views, ask(engine, one, "What?")
+    before, request = engine.stats.encoded_spans, ask(engine, one, "What?")
     first, twin = run(engine, request, replace(request, id="b"))
     (again,) = run(engine, ask(engine, one, "And what else?"))
-    assert again.cached_tokens > request.images[0].stop - 16
+    assert again.cached_tokens > request.spans[0].stop - 16
     (moved,) = run(engine, ask(engine, "Now this:", one, "What?"))
-    assert (engine.stats.encoded_views - before, moved.cached_tokens) == (1, 0)
+    assert (engine.stats.encoded_spans - before, moved.cached_tokens) == (1, 0)
     assert answer(twin) == answer(first)
 
     different, private = run(engine, ask(engine, other, "What?"), replace(request, id="b", cache_scope=b"b"))
-    assert different.cached_tokens <= request.images[0].start and private.cached_tokens == 0
+    assert different.cached_tokens <= request.spans[0].start and private.cached_tokens == 0
     assert answer(different) != answer(first) == answer(private)
-    assert engine.stats.encoded_views - before == 3
+    assert engine.stats.encoded_spans - before == 3
 
 
 def test_a_prefix_hit_may_end_inside_an_image_that_sees_itself_whole(engine_for):
     engine = engine_for(GEMMA3)
     request = ask(engine, "Look at this.", blobs(11, 40, 40))
-    request = replace(request, prompt=request.prompt[: request.images[0].stop + 1])
+    request = replace(request, prompt=request.prompt[: request.spans[0].stop + 1])
     (first,), (second,) = run(engine, request), run(engine, request)
-    assert request.images[0].start < second.cached_tokens < request.images[0].stop
+    assert request.spans[0].start < second.cached_tokens < request.spans[0].stop
     assert answer(first) == answer(second)
 
 
 def test_a_stream_goes_on_between_slices_and_an_abandoned_image_stops(seeing_model, engine_for):
     engine = Engine.load(seeing_model(GEMMA3), token_gap_ms=1, max_batch=4, prefix_cache=False)
-    engine._seconds_for_images = lambda: 0  # one slice between steps
+    engine._seconds_for_encoding = lambda: 0  # one slice between steps
     request = ask(engine, blobs(12, 50, 50), "Well?")
     engine.add(Request("stream", (2, 5), 60, ignore_eos=True, watch=Watch((0,), 1)))  # which drafts nothing
     engine.add(request)
@@ -128,9 +128,9 @@ def test_a_stream_goes_on_between_slices_and_an_abandoned_image_stops(seeing_mod
     engine.add(request)
     for _ in range(4 * 3):  # a pass for each of three layers and one more, over three chunks
         assert [event.request_id for event in engine.step()] == ["stream"]
-        assert engine.stats.encoded_views == 0
+        assert engine.stats.encoded_spans == 0
     assert answer(drain(engine)["a"]) == answer(run(engine_for(GEMMA3), request)[0])
-    assert engine.stats.encoded_views == 1
+    assert engine.stats.encoded_spans == 1
 
 
 @pytest.mark.parametrize("name", [GEMMA3, E2B])
@@ -147,10 +147,10 @@ def test_text_gets_the_same_bits_with_and_without_the_tower(engine_for, seeing_m
 def test_typed_markers_are_text(engine_for, name):
     typed = "<start_of_image><image_soft_token><end_of_image><|image><|image|><image|>"
     prompt = prompt_for(engine_for(name).card, [[typed, blobs(0, 9, 9), typed]])
-    assert len(prompt.images) == 1
+    assert len(prompt.spans) == 1
     assert (
         sum(token in MARKER_IDS for token in prompt.tokens)
-        == prompt.images[0].stop - prompt.images[0].start + 2
+        == prompt.spans[0].stop - prompt.spans[0].start + 2
     )
 
 
@@ -173,8 +173,13 @@ def test_any_shape_is_seen(engine_for, name, size):
 )
 def test_a_span_that_the_tower_cannot_fill_is_refused(engine_for, change):
     request = ask(engine_for(GEMMA3), blobs(0, 9, 9))
+    (span,) = request.spans
+    if change.keys() <= {"start", "stop"}:
+        request = replace(request, spans=(span._replace(**change),))
+    else:
+        request = replace(request, media={span.digest: replace(request.media[span.digest], **change)})
     with pytest.raises(RequestError, match=r"the tower makes no|must be in order"):
-        engine_for(GEMMA3).add(replace(request, images=(replace(request.images[0], **change),)))
+        engine_for(GEMMA3).add(request)
 
 
 def test_the_lens_reads_an_image_only_where_it_can_be_cut(engine_for):

@@ -12,26 +12,28 @@ import pytest
 
 from gemma_engine import kernels
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "gemma_engine" / "kernels"
 OPTIONS = "-std=c++17 -O1 -pthread -ffp-contract=off -fno-strict-aliasing -Wno-psabi -DGEMMA_CHECKS_ONLY"
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -DGEMMA_CHECKS_ONLY"
 
 
-def build_probe(folder, variant, flags, compiler="g++", emulator=()):
+def build_self_test(folder, variant, flags, compiler="g++", emulator=()):
     """Gives a function that runs it."""
     for tool in (compiler, *emulator[:1]):
         if not shutil.which(tool):
             pytest.skip(f"{tool} is not installed")
     sources = [path for path in SOURCES.glob("*.cc") if path.name not in ("ffi.cc", "limits.cc")]
     command = [compiler, *OPTIONS.split(), *flags, f'-DGEMMA_ISA_HEADER="isa/{variant}.h"']
-    halves = [HERE / "probe_main.cc", *sorted(sources)[::2]], sorted(sources)[1::2]
+    halves = [HERE / "self_test_main.cc", *sorted(sources)[::2]], sorted(sources)[1::2]
     for compiling in [subprocess.Popen([*command, "-c", *half], cwd=folder) for half in halves]:
         assert compiling.wait() == 0
-    subprocess.run([*command, *folder.glob("*.o"), "-o", folder / "probe"], check=True)
+    subprocess.run([*command, *folder.glob("*.o"), "-o", folder / "self_test"], check=True)
 
     def run(bf16, threads=3):
-        command = [*emulator, folder / "probe", str(int(bf16)), str(threads)]
+        command = [*emulator, folder / "self_test", str(int(bf16)), str(threads)]
         return np.frombuffer(subprocess.check_output(command, timeout=120), np.float32)
 
     return run
@@ -41,13 +43,13 @@ def assert_same_bits(results, bf16):
     """As the slowest vector kernels of this CPU give, if it has any."""
     assert kernels.agrees_with_portable(results, bf16)
     for variant in kernels.runnable_variants()[-2:-1]:
-        assert results.tobytes() == kernels.run_probe(variant, bf16).tobytes()
+        assert results.tobytes() == kernels.run_self_test(variant, bf16).tobytes()
 
 
 @pytest.mark.parametrize(("variant", "features"), [("neon", "+dotprod"), ("i8mm", "+dotprod+i8mm")])
 def test_arm_under_qemu(tmp_path, variant, features):
     flags = ["-static", f"-march=armv8.2-a{features}"]
-    run = build_probe(tmp_path, variant, flags, "aarch64-linux-gnu-g++", ["qemu-aarch64", "-cpu", "max"])
+    run = build_self_test(tmp_path, variant, flags, "aarch64-linux-gnu-g++", ["qemu-aarch64", "-cpu", "max"])
     for bf16 in (False, True):
         assert_same_bits(run(bf16), bf16)
 
@@ -57,7 +59,7 @@ def test_arm_under_qemu(tmp_path, variant, features):
 def test_x86_on_emulated_intrinsics(tmp_path, variant):
     if variant in kernels.runnable_variants() and "GEMMA_SERVE_TEST_EMULATE_ALL" not in os.environ:
         pytest.skip("this CPU runs it")
-    run = build_probe(tmp_path, variant, [f"-I{HERE / 'emulated'}"])
+    run = build_self_test(tmp_path, variant, [f"-I{HERE / 'emulated'}"])
     assert_same_bits(run(False), False)
     assert kernels.agrees_with_portable(run(True), True)
     if variant != "amx":
@@ -66,9 +68,11 @@ def test_x86_on_emulated_intrinsics(tmp_path, variant):
 
 def test_the_pool_has_no_race_and_no_thread_count_changes_a_bit(tmp_path):
     # Without randomised addresses, which the sanitizer cannot cope with on newer kernels.
-    run = build_probe(tmp_path, "portable", ["-fsanitize=thread", "-Wno-tsan"], emulator=["setarch", "-R"])
+    run = build_self_test(
+        tmp_path, "portable", ["-fsanitize=thread", "-Wno-tsan"], emulator=["setarch", "-R"]
+    )
     for threads in (2, 11, 128):
-        assert run(False, threads).tobytes() == kernels.run_probe("portable", False).tobytes()
+        assert run(False, threads).tobytes() == kernels.run_self_test("portable", False).tobytes()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cmake"), reason="needs x86 and CMake")
@@ -89,7 +93,6 @@ def test_a_compiler_or_an_assembler_without_amx_builds_the_rest(tmp_path, old):
     assert targets == {"common", "portable", "avx2", "avx512bw", "avx512"}
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cmake"), reason="needs Linux and CMake")
 def test_the_kernel_tests_run_clean_under_the_sanitizers(tmp_path):
     defines = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_FLAGS=-O1 {SANITIZERS}"]

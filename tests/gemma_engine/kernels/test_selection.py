@@ -5,9 +5,9 @@ from gemma_engine import Engine, ModelError, kernels
 
 @pytest.fixture
 def three_variants(monkeypatch):
-    good = {bf16: kernels.run_probe("portable", bf16) for bf16 in (False, True)}
+    good = {bf16: kernels.run_self_test("portable", bf16) for bf16 in (False, True)}
     monkeypatch.setattr(kernels, "runnable_variants", lambda: ["avx512", "avx2", "portable"])
-    monkeypatch.setattr(kernels, "run_probe", lambda variant, bf16: good[bf16])
+    monkeypatch.setattr(kernels, "run_self_test", lambda variant, bf16: good[bf16])
     return good
 
 
@@ -19,7 +19,7 @@ def test_the_fastest_variant_is_chosen(three_variants, monkeypatch, fastest):
 
 def test_a_variant_that_disagrees_is_dropped_with_a_warning(three_variants, monkeypatch, caplog):
     monkeypatch.setattr(
-        kernels, "run_probe", lambda variant, bf16: three_variants[bf16] + 0.01 * (variant == "avx512")
+        kernels, "run_self_test", lambda variant, bf16: three_variants[bf16] + 0.01 * (variant == "avx512")
     )
     assert kernels.select_variant() == "avx2"
     assert "avx512 kernels disagree" in caplog.text
@@ -27,7 +27,9 @@ def test_a_variant_that_disagrees_is_dropped_with_a_warning(three_variants, monk
 
 def test_other_bits_in_bf16_set_apart_only_models_that_use_it(three_variants, monkeypatch):
     monkeypatch.setattr(
-        kernels, "run_probe", lambda variant, bf16: three_variants[bf16] + 1e-6 * (bf16 and variant == "amx")
+        kernels,
+        "run_self_test",
+        lambda variant, bf16: three_variants[bf16] + 1e-6 * (bf16 and variant == "amx"),
     )
     assert kernels.arithmetic("amx", bf16=False) == kernels.arithmetic("avx2", bf16=False)
     assert kernels.arithmetic("amx", bf16=True) != kernels.arithmetic("avx2", bf16=True)

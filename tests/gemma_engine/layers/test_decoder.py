@@ -4,16 +4,22 @@ import shutil
 from dataclasses import replace
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from gemma_engine import Engine
+from gemma_engine.cache.layout import layout_for
 from gemma_engine.diagnosis import diagnose
-from gemma_engine.layers.decoder import run_ends
-from gemma_engine.loading import open_checkpoint
+from gemma_engine.kernels.layout import STATE_TABLE
+from gemma_engine.layers.decoder import Decoder, decoder_variables, run_ends
+from gemma_engine.loading import load_weights, open_checkpoint
+from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.models import PRESETS
 from gemma_engine.models.llama import Llama
+from gemma_engine.ops import Batch
+from gemma_engine.ops.native import NativeOps
 from gemma_engine.types import EngineOptions, Rope
 from tests.gemma_engine.loading.writers import add_preset
 from tests.gemma_engine.running import greedy, prompt_errors
@@ -43,6 +49,13 @@ def widen(weights, layer):
         weights[key] = np.ascontiguousarray(change(weights[key]))
 
 
+def empty_step(config):
+    groups = layout_for(config, context=16, step_tokens=4, sequences=1).groups
+    batch = Batch.of_columns(np.zeros((3, 4), np.int32), num_rows=0, num_outputs=0)
+    page_tables = tuple(np.zeros((1, STATE_TABLE), np.int32) for _ in groups)
+    return batch, page_tables, tuple(np.zeros(group.shape, group.dtype) for group in groups)
+
+
 @pytest.fixture
 def mixed_model(tiny_model, tmp_path, monkeypatch):
     folder = shutil.copytree(tiny_model("llama3"), tmp_path / "mixed")
@@ -67,7 +80,7 @@ def mixed_model(tiny_model, tmp_path, monkeypatch):
 def test_layers_of_two_shapes_match_transformers(mixed_model, ops):
     engine, golden = Engine.load(mixed_model, ops=ops, step_tokens=48, max_batch=2), load_golden("llama3")
     model = engine._model
-    assert [(group.spec.head_dim, group.layers) for group in model.layout.groups] == [(32, 2), (64, 1)]
+    assert [(group.spec.head_dim, group.num_layers) for group in model.layout.groups] == [(32, 2), (64, 1)]
     assert [len(model.weights.arrays[name]) for name in ("qkv", "qkv.1")] == [2, 1]
     assert prompt_errors(engine, golden).mean() < 0.0015
     assert greedy(engine, golden) == golden["greedy"]
@@ -75,6 +88,30 @@ def test_layers_of_two_shapes_match_transformers(mixed_model, ops):
 
 def test_diagnose_follows_each_layers_shape(mixed_model):
     assert diagnose(str(mixed_model), EngineOptions(precision="q8"), "Some text. " * 9).first_off is None
+
+
+@pytest.mark.parametrize("name", ["llama3", "gemma-e2b-like", "gemma-26b-like", "k-quants", "hybrid"])
+def test_init_gives_the_tree_that_is_loaded(request, tiny_model, name):
+    fixtures = {"k-quants": "k_quant_model", "hybrid": "hybrid_model"}
+    checkpoint = open_checkpoint(
+        str(request.getfixturevalue(fixtures[name]) if name in fixtures else tiny_model(name))
+    )
+    decoder = Decoder(checkpoint.architecture, NativeOps("portable"), plan_layout(checkpoint, "auto").storage)
+
+    declared = jax.eval_shape(decoder.init, jax.random.key(0), *empty_step(checkpoint.config))
+
+    loaded = decoder_variables(checkpoint.architecture, load_weights(checkpoint, "auto").arrays)
+    assert declared == jax.eval_shape(lambda variables: variables, loaded)
+
+
+@pytest.mark.parametrize(("name", "length"), [("llama3", 3), ("gemma-27b-like", 3)])
+def test_the_scan_goes_over_equal_layers_or_else_over_the_repeats_of_their_pattern(tiny_model, name, length):
+    checkpoint = open_checkpoint(str(tiny_model(name)))
+    assert len(checkpoint.config.layers) == (3 if name == "llama3" else 13)
+    decoder = Decoder(checkpoint.architecture, NativeOps("portable"), plan_layout(checkpoint, "auto").storage)
+    step = empty_step(checkpoint.config)
+    program = jax.make_jaxpr(decoder.apply)(jax.eval_shape(decoder.init, jax.random.key(0), *step), *step)
+    assert [each.params["length"] for each in program.eqns if each.primitive.name == "scan"] == [length]
 
 
 def test_runs_of_equal_layers_are_grouped_into_repeats():

@@ -48,7 +48,9 @@ def test_it_removes_what_transformers_does_and_nothing_of_that_is_left(engine, l
         LensReader, "read", lambda self, *given: (captured.append(given[1].copy()), read(self, *given))
     )
     engine.add(Request("a", tuple(golden["tokens"]), 0, workspace_off=off, watch=Watch(LAYERS, 0)))
-    removed = engine._replies["a"].probe.removed
+    while "a" not in engine._replies:  # it is prepared on another thread
+        engine.step()
+    removed = engine._replies["a"]._ablating.removed
     drain(engine)
     assert [list(map(set, each)) for each in removed] == [list(map(set, each)) for each in golden["removed"]]
     for states, by_layer in zip(captured[-1].reshape(len(removed), len(LAYERS), -1), removed, strict=True):
@@ -74,7 +76,10 @@ def test_what_the_clean_model_would_say_is_spared(engine):
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_batch": 1, "step_tokens": 5}, {"max_batch": 3, "step_tokens": 16, "prefix_cache": False}],
+    [
+        {"max_batch": 1, "step_tokens": 5, "cache_bytes": 1 << 21},
+        {"max_batch": 3, "step_tokens": 16, "prefix_cache": False},
+    ],
 )
 def test_a_crowd_and_a_resumed_attempt_change_nothing(engine, load, options):
     off, steer = WorkspaceOff(LAYERS, jacobian=True), Intervention("steer", (300,), (4,), 0.2)

@@ -24,6 +24,7 @@ def test_tiny_models(tiny_model, monkeypatch, name, ops):
     assert greedy(engine, golden) == golden["greedy"]
 
 
+@pytest.mark.slow
 def test_real_gemma_matches_at_every_position_of_three_windows(test_models):
     engine, golden = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1), load_golden("gemma-3-270m")
     errors = prompt_errors(engine, golden)
@@ -34,6 +35,7 @@ def test_real_gemma_matches_at_every_position_of_three_windows(test_models):
 
 
 @pytest.mark.parametrize(("kind", "precision"), [("q4_0", "q4"), ("q4_k_m", "q5_0")])
+@pytest.mark.slow
 def test_quantised_files_lose_only_the_rounding_to_eight_bits(test_models, kind, precision):
     engine = Engine.load(test_models / f"gemma-3-270m-{kind}.gguf", max_batch=1)
     assert engine.card.precision == precision

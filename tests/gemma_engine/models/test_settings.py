@@ -18,7 +18,7 @@ from tests.gemma_engine.loading.writers import (
     write_hf,
 )
 
-LOCAL, GLOBAL = (16, Rope(300.0)), (0, Rope(500_000.0, (8.0,)))
+LOCAL, GLOBAL = (16, Rope(300.0)), (None, Rope(500_000.0, (8.0,)))
 TWO_LOCAL_THEN_GLOBAL = [LOCAL, LOCAL, GLOBAL, LOCAL, LOCAL, GLOBAL, LOCAL]
 
 

@@ -10,10 +10,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemma_engine.kernels import runnable_variants
-from gemma_engine.kernels.layout import Updates
+from gemma_engine.kernels.layout import PackedLoras
 from gemma_engine.loading.packing.gguf_blocks import pack_blocks
 from gemma_engine.loading.packing.panels import pack_matrix, packed_shape
-from gemma_engine.ops import Batch, Captures, Edits, LowRank, PagedCache, Routes
+from gemma_engine.ops import Batch, Captures, Edits, PagedCache, Routes, RowLoras
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.types import LayerSpec, Rope
@@ -110,31 +110,31 @@ def test_gated_linear(native, precision, activation):
 
 
 def two_adapters(inputs):
-    """For layer 1 of six panels. Adapter 1 has two slabs on panels 1 to 4, and adapter 3 one on them all."""
-    slabs = np.int32([[1, 0, 6, 0], [1, 1, 4, 6], [1, 1, 4, 10], [3, 0, 6, 14]])
+    """For layer 1 of six panels. Adapter 1 has two terms on panels 1 to 4, and adapter 3 one on them all."""
+    terms = np.int32([[1, 0, 6, 0], [1, 1, 4, 6], [1, 1, 4, 10], [3, 0, 6, 14]])
     down, up = np.float16(normal(4, inputs, 16)), np.float16(normal(20, 16, 16))
-    return Updates(down, up, slabs, np.float32([9, 0.01, 0.02, 0.03]), np.int32([0, 1, 4]))
+    return PackedLoras(down, up, terms, np.float32([9, 0.01, 0.02, 0.03]), np.int32([0, 1, 4]))
 
 
 def test_each_row_gets_its_own_adapter_and_the_bits_that_it_gets_alone(native):
-    x, weights, updates = on_the_int8_grid(normal(150, 64)), stack(2, 96, 64, "q8"), two_adapters(64)
+    x, weights, packed = on_the_int8_grid(normal(150, 64)), stack(2, 96, 64, "q8"), two_adapters(64)
     adapters = np.random.default_rng(0).integers(4, size=150, dtype=np.int32)
     plain = np.asarray(native.linear(x, weights, 1, 150))
     expected = plain.astype(float)
-    for slab, (adapter, first, count, first_up) in list(enumerate(updates.slabs))[1:]:
-        up = np.hstack(updates.up[first_up : first_up + count], dtype=float)
-        update = x[adapters == adapter] @ updates.down[slab].astype(float) @ up * updates.scales[slab]
+    for term, (adapter, first, count, first_up) in list(enumerate(packed.terms))[1:]:
+        up = np.hstack(packed.up[first_up : first_up + count], dtype=float)
+        update = x[adapters == adapter] @ packed.down[term].astype(float) @ up * packed.scales[term]
         expected[adapters == adapter, 16 * first : 16 * (first + count)] += update
 
-    low_rank = LowRank(jax.device_put(updates), adapters)
-    whole = np.asarray(native.linear(x, weights, 1, 150, low_rank))
-    for got in (whole, reference.linear(x, weights, 1, 150, low_rank)):
+    loras = RowLoras(jax.device_put(packed), adapters)
+    whole = np.asarray(native.linear(x, weights, 1, 150, loras))
+    for got in (whole, reference.linear(x, weights, 1, 150, loras)):
         assert_allclose(got, expected, atol=2e-5)
     assert_array_equal(whole[adapters % 2 == 0], plain[adapters % 2 == 0])
     for row in range(0, 150, 7):
-        own = low_rank._replace(adapters=adapters[row : row + 1])
+        own = loras._replace(adapters=adapters[row : row + 1])
         assert_array_equal(native.linear(x[row : row + 1], weights, 1, 1, own)[0], whole[row])
-    gated = (ops.gated_linear(x, weights, 1, 150, low_rank, activation="silu") for ops in (native, reference))
+    gated = (ops.gated_linear(x, weights, 1, 150, loras, activation="silu") for ops in (native, reference))
     assert_allclose(*gated, rtol=1e-3, atol=1e-4)
 
 

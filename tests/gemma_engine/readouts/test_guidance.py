@@ -5,8 +5,10 @@ import pytest
 
 from gemma_engine import Engine
 from gemma_engine.types import Guidance, Request, Sampling
+from tests.fake_engine import fake_dispatcher
 from tests.gemma_engine.running import GREEDY, answer, run
 from tests.goldens import load_golden
+from tests.serve_app.api.client import serving
 
 PROMPT, NEGATIVE = tuple(range(100, 170)), (2, 7, 8)
 PLAIN = Request("a", PROMPT, 20, GREEDY, ignore_eos=True)
@@ -29,7 +31,7 @@ def test_the_limiting_cases(tiny):
 def test_both_halves_are_rows_of_one_step_and_an_abort_frees_both(tiny):
     tiny.add(guided(2))
     assert [len(tiny.step()[0].tokens) for _ in range(5)] == [1] * 5
-    assert tiny.stats.running == 2
+    assert tiny.stats.running == 1
     tiny.abort("a")
     assert (tiny.stats.running, tiny.stats.free_pages) == (0, tiny.stats.pages)
 
@@ -38,9 +40,9 @@ def test_both_halves_are_rows_of_one_step_and_an_abort_frees_both(tiny):
     "options",
     [
         {},
-        {"max_batch": 1},
+        {"max_batch": 1, "cache_bytes": 1 << 22},
         {"max_batch": 3, "step_tokens": 16, "prefix_cache": False},
-        {"cache_bytes": 450_000, "max_context": 160, "step_tokens": 32},
+        {"cache_bytes": 750_000, "max_context": 160, "step_tokens": 32},
     ],
     ids=str,
 )
@@ -64,6 +66,20 @@ def test_the_same_answer_however_little_room_there_is(tiny, tiny_model, options)
     alone = [answer(run(tiny, request)[0]) for request in requests]
     engine = Engine.load(tiny_model("gemma-27b-like"), precision="q8", **options)
     assert [answer(reply) for reply in run(engine, *requests)] == alone
+
+
+async def test_two_sequences_that_cannot_fit_together_are_refused(tiny_model):
+    engine = Engine.load(tiny_model("llama3"), max_batch=1, max_context=160)  # ten pages
+    body = {"prompt": [5] * 69, "negative_prompt": [6] * 39, "ignore_eos": True, "guidance_scale": 2}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "workspace_off": "light"}
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
+        status, refusal = await api.post("/v1/completions", body | {"max_tokens": 25})
+        longest = await api.ok("/v1/completions", body | {"max_tokens": 24})  # six pages and four
+        unlimited = await api.ok("/v1/chat/completions", chat)
+    assert (status, refusal["error"]["param"]) == (400, "guidance_scale")
+    assert "set max_tokens to 24 or less" in refusal["error"]["message"]
+    assert longest["usage"]["completion_tokens"] == 24
+    assert unlimited["usage"]["total_tokens"] == 80  # half of the cache
 
 
 def test_a_guided_and_constrained_reply_resumes(tiny):

@@ -16,7 +16,7 @@ TOKENS = tuple(load_golden(TARGET)["tokens"])
 @pytest.fixture(scope="module")
 def engine(tiny_model):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gemma_engine.core.loaded_model.draft_precision", lambda _: "bf16")
+        patch.setattr("gemma_engine.speculation.loading.draft_precision", lambda _: "bf16")
         engine = Engine.load(tiny_model(TARGET), draft_model=tiny_model(ASSISTANT), step_tokens=48)
     engine._model.draft._cost = -1  # it guesses, however badly that has gone
     return engine

@@ -11,6 +11,7 @@ from deployments.router.fleet import Fleet
 from tests.deployments.router.clients import request, run
 from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
 from tests.serve_app.api.client import serving
+from tests.virtual_time import in_virtual_time
 
 TEXT = "a\U0001fae9 STOx STOP never"
 
@@ -45,6 +46,7 @@ async def test_a_request_that_crashes_replicas_gets_a_status_that_clients_do_not
         assert len(dispatcher.replicas.ready) == 1
 
 
+@in_virtual_time
 async def test_the_deadline_is_a_504_or_an_error_event(engine):
     engine.steps_left = 1
     async with fake_dispatcher(engine, request_timeout_s=0.3) as (dispatcher, _), serving(dispatcher) as api:

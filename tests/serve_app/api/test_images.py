@@ -30,6 +30,7 @@ async def api(engine):
         yield api
 
 
+@pytest.mark.slow
 async def test_smolvlm_reads_and_names_colours_as_transformers_does():
     engine, errors = (
         Engine.load(SMOLVLM, precision="bf16", max_batch=1, max_context=1024, introspection=False),

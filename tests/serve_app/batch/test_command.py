@@ -34,12 +34,14 @@ class Mock:
         self.bodies = []
         self.faults = {}  # by prompt: the statuses to give first; 0 breaks the connection
         self.held = set()
+        self.num_health_checks = 0
         self.key = None
         self.today = "2026-03-04"
         self.healthy = self.chats = True
 
     async def handle(self, request):
         if request.path == "/health":
+            self.num_health_checks += 1
             await until(lambda: "/health" not in self.held)
             return web.json_response({}, status=200 if self.healthy else 503)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
@@ -204,13 +206,15 @@ async def test_a_fault_of_the_service_stops_the_job_and_writes_no_error_row(mock
 
 
 async def test_a_slow_service_is_waited_for_and_a_frozen_one_stops_the_job(mock, capsys, monkeypatch):
-    monkeypatch.setattr(service, "SILENCE_S", 0.3)
+    monkeypatch.setattr(service, "SILENCE_S", 0.01)
     given("a")
     mock.held = {"a"}
     running = asyncio.create_task(batch(mock))
     await until(lambda: len(mock.bodies) == 2)
-    await asyncio.sleep(0.7)
+    asked = mock.num_health_checks
+    await until(lambda: mock.num_health_checks >= asked + 3)
     assert len(mock.bodies) == 2 and not running.done()
+    monkeypatch.setattr(service, "HEALTH_TIMEOUT_S", 0.01)
     mock.held.add("/health")
     assert await running == 1
     assert "is down" in capsys.readouterr().err and not texts()
@@ -368,6 +372,6 @@ async def test_a_column_of_image_paths(seeing_model, capsys):
         blobs(1, 30, 30).save("scans/a b.png")
         assert await batch(api, *flags, "scan") == 1
         assert "line 2 of the input, whose image has changed" in capsys.readouterr().err
-    assert [row["error"] for row in records()[:2]] == [None, None] and engine.stats.encoded_views == 1
+    assert [row["error"] for row in records()[:2]] == [None, None] and engine.stats.encoded_spans == 1
     causes = "there is no image file gone.png", "image 1 is not a JPEG", "the row has nothing under scan"
     assert all(cause in row["error"]["message"] for row, cause in zip(records()[2:], causes, strict=True))

@@ -132,4 +132,4 @@ async def test_images_are_attached_pasted_and_dropped(seeing_model):
         await expect(page.locator(".question img")).to_have_count(2)
         await expect(page.locator(".question img").first).to_have_js_property("naturalWidth", 40)
         await expect(page.locator("#attached img")).to_have_count(0)
-        assert engine.stats.encoded_views == 2
+        assert engine.stats.encoded_spans == 2

@@ -26,7 +26,9 @@ _ITEMS = {
 class ResponseTranslator(BlockTranslator):
     def __init__(self, model: str, body: ResponseBody, request: Request) -> None:
         super().__init__()
-        self._id, self._numbers, self._tools = uuid.uuid4().hex, count(), body.flat_tools
+        self._id = uuid.uuid4().hex
+        self._numbers = count()
+        self._tools = body.flat_tools
         self._opening = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -105,7 +107,9 @@ class ResponseTranslator(BlockTranslator):
         return f"{_ITEMS[self._type(block)][0]}_{self._id}{block.index}"
 
     def _item(self, block: Block, is_done: bool = True) -> Payload:
-        status = ("incomplete" if block.is_cut else "completed") if is_done else "in_progress"
+        status = "in_progress"
+        if is_done:
+            status = "incomplete" if block.is_cut else "completed"
         item = {"type": self._type(block), "id": self._item_id(block), "status": status}
         if block.kind != "call":
             own: Payload = {"role": "assistant"} if block.kind == "text" else {"summary": []}

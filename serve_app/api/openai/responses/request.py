@@ -27,7 +27,8 @@ CUSTOM_PARAMETER = "input"  # the models know only functions, so a custom tool i
 
 
 def conversation_of(body: ResponseBody, card: ModelCard, today: date) -> Conversation:
-    tools, choice = [_tool(name, tool) for name, (_, tool) in body.flat_tools.items()], body.tool_choice
+    tools = [_tool(name, tool) for name, (_, tool) in body.flat_tools.items()]
+    choice = body.tool_choice
     if isinstance(choice, ChosenTool):
         toolset = offer(tools, "required", flat_name(choice.namespace, choice.name), body.parallel_tool_calls)
     else:
@@ -47,7 +48,9 @@ def output_format_of(body: ResponseBody) -> JsonFormat | None:
 def _tool(name: str, tool: ResponseTool) -> Tool:
     if tool.type == "function":
         return Tool.of(name, tool.description, tool.parameters, tool.strict)
-    text, description, form = {"type": "string"}, tool.description, tool.format
+    text = {"type": "string"}
+    description = tool.description
+    form = tool.format
     if form.type == "grammar":
         description += f"\nIts {CUSTOM_PARAMETER} must follow this {form.syntax} grammar:\n{form.definition}"
         text |= {"pattern": f"^(?:{form.definition})$"} if form.syntax == "regex" else {}

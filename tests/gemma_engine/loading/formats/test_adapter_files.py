@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from gemma_engine import ModelError
 from gemma_engine.loading import open_adapters, open_checkpoint
 from gemma_engine.loading.memory_plan import plan_memory
-from gemma_engine.loading.packing.updates import pack_adapters
+from gemma_engine.loading.packing.loras import pack_adapters
 from gemma_engine.types import EngineOptions
 from tests.tiny_adapters import WEIGHTS, write_gguf_adapter
 
@@ -142,6 +142,6 @@ def test_merging_adds_each_update(base, tiny_adapter):
 
 def test_the_memory_plan_counts_adapters(base, tiny_adapter):
     adapter = opened(tiny_adapter("llama"), base)
-    packed = sum(each.down.nbytes + each.up.nbytes for each in pack_adapters([adapter]).updates.values())
+    packed = sum(each.down.nbytes + each.up.nbytes for each in pack_adapters([adapter]).by_array.values())
     without, with_two = (plan_memory(base, EngineOptions(), adapters=[adapter] * count) for count in (0, 2))
     assert with_two.total_bytes - without.total_bytes == 2 * packed

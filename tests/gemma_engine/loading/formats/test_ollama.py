@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Quant
 from deployments.settings import ModelSettings
 from gemma_engine import ModelError
 from gemma_engine.loading import fetch, load_weights, open_checkpoint
-from gemma_engine.loading.packing.updates import pack_adapters
+from gemma_engine.loading.packing.loras import pack_adapters
 from gemma_engine.text import Message
 from gemma_engine.types import Defaults, Penalties, Sampling
 from tests.gemma_engine.loading.writers import VOCAB, hf_settings, write_gguf, write_hf

@@ -45,6 +45,7 @@ def test_every_form_describes_the_same_model(form):
     assert checkpoint.tokenizer.token_id("<end_of_turn>") == 106
 
 
+@pytest.mark.slow
 def test_every_form_holds_the_same_weights():
     def load(form, precision="auto"):
         return load_weights(open_form(form), precision)
@@ -62,6 +63,7 @@ def test_every_form_holds_the_same_weights():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_loading_needs_little_more_memory_than_the_result():
     command = [sys.executable, "-c", MEASURE, f"{FOLDER}/gemma-3-270m-hf"]
     assert float(subprocess.check_output(command, cwd=Path(__file__).parents[4])) < 1.15

@@ -104,10 +104,10 @@ def test_which_mmproj_belongs_to_a_model(model, others, expected):
     ("change", "cause"),
     [
         (lambda tensors: tensors | {"v.more": tensors["v.blk.0.ln1.weight"]}, "uses the tensor v.more"),
-        (renaming({"blk.1.attn_k.": "blk.1.attn_x."}), "lacks the tower's v.blk.1.attn_k.weight"),
+        (renaming({"blk.1.attn_k.": "blk.1.attn_x."}), "lacks the tensor v.blk.1.attn_k.weight"),
         (
             lambda tensors: tensors | {"mm.input_projection.weight": (np.zeros((64, 96), np.float32), "F32")},
-            "Use a tower and a decoder from the same model",
+            "any tower from the same model",
         ),
     ],
 )
@@ -129,12 +129,10 @@ def test_each_file_in_the_others_place_is_named(seeing_model, tiny_model, tmp_pa
 
 def test_the_plan_counts_the_tower_and_leaves_it_out_if_only_text_fits():
     checkpoint, options = open_checkpoint("random:4b"), EngineOptions(precision="bf16", max_context=4096)
-    seeing, blind = (
-        plan_memory(checkpoint, replace(options, images=each), 1 << 40) for each in (True, False)
-    )
+    seeing, blind = (plan_memory(checkpoint, options.replace(images=each), 1 << 40) for each in (True, False))
     published = 416_866_032 + 1152 * 2560  # parameters, before heads and the MLP are padded
     assert 1 < (seeing.weight_bytes - blind.weight_bytes) / (2 * published) < 1.05
-    tight = plan_memory(checkpoint, replace(options, cache_bytes=blind.cache_bytes), blind.total_bytes)
+    tight = plan_memory(checkpoint, options.replace(cache_bytes=blind.cache_bytes), blind.total_bytes)
     assert (tight.total_bytes, tight.tower.reason) == (
         blind.total_bytes,
         "its vision tower does not fit in memory",

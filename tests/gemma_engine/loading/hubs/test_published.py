@@ -80,12 +80,14 @@ def planned(model, **options):
 
 def assert_serves_whole(model):
     engine, picture = Engine.load(model, **SMALL), Picture(saved(blobs(0, 40, 30)), "low")
-    tokens, images = encode_chat(engine.card, [Message("user", f"{IMAGE}What?")], [picture], ChatOptions())
-    engine.add(Request("a", tokens, 21, Sampling(top_k=64), ignore_eos=True, images=images))
+    tokens, spans, media = encode_chat(
+        engine.card, [Message("user", f"{IMAGE}What?")], [picture], ChatOptions()
+    )
+    engine.add(Request("a", tokens, 21, Sampling(top_k=64), ignore_eos=True, spans=spans, media=media))
     sizes = []
     while engine.busy:
         sizes += [len(event.tokens) for event in engine.step() if event.tokens]
-    assert engine.stats.encoded_views == 1
+    assert engine.stats.encoded_spans == 1
     assert sum(sizes) == 21 and len(sizes) < 14
 
 

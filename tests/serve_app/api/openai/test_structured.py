@@ -11,7 +11,7 @@ import pytest
 from pydantic import UUID4, BaseModel
 
 from gemma_engine import Engine
-from gemma_engine.core import engine as engine_module
+from gemma_engine.core.replies import text as text_reply
 from gemma_engine.types import Request
 from loadtest.bench.schemas import SCHEMAS, Owner, Person, record
 from tests.fake_engine import fake_dispatcher
@@ -198,8 +198,8 @@ def test_a_constrained_reply_is_the_same_in_a_crowd_and_when_resumed(model):
 
 
 def test_steps_go_on_while_a_grammar_compiles(model, monkeypatch):
-    released, constraint = threading.Event(), engine_module.Constraint
-    monkeypatch.setattr(engine_module, "Constraint", lambda *a: released.wait(60) and constraint(*a))
+    released, constraint = threading.Event(), text_reply.Constraint
+    monkeypatch.setattr(text_reply, "Constraint", lambda *a: released.wait(60) and constraint(*a))
     model.add(grammar_request("slow"))
     model.add(Request("plain", (2, 9), 5, ignore_eos=True))
     assert [model.step()[0].request_id for _ in range(3)] == ["plain"] * 3

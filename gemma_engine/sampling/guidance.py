@@ -4,5 +4,6 @@ from gemma_engine.sampling import Scores
 
 
 def guide(scores: Scores, negative: Scores, scale: float) -> Scores:
-    wanted, unwanted = scores.log_softmax(), negative.log_softmax()
+    wanted = scores.log_softmax()
+    unwanted = negative.log_softmax()
     return Scores(unwanted + scale * (wanted - unwanted))

@@ -20,7 +20,7 @@ int half_fields(Precision precision) {
   return 1;
 }
 
-class Probe {
+class SelfTest {
  public:
   std::vector<float> run(bool bf16) {
     for (Precision precision : kPrecisions) {
@@ -79,18 +79,18 @@ class Probe {
     const std::vector<uint8_t> bytes = random_panels(precision, panels, blocks);
     const Matrix weights{bytes.data(), panels, blocks, precision};
     Table x = random_table(rows, weights.inputs()), out = random_table(rows, weights.outputs());
-    std::vector<uint16_t> halves(3 * kSlabRank * weights.inputs());
+    std::vector<uint16_t> halves(3 * kLoraRank * weights.inputs());
     for (uint16_t& half : halves) half = (random_() & 0x83ff) | 0x2c00;
     const float scales[] = {1, 0.3f, -2};
-    const Slab slabs[] = {{1, 0, 3, 0}, {1, 2, 4, 1}, {2, 1, 5, 0}};
+    const LoraTerm terms[] = {{1, 0, 3, 0}, {1, 2, 4, 1}, {2, 1, 5, 0}};
     std::vector<int32_t> adapters(rows);
     for (int32_t& adapter : adapters) adapter = random_() % 3;
-    const Updates updates{adapters.data(), slabs, 3, scales, halves.data(), halves.data()};
-    linear(x.rows(), {weights}, out.rows(), updates);
+    const Loras loras{adapters.data(), terms, 3, scales, halves.data(), halves.data()};
+    linear(x.rows(), {weights}, out.rows(), loras);
     keep(out);
     for (Activation activation : {Activation::kSilu, Activation::kGelu}) {
       out = random_table(rows, weights.outputs() / 2);
-      gated_linear(x.rows(), {weights}, activation, out.rows(), updates);
+      gated_linear(x.rows(), {weights}, activation, out.rows(), loras);
       keep(out);
     }
     std::vector<int32_t> tokens(rows * best);
@@ -216,9 +216,9 @@ class Probe {
 
 // Products of bf16 are apart, because some CPUs that agree on all else differ in those.
 // The results stay valid until the next call on this thread.
-GEMMA_EXPORT const float* gemma_probe(bool bf16, int64_t* count) {
+GEMMA_EXPORT const float* gemma_self_test(bool bf16, int64_t* count) {
   thread_local std::vector<float> results;
-  results = gemma::Probe().run(bf16);
+  results = gemma::SelfTest().run(bf16);
   *count = results.size();
   return results.data();
 }

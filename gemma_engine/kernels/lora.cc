@@ -1,5 +1,5 @@
 // In float32 on every CPU, so that an adapter never narrows the set of replicas that give the same bits.
-#include "low_rank.h"
+#include "lora.h"
 
 #include <numeric>
 
@@ -33,9 +33,9 @@ GEMMA_INLINE void accumulate(const uint16_t* panel, int columns, const In& x, co
 
 }  // namespace
 
-LowRank::LowRank(ConstRows x, const Updates& updates) : updates_(updates) {
-  if (!updates.count) return;
-  const int32_t* adapters = updates.adapters;
+LoraProduct::LoraProduct(ConstRows x, const Loras& loras) : loras_(loras) {
+  if (!loras.count) return;
+  const int32_t* adapters = loras.adapters;
   rows_.resize(x.count);
   std::iota(rows_.begin(), rows_.end(), 0);
   std::stable_sort(rows_.begin(), rows_.end(), [&](int a, int b) { return adapters[a] < adapters[b]; });
@@ -43,14 +43,14 @@ LowRank::LowRank(ConstRows x, const Updates& updates) : updates_(updates) {
   std::vector<Use> tiles;
   int hidden = 0;
   const int *const begin = rows_.data(), *const end = begin + x.count;
-  for (int slab = 0; slab < updates.count; ++slab) {
-    const int adapter = updates.slabs[slab].adapter;
+  for (int term = 0; term < loras.count; ++term) {
+    const int adapter = loras.terms[term].adapter;
     const int* first = std::partition_point(begin, end, [&](int row) { return adapters[row] < adapter; });
     const int* last = std::partition_point(first, end, [&](int row) { return adapters[row] == adapter; });
-    if (first < last) uses_.push_back({slab, first, last, hidden});
+    if (first < last) uses_.push_back({term, first, last, hidden});
     for (int count; first < last; first += count, hidden += count) {
       count = std::min<int>(kTileRows, last - first);
-      tiles.push_back({slab, first, first + count, hidden});
+      tiles.push_back({term, first, first + count, hidden});
     }
   }
   hidden_.resize(hidden);
@@ -58,20 +58,20 @@ LowRank::LowRank(ConstRows x, const Updates& updates) : updates_(updates) {
     const Use tile = tiles[index];
     for_row_tiles<kTileRows>(tile.end_row - tile.first_row, [&](auto count, int first) GEMMA_INLINE_LAMBDA {
       accumulate<count>(
-          updates.down + int64_t{tile.slab} * x.width * kPanel, x.width,
+          loras.down + int64_t{tile.term} * x.width * kPanel, x.width,
           [&](int row) { return x[tile.first_row[first + row]]; },
           [&](int row) { return hidden_[tile.first_hidden + first + row].values; });
     });
     for (int row = 0; row < tile.end_row - tile.first_row; ++row)
-      for (float& value : hidden_[tile.first_hidden + row].values) value *= updates.scales[tile.slab];
+      for (float& value : hidden_[tile.first_hidden + row].values) value *= loras.scales[tile.term];
   });
 }
 
-void LowRank::add(Task task, int first_output, Sums& sums, int first_panel, int step) const {
+void LoraProduct::add(Task task, int first_output, Sums& sums, int first_panel, int step) const {
   for (const Use& use : uses_) {
-    const Slab slab = updates_.slabs[use.slab];
-    const int begin = std::max(first_output, slab.first_output),
-              end = std::min(first_output + task.panels / step, slab.first_output + slab.outputs);
+    const LoraTerm term = loras_.terms[use.term];
+    const int begin = std::max(first_output, term.first_output),
+              end = std::min(first_output + task.panels / step, term.first_output + term.outputs);
     if (begin >= end) continue;
     const int* rows = std::lower_bound(use.first_row, use.end_row, task.first_row);
     const int row_count = std::lower_bound(rows, use.end_row, task.first_row + task.rows) - rows;
@@ -80,7 +80,7 @@ void LowRank::add(Task task, int first_output, Sums& sums, int first_panel, int 
       for (int output = begin; output < end; ++output) {
         const int panel = first_panel + (output - first_output) * step;
         accumulate<count>(
-            updates_.up + int64_t{slab.first_up + output - slab.first_output} * kSlabRank * kPanel, kSlabRank,
+            loras_.up + int64_t{term.first_up + output - term.first_output} * kLoraRank * kPanel, kLoraRank,
             [&](int row) { return hidden[first + row].values; },
             [&](int row) { return sums.at(panel, rows[first + row] - task.first_row); });
       }

@@ -1,0 +1,96 @@
+"""A loaded model's card, and its fingerprint: a digest of all that could give a request another answer."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import llguidance
+import numpy as np
+import PIL
+
+from gemma_engine import __version__
+from gemma_engine.core.card import ModelCard
+from gemma_engine.core.opened_model import OpenedModel
+from gemma_engine.layers.decoder import rope_frequencies
+from gemma_engine.lens.file import describe_lens
+from gemma_engine.lens.jacobians import Jacobians
+from gemma_engine.loading import Checkpoint, Weights
+from gemma_engine.loading.vision import TextOnly
+from gemma_engine.ops import Ops
+from gemma_engine.readouts.embedding import DenseLayer
+
+_CHANGED_TOWER = "its adapter changes the vision tower. Merge the two, and serve the result"
+
+
+def shared_identity(
+    opened: OpenedModel,
+    ops: Ops,
+    weights: Weights,
+    *,
+    is_screened: bool,
+    tower_weights: Weights | None,
+    jacobians: Jacobians | None,
+    dense: Sequence[DenseLayer],
+) -> dict[str, object]:
+    """The part of a fingerprint that a model and its adapters have in common."""
+    config = opened.checkpoint.config
+    multiplies_bf16 = "bf16" in weights.types or bool(jacobians or dense or tower_weights)
+    identity: dict[str, object] = {
+        "releases": (__version__, np.__version__, llguidance.__version__),
+        "arithmetic": ops.arithmetic(bf16=multiplies_bf16),
+        "libm": [np.asarray(rope_frequencies(spec)).tobytes() for spec in config.distinct_specs],
+        "model": (weights.digest, config, opened.plan.context),
+        "switches": (is_screened, opened.options.introspection),
+        "embedder": (opened.checkpoint.embedder, [layer.digest for layer in dense]),
+    }
+    if head := opened.decision_head:
+        identity["decision head"] = head.weights.tobytes(), head.temperature
+    if jacobians:
+        identity["lens"] = jacobians.digest
+    if tower_weights and not isinstance(opened.tower, TextOnly):
+        identity["tower"] = opened.tower.config, tower_weights.digest, PIL.__version__
+    return identity
+
+
+def describe(
+    opened: OpenedModel,
+    ops: Ops,
+    identity: dict[str, object],
+    lora_digests: Sequence[str],
+    longest_chunk: int,
+) -> ModelCard:
+    """`lora_digests` has the base's own, and then each adapter's."""
+    base = opened.checkpoint
+
+    def card_of(name: str | None, checkpoint: Checkpoint, lora_digest: str) -> ModelCard:
+        own = lora_digest, checkpoint.tokenizer.digest, checkpoint.defaults, sorted(checkpoint.stop_tokens)
+        card = ModelCard(
+            tokenizer=checkpoint.tokenizer,
+            vocab_size=base.config.vocab_size,
+            context=opened.plan.context,
+            defaults=checkpoint.defaults,
+            stop_tokens=checkpoint.stop_tokens,
+            precision=opened.plan.precision,
+            kernels=ops.name,
+            fingerprint=hashlib.sha256(repr((identity, own)).encode()).hexdigest()[:16],
+            codes=tuple(opened.codes),
+            question_context=opened.decision_head.max_length if opened.decision_head else None,
+            lens=describe_lens(base.config, opened.lens_file) if opened.options.introspection else None,
+            adapter=name,
+            embedder=base.embedder,
+            only_decides=base.decision_head is not None,
+            cache=opened.plan.layout,
+            longest_chunk=longest_chunk,
+        )
+        if isinstance(opened.tower, TextOnly):
+            return replace(card, no_images=opened.tower.reason)
+        if checkpoint.changes_tower:
+            return replace(card, no_images=_CHANGED_TOWER)
+        return replace(card, tower=opened.tower.config)
+
+    base_digest, *adapter_digests = lora_digests
+    adapters = {
+        name: card_of(name, adapter, digest)
+        for (name, adapter), digest in zip(opened.adapters.items(), adapter_digests, strict=True)
+    }
+    return replace(card_of(None, base, base_digest), adapters=adapters)

@@ -1,0 +1,38 @@
+"""The reply of an embedding model: one vector for the whole prompt."""
+
+import numpy as np
+
+from gemma_engine.core.loaded_model import LoadedModel
+from gemma_engine.core.replies.base import Reply
+from gemma_engine.core.sequence import Sequence
+from gemma_engine.core.spans import SoftTokens
+from gemma_engine.execution.head import LogitsRequest
+from gemma_engine.readouts.embedding import embed
+from gemma_engine.sampling import Scores
+from gemma_engine.types import Chunk, Request
+
+
+class EmbeddingReply(Reply):
+    def __init__(self, request: Request, model: LoadedModel) -> None:
+        super().__init__(request, model)
+        assert model.card.embedder
+        positions = range(len(request.prompt))
+        poolings = {"mean": positions, "first": positions[:1], "last": positions[-1:]}
+        self._pooled = poolings[model.card.embedder.pooling]
+        self._sum = np.zeros(1)  # a row at a time, so that it does not depend on how steps cut the prompt
+
+    def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
+        is_one_block = self._model.runner.config.longest_block > 0
+        return (self._prompt_only(self._pooled.start, soft_tokens, is_one_block),)
+
+    def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
+        return LogitsRequest("none")
+
+    def read(self, chunk: Chunk, position: int, scores: Scores) -> None:
+        if position in self._pooled and scores.hidden is not None:
+            self._sum = self._sum + scores.hidden
+        if position == len(self.request.prompt) - 1:
+            self._event.embedding = embed(self._sum / len(self._pooled), self._model.dense)
+            self._event.finish_reason = "stop"
+            if not self._event.embedding:
+                self._fail("the model's vector is not finite: something overflowed")

@@ -1,0 +1,123 @@
+"""How a model is run. Each option here is also a keyword of `Engine.load`, a key of a config, and a flag."""
+
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from gemma_engine.errors import ModelError
+from gemma_engine.types.model import Precision
+
+
+@dataclass(frozen=True)
+class Flag:
+    """An option as the command line shows it. A switch is on by default, so its flag and text turn it off."""
+
+    text: str
+    metavar: str = "N"
+    is_path: bool = False  # replicas have another current folder, so it is made absolute
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+_Name = Annotated[str, Field(min_length=1)]
+_Place = Annotated[_Name, BeforeValidator(_path_as_text)]
+
+
+class EngineOptions(BaseModel):
+    """`None` leaves the choice to the engine."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    precision: Annotated[Literal["auto", Precision], Flag("of the weights in memory")] = "auto"
+    ops: Annotated[
+        Literal["native", "reference"],
+        Flag("reference is plain JAX, and many times slower"),
+    ] = "native"
+    threads: Annotated[
+        PositiveInt | None,
+        Flag("for each replica (default: an equal share of the cores)"),
+    ] = None
+    max_context: Annotated[
+        PositiveInt | None,
+        Flag("tokens of prompt and reply (default: the model's, if memory allows)"),
+    ] = None
+    max_batch: Annotated[PositiveInt, Flag("replies running at once in each replica")] = 64
+    step_tokens: Annotated[PositiveInt, Flag("tokens in one step; longer prompts are read in chunks")] = 256
+    token_gap_ms: Annotated[
+        PositiveInt,
+        Flag("the longest that reading prompts should keep a stream waiting"),
+    ] = 500
+    cache_bytes: Annotated[
+        Annotated[ByteSize, Field(gt=0)] | None,
+        Flag("each replica's attention cache, such as 4GiB", "SIZE"),
+    ] = None
+    prefix_cache: Annotated[bool, Flag("do not reuse earlier prompts' cache")] = True
+    prefix_cache_tokens: Annotated[
+        PositiveInt,
+        Flag("of earlier prompts, that the cache grows in order to keep"),
+    ] = 32_768
+    screened_head: Annotated[bool, Flag("always compute the whole output head")] = True
+    speculation: Annotated[bool, Flag("do not guess ahead, from the prompt or with a drafter")] = True
+    draft_model: Annotated[
+        _Place | None,
+        Flag("a small model with the same tokenizer, to guess ahead", "M"),
+    ] = None
+    drafter: Annotated[bool, Flag("leave out a drafter that came with the model")] = True
+    decision_head: Annotated[
+        _Place | None,
+        Flag("a trained head for decisions (default: the output head's own rows)", "FOLDER", is_path=True),
+    ] = None
+    introspection: Annotated[bool, Flag("refuse requests for the lens or for interventions")] = True
+    lens: Annotated[
+        _Place | None,
+        Flag("a Jacobian lens, from `gemma-serve lens`", "FILE", is_path=True),
+    ] = None
+    adapters: Annotated[
+        dict[_Name, _Place],
+        Flag("a LoRA, as a PEFT folder, a Hugging Face id or a GGUF file; may be repeated", "NAME=PATH"),
+    ] = {}
+    images: Annotated[bool, Flag("leave the vision tower out")] = True
+    mmproj: Annotated[
+        _Place | None,
+        Flag("the vision tower, as a GGUF file (default: the model's, or one beside it)", "FILE"),
+    ] = None
+
+    @model_validator(mode="after")
+    def _check_switches(self) -> Self:
+        for thing, given, switch in (
+            ("A draft model", self.draft_model, "speculation"),
+            ("An mmproj file", self.mmproj, "images"),
+            ("A lens", self.lens, "introspection"),
+        ):
+            if given and not getattr(self, switch):
+                raise ValueError(
+                    f"{thing} is of no use with {switch} switched off. Leave out one of the two."
+                )
+        return self
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        """Raises `ModelError`, which names the first fault."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+        if not fault["loc"]:  # two options disagree
+            raise ModelError(str(fault["ctx"]["error"]))
+        raise ModelError(f"{fault['loc'][0]} cannot be {fault['input']!r}: {fault['msg']}.")
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse(dict(self) | changes)
