@@ -1,15 +1,20 @@
 # Needs Python 3.11 or newer and a C++17 compiler. Everything else goes into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# A file stays with one worker, so that its tests share their engines and servers.
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist loadfile
 KERNELS := $(wildcard $(addprefix gemma_engine/kernels/,*.cc *.h isa/*.h CMakeLists.txt))
 
-.PHONY: run test lint
+.PHONY: run test test-all lint
 
 run: .venv/.installed
 	@exec $(BIN)/gemma-serve serve $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: .venv/.installed-dev
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

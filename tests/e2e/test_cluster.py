@@ -16,6 +16,8 @@ from deployments.settings import Settings
 from loadtest.drills.service import serve_replicas
 from tests.e2e.server import ROOT, client_for, is_alive, wait_until
 
+pytestmark = pytest.mark.slow
+
 ALL_READY = {"pair": 2, "single": 1, "hanger": 1, "gusher": 1}
 PROXY_PORT = free_port()
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -2,8 +2,12 @@
 
 import asyncio
 
+import pytest
+
 from loadtest.drills.service import serve_replicas, service
 from loadtest.drills.traffic import TOPICS
+
+pytestmark = pytest.mark.slow
 
 
 async def test_streams_survive_a_sigkill_of_their_replica_and_a_sigterm_of_the_service():

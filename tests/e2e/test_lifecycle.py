@@ -15,6 +15,8 @@ import pytest
 from loadtest.drills.service import serve_replicas
 from tests.e2e.server import Server, is_alive, wait_until, with_impostors
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK_ONLY = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 STRACE = [
     "strace",

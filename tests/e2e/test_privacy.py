@@ -11,6 +11,8 @@ import pytest
 from loadtest.drills.service import serve_replicas
 from tests.e2e.server import Server
 
+pytestmark = pytest.mark.slow
+
 MARKER, KEY = "zebra-" + "marker", "key-of-" + "the-test"  # in two parts, since tracebacks quote source
 
 
