@@ -15,7 +15,8 @@ from gemma_engine.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-VARIANTS = ("amx", "avx512", "avx512bw", "avx2", "i8mm", "neon", "portable")  # likely fastest first
+# The likely fastest first.
+VARIANTS = ("amx", "avx512", "avx512bw", "zen2", "avx2", "i8mm", "neon", "portable")
 VARIANT_VARIABLE = "GEMMA_SERVE_KERNELS"
 CLEARLY_FASTER = 1.25  # what a later variant must be, so that noise does not make equal machines choose apart
 

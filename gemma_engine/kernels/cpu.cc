@@ -34,6 +34,7 @@ GEMMA_EXPORT bool gemma_cpu_has(const char* name) {
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // F16C is older than both
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (variant == "zen2") return avx2 && __builtin_cpu_is("amdfam17h");
   if (variant == "avx2") return avx2;
   if (variant == "avx512bw") return avx512;
   if (variant == "avx512") return vnni;

@@ -24,3 +24,10 @@ GEMMA_INLINE void in_memory(T&) {}
 }  // namespace gemma::isa
 
 #include "madd.h"
+
+namespace gemma::isa {
+
+template <class Format>
+using Tile = std::conditional_t<Format::kBits == 8, FlipTile<Format>, ByteTile<Format>>;
+
+}  // namespace gemma::isa

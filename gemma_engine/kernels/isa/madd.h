@@ -9,6 +9,9 @@ namespace gemma::isa {
 
 constexpr int kParts = kPanel / kLanes;
 
+// Each lane's two 16-bit sums as one of 32 bits.
+GEMMA_INLINE Words widen(Words shorts) { return multiply_shorts(shorts, 0x10001 - Words{}); }
+
 GEMMA_INLINE Floats add_scaled(Floats sum, Words dots, Floats weight_scales, float scale) {
   return fma(__builtin_convertvector(dots, Floats) * weight_scales, scale - Floats{}, sum);
 }
@@ -63,7 +66,7 @@ class ByteTile {
         GEMMA_UNROLL
         for (int i = 0; i < kRows * kParts; ++i) {
           if (first == 0) dots[i] = splat(x[i / kParts].starts + group);
-          add32(dots[i], multiply_shorts(shorts[i], 0x10001 - Words{}));
+          add32(dots[i], widen(shorts[i]));
         }
       }
       GEMMA_UNROLL
@@ -99,147 +102,126 @@ class ByteTile {
   }
 };
 
-// The byte multiply-add saturates on full-range operands, so q8 is multiplied in 16 bits: bytes 0 and 2 of
-// every four are the "even" pair, and 1 and 3 the "odd".
+// For weights of eight bits. The byte multiply-add saturates unless its unsigned operand is below 128, so
+// that operand is |x|, and the sign of x goes over to the weight. Flipping a weight's bits gives -w - 1,
+// which unlike -w always fits in a byte. What those -1s take away is known from x alone.
 template <class Format>
-class ShortTile {
+class FlipTile {
  public:
   struct Input {
-    int16_t even[2 * kSteps], odd[2 * kSteps];
+    uint8_t magnitudes[kBlock];
+    int8_t flips[kBlock];
     float scale;
-    int32_t direct_start, winograd_start;  // minus what each method would add to every dot
+    int32_t start;  // of every dot
 
-    explicit Input(const QuantisedBlock& block) : scale(block.scale), direct_start(-128 * block.sum()) {
-      const __m256i bytes = read<__m256i>(block.values);
-      const __m256i evens = _mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 8),
-                    odds = _mm256_srai_epi16(bytes, 8);
-      write(even, evens);
-      write(odd, odds);
-      int32_t products[kSteps];
-      write(products, _mm256_madd_epi16(evens, odds));
-      winograd_start = direct_start;
-      for (int32_t product : products) winograd_start -= product;
+    explicit Input(const QuantisedBlock& block) : scale(block.scale) {
+      int32_t taken_away = 0;
+      _Pragma("GCC unroll 1")  // or the compiler would unroll this loop in place of vectorising it
+      for (int k = 0; k < kBlock; ++k) {
+        flips[k] = block.values[k] < 0 ? -1 : 0;
+        magnitudes[k] = (block.values[k] ^ flips[k]) - flips[k];
+        taken_away += uint8_t(magnitudes[k] & flips[k]);
+      }
+      start = kRounderBits + taken_away;
     }
   };
 
   GEMMA_INLINE void accumulate(Format a, Format b, const Input* x, int rows, float* sums) const {
-    panel(a, x, rows, sums);
-    panel(b, x, rows, sums + kPanel);
+    if (rows == 1) return tile<1>(Packed{a, b}, x, sums);
+    many(a, b, x, rows, sums);
   }
 
  private:
-  using Shorts = uint16_t __attribute__((vector_size(sizeof(Words))));
+  static constexpr int kVecs = 2 * kParts;  // of both panels
+  static constexpr int kMost = 8 / kVecs;   // rows in a tile
 
-  static GEMMA_INLINE void panel(Format block, const Input* x, int rows, float* sums) {
-    if (rows == 1) return direct<1>(block, x, sums);
-    if (rows == 2) return direct<2>(block, x, sums);
-    if (rows == 3) return direct<3>(block, x, sums);
-    if (rows == 4) return direct<4>(block, x, sums);
-    many(block, x, rows, sums);
-  }
+  // For weights that are used once.
+  struct Packed {
+    Format a, b;
 
-  // One copy for all panels, since four would overflow the cache of decoded instructions.
-  static __attribute__((noinline)) void many(Format block, const Input* x, int rows, float* sums) {
-    Widened weights;
-    widen(block, weights);
-    for (; rows >= 3; rows -= 3, x += 3, sums += 3 * kPairSums) winograd<3>(weights, x, sums);
-    if (rows == 2) winograd<2>(weights, x, sums);
-    if (rows == 1) winograd<1>(weights, x, sums);
-  }
-
-  static GEMMA_INLINE void load(Format block, int part, int step, Words& even, Words& odd) {
-    const Shorts bytes = Shorts(block.values(part * kLanes, step));
-    even = Words(bytes & 255);
-    odd = Words(bytes >> 8);
-  }
-
-  static GEMMA_INLINE void finish(Words dots, Floats weight_scales, const Input& x, float* sums) {
-    write(sums, add_scaled(read<Floats>(sums), dots, weight_scales, x.scale));
-  }
-
-  template <int kRows>
-  static GEMMA_INLINE void direct(Format block, const Input* x, float* sums) {
-    GEMMA_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      Words dots[kRows];
-      GEMMA_UNROLL
-      for (int row = 0; row < kRows; ++row) dots[row] = splat(&x[row].direct_start);
-      GEMMA_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        Words even, odd;
-        load(block, part, step, even, odd);
-        GEMMA_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          add32(dots[row], multiply_shorts(even, splat(x[row].even + 2 * step)) +
-                               multiply_shorts(odd, splat(x[row].odd + 2 * step)));
-        }
-      }
-      const Floats scales = block.scale(part * kLanes, 0);
-      GEMMA_UNROLL
-      for (int row = 0; row < kRows; ++row)
-        finish(dots[row], scales, x[row], sums + row * kPairSums + part * kLanes);
+    GEMMA_INLINE Format block(int vec) const { return vec < kParts ? a : b; }
+    GEMMA_INLINE Words values(int step, int vec) const {
+      return block(vec).values(vec % kParts * kLanes, step) ^ int32_t(0x80808080);  // which makes them signed
     }
-  }
-
-  struct Widened {
-    Words even[kSteps][kParts], odd[kSteps][kParts], self_products[kParts];
-    Floats scales[kParts];
+    GEMMA_INLINE Floats scales(int vec) const { return block(vec).scale(vec % kParts * kLanes, 0); }
+    GEMMA_INLINE Floats excesses(int vec) const { return scales(vec) * -kRounder; }
   };
 
-  static GEMMA_INLINE void widen(Format block, Widened& weights) {
-    GEMMA_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      Words products = {};
+  class Unpacked {
+   public:
+    GEMMA_INLINE explicit Unpacked(Packed packed) : packed_(packed) {
       GEMMA_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        Words &even = weights.even[step][part], &odd = weights.odd[step][part];
-        load(block, part, step, even, odd);
-        add32(products, multiply_shorts(even, odd));
+      for (int vec = 0; vec < kVecs; ++vec) {
+        scales_[vec] = packed.scales(vec);
+        excesses_[vec] = packed.excesses(vec);
+        if constexpr (!kIsPlain) {
+          GEMMA_UNROLL
+          for (int step = 0; step < kSteps; ++step) values_[step][vec] = packed.values(step, vec);
+        }
       }
-      weights.self_products[part] = products;
-      weights.scales[part] = block.scale(part * kLanes, 0);
     }
-    in_memory(weights);
+
+    // So that a tile loads what it needs as it goes. The compiler would load it all before the first, and
+    // spill.
+    GEMMA_INLINE void forget() {
+      in_memory(scales_);
+      in_memory(excesses_);
+      if constexpr (!kIsPlain) in_memory(values_);
+      asm volatile("" : "+r"(packed_.a.data), "+r"(packed_.b.data));
+    }
+
+    GEMMA_INLINE Words values(int step, int vec) const {
+      return kIsPlain ? packed_.values(step, vec) : values_[step][vec];
+    }
+    GEMMA_INLINE Floats scales(int vec) const { return scales_[vec]; }
+    GEMMA_INLINE Floats excesses(int vec) const { return excesses_[vec]; }
+
+   private:
+    static constexpr bool kIsPlain = Format::kBytes == kQ8;  // its bytes are of use as they are stored
+
+    Packed packed_;
+    Words values_[kSteps][kVecs];
+    Floats scales_[kVecs], excesses_[kVecs];
+  };
+
+  // One copy for all panels, since four would overflow the cache of decoded instructions.
+  static __attribute__((noinline)) void many(Format a, Format b, const Input* x, int rows, float* sums) {
+    Unpacked weights(Packed{a, b});
+    for (; rows >= kMost; rows -= kMost, x += kMost, sums += kMost * kPairSums) {
+      weights.forget();
+      tile<kMost>(weights, x, sums);
+    }
+    for (; rows > 0; --rows, ++x, sums += kPairSums) {
+      weights.forget();
+      tile<1>(weights, x, sums);
+    }
   }
 
-  // Winograd's inner product: w0 x0 + w1 x1 = (w0 + x1)(w1 + x0) - w0 w1 - x0 x1, where the last two terms
-  // are known in advance. It trades half the multiplications for additions, and Zen 1 and 2 have three
-  // vector adders but one integer multiplier.
-  template <int kRows>
-  static GEMMA_INLINE void winograd(const Widened& weights, const Input* x, float* sums) {
-    Words dots[kRows * kParts];
+  // As in VnniTile, a dot that starts from kRounder's bits needs no conversion.
+  template <int kRows, class Weights>
+  static GEMMA_INLINE void tile(const Weights& weights, const Input* x, float* sums) {
+    Words dots[kRows][kVecs];
     GEMMA_UNROLL
-    for (int i = 0; i < kRows * kParts; ++i) {
-      dots[i] = splat(&x[i / kParts].winograd_start) - weights.self_products[i % kParts];
-    }
+    for (int i = 0; i < kRows * kVecs; ++i) dots[i / kVecs][i % kVecs] = splat(&x[i / kVecs].start);
     GEMMA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      Shorts even[kParts], odd[kParts];
       GEMMA_UNROLL
-      for (int part = 0; part < kParts; ++part) {
-        even[part] = Shorts(fetch(weights.even[step][part]));
-        odd[part] = Shorts(fetch(weights.odd[step][part]));
-      }
-      GEMMA_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const Shorts x_even = Shorts(splat(x[row].even + 2 * step)),
-                     x_odd = Shorts(splat(x[row].odd + 2 * step));
+      for (int vec = 0; vec < kVecs; ++vec) {
+        const Words values = weights.values(step, vec);
         GEMMA_UNROLL
-        for (int part = 0; part < kParts; ++part) {
-          add32(dots[row * kParts + part],
-                multiply_shorts(Words(even[part] + x_odd), Words(odd[part] + x_even)));
+        for (int row = 0; row < kRows; ++row) {
+          const Words flipped = values ^ splat(x[row].flips + 4 * step);
+          add32(dots[row][vec], widen(multiply_bytes(splat(x[row].magnitudes + 4 * step), flipped)));
         }
       }
     }
     GEMMA_UNROLL
-    for (int i = 0; i < kRows * kParts; ++i) {
-      const int row = i / kParts, part = i % kParts;
-      finish(dots[i], weights.scales[part], x[row], sums + row * kPairSums + part * kLanes);
+    for (int i = 0; i < kRows * kVecs; ++i) {
+      const int row = i / kVecs, vec = i % kVecs;
+      const Floats scaled = fma(Floats(dots[row][vec]), weights.scales(vec), weights.excesses(vec));
+      write(sums + i * kLanes, fma(scaled, x[row].scale - Floats{}, read<Floats>(sums + i * kLanes)));
     }
   }
 };
-
-template <class Format>
-using Tile = std::conditional_t<Format::kBits == 8, ShortTile<Format>, ByteTile<Format>>;
 
 }  // namespace gemma::isa

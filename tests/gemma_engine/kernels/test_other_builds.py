@@ -66,6 +66,13 @@ def test_x86_on_emulated_intrinsics(tmp_path, variant):
         assert_same_bits(run(True), True)
 
 
+@pytest.mark.skipif("avx2" not in kernels.runnable_variants(), reason="this CPU lacks AVX2")
+def test_zen_2s_tile_on_any_cpu_with_avx2(tmp_path):
+    run = build_self_test(tmp_path, "zen2", ["-mavx2", "-mfma", "-mf16c"])
+    for bf16 in (False, True):
+        assert_same_bits(run(bf16), bf16)
+
+
 def test_the_pool_has_no_race_and_no_thread_count_changes_a_bit(tmp_path):
     # Without randomised addresses, which the sanitizer cannot cope with on newer kernels.
     run = build_self_test(
@@ -90,7 +97,7 @@ def test_a_compiler_or_an_assembler_without_amx_builds_the_rest(tmp_path, old):
     defines = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_COMPILER={compiler}"]
     subprocess.run(["cmake", "-S", SOURCES, "-B", tmp_path, *defines], check=True)
     targets = {path.stem for path in tmp_path.glob("CMakeFiles/*.dir")}
-    assert targets == {"common", "portable", "avx2", "avx512bw", "avx512"}
+    assert targets == {"common", "portable", "avx2", "zen2", "avx512bw", "avx512"}
 
 
 @pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cmake"), reason="needs Linux and CMake")
