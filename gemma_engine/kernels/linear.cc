@@ -32,7 +32,7 @@ void unpack_row(Format, const uint8_t* stored, int row, float* out) {
 }
 
 // SiLU and GELU are both x * sigmoid(z): tanh GELU has z = 2 sqrt(2 / pi) (x + 0.044715 x^3).
-Vec activate(Vec x, Activation activation) {
+GEMMA_INLINE Vec activate(Vec x, Activation activation) {
   const Vec minus_z = activation == Activation::kGelu
                           ? x * fma(x * x, Vec::all(-0.0713548163f), Vec::all(-1.59576912f))
                           : x * -1.f;
