@@ -5,11 +5,12 @@ Work is counted in tokens at the start of a context. One further on is more work
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from gemma_engine.core.sequence import Sequence
-from gemma_engine.types import ModelConfig
+from gemma_engine.kernels.layout import BLOCKS, PANEL_ROWS
+from gemma_engine.types import ModelConfig, WeightType
 
 STEP_WORK = 8  # reading the weights takes at least as long as computing this many tokens
 LEAST_WORK = 16  # for prompts in a step, or on a slow machine they would never end
@@ -19,15 +20,20 @@ ATTENTION_SLOWNESS = 2  # its multiply-adds are float32, where those of products
 class Pacer:
     """Learns from each step how much work takes `gap_s` on this machine, under its present load."""
 
-    def __init__(self, config: ModelConfig, gap_s: float) -> None:
+    def __init__(self, config: ModelConfig, gap_s: float, precision: WeightType = "q8") -> None:
         self._gap_s = gap_s
+        # Narrower weights are read sooner. Wider ones are also slower to multiply.
+        block = BLOCKS[precision]
+        self._reading = STEP_WORK * min(1, block.size / (PANEL_ROWS * block.columns))
         self._seconds = 0.0  # for a token's work
         self._per_key: Counter[int | None] = Counter()  # multiply-adds, by window
         self._per_token = 0
+        self._in_experts = 0  # of those
         for spec in config.layers:
             routed = spec.experts.chosen * spec.experts.width if spec.experts else 0
             projected = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
             self._per_token += config.width * (projected + 3 * (spec.ffn_width + routed))
+            self._in_experts += 3 * config.width * routed
             self._per_key[spec.window] += 0 if spec.recurrence else 2 * spec.heads * spec.head_dim
 
     @property
@@ -41,6 +47,15 @@ class Pacer:
     def work_at(self, position: int) -> float:
         keys = sum(each * min(position, window or position) for window, each in self._per_key.items())
         return 1 + ATTENTION_SLOWNESS * keys / self._per_token
+
+    def row_price(self, position: int, streams: Collection[int]) -> float:
+        """Of one more row there, in the tokens that streams at these positions would get in its time.
+
+        Rows share the reading of most weights, but each brings its own experts, and has its own attention.
+        """
+        reading_experts = self._reading * self._in_experts / self._per_token
+        step = self._reading - reading_experts + sum(self.work_at(each) + reading_experts for each in streams)
+        return (self.work_at(position) + reading_experts) / step * len(streams)
 
     def learn(self, work: float, seconds: float) -> None:
         latest = seconds / (STEP_WORK + work)

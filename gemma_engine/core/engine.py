@@ -36,7 +36,7 @@ class Engine:
         self._model = model
         self._clock = clock
         self._cache = CacheManager(model.layout, options)
-        self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000)
+        self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000, model.weights.precision)
         self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens, self._pacer)
         self._preparer = Preparer(partial(make_reply, model=model))
         self._encoder = SpanEncoder(model.tower, kept_soft_tokens(options), clock) if model.tower else None
@@ -137,15 +137,22 @@ class Engine:
             return {}
         spare_rows = min(speculation.SPARE_ROWS, self._model.options.step_tokens)
         rows_each = spare_rows // len(self._replies)
+        if rows_each < 2:
+            return {}
+        streams = [group for group in self._scheduler.running if group.is_decoding]
+        positions = [sequence.computed for group in streams for sequence in group.sequences]
         wanted = {}
-        for group in self._scheduler.running:
+        for group in streams:
             reply = self._replies[group.id]
-            limit = min(rows_each - 1, reply.most_drafts)
-            if limit > 0 and group.is_decoding:
+            if reply.most_drafts > 0:
                 (sequence,) = group.sequences
-                tables = self._cache.page_tables(sequence)
                 wanted[sequence.id] = DraftRequest(
-                    reply.request, sequence.tokens, limit, reply.last_hidden, tables
+                    request=reply.request,
+                    tokens=sequence.tokens,
+                    limit=min(rows_each - 1, reply.most_drafts),
+                    row_price=self._pacer.row_price(sequence.computed, positions),
+                    last_hidden=reply.last_hidden,
+                    page_tables=self._cache.page_tables(sequence),
                 )
         return self._drafter.propose(wanted)
 

@@ -17,6 +17,7 @@ from gemma_engine.loading.draft import MOST_DRAFTED_SEQUENCES
 from gemma_engine.ops import Batch, Ops
 from gemma_engine.speculation.drafter import DraftRequest
 from gemma_engine.speculation.guesses import Guesses, as_the_target_draws, look_up_first
+from gemma_engine.speculation.prompt_lookup import PromptLookup
 from gemma_engine.types import SequenceId
 
 
@@ -47,19 +48,19 @@ class Assistant:
         self._page_tables = target.new_page_tables(MOST_DRAFTED_SEQUENCES)
         step = AssistantStep(architecture, target.config, ops, storage_of(arrays)).apply
         self._program = compile_for(step, *self._arguments([]), donate=5)
+        self._lookup = PromptLookup()
         self._drafts: dict[SequenceId, _Draft] = {}
 
     def propose(self, wanted: Mapping[SequenceId, DraftRequest]) -> dict[SequenceId, list[int]]:
-        found, others = look_up_first(wanted)
+        found, others = look_up_first(self._lookup, wanted)
         going_on = drafted = [id for id in others if self._follow(id, wanted[id])][:MOST_DRAFTED_SEQUENCES]
         guesses = {id: self._drafts[id].guesses for id in drafted}
-        while going_on := [
-            id for id in going_on if guesses[id].is_worth_another(wanted[id].limit, self._cost)
-        ]:
+        while going_on := [id for id in going_on if guesses[id].is_worth_another(wanted[id], self._cost)]:
             self._step([(self._drafts[id], wanted[id]) for id in going_on])
         return found | {id: list(each.tokens) for id, each in guesses.items() if each.tokens}
 
     def forget(self, id: SequenceId) -> None:
+        self._lookup.forget(id)
         self._drafts.pop(id, None)
 
     def _follow(self, id: SequenceId, wanted: DraftRequest) -> bool:

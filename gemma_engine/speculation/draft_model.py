@@ -10,6 +10,7 @@ from gemma_engine.execution.head import Head
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.speculation.drafter import DraftRequest
 from gemma_engine.speculation.guesses import Guesses, as_the_target_draws, look_up_first
+from gemma_engine.speculation.prompt_lookup import PromptLookup
 from gemma_engine.types import Chunk, EngineOptions, SequenceId
 
 
@@ -40,13 +41,14 @@ class DraftModel:
         self._options = options
         self._vocab_size = vocab_size  # that the two models share
         self._cost = cost
+        self._lookup = PromptLookup()
         self._drafts: dict[SequenceId, _Draft] = {}
 
     def propose(self, wanted: Mapping[SequenceId, DraftRequest]) -> dict[SequenceId, list[int]]:
-        found, others = look_up_first(wanted)
+        found, others = look_up_first(self._lookup, wanted)
         others = others[: self._options.max_batch]
         going_on = drafts = [draft for id in others if (draft := self._follow(id, wanted[id]))]
-        while going_on := [d for d in going_on if d.guesses.is_worth_another(wanted[d.id].limit, self._cost)]:
+        while going_on := [d for d in going_on if d.guesses.is_worth_another(wanted[d.id], self._cost)]:
             going_on = self._step(going_on, wanted)
         return found | {draft.id: list(draft.guesses.tokens) for draft in drafts if draft.guesses.tokens}
 
@@ -55,6 +57,10 @@ class DraftModel:
         return self.cache.unused_bytes
 
     def forget(self, id: SequenceId) -> None:
+        self._lookup.forget(id)
+        self._drop(id)
+
+    def _drop(self, id: SequenceId) -> None:
         if draft := self._drafts.pop(id, None):
             self.cache.release(draft.cached)
 
@@ -64,7 +70,7 @@ class DraftModel:
         tokens = wanted.tokens
         new = tokens[len(draft.cached.tokens) :] if draft else tokens
         if len(tokens) + wanted.limit > self._context or max(new, default=0) >= self._vocab_size:
-            self.forget(id)
+            self._drop(id)
             return None
         if not draft:
             cached = CachedTokens(tokens, len(tokens) - 1, wanted.request.cache_scope)

@@ -13,6 +13,7 @@ class DraftRequest(NamedTuple):
     request: Request
     tokens: "array[int]"  # all that are known, which a drafter may read but not change
     limit: int  # of guesses, 1 or more
+    row_price: float  # of checking one guess: the tokens that plain steps would give in that time
     # For a drafter that reads the target's own work:
     last_hidden: np.ndarray | None = None  # the head's input from which the last token was drawn
     page_tables: tuple[memoryview, ...] = ()

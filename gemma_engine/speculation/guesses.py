@@ -12,7 +12,7 @@ from itertools import takewhile
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.sampling import Draw, Scores, uniform
 from gemma_engine.speculation.drafter import DraftRequest
-from gemma_engine.speculation.prompt_lookup import look_up
+from gemma_engine.speculation.prompt_lookup import PromptLookup
 from gemma_engine.types import Request, SequenceId
 
 FIRST_TRUST = 0.7  # before a sequence has shown how well it is guessed
@@ -47,16 +47,17 @@ class Guesses:
         else:
             self.certainty = 0
 
-    def is_worth_another(self, limit: int, cost: float) -> bool:
-        """`cost` is the time of one guess, as a share of the time that a token takes with drafts."""
-        return len(self.tokens) < limit and self.certainty * self.trust > cost
+    def is_worth_another(self, wanted: DraftRequest, cost: float) -> bool:
+        """`cost` is the time of making one guess, as a share of the time that a token takes with drafts."""
+        return len(self.tokens) < wanted.limit and self.certainty * self.trust > cost + wanted.row_price
 
 
 def look_up_first(
+    lookup: PromptLookup,
     wanted: Mapping[SequenceId, DraftRequest],
 ) -> tuple[dict[SequenceId, list[int]], list[SequenceId]]:
     """What the sequences' own text suggests, and those for which a model may do better."""
-    found = {id: look_up(each.tokens, each.limit) for id, each in wanted.items()}
+    found = lookup.propose(wanted)
     return found, [id for id in wanted if len(found[id]) < CONFIDENT_LOOKUP]
 
 

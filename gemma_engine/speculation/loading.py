@@ -27,7 +27,6 @@ from gemma_engine.types import EngineOptions
 
 logger = logging.getLogger(__name__)
 
-_ROW_COST = 0.03  # of the target's step, for checking one more guess
 _TOKENS_PER_STEP = 2  # that the target gives, with drafts
 _MOST_COST = 0.5
 
@@ -65,7 +64,7 @@ def load_drafter(
 
 
 def _cost_of_a_guess(draft: Checkpoint, target: Checkpoint, options: EngineOptions) -> float:
-    """In tokens that the target would give meanwhile. A step takes as long as reading the weights does."""
+    """Of making one, in tokens that the target would give meanwhile. A step takes as long as its reading."""
     own_bytes = plan_layout(draft, draft_precision(draft)).step_bytes(draft.architecture.head)
     target_bytes = plan_layout(target, options.precision).step_bytes(target.architecture.head)
-    return min(_TOKENS_PER_STEP * (own_bytes / target_bytes + _ROW_COST), _MOST_COST)
+    return min(_TOKENS_PER_STEP * own_bytes / target_bytes, _MOST_COST)

@@ -20,6 +20,8 @@ def summarise(path):
         print(f"{name:<20}{value:10.2f}{value / total:8.1%}")
     return rows
 """
+# Its rows match earlier ones, and then go another way.
+TABLE = "".join(f"| sensor {7 * row % 23} | {31 * row % 97} | {17 * row % 89} |\n" for row in range(1, 9))
 
 
 def main() -> None:
@@ -31,6 +33,7 @@ def main() -> None:
 
     workloads: dict[str, list[tuple[str, float]]] = {
         "copy and edit": [(f"```python\n{CODE}```\nRewrite this code with `rows` renamed to `results`.", 0)],
+        "a table": [(f"Go on with this table, for twenty more rows.\n\n{TABLE}", 1)],
         "free writing": [(f"Write a few paragraphs about {topic}.", 1) for topic in TOPICS],
     }
     engines = [

@@ -71,8 +71,18 @@ def test_one_at_a_time_with_prefix_hits(load, alone):
 def test_with_drafts_that_are_accepted_and_drafts_that_are_not(load, monkeypatch):
     """Two favoured tokens make a reply that often repeats itself, and often seems about to."""
     request = Request("a", (2, 3), 120, Sampling(5.0), logprobs=2, logit_bias=((7, 100), (9, 96)))
-    engine, events, drafts, draft = load(), [], [], prompt_lookup.look_up
-    monkeypatch.setattr(prompt_lookup, "look_up", lambda *a: drafts.extend(found := draft(*a)) or found)
+    engine = load()
+    events = []
+    drafts = []
+    propose = prompt_lookup.PromptLookup.propose
+
+    def propose_and_record(lookup, wanted):
+        proposals = propose(lookup, wanted)
+        for guesses in proposals.values():
+            drafts.extend(guesses)
+        return proposals
+
+    monkeypatch.setattr(prompt_lookup.PromptLookup, "propose", propose_and_record)
     engine.add(request)
     while engine.busy:
         events += engine.step()

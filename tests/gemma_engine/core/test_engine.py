@@ -51,7 +51,7 @@ def test_a_stop_token_ends_the_reply(engine, monkeypatch):
 
 def test_prompt_lookup_saves_steps_on_a_reply_that_repeats_itself(engine):
     engine.add(Request("a", (2, *[400] * 12), 25, GREEDY, logit_bias=((400, 100),)))
-    assert [engine.step()[0].tokens for _ in range(4)] == [[400], *[[400] * 8] * 3]
+    assert sum(len(event.tokens) for _ in range(6) for event in engine.step()) == 25
     assert not engine.busy
 
 
@@ -59,8 +59,10 @@ def test_right_drafts_save_steps_and_wrong_ones_change_nothing(engine, monkeypat
     request = Request("a", (2, 9, 8), 25, seed=3, ignore_eos=True)
     whole = [*request.prompt, *run(engine, request)[0].tokens]
     monkeypatch.setattr(
-        "gemma_engine.speculation.prompt_lookup.look_up",
-        lambda tokens, limit: [*whole[len(tokens) :][:2], 0, 0][:limit],
+        "gemma_engine.speculation.PromptLookup.propose",
+        lambda _, wanted: {
+            id: [*whole[len(each.tokens) :][:2], 0, 0][: each.limit] for id, each in wanted.items()
+        },
     )
     engine.add(request)
     steps = [engine.step()[0].tokens for _ in range(9)]

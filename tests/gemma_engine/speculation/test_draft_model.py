@@ -54,7 +54,7 @@ def steps(monkeypatch):
 def test_the_same_reply_takes_fewer_steps(plain, drafted, steps, fields):
     request = replace(REQUEST, **fields)
     [reply] = run(drafted, request)
-    assert steps[Engine] < 60
+    assert steps[Engine] < 70  # of 103 without guesses
     assert answer(reply) == answer(run(plain, request)[0])
     assert drafted._model.draft.cache.free_pages == drafted._model.draft.cache.pages
     assert drafted.card.fingerprint == plain.card.fingerprint
