@@ -16,9 +16,7 @@ from deployments.replica.engine_thread import EngineThread
 from deployments.router.dispatcher import Dispatcher
 from deployments.settings import Settings
 from gemma_engine.core.card import ModelCard
-from gemma_engine.core.checks import (
-    check_prompt,
-)
+from gemma_engine.core.checks import check_prompt
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.types import Defaults, EngineStats, Logprob, Sampling, TokenEvent
 from tests.virtual_time import EngineTask, VirtualLoop

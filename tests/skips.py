@@ -21,7 +21,7 @@ def pytest_make_collect_report(collector):
 
 def _judged(report, config):
     pattern = config.getoption("--expected-skips")
-    if pattern is not None and report.skipped and not hasattr(report, "wasxfail"):
+    if pattern is not None and report.skipped:
         _, _, reason = report.longrepr
         if not re.search(pattern, reason):
             report.outcome = "failed"

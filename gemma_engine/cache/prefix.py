@@ -21,9 +21,8 @@ class CachedTokens:
         self.fork = 0  # where it parts from the tokens that the cache had seen before it
         # What was learnt while it waited, so that its prefix is not walked again at every step.
         self.cached_pages: int | None = None
-        self.pages_needed: tuple[
-            int, ...
-        ] = ()  # free ones in each cache group, for it and those admitted with it
+        # Free pages in each cache group, for it and those admitted with it.
+        self.pages_needed: tuple[int, ...] = ()
         self.shares_pages = scope is not None
         self._keys = [hashlib.blake2b(scope or b"").digest()]
 

@@ -60,13 +60,13 @@ def check_tokens(card: ModelCard, tokens: Sequence[int], param: str) -> None:
 
 def longest_fitting_reply(card: ModelCard, request: Request) -> int:
     """Up to its `max_tokens`. The cache holds any one sequence that the context does, but not always two."""
-    lengths = [len(prompt) for prompt in request.prompts]
+    lengths = request.prompt_lengths
     replies = range(1, request.max_tokens + 1)
     return bisect.bisect_left(replies, True, key=lambda reply: not card.holds(lengths, reply))
 
 
 def _check_room(card: ModelCard, request: Request) -> None:
-    lengths = [len(prompt) for prompt in request.prompts]
+    lengths = request.prompt_lengths
     if card.holds(lengths, request.max_tokens):
         return
     param = "guidance_scale" if request.guidance else "workspace_off"

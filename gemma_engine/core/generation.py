@@ -8,9 +8,7 @@ from datetime import date
 from typing import Protocol
 
 from gemma_engine.core.card import ModelCard
-from gemma_engine.core.checks import (
-    check_task,
-)
+from gemma_engine.core.checks import check_task
 from gemma_engine.errors import RequestError
 from gemma_engine.text import ChatOptions, Message, Transcript
 from gemma_engine.text.chat import THINKING_SWITCH

@@ -11,7 +11,7 @@ from gemma_engine import kernels
 from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.core.card import ModelCard
 from gemma_engine.core.describing import describe, shared_identity
-from gemma_engine.core.opened_model import OpenedModel, open_model
+from gemma_engine.core.opened_model import OpenedModel, open_for_serving
 from gemma_engine.execution.head import Head
 from gemma_engine.execution.programs import move_to_device
 from gemma_engine.execution.runner import ModelRunner
@@ -63,7 +63,7 @@ class LoadedModel:
 
 def load_model(model: str, options: EngineOptions) -> LoadedModel:
     ops, sampler = _start_kernels(options)
-    opened = open_model(model, options)
+    opened = open_for_serving(model, options)
     with jax.default_device(jax.devices("cpu")[0]):
         return _build(opened, ops, sampler)
 

@@ -32,7 +32,7 @@ class OpenedModel:
     lens_file: LensFile | None
 
 
-def open_model(model: str, options: EngineOptions) -> OpenedModel:
+def open_for_serving(model: str, options: EngineOptions) -> OpenedModel:
     checkpoint = fetch_checkpoint(model, partial(plan_memory, options=options))
     options = _options_for(checkpoint, options)
     draft = open_draft(options.draft_model, checkpoint)

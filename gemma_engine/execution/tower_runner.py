@@ -35,9 +35,8 @@ class Encoding:
         self._tokens = int(self._patches.real) // runner.config.cell**2
         self._state = runner.new_state()
         self._done = 0
-        self._slices = (runner.config.num_layers + 1) * -(
-            -int(self._patches.real) // slice_rows(runner.config)
-        )
+        slices_per_layer = -(-int(self._patches.real) // slice_rows(runner.config))
+        self._slices = (runner.config.num_layers + 1) * slices_per_layer
 
     def advance(self, slices: int) -> np.ndarray | None:
         """Gives the soft tokens, if that finishes them."""

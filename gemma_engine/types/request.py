@@ -106,13 +106,13 @@ class Request:
     workspace_off: WorkspaceOff | None = None  # acts before any interventions
 
     @property
-    def prompts(self) -> tuple[tuple[int, ...], ...]:
+    def prompt_lengths(self) -> list[int]:
         """One for each sequence that it needs."""
         if self.guidance:
-            return self.prompt, self.guidance.negative_prompt
+            return [len(self.prompt), len(self.guidance.negative_prompt)]
         if self.workspace_off:
-            return self.prompt, self.prompt
-        return (self.prompt,)
+            return [len(self.prompt), len(self.prompt)]
+        return [len(self.prompt)]
 
     @property
     def prefix_scope(self) -> bytes:

@@ -31,7 +31,7 @@ class TextReply(Reply):
     @property
     def most_drafts(self) -> int:
         """A grammar's mask is known for the next position only, and a wrong guess's column is dear."""
-        if self._constraint or self.request.watch or len(self.request.prompts) > 1:
+        if self._constraint or self.request.watch or len(self.request.prompt_lengths) > 1:
             return 0
         return self._remaining - 1
 

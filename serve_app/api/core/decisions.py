@@ -11,9 +11,7 @@ from fastapi import Request, Response
 
 from gemma_engine import types
 from gemma_engine.core.card import ModelCard
-from gemma_engine.core.checks import (
-    check_request,
-)
+from gemma_engine.core.checks import check_request
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Message, without_thinking
 from serve_app.api.core.body import off_loop

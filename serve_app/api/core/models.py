@@ -6,9 +6,7 @@ from fastapi import Request
 
 from deployments.router.dispatcher import Dispatcher
 from gemma_engine.core.card import ModelCard
-from gemma_engine.core.checks import (
-    check_task,
-)
+from gemma_engine.core.checks import check_task
 from serve_app.api.core.errors import ApiError
 
 

@@ -5,9 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import Field
 
-from gemma_engine.core.checks import (
-    check_tokens,
-)
+from gemma_engine.core.checks import check_tokens
 from gemma_engine.errors import RequestError
 from serve_app.api.core.body import documented, off_loop, read_body
 from serve_app.api.core.conversation import chat_prompt
