@@ -65,7 +65,7 @@ def select(
         for role, layer in product(weight.parts, layers):
             spellings = spellings_of(names[role], format, layer)
             shape = _as_matrix(weight.stored_shape(role))
-            name, tensor = _find(source, stored, spellings, role, shape, head_dims[layer], open_stack)
+            name, tensor = _find(source, stored, spellings, role, shape, head_dims, layer, open_stack)
             selected.setdefault(role, {})[layer] = _padded(tensor, weight) if weight.axes else tensor
             unused.discard(name)
     if unused:
@@ -79,7 +79,8 @@ def _find(
     spellings: list[Spelling],
     role: str,
     shape: Shape,
-    head_dim: int,
+    head_dims: Sequence[int],
+    layer: int,
     open_stack: Opener,
 ) -> tuple[str, Tensor]:
     """By the first spelling that gives that shape. Also gives the name under which it is stored."""
@@ -88,8 +89,8 @@ def _find(
         wanted = " or ".join(spelling.name for spelling in spellings)
         raise ModelError(f"{source} lacks the tensor {wanted}. Download or convert the model again.")
     for spelling in present:
-        tensor = spelling.extract(stored[spelling.name], shape, head_dim, open_stack)
-        if tensor and (fitted := _fitted(tensor, role, shape)):
+        tensor = spelling.extract(stored[spelling.name], shape, head_dims[layer], open_stack)
+        if tensor and (fitted := _fitted(tensor, role, shape, len(head_dims))):
             return spelling.name, fitted
     first = stored[present[0].name]
     raise ModelError(
@@ -102,10 +103,10 @@ def _as_matrix(shape: Shape) -> Shape:
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
 
 
-def _fitted(tensor: Tensor, role: str, shape: Shape) -> Tensor | None:
+def _fitted(tensor: Tensor, role: str, shape: Shape, num_layers: int) -> Tensor | None:
     """A table may have spare rows, and that of per-layer embeddings may have all of a token's in one row."""
-    if role == LAYER_TABLE and len(tensor.shape) == 2 and tensor.shape[1] % shape[1] == 0:
-        tensor = tensor.narrowed(shape[1]) if tensor.shape[1] > shape[1] else tensor
+    if role == LAYER_TABLE and tensor.shape[1:] == (num_layers * shape[1],):
+        tensor = tensor.narrowed(shape[1])
     has_spare_rows = role in TABLES and tensor.shape[1:] == shape[1:] and tensor.shape > shape
     return tensor if tensor.shape == shape or has_spare_rows else None
 
