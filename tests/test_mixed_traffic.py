@@ -45,11 +45,12 @@ MODELS = (
     pytest.param("gemma-26b-like", marks=pytest.mark.slow),
     pytest.param("hybrid", marks=pytest.mark.slow),
 )
+PRECISIONS = {"gemma-27b-like": "int8", "gemma-e2b-like": "q8", "gemma-26b-like": "bf16", "hybrid": "q8"}
 # Room for the two sequences of the longest guided request, and for little more.
 CACHE_BYTES = {
-    "gemma-27b-like": 1_100_000,
-    "gemma-e2b-like": 560_000,
-    "gemma-26b-like": 520_000,
+    "gemma-27b-like": 1_150_000,
+    "gemma-e2b-like": 590_000,
+    "gemma-26b-like": 550_000,
     "hybrid": 2_300_000,
 }
 
@@ -85,7 +86,12 @@ def models(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
     # One adapter has settings of its own, as a Modelfile gives them.
     own = Defaults(Sampling(top_k=40), Penalties(presence=0.5, repetition=1.3, window=8), stop=("q",))
     context = 384 if draft else 1536  # Qwen3.5's template says much about tools
-    common = {"precision": "q8", "lens": lens, "max_context": context, "adapters": adapters}
+    common = {
+        "precision": PRECISIONS[request.param],
+        "lens": lens,
+        "max_context": context,
+        "adapters": adapters,
+    }
 
     def load(**options):
         return load_model(model, EngineOptions(**options))
@@ -94,9 +100,9 @@ def models(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
     busy = common | {"cache_bytes": CACHE_BYTES[request.param], "max_batch": 8}
     first = load(**busy, step_tokens=19, prefix_cache_tokens=64)
     with pytest.MonkeyPatch.context() as patch:
-        # A lens is bf16, in which AMX has bits of its own.
-        same = kernels.arithmetic(calm.card.kernels, bf16=True)
-        others = [each for each in kernels.runnable_variants() if kernels.arithmetic(each, bf16=True) == same]
+        # With bf16 dots, AMX has bits of its own.
+        same = kernels.arithmetic(calm.card.kernels, True)
+        others = [each for each in kernels.runnable_variants() if kernels.arithmetic(each, True) == same]
         patch.setenv(kernels.VARIANT_VARIABLE, others[-1])
         second = load(**busy, step_tokens=48, token_gap_ms=1, draft_model=draft)
     for each in (calm, first, second):

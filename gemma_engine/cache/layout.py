@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.kernels.layout import PAGE_TOKENS, page_shape
 from gemma_engine.types import MAX_GROUP_SIZE, CacheSpec, ModelConfig, StateSpec
 
 TYPICAL_TOKENS = 1024  # the length of sequence that a cache is sized for
@@ -37,12 +37,12 @@ class GroupLayout:
     def shape(self) -> tuple[int, ...]:
         if isinstance(self.spec, StateSpec):
             return self.num_layers, self.pages, self.spec.size
-        return self.num_layers, self.pages, self.spec.kv_heads, 2, PAGE_TOKENS, self.spec.head_dim
+        return self.num_layers, self.pages, *page_shape(self.spec.kv_heads, self.spec.head_dim)
 
     @property
     def dtype(self) -> str:
         """A state is not rounded, or its bits would depend on where steps end."""
-        return "float32" if isinstance(self.spec, StateSpec) else "float16"
+        return "float32" if isinstance(self.spec, StateSpec) else "int16"
 
     @property
     def page_bytes(self) -> int:

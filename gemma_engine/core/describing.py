@@ -34,10 +34,10 @@ def shared_identity(
 ) -> dict[str, object]:
     """The part of a fingerprint that a model and its adapters have in common."""
     config = opened.checkpoint.config
-    multiplies_bf16 = "bf16" in weights.types or bool(jacobians or dense or tower_weights)
+    has_bf16 = any(each.has_bf16 for each in (weights, tower_weights) if each)
     identity: dict[str, object] = {
         "releases": (__version__, np.__version__, llguidance.__version__),
-        "arithmetic": ops.arithmetic(bf16=multiplies_bf16),
+        "arithmetic": ops.arithmetic(has_bf16),
         "libm": [np.asarray(rope_frequencies(spec)).tobytes() for spec in config.distinct_specs],
         "model": (weights.digest, config, opened.plan.context),
         "switches": (is_screened, opened.options.introspection),

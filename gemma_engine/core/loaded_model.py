@@ -92,7 +92,7 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler) -> LoadedModel:
     )
     is_screened = options.screened_head and "screen" in arrays and options.ops == "native"
     head = Head(checkpoint.architecture, arrays, ops, sampler, is_screened)
-    dense = [DenseLayer(layer, ops) for layer in checkpoint.dense]
+    dense = [DenseLayer(layer, ops.precise) for layer in checkpoint.dense]
     codes = list(opened.codes.values())
 
     identity = shared_identity(
@@ -115,8 +115,8 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler) -> LoadedModel:
         head=head,
         code_head=opened.decision_head or CodeHead(codes, head.rows(codes), logit_cap=config.logit_cap),
         dense=dense,
-        lens=LensReader(config, arrays["final_norm"], ops, head, checkpoint.tokenizer, jacobians),
-        editor=Editor(weights.arrays["final_norm"][0], head, jacobians, ops),
+        lens=LensReader(config, arrays["final_norm"], ops.precise, head, checkpoint.tokenizer, jacobians),
+        editor=Editor(weights.arrays["final_norm"][0], head, jacobians, ops.precise),
         grammar_vocabularies=vocabularies,
         draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options),
         tower=tower,
@@ -147,6 +147,6 @@ def _start_kernels(options: EngineOptions) -> tuple[Ops, Sampler]:
     os.environ.setdefault("PJRT_NPROC", str(threads if options.ops == "reference" else 1))
     if options.ops == "reference":
         return ReferenceOps(), reference.sample
-    ops = NativeOps(kernels.select_variant())
+    ops = NativeOps(kernels.select_variant(), options.bf16_dots)
     ops.set_threads(threads)
     return ops, partial(native.sample, ops.name)

@@ -4,20 +4,24 @@ It shares the family's order of blocks with the decoder, but none of the arithme
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from gemma_engine.diagnosis.matrices import Matrices, Matrix
+from gemma_engine.kernels.layout import BLOCK_COLUMNS, INT8_COLUMNS, INT8_LONGEST_INPUT_RUN
 from gemma_engine.layers import Architecture, DecoderContext
 from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.layers.context import PerLayerInputs
 from gemma_engine.ops import DeltaWeights, Ops, PagedCache
+from gemma_engine.ops.unpacking import int8_turn
 from gemma_engine.types import Activation, CacheSpec, LayerSpec, Recurrence
 
 # Of the spread of a row's scores: rounding may choose another expert than one so little ahead.
 CLOSE_CALL = 0.05
+ATTENTION_LEVELS = 10_000  # about as coarse as the kernels' rounding of queries, keys and values
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Oracle:
     architecture: Architecture
     matrices: Matrices
     vectors: Mapping[str, np.ndarray]
+    bf16_dots: bool
 
     def embed(self, tokens: list[int]) -> Trace:
         x = _look_up(self.matrices("embedding", 0), tokens, self.architecture.config.embedding_scale)
@@ -65,7 +70,7 @@ class Oracle:
         pairs = (spec.rope.width or spec.head_dim) // 2
         frequencies = 1 / spec.rope.base ** np.linspace(0, 1, pairs, endpoint=False) / spec.rope.divisors
         angles = np.arange(len(x), dtype=np.float32)[:, None] * frequencies.astype(np.float32)
-        ops = _NumpyOps(rounds_cache=self.matrices("embedding", 0).precision is not None)
+        ops = _NumpyOps(self.bf16_dots, rounds_attention=self.matrices("embedding", 0).precision is not None)
         unused: Any = None
         per_layer_inputs = None
         if spec.per_layer_width:
@@ -92,9 +97,8 @@ class Oracle:
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         config = self.architecture.config
-        logits = _product(
-            _norm(x, self.vectors["final_norm"][0], config.norm_eps), self.matrices(self.architecture.head, 0)
-        )
+        hidden = _norm(x, self.vectors["final_norm"][0], config.norm_eps)
+        logits = _product(hidden, self.matrices(self.architecture.head, 0), self.bf16_dots)
         return config.logit_cap * np.tanh(logits / config.logit_cap) if config.logit_cap else logits
 
 
@@ -102,17 +106,23 @@ class Oracle:
 class _NumpyOps:
     """The `Ops` that a layer calls. All rows are one text, and a matrix is the list of its parts."""
 
-    rounds_cache: bool
+    bf16_dots: bool
+    rounds_attention: bool
     close_calls: np.ndarray | bool = False
+
+    @property
+    def precise(self) -> "_NumpyOps":
+        return replace(self, bf16_dots=False)
 
     def embed(self, rows: np.ndarray, *_: object, scale: float) -> np.ndarray:
         return rows * np.float32(scale)  # they have been looked up
 
     def linear(self, x: np.ndarray, parts: list[Matrix], *_: int) -> np.ndarray:
-        return np.concatenate([_product(x, part) for part in parts], axis=1)
+        return np.concatenate([_product(x, part, self.bf16_dots) for part in parts], axis=1)
 
     def gated_linear(self, x: np.ndarray, parts: list[Matrix], *_: int, activation: Activation) -> np.ndarray:
-        return self.gate(_product(x, parts[0]), _product(x, parts[1]), activation=activation)
+        gate, up = (_product(x, part, self.bf16_dots) for part in parts)
+        return self.gate(gate, up, activation=activation)
 
     def gate(self, gate: np.ndarray, up: np.ndarray, *_: int, activation: str) -> np.ndarray:
         if activation == "sigmoid":
@@ -149,7 +159,7 @@ class _NumpyOps:
             gated = self.gated_linear(
                 x[rows], [part.share(expert, experts) for part in gate_up], activation=activation
             )
-            total[rows] += shares[rows, ranks, None] * _product(gated, down[0].share(expert, experts))
+            total[rows] += shares[rows, ranks, None] * self.linear(gated, [down[0].share(expert, experts)])
         return total
 
     def add_bias(self, x: np.ndarray, biases: np.ndarray, layer: int, _: int, *, gelu: bool) -> np.ndarray:
@@ -193,8 +203,10 @@ class _NumpyOps:
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         queries, *own = _heads(qkv, 0 if spec.kv == "shared" else spec.kv_heads, spec.head_dim)
         keys, values = cache.pages if spec.kv == "shared" else own
-        if self.rounds_cache:
-            keys, values = (part.astype(np.float16).astype(np.float32) for part in (keys, values))
+        if self.rounds_attention:
+            queries, keys, values = (
+                _round(each, _peaks(each) / ATTENTION_LEVELS) for each in (queries, keys, values)
+            )
         distance = np.subtract.outer(range(len(qkv)), range(len(qkv)))
         visible = (distance >= 0) & (distance < (spec.window or len(qkv)))
         outputs = []
@@ -263,12 +275,33 @@ def _look_up(table: Matrix, tokens: Collection[int], scale: float) -> np.ndarray
     return np.stack([rows[token] for token in tokens]) * np.float32(scale)
 
 
-def _product(x: np.ndarray, matrix: Matrix) -> np.ndarray:
-    if matrix.precision not in (None, "bf16"):
-        blocks = x.reshape(-1, 32)
-        steps = np.abs(blocks).max(axis=1, keepdims=True).clip(1e-30) / 127
-        x = (np.round(blocks / steps) * steps).reshape(x.shape)
+def _product(x: np.ndarray, matrix: Matrix, bf16_dots: bool) -> np.ndarray:
+    if matrix.precision == "int8":
+        x = _rounded_for_int8(x)
+    elif matrix.precision == "bf16":
+        x = x.astype(bfloat16).astype(np.float32) if bf16_dots else x
+    elif matrix.precision:
+        blocks = x.reshape(-1, BLOCK_COLUMNS)
+        x = _round(blocks, _peaks(blocks) / 127).reshape(x.shape)
     return np.concatenate([x @ part.T for part in matrix.parts()], axis=1)
+
+
+def _rounded_for_int8(x: np.ndarray) -> np.ndarray:
+    turn = int8_turn()
+    turned = x.reshape(-1, INT8_COLUMNS) @ turn.T
+    pairs = turned[:, 0::2] + turned[:, 1::2]
+    runs = np.sqrt(np.square(turned).reshape(len(turned), -1, 8, 2, 2).sum(axis=(2, 4)))
+    longest = runs.max(axis=(1, 2))[:, None]
+    steps = np.maximum(np.maximum(_peaks(turned), _peaks(pairs)) / 127, longest / INT8_LONGEST_INPUT_RUN)
+    return (_round(turned, steps) @ turn / INT8_COLUMNS).reshape(x.shape)
+
+
+def _peaks(x: np.ndarray) -> np.ndarray:
+    return np.abs(x).max(axis=-1, keepdims=True).clip(1e-30)
+
+
+def _round(x: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    return np.round(x / steps) * steps
 
 
 def _norm(x: np.ndarray, gains: np.ndarray | int, eps: float) -> np.ndarray:

@@ -17,6 +17,7 @@ from gemma_engine.diagnosis.oracle import Oracle, Trace
 from gemma_engine.diagnosis.served import OPTIONS, Harness, layer_runner
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.execution.head import LogitsRequest
+from gemma_engine.kernels.layout import BLOCK_COLUMNS, INT8_COLUMNS
 from gemma_engine.layers.architecture import TABLES
 from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.sampling.reference import log_total
@@ -42,7 +43,7 @@ PASSAGE = 64
 TRAINED_COPIES = 0.8
 
 # As a share of its block's largest weight. Q4_0 has no +8, so it can miss by a whole step.
-WORST_WEIGHT = {"bf16": 0.005, "q8": 0.006, "q4": 0.14}
+WORST_WEIGHT = {"bf16": 0.005, "q8": 0.006, "int8": 0.04, "q4": 0.14}
 WORST_KEPT_WEIGHT = 1e-6  # the other types are only ever copied
 # Two right paths that round apart differ by about as much as each does from one that does not round.
 UPDATE_MARGIN = 3
@@ -105,14 +106,19 @@ def diagnose(
     config = checkpoint.config
     architecture = checkpoint.architecture
     length = min(config.context, max(MOST_LOGITS, _widest_window(config) + PAST_WINDOW))
-    model = load_model(source, OPTIONS.replace(precision=options.precision, max_context=length))
+    own_options = OPTIONS.replace(
+        precision=options.precision, bf16_dots=options.bf16_dots, max_context=length
+    )
+    model = load_model(source, own_options)
     opening, own = _in_a_reply(checkpoint.tokenizer, text, length)
     tokens = [*opening, *islice(cycle(own), length - len(opening))]
     scored = slice(max(0, len(opening) - 1), min(len(opening) + len(own), length, MOST_LOGITS))
 
     packed = packed_matrices(checkpoint, model.weights)
     matrices = stored_matrices(checkpoint, packed), unrounded(packed), packed
-    oracles = Oracles(*(Oracle(architecture, each, model.weights.arrays) for each in matrices))
+    oracles = Oracles(
+        *(Oracle(architecture, each, model.weights.arrays, options.bf16_dots) for each in matrices)
+    )
     tables = [table for table in TABLES if table in model.weights.arrays]
     findings = [_check_weights(oracles.exact.matrices, packed, None, tables)]
     trace = oracles.exact.embed(tokens)
@@ -162,8 +168,11 @@ def _check_weights(stored: Matrices, packed: Matrices, layer: int | None, roles:
     is_off = False
     for role in roles:
         matrix = packed(role, layer or 0)
+        block = INT8_COLUMNS if matrix.precision == "int8" else BLOCK_COLUMNS
         for original, kept in zip(stored(role, layer or 0).parts(), matrix.parts(), strict=True):
-            peaks, misses = (np.abs(part).reshape(-1, 32).max(axis=1) for part in (original, kept - original))
+            peaks, misses = (
+                np.abs(part).reshape(-1, block).max(axis=1) for part in (original, kept - original)
+            )
             errors.append(float(np.max(misses / peaks.clip(0.01))))  # smaller blocks have subnormal scales
             is_off |= not errors[-1] <= WORST_WEIGHT.get(matrix.precision or "bf16", WORST_KEPT_WEIGHT)
     return Finding("weights", layer, max(errors), is_off)

@@ -21,6 +21,7 @@ target_include_directories(common SYSTEM PRIVATE ${JAXLIB}/include)
 
 # The compiler may know a flag whose instructions the assembler does not, as with AMX before binutils 2.36.
 set(NEWEST_avx512 "vpdpbusd %zmm0, %zmm0, %zmm0")
+set(NEWEST_avx512bf16 "vdpbf16ps %zmm0, %zmm0, %zmm0")
 set(NEWEST_amx "tilerelease")
 set(NEWEST_i8mm "smmla v0.4s, v0.16b, v0.16b")
 
@@ -53,6 +54,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_variant(zen2 ${avx2})
   add_variant(avx512bw ${avx512})
   add_variant(avx512 ${avx512} -mavx512vnni)
+  add_variant(avx512bf16 ${avx512} -mavx512vnni -mavx512bf16)
   add_variant(amx ${avx512} -mavx512vnni -mamx-tile -mamx-int8 -mamx-bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_variant(neon -march=armv8.2-a+dotprod)

@@ -16,7 +16,7 @@ from gemma_engine.errors import ModelError
 logger = logging.getLogger(__name__)
 
 # The likely fastest first.
-VARIANTS = ("amx", "avx512", "avx512bw", "zen2", "avx2", "i8mm", "neon", "portable")
+VARIANTS = ("amx", "avx512bf16", "avx512", "avx512bw", "zen2", "avx2", "i8mm", "neon", "portable")
 VARIANT_VARIABLE = "GEMMA_SERVE_KERNELS"
 CLEARLY_FASTER = 1.25  # what a later variant must be, so that noise does not make equal machines choose apart
 
@@ -64,23 +64,23 @@ def _obstacle(variant: str) -> str | None:
 
 
 @functools.cache
-def run_self_test(variant: str, bf16: bool) -> np.ndarray:
-    """The results of the fixed workload in self_test.cc: either its products of bf16, or all the rest."""
+def run_self_test(variant: str, bf16_dots: bool) -> np.ndarray:
+    """The results of the fixed workload in self_test.cc: either its bf16 dots, or all the rest."""
     count = ctypes.c_int64()
-    results = load_library(variant).gemma_self_test(ctypes.c_bool(bf16), ctypes.byref(count))
+    results = load_library(variant).gemma_self_test(ctypes.c_bool(bf16_dots), ctypes.byref(count))
     return np.ctypeslib.as_array(results, (count.value,)).copy()
 
 
-def agrees_with_portable(results: np.ndarray, bf16: bool) -> bool:
+def agrees_with_portable(results: np.ndarray, bf16_dots: bool) -> bool:
     """Up to rounding: the portable kernels have no fused multiply-add."""
-    expected = run_self_test("portable", bf16)
+    expected = run_self_test("portable", bf16_dots)
     return results.shape == expected.shape and np.allclose(results, expected, rtol=1e-4, atol=1e-4)
 
 
-def arithmetic(variant: str, bf16: bool) -> str:
-    """Equal for variants that give the same bits on a model, whose weights include bf16 or do not."""
+def arithmetic(variant: str, bf16_dots: bool) -> str:
+    """Equal for variants that give the same bits on a model, which takes bf16 dots or does not."""
     digest = hashlib.sha256(run_self_test(variant, False).tobytes())
-    digest.update(run_self_test(variant, True).tobytes() if bf16 else b"")
+    digest.update(run_self_test(variant, True).tobytes() if bf16_dots else b"")
     return digest.hexdigest()
 
 
@@ -95,15 +95,20 @@ def select_variant() -> str:
         logger.warning("This CPU could run the %s kernels, but %s.", fastest, obstacle)
     best = "portable"
     for variant in candidates[:-1]:
-        if not all(agrees_with_portable(run_self_test(variant, bf16), bf16) for bf16 in (False, True)):
-            logger.warning(
-                "The %s kernels disagree with the portable ones on this CPU: not using them.", variant
-            )
+        if not _passes_self_test(variant):
+            logger.warning("The %s kernels disagree with plainer ones on this CPU: not using them.", variant)
         elif best == "portable" or (not wanted and _is_clearly_faster(variant, best)):
             best = variant
     if best == "portable":
         logger.warning("Using the portable kernels, which are several times slower than the vector ones.")
     return best
+
+
+def _passes_self_test(variant: str) -> bool:
+    # A CPU whose bf16 dots were not those of the manual could not take over other CPUs' streams.
+    if variant == "avx512bf16" and arithmetic(variant, True) != arithmetic("avx512", True):
+        return False
+    return all(agrees_with_portable(run_self_test(variant, dots), dots) for dots in (False, True))
 
 
 @functools.cache

@@ -3,16 +3,11 @@
 // Keys are cut into segments at fixed positions. Each segment gives a partial softmax, and a query merges
 // its partials in order. So it makes no difference whether one thread computes them all or many share
 // them, nor which other queries are in the tile: a masked key adds an exact zero.
-//
-// Within a page, keys are stored as [dimension][token] and values as [dimension / 16][token][16], which
-// makes both products a run of Vecs, each times one number for every query.
-#include <cmath>
-#include <tuple>
 #include <vector>
 
 #include "pool.h"
 #include "scratch.h"
-#include "vec.h"
+#include "shorts.h"
 
 namespace gemma {
 namespace {
@@ -21,9 +16,24 @@ static_assert(kPage == Vec::kSize);
 constexpr int kSegmentPages = 8, kSegment = kSegmentPages * kPage;
 constexpr int kTileQueries = 96;
 constexpr size_t kWaveBytes = 16 << 20;  // of partials that wait to be merged
-constexpr uint16_t kHalfExponent = 0x7c00, kHalfNan = 0x7e00;
+static_assert(kSegmentPages <= kMostSquares);
+static_assert((kWeightsTotal + kSegment) * int64_t{kLargestValue} < int64_t{1} << 31);
 
-bool is_finite(uint16_t half) { return (half & kHalfExponent) != kHalfExponent; }
+constexpr float kLog2E = 1.44269504f;
+
+// For x <= 0, within 3e-6, which is far less than the weights are rounded by. Exactly 1 at 0, and 0 below
+// -127.
+GEMMA_INLINE Vec exp2(Vec x) {
+  x = max(Vec::all(-127), x);
+  const Vec biased = x + Vec::all(kRounder + 127);  // whose low bits are a float's exponent
+  const Vec r = x - (biased - Vec::all(kRounder + 127));
+  const Vec square = r * r, low = fma(r, Vec::all(0.69312419f), Vec::all(1));
+  const Vec high =
+      fma(square, Vec::all(0.0095828733f), fma(r, Vec::all(0.055906481f), Vec::all(0.24024099f)));
+  const Vec series = fma(square, high, low);
+  return series *
+         Vec::of([&](int i) { return bit_cast<Vec::Floats>(bit_cast<Vec::Words>(biased.parts[i]) << 23); });
+}
 
 // Consecutive tokens of one sequence, and all the query heads that share one of its KV heads.
 struct Tile {
@@ -31,88 +41,81 @@ struct Tile {
   int first_segment, segments;
 };
 
-// A softmax over some of a query's keys: the weighted sum of their values, not yet divided by `total`.
-struct alignas(64) Partial {
+// The pages of one segment that a tile sees.
+struct Segment {
+  int first_page, count;
+  HeadPage pages[kSegmentPages];
+  // Pages lie far apart, where no hardware prefetcher follows. So for each square that a segment reads, it
+  // fetches one of the next segment's. They go across the pages, since memory serves many streams faster than
+  // one.
+  HeadPage later[kSegmentPages];
+};
+
+// What the sums over earlier keys and over later ones are multiplied by, to bring them to one peak.
+struct Fades {
+  float earlier, later;
+
+  GEMMA_INLINE Vec merge(Vec earlier_sums, Vec later_sums) const {
+    return fma(earlier_sums, Vec::all(earlier), later_sums * later);
+  }
+};
+
+struct Softmax {
   float peak, total;
+
+  // One with no visible key has the lowest peak: its fade is exactly 0, and the other's exactly 1.
+  GEMMA_INLINE Fades take_in(Softmax later) {
+    const float fade = exp2(Vec::all(-std::abs(peak - later.peak))).parts[0][0];
+    const Fades fades = later.peak > peak ? Fades{fade, 1} : Fades{1, fade};
+    peak = std::max(peak, later.peak);
+    total = total * fades.earlier + later.total * fades.later;
+    return fades;
+  }
+};
+
+// A softmax over some of a query's keys, and the weighted sum of their values, not yet divided by its total.
+struct alignas(64) Partial {
+  Softmax softmax;
 
   float* values() { return reinterpret_cast<float*>(this + 1); }
 };
 
-constexpr int kVecs = isa::kTileVecs;
-
-// A [runs * depth][16 * kVecs] matrix, of which each 16 columns of each run are one stretch of memory.
-template <class Element>
-struct Stretches {
-  int runs, depth;
-  const Element* starts[kSegmentPages][kVecs];
-  const uint16_t* later[kSegmentPages][kVecs];  // as many stretches that will be read next, to prefetch
+// One query's weights in one segment.
+struct Weighing {
+  Softmax softmax;
+  float scale;  // of the rounded weights
+  Fades fades;
 };
 
-template <int kRows, int kWide, class Element>
-__attribute__((noinline)) void multiply_rows(ConstRows x, const Stretches<Element>& matrix, Rows out) {
-  FloatTile<kRows, kWide> tile;
-  for (int run = 0; run < matrix.runs; ++run) {
-    for (int k = 0; k < matrix.depth; ++k) {
-      const auto load = [&](int vec) GEMMA_INLINE_LAMBDA {
-        if constexpr (sizeof(Element) == 2) prefetch<32>(matrix.later[run][vec] + k * Vec::kSize, 0);
-        return Vec::load(matrix.starts[run][vec] + k * Vec::kSize);
-      };
-      tile.add(load, x.data + run * matrix.depth + k, x.width);
-    }
-  }
-  tile.store([&](int row, int vec) { return out[row] + vec * Vec::kSize; });
-}
-
-// The first 16 * kWide floats of each row of `out` become that row of `x` times the matrix.
-template <int kWide>
-void multiply_columns(ConstRows x, const Stretches<uint16_t>& matrix, Rows out) {
-  constexpr int kRows = std::min(8, isa::kTileSums / kWide);
-  auto with = [&](const auto& stretches) {
-    for_row_tiles<kRows>(x.count, [&](auto rows, int first) {
-      multiply_rows<rows, kWide>({x[first], rows, x.width}, stretches, {out[first], rows, out.width});
-    });
-  };
-  if (x.count <= 2 * kRows) return with(matrix);
-
-  // Many queries repay a float32 copy, which is also free of the cache conflicts between aligned pages.
-  thread_local Scratch memory;
-  const int length = matrix.depth * Vec::kSize;
-  float* to = memory.get<float>(matrix.runs * kWide * length);
-  Stretches<float> copy{matrix.runs, matrix.depth, {}, {}};
-  for (int run = 0; run < matrix.runs; ++run) {
-    for (int vec = 0; vec < kWide; ++vec, to += length) {
-      for (int i = 0; i < length; i += Vec::kSize) {
-        prefetch<32>(matrix.later[run][vec] + i, 0);
-        Vec::load(matrix.starts[run][vec] + i).store(to + i);
-      }
-      copy.starts[run][vec] = to;
-    }
-  }
-  with(copy);
-}
-
-// The same for a matrix of any width, whose stretches and later ones `locate(run, vec)` gives.
-template <class Locate>
-void multiply(ConstRows x, int runs, int depth, int vecs, const Locate& locate, Rows out) {
-  for (int first = 0, wide; first < vecs; first += wide, out.data += wide * Vec::kSize) {
-    wide = vecs - first >= kVecs ? kVecs : 1;
-    Stretches<uint16_t> matrix{runs, depth, {}, {}};
-    for (int run = 0; run < runs; ++run) {
-      for (int vec = 0; vec < wide; ++vec) {
-        std::tie(matrix.starts[run][vec], matrix.later[run][vec]) = locate(run, first + vec);
-      }
-    }
-    (wide == 1 ? multiply_columns<1> : multiply_columns<kVecs>)(x, matrix, out);
-  }
+// Calls body(wide, first) over [0, vecs), with `wide` as many as a tile takes side by side, or else one.
+template <class Body>
+void for_columns(int vecs, const Body& body) {
+  int first = 0;
+  for (; first + isa::kTileVecs <= vecs; first += isa::kTileVecs)
+    body(std::integral_constant<int, isa::kTileVecs>{}, first);
+  for (; first < vecs; ++first) body(std::integral_constant<int, 1>{}, first);
 }
 
 class Attention {
  public:
   Attention(ConstRows qkv, Heads heads, const PagedCache& cache, float scale, Rows out)
-      : qkv_(qkv), out_(out), heads_(heads), cache_(cache), scale_(scale), group_(heads.queries / heads.kv) {}
+      : qkv_(qkv),
+        out_(out),
+        heads_(heads),
+        cache_(cache),
+        scale_(scale * kLog2E),
+        group_(heads.queries / heads.kv) {
+    thread_local Scratch query_memory, scale_memory;
+    const int count = out.count * heads.queries;
+    queries_ = {query_memory.get<int16_t>(size_t(count) * heads.size), count, heads.size};
+    query_scales_ = scale_memory.get<float>(count);
+  }
 
   void run() const {
-    if (qkv_.width > out_.width) parallel_for(qkv_.count, [&](int row) { store(row); });
+    parallel_for(qkv_.count, [&](int row) {
+      if (row < out_.count) round_queries(row);
+      if (qkv_.width > out_.width) store(row);
+    });
     const std::vector<Tile> tiles = make_tiles();
     if (threads() > 1 && tiles.size() < size_t(4 * threads())) {
       attend_by_segment(tiles);
@@ -126,31 +129,29 @@ class Attention {
   int partial_lines() const { return 1 + heads_.size / Vec::kSize; }
   Partial* nth(Partial* partials, size_t index) const { return partials + index * partial_lines(); }
 
-  uint16_t* keys(int row, int page_index, int kv_head) const {
-    const int64_t page = cache_.page_tables[cache_.sequences[row]][page_index];
-    return cache_.pages + (page * heads_.kv + kv_head) * 2 * kPage * heads_.size;
+  // They are sorted by KV head, so that a tile's lie together.
+  int first_query(int kv_head, int row) const { return (kv_head * out_.count + row) * group_; }
+
+  HeadPage page(int row, int index, int kv_head) const {
+    const int64_t page = cache_.page_tables[cache_.sequences[row]][index];
+    return {cache_.pages + (page * heads_.kv + kv_head) * HeadPage::shorts(heads_.size), heads_.size};
+  }
+
+  void round_queries(int row) const {
+    for (int head = 0; head < heads_.queries; ++head) {
+      const int query = first_query(head / group_, row) + head % group_;
+      const float* from = qkv_[row] + head * heads_.size;
+      query_scales_[query] = round_for_scores(from, heads_.size, queries_[query]) * scale_;
+    }
   }
 
   void store(int row) const {
-    const int position = cache_.positions[row], token = position % kPage;
+    thread_local Scratch memory;
+    const int position = cache_.positions[row];
     for (int head = 0; head < heads_.kv; ++head) {
       const float* key = qkv_[row] + (heads_.queries + head) * heads_.size;
       const float* value = key + heads_.kv * heads_.size;
-      uint16_t* page_keys = keys(row, position / kPage, head);
-      uint16_t* page_values = page_keys + kPage * heads_.size;
-      bool overflows = false;
-      for (int i = 0; i < heads_.size; i += Vec::kSize) {
-        uint16_t key_halves[Vec::kSize], *value_halves = page_values + i * kPage + token * Vec::kSize;
-        Vec::load(key + i).store(key_halves);
-        Vec::load(value + i).store(value_halves);
-        for (int lane = 0; lane < Vec::kSize; ++lane) {
-          page_keys[(i + lane) * kPage + token] = key_halves[lane];
-          overflows |= !is_finite(key_halves[lane]) || !is_finite(value_halves[lane]);
-          // A masked value is multiplied by zero, so none may be infinite or NaN, even in a reused page.
-          if (!is_finite(value_halves[lane])) value_halves[lane] = 0;
-        }
-      }
-      if (overflows) page_keys[token] = kHalfNan;  // which fails whoever attends to it, and nobody else
+      page(row, position / kPage, head).store(position % kPage, key, value, memory.get<int16_t>(heads_.size));
     }
   }
 
@@ -172,27 +173,22 @@ class Attention {
 
   void attend_tile(const Tile& tile) const {
     thread_local Scratch memory;
-    Partial* merged = memory.get<Partial>(2 * queries(tile) * partial_lines());
-    Partial* next = nth(merged, queries(tile));
-    const float* scaled = gather_queries(tile);
-    attend_segment(tile, scaled, tile.first_segment, merged);
-    for (int segment = 1; segment < tile.segments; ++segment) {
-      attend_segment(tile, scaled, tile.first_segment + segment, next);
-      for (int query = 0; query < queries(tile); ++query) merge(*nth(merged, query), *nth(next, query));
-    }
+    Partial* merged = memory.get<Partial>(queries(tile) * partial_lines());
+    for (int segment = 0; segment < tile.segments; ++segment)
+      attend_segment(tile, tile.first_segment + segment, segment > 0, merged);
     for (int query = 0; query < queries(tile); ++query) finish(tile, query, *nth(merged, query));
   }
 
   // For a few long sequences, which would leave most threads without a tile. The segments go in waves, so
   // that their partials take bounded memory however long the context.
   void attend_by_segment(const std::vector<Tile>& tiles) const {
-    std::vector<int> first_query;
+    std::vector<int> first_partial;
     std::vector<std::pair<int, int>> all_queries;  // (tile, query)
     int most_segments = 0;
     for (const Tile& tile : tiles) {
-      first_query.push_back(all_queries.size());
+      first_partial.push_back(all_queries.size());
       for (int query = 0; query < queries(tile); ++query)
-        all_queries.emplace_back(first_query.size() - 1, query);
+        all_queries.emplace_back(first_partial.size() - 1, query);
       most_segments = std::max(most_segments, tile.segments);
     }
     const size_t count = all_queries.size(), bytes = count * partial_lines() * sizeof(Partial);
@@ -215,8 +211,7 @@ class Attention {
       parallel_for(pieces.size(), [&](int index) {
         const auto [which, segment] = pieces[index];
         const Tile& tile = tiles[which];
-        attend_segment(tile, gather_queries(tile), tile.first_segment + segment,
-                       place(segment, first_query[which]));
+        attend_segment(tile, tile.first_segment + segment, false, place(segment, first_partial[which]));
       });
       parallel_for(count, [&](int index) {
         const Tile& tile = tiles[all_queries[index].first];
@@ -228,84 +223,145 @@ class Attention {
     }
   }
 
-  const float* gather_queries(const Tile& tile) const {
-    thread_local Scratch memory;
-    const int width = group_ * heads_.size;
-    float* scaled = memory.get<float>(tile.rows * width);
-    for (int row = 0; row < tile.rows; ++row) {
-      const float* from = qkv_[tile.first_row + row] + tile.kv_head * width;
-      for (int i = 0; i < width; i += Vec::kSize)
-        (Vec::load(from + i) * scale_).store(scaled + row * width + i);
+  // Writes the segment's partials, or merges them into those that are there.
+  void attend_segment(const Tile& tile, int index, bool merges, Partial* partials) const {
+    thread_local Scratch score_memory, weight_memory, weighing_memory;
+    const int count = queries(tile);
+    const Segment segment = find_segment(tile, index);
+    const Rows scores{score_memory.get<float>(count * kSegment), count, kSegment};
+    const RowsOf<int16_t> weights{weight_memory.get<int16_t>(count * kSegment), count, kSegment};
+    Weighing* weighings = weighing_memory.get<Weighing>(count);
+
+    // Each query's work is a long chain. In short loops, the processor overlaps those of several.
+    multiply_keys(tile, segment, scores);
+    for (const HeadPage& page : segment.later) prefetch<64, kSecondLevel>(page.key_scales(), 0);
+    const float* scales = query_scales_ + first_query(tile.kv_head, tile.first_row);
+    for (int row = tile.first_row, query = 0; query < count; ++row) {
+      for (const int end = query + group_; query < end; ++query)
+        weighings[query].softmax.peak = scale_and_mask(segment, row, scales[query], scores[query]);
     }
-    return scaled;
+    for (int query = 0; query < count; ++query) exponentiate(segment, scores[query], weighings[query]);
+    for (int query = 0; query < count; ++query) {
+      Weighing& weighing = weighings[query];
+      Softmax& softmax = nth(partials, query)->softmax;
+      round_to_shorts(scores[query], segment.count * kPage, weighing.scale, weights[query]);
+      if (merges) {
+        weighing.fades = softmax.take_in(weighing.softmax);
+      } else {
+        softmax = weighing.softmax;
+      }
+    }
+    multiply_values(weights, segment, weighings, merges, partials);
+    for (const HeadPage& page : segment.later) prefetch<64, kSecondLevel>(page.value_scales(), 0);
   }
 
-  void attend_segment(const Tile& tile, const float* scaled, int segment, Partial* partials) const {
-    const int size = heads_.size, first_position = cache_.positions[tile.first_row];
-    const int first_page = std::max(segment * kSegment, cache_.first_key(first_position)) / kPage;
+  Segment find_segment(const Tile& tile, int index) const {
+    const int first_key = cache_.first_key(cache_.positions[tile.first_row]);
     const int last_page = cache_.last_keys[tile.first_row + tile.rows - 1] / kPage;
-    const int pages = std::min((segment + 1) * kSegmentPages, last_page + 1) - first_page;
-    // Pages lie far apart, where no hardware prefetcher follows. So reading the keys fetches the values, and
-    // reading those fetches the keys of the next segment.
-    const uint16_t *page_keys[kSegmentPages], *next_keys[kSegmentPages];
-    for (int page = 0; page < pages; ++page) {
-      page_keys[page] = keys(tile.first_row, first_page + page, tile.kv_head);
-      next_keys[page] = keys(tile.first_row, std::min(first_page + pages + page, last_page), tile.kv_head);
+    Segment segment;
+    segment.first_page = std::max(index * kSegment, first_key) / kPage;
+    segment.count = std::min((index + 1) * kSegmentPages, last_page + 1) - segment.first_page;
+    for (int i = 0, own = segment.first_page; i < kSegmentPages; ++i, ++own) {
+      segment.pages[i] = page(tile.first_row, std::min(own, last_page), tile.kv_head);
+      segment.later[i] = page(tile.first_row, std::min(own + segment.count, last_page), tile.kv_head);
     }
-    const auto locate_keys = [&](int, int page) {
-      return std::pair(page_keys[page], page_keys[page] + size * kPage);
-    };
-    const auto locate_values = [&](int page, int vec) {
-      const int offset = vec * Vec::kSize * kPage;
-      return std::pair(page_keys[page] + size * kPage + offset, next_keys[page] + offset);
-    };
-
-    thread_local Scratch memory;
-    float* scores = memory.get<float>(queries(tile) * kSegment);
-    multiply({scaled, queries(tile), size}, 1, size, pages, locate_keys, {scores, queries(tile), kSegment});
-
-    for (int query = 0; query < queries(tile); ++query) {
-      const int position = first_position + query / group_, origin = first_page * kPage;
-      exponentiate(scores + query * kSegment, pages * kPage, cache_.first_key(position) - origin,
-                   cache_.last_keys[tile.first_row + query / group_] + 1 - origin, *nth(partials, query));
-    }
-
-    multiply({scores, queries(tile), kSegment}, pages, kPage, size / Vec::kSize, locate_values,
-             {partials->values(), queries(tile), partial_lines() * Vec::kSize});
+    return segment;
   }
 
-  // Turns scores into weights: exp(score - peak) within [begin, end), and zero outside.
-  static void exponentiate(float* scores, int count, int begin, int end, Partial& partial) {
-    begin = std::clamp(begin, 0, count);
-    end = std::clamp(end, 0, count);
-    std::fill(scores, scores + begin, -kInfinity);
-    std::fill(scores + end, scores + count, -kInfinity);
-    Vec peaks = Vec::all(std::numeric_limits<float>::lowest()), totals = Vec::all(0);
-    for (int i = 0; i < count; i += Vec::kSize) peaks = max(Vec::load(scores + i), peaks);
-    partial.peak = largest(peaks);
-    for (int i = 0; i < count; i += Vec::kSize) {
-      const Vec weights = exp(Vec::load(scores + i) - Vec::all(partial.peak));
-      weights.store(scores + i);
-      totals = totals + weights;
-    }
-    partial.total = sum(totals);
+  void multiply_keys(const Tile& tile, const Segment& segment, Rows scores) const {
+    const int16_t* own_queries = queries_[first_query(tile.kv_head, tile.first_row)];
+    unsigned fetched = 0;
+    for_columns(segment.count, [&](auto wide, int first_page) {
+      for (int first = 0; first < heads_.size; first += kRunDimensions) {
+        Squares<wide> keys;
+        keys.depth = std::min(kRunDimensions, heads_.size - first) / Vec::kSize;
+        for (int vec = 0; vec < wide; ++vec) {
+          const HeadPage& page = segment.pages[first_page + vec];
+          for (int square = 0; square < keys.depth; ++square) {
+            keys.at[square][vec] = page.keys + first * kPage + square * kSquare;
+            keys.later[square][vec] =
+                segment.later[fetched % kSegmentPages].keys + fetched / kSegmentPages * kSquare;
+            ++fetched;
+          }
+        }
+        const auto take = [=](int query, int vec, Vec dots) GEMMA_INLINE_LAMBDA {
+          float* to = scores[query] + (first_page + vec) * kPage;
+          (first == 0 ? dots : Vec::load(to) + dots).store(to);
+        };
+        multiply({own_queries + first, scores.count, heads_.size}, keys, take);
+      }
+    });
   }
 
-  // A partial with no visible key has the lowest peak: its factor is exactly 0, and the other's exactly 1.
-  void merge(Partial& a, Partial& b) const {
-    const float peak = std::max(a.peak, b.peak);
-    const Vec a_factor = exp(Vec::all(a.peak - peak)), b_factor = exp(Vec::all(b.peak - peak));
-    for (int i = 0; i < heads_.size; i += Vec::kSize) {
-      fma(Vec::load(a.values() + i), a_factor, Vec::load(b.values() + i) * b_factor).store(a.values() + i);
+  // From dots to scores, which are minus infinity for the keys that the query does not see. Gives the peak.
+  GEMMA_INLINE float scale_and_mask(const Segment& segment, int row, float scale, float* scores) const {
+    const int origin = segment.first_page * kPage, count = segment.count * kPage;
+    const int begin = std::clamp(cache_.first_key(cache_.positions[row]) - origin, 0, count);
+    const int end = std::clamp(cache_.last_keys[row] + 1 - origin, 0, count);
+    const Vec lowest = Vec::all(std::numeric_limits<float>::lowest());
+    Vec peaks = lowest;
+    for (int page = 0; page < segment.count; ++page) {
+      const Vec scaled =
+          Vec::load(scores + page * kPage) * Vec::load(segment.pages[page].key_scales()) * scale;
+      scaled.store(scores + page * kPage);
+      peaks = max(scaled, peaks);
     }
-    a.total = a.total * a_factor.parts[0][0] + b.total * b_factor.parts[0][0];
-    a.peak = peak;
+    if (end - begin < count) {
+      std::fill(scores, scores + begin, -kInfinity);
+      std::fill(scores + end, scores + count, -kInfinity);
+      peaks = lowest;
+      for (int i = 0; i < count; i += Vec::kSize) peaks = max(Vec::load(scores + i), peaks);
+    }
+    return largest(peaks);
+  }
+
+  // From scores to the weights of the values as they are stored: 2^(score - peak) times the value's scale.
+  static GEMMA_INLINE void exponentiate(const Segment& segment, float* scores, Weighing& weighing) {
+    const Vec peak = Vec::all(weighing.softmax.peak);
+    Vec totals = Vec::all(0), weight_totals = totals, weight_peaks = totals;
+    for (int page = 0; page < segment.count; ++page, scores += kPage) {
+      const Vec shares = exp2(Vec::load(scores) - peak);
+      const Vec weights = shares * Vec::load(segment.pages[page].value_scales());
+      weights.store(scores);
+      totals = totals + shares;
+      weight_totals = weight_totals + weights;
+      weight_peaks = max(weights, weight_peaks);
+    }
+    weighing.softmax.total = sum(totals);
+    weighing.scale = std::max(largest(weight_peaks) / kLargestShort, sum(weight_totals) / kWeightsTotal);
+  }
+
+  void multiply_values(RowsOf<const int16_t> weights, const Segment& segment, const Weighing* weighings,
+                       bool merges, Partial* partials) const {
+    const Rows sums{partials->values(), weights.count, partial_lines() * Vec::kSize};
+    for_columns(heads_.size / Vec::kSize, [&](auto wide, int first_vec) {
+      Squares<wide> values;
+      values.depth = segment.count;
+      for (int page = 0; page < segment.count; ++page) {
+        for (int vec = 0; vec < wide; ++vec) {
+          const int offset = (first_vec + vec) * kSquare;
+          values.at[page][vec] = segment.pages[page].values() + offset;
+          values.later[page][vec] = segment.later[page].values() + offset;
+        }
+      }
+      multiply(weights, values, [=](int query, int vec, Vec dots) GEMMA_INLINE_LAMBDA {
+        float* to = sums[query] + (first_vec + vec) * Vec::kSize;
+        const Vec own = dots * weighings[query].scale;
+        (merges ? weighings[query].fades.merge(Vec::load(to), own) : own).store(to);
+      });
+    });
+  }
+
+  void merge(Partial& earlier, Partial& later) const {
+    const Fades fades = earlier.softmax.take_in(later.softmax);
+    for (int i = 0; i < heads_.size; i += Vec::kSize)
+      fades.merge(Vec::load(earlier.values() + i), Vec::load(later.values() + i)).store(earlier.values() + i);
   }
 
   void finish(const Tile& tile, int query, Partial& partial) const {
     float* to =
         out_[tile.first_row + query / group_] + (tile.kv_head * group_ + query % group_) * heads_.size;
-    const float inverse = 1 / partial.total;
+    const float inverse = 1 / partial.softmax.total;
     for (int i = 0; i < heads_.size; i += Vec::kSize)
       (Vec::load(partial.values() + i) * inverse).store(to + i);
   }
@@ -314,8 +370,10 @@ class Attention {
   Rows out_;
   Heads heads_;
   PagedCache cache_;
-  float scale_;
-  int group_;  // query heads for each KV head
+  float scale_;  // which makes scores powers of 2
+  int group_;    // query heads for each KV head
+  RowsOf<int16_t> queries_;
+  float* query_scales_;
 };
 
 }  // namespace

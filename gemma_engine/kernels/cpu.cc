@@ -3,8 +3,16 @@
 
 #include "kernels.h"
 
-#if defined(__x86_64__) && defined(__linux__)
+#if defined(__x86_64__)
 #include <cpuid.h>
+
+static bool has_bf16_dots() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 5;
+}
+#endif
+
+#if defined(__x86_64__) && defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -38,6 +46,7 @@ GEMMA_EXPORT bool gemma_cpu_has(const char* name) {
   if (variant == "avx2") return avx2;
   if (variant == "avx512bw") return avx512;
   if (variant == "avx512") return vnni;
+  if (variant == "avx512bf16") return vnni && has_bf16_dots();
   if (variant == "amx") return vnni && has_amx();
 #elif defined(__aarch64__) && defined(__linux__)
   constexpr unsigned long kI8mm = 1 << 13;  // older headers lack HWCAP2_I8MM

@@ -79,7 +79,7 @@ void mix_experts(ConstRows x, RowsOf<const int32_t> chosen, ConstRows shares, co
                    [&](Task task, int expert) { up.store(task, gated, expert, experts); });
 
   const Rows outputs{output_memory.get<float>(size_t(rows) * out.width), rows, out.width};
-  const Product down(gated, nullptr, groups.runs, weights.down.precision, input_memory);
+  const Product down(gated, nullptr, groups.runs, weights.down, input_memory);
   groups.for_tasks(weights.down.panels / experts, [&](Task task, int expert) {
     Sums sums;
     down.multiply(weights.down.share(expert, experts), task, sums);

@@ -29,7 +29,7 @@ using FloatTable = ffi::BufferR2<ffi::F32>;
 using FloatTables = ffi::BufferR3<ffi::F32>;
 using Packed = ffi::BufferR4<ffi::U8>;
 using Panels = ffi::BufferR3<ffi::F16>;
-using Pages = ffi::Buffer<ffi::F16, 6>;
+using Pages = ffi::Buffer<ffi::S16, 6>;
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
 
@@ -67,10 +67,10 @@ const int32_t* per_row(Ints values, Int count) {
   return values.typed_data();
 }
 
-Matrix matrix(Packed stack, int layer) {
+Matrix matrix(Packed stack, int layer, bool bf16_dots) {
   const auto precision = std::find(std::begin(kPrecisions), std::end(kPrecisions), size(stack, 3));
   require(precision != std::end(kPrecisions), "the weights are not packed at a known precision");
-  Matrix result{stack.typed_data(), size(stack, 1), size(stack, 2), *precision};
+  Matrix result{stack.typed_data(), size(stack, 1), size(stack, 2), *precision, bf16_dots};
   result.data = result.panel(index(layer, size(stack, 0), "layer") * result.panels);
   return result;
 }
@@ -84,15 +84,16 @@ Buffer remaining(ffi::RemainingArgs arguments, int which) {
 
 // The parts of one layer's matrix. `places` says which stack holds each, and where; or, empty, that there is
 // one stack of whole matrices. Its stacks begin at `first`.
-std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int layer, int first = 0) {
+std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int layer, bool bf16_dots,
+                             int first = 0) {
   const auto stack = [&](int which) { return remaining<Packed>(stacks, first + which); };
-  if (places.element_count() == 0) return {matrix(stack(0), value(layer))};
+  if (places.element_count() == 0) return {matrix(stack(0), value(layer), bf16_dots)};
   require(size(places, 2) == 2, "the places have the wrong shape");
   const int32_t* place =
       places.typed_data() + index(value(layer), size(places, 0), "layer") * size(places, 1) * 2;
   std::vector<Matrix> parts;
   for (int part = 0; part < size(places, 1); ++part, place += 2) {
-    parts.push_back(matrix(stack(place[0]), place[1]));
+    parts.push_back(matrix(stack(place[0]), place[1], bf16_dots));
     require(parts.back().inputs() == parts[0].inputs(), "the parts differ in their inputs");
   }
   return parts;
@@ -158,22 +159,23 @@ Heads split_heads(FloatTable qkv, int kv_heads, int head_size) {
 }
 
 void embed_op(Packed table, Ints tokens, Int count, float scale, Out<FloatTable> out) {
-  const Matrix embedding = matrix(table, 0);
+  const Matrix embedding = matrix(table, 0, false);
+  require(embedding.precision != kInt8, "a table is never int8");
   const int32_t* ids = per_row(tokens, count);
   for (int row = 0; row < value(count); ++row) index(ids[row], embedding.outputs(), "token");
   embed(embedding, ids, scale, rows(*out, count, embedding.inputs()));
 }
 
 void linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs weights,
-               int32_t stacks, Out<FloatTable> out) {
-  const auto parts = parts_of(weights, places, layer);
+               int32_t stacks, bool bf16_dots, Out<FloatTable> out) {
+  const auto parts = parts_of(weights, places, layer, bf16_dots);
   linear(rows(x, count, parts[0].inputs()), parts, rows(*out, count, outputs_of(parts)),
          loras_of(weights, stacks, layer, count, parts[0].inputs()));
 }
 
 void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs weights,
-                     int32_t stacks, bool gelu, Out<FloatTable> out) {
-  const auto parts = parts_of(weights, places, layer);
+                     int32_t stacks, bool gelu, bool bf16_dots, Out<FloatTable> out) {
+  const auto parts = parts_of(weights, places, layer, bf16_dots);
   gated_linear(rows(x, count, parts[0].inputs()), parts, activation(gelu),
                rows(*out, count, gated_outputs(parts)),
                loras_of(weights, stacks, layer, count, parts[0].inputs()));
@@ -196,9 +198,10 @@ void route_op(FloatTable scores, FloatTable scales, Int layer, Int count, float 
 
 void mix_experts_op(FloatTable x, IntTable chosen, FloatTable shares, IntTables gate_up_places,
                     IntTables down_places, Int layer, Int count, ffi::RemainingArgs stacks,
-                    int32_t first_down_stack, int32_t experts, bool gelu, Out<FloatTable> out) {
-  const ExpertWeights weights{experts, parts_of(stacks, gate_up_places, layer),
-                              parts_of(stacks, down_places, layer, first_down_stack)[0]};
+                    int32_t first_down_stack, int32_t experts, bool gelu, bool bf16_dots,
+                    Out<FloatTable> out) {
+  const ExpertWeights weights{experts, parts_of(stacks, gate_up_places, layer, bf16_dots),
+                              parts_of(stacks, down_places, layer, bf16_dots, first_down_stack)[0]};
   const int width = weights.gate_up[0].inputs();
   require(gated_outputs(weights.gate_up) == int64_t{experts} * weights.down.inputs() &&
               weights.down.outputs() == int64_t{experts} * width,
@@ -228,8 +231,8 @@ void new_pages_op(Out<ffi::AnyBuffer> pages) {
 }
 
 void best_tokens_op(FloatTable x, Packed head, Packed screen, BitTable allowed, Int count, int32_t rescored,
-                    Out<IntTable> tokens, Out<FloatTable> logits) {
-  const Matrix exact = matrix(head, 0), rough = matrix(screen, 0);
+                    bool bf16_dots, Out<IntTable> tokens, Out<FloatTable> logits) {
+  const Matrix exact = matrix(head, 0, bf16_dots), rough = matrix(screen, 0, bf16_dots);
   const int kept = size(*logits, 1);
   require(exact.panels == rough.panels && exact.inputs() == rough.inputs(),
           "the screen does not match the head");
@@ -310,7 +313,7 @@ void attend_op(FloatTable qkv, Pages pages, IntTable page_tables, Ints sequences
   require(window >= 0, "the window is negative");
   index(value(queries), value(count) + 1, "query count");
 
-  Heads heads = split_heads(qkv, stores ? size(pages, 2) : 0, size(pages, 5));
+  Heads heads = split_heads(qkv, stores ? size(pages, 2) : 0, size(pages, 5) - kScaleShorts);
   heads.kv = size(pages, 2);
   require(heads.kv > 0 && heads.queries % heads.kv == 0, "the queries do not share the keys evenly");
   const int64_t layer_size = pages.element_count() / size(pages, 0);
@@ -449,15 +452,16 @@ auto takes(Binding&& binding = ffi::Ffi::Bind()) {
 // clang-format off
 GEMMA_OP(embed, (takes<Packed, Ints, Int>().Attr<float>("scale").Ret<FloatTable>()))
 GEMMA_OP(linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
-    .Attr<int32_t>("stacks").Ret<FloatTable>()))
+    .Attr<int32_t>("stacks").Attr<bool>("bf16_dots").Ret<FloatTable>()))
 GEMMA_OP(gated_linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
-    .Attr<int32_t>("stacks").Attr<bool>("gelu").Ret<FloatTable>()))
+    .Attr<int32_t>("stacks").Attr<bool>("gelu").Attr<bool>("bf16_dots").Ret<FloatTable>()))
 GEMMA_OP(gate, (takes<FloatTable, FloatTable, Int>().Attr<int32_t>("activation").Ret<FloatTable>()))
 GEMMA_OP(route, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("scale").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(mix_experts, (takes<FloatTable, IntTable, FloatTable, IntTables, IntTables, Int, Int>().RemainingArgs()
-    .Attr<int32_t>("first_down_stack").Attr<int32_t>("experts").Attr<bool>("gelu").Ret<FloatTable>()))
+    .Attr<int32_t>("first_down_stack").Attr<int32_t>("experts").Attr<bool>("gelu")
+    .Attr<bool>("bf16_dots").Ret<FloatTable>()))
 GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, BitTable, Int>()
-    .Attr<int32_t>("rescored").Ret<IntTable>().Ret<FloatTable>()))
+    .Attr<int32_t>("rescored").Attr<bool>("bf16_dots").Ret<IntTable>().Ret<FloatTable>()))
 GEMMA_OP(rms_norm, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(layer_norm, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(add_bias, (takes<FloatTable, FloatTable, Int, Int>().Attr<bool>("gelu").Ret<FloatTable>()))

@@ -190,16 +190,13 @@ struct Q6K : Stored<kQ6_K, 6, 32> {
   }
 };
 
-struct Bf16 {
-  static constexpr int kBytes = kBf16, kBlocks = 1;
-};
-
-// Calls visit(format) with an empty value of the type that reads this precision.
+// Calls visit(format) with an empty value of the type that reads this precision. bf16 and int8 have none.
 template <class Visit>
 GEMMA_INLINE void with_format(Precision precision, const Visit& visit) {
   switch (precision) {
     case kBf16:
-      return visit(Bf16{});
+    case kInt8:
+      return;
     case kQ8:
       return visit(Q8{});
     case kQ4:

@@ -13,7 +13,7 @@ void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, RowsOf<c
   // Rows are a cache line longer than they need be, or a panel's peaks would all fall in one cache set.
   const int stride = head.panels + 8;
   const RowsOf<Ranked> peaks{peak_memory.get<Ranked>(size_t(x.count) * stride), x.count, stride};
-  const Product rough(x, screen.precision, input_memory);
+  const Product rough(x, screen, input_memory);
   for_tasks(screen.panels, x.count, [&](Task task) {
     Sums sums;
     int wanted = 0;
@@ -32,7 +32,7 @@ void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, RowsOf<c
 
   const int width = rescored * kPanel;
   const RowsOf<Ranked> candidates{candidate_memory.get<Ranked>(size_t(x.count) * width), x.count, width};
-  const Product exact(x, head.precision, input_memory);
+  const Product exact(x, head, input_memory);
   parallel_for(x.count * rescored, [&](int task) {
     const int row = task / rescored, slot = task % rescored, panel = peaks[row][slot].index();
     Sums sums;

@@ -11,14 +11,17 @@
 
 namespace gemma {
 
-constexpr int kPanel = 16;  // rows of a matrix that are stored, and multiplied, together
-constexpr int kBlock = 32;  // columns that share a quantisation scale
-constexpr int kPage = 16;   // tokens in a page of the cache
+constexpr int kPanel = 16;         // rows of a matrix that are stored, and multiplied, together
+constexpr int kBlock = 32;         // columns that share a quantisation scale
+constexpr int kInt8Columns = 128;  // and that do in the int8 precision
+constexpr int kPage = 16;          // tokens in a page of the cache
+constexpr int kScaleShorts = 2;    // the room for the scale of a key or a value
 
 // The value is the size in bytes of what one panel stores together: `stored_columns` of them. No two may be
 // equal, since that size is all that tells a stack's type. With r the row and k the column:
 enum Precision : int {
   kBf16 = 1024,  // bfloat16 [k / 2][r][k % 2]
+  kInt8 = 2112,  // values + 128 in uint8 [k / 4][r][k % 4], then float32 scales [r]. See isa/int8.h
   kQ8 = 544,     // int8 [k / 4][r][k % 4], then float16 scales [r]
   kQ4 = 288,     // nibbles + 8 in uint8 [k / 8][r][k % 4], the low one first; then float16 scales [r]
   // GGUF's own blocks, as 32-bit words [word][r], with their float16 fields moved to the end as [field][r]:
@@ -34,10 +37,11 @@ enum Precision : int {
   kQ5_K = 2816,
   kQ6_K = 3360,
 };
-constexpr Precision kPrecisions[] = {kBf16,   kQ8,     kQ4,   kQ4_1,  kQ5_0, kQ5_1, kMxFp4,
+constexpr Precision kPrecisions[] = {kBf16,   kInt8,   kQ8,   kQ4,    kQ4_1, kQ5_0, kQ5_1, kMxFp4,
                                      kIq4_NL, kIq4_XS, kQ3_K, kIq3_S, kQ4_K, kQ5_K, kQ6_K};
 
 constexpr int stored_columns(Precision precision) {
+  if (precision == kInt8) return kInt8Columns;
   if (precision == kIq4_NL) return 2 * kBlock;
   return precision > kBf16 ? 256 : kBlock;
 }
@@ -47,6 +51,7 @@ struct Matrix {
   const uint8_t* data;
   int panels, blocks;
   Precision precision;
+  bool takes_bf16_dots = false;  // if it is bf16, the activations are rounded to that too
 
   int outputs() const { return panels * kPanel; }
   int inputs() const { return blocks * stored_columns(precision); }
@@ -54,7 +59,7 @@ struct Matrix {
   const uint8_t* panel(int64_t index) const { return data + index * panel_bytes(); }
   // One of so many equal matrices that lie one above the other.
   Matrix share(int index, int count) const {
-    return {panel(int64_t{index} * (panels / count)), panels / count, blocks, precision};
+    return {panel(int64_t{index} * (panels / count)), panels / count, blocks, precision, takes_bf16_dots};
   }
 };
 
@@ -152,7 +157,7 @@ void edit(float* h, int width, const float* u, const float* w);
 
 // One layer's share of the cache, and where each row of the step belongs in it.
 struct PagedCache {
-  uint16_t* pages;                    // float16 [page][kv head][keys, values][kPage * head size]
+  int16_t* pages;                     // [page][kv head], each a HeadPage
   RowsOf<const int32_t> page_tables;  // [sequence][position / kPage]
   const int32_t* sequences;           // [row]
   const int32_t* positions;           // [row]

@@ -6,10 +6,23 @@ from gemma_engine.types import WeightType
 
 PANEL_ROWS = 16  # rows of a matrix that are stored, and multiplied, together
 BLOCK_COLUMNS = 32  # columns that share a quantisation scale
+INT8_COLUMNS = 128  # and that do in the int8 precision
 LORA_RANK = PANEL_ROWS
 PAGE_TOKENS = 16  # in a page of the cache
+SCALE_SHORTS = 2  # the room for the scale of a key or a value, after its 16-bit numbers
 STEP_SNAPSHOTS = 2  # of one sequence's state, that a step can take
 STATE_TABLE = 3 + 2 * STEP_SNAPSHOTS  # numbers in a `StateTable`
+
+
+# Of the int8 precision, which isa/int8.h explains.
+INT8_LONGEST_INPUT_RUN = 168
+INT8_LONGEST_WEIGHT_RUN = 190
+INT8_SIGNS = [(-1) ** (k & k >> 1).bit_count() for k in range(INT8_COLUMNS)]
+
+
+def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    """Of one layer's keys and values."""
+    return kv_heads, 2, PAGE_TOKENS, head_dim + SCALE_SHORTS
 
 
 class Block(NamedTuple):
@@ -22,6 +35,7 @@ class Block(NamedTuple):
 
 BLOCKS: dict[WeightType, Block] = {
     "bf16": Block(1024, 32, 0),
+    "int8": Block(2112, INT8_COLUMNS, 0),
     "q8": Block(544, 32, 1),
     "q4": Block(288, 32, 1),
     "q4_1": Block(320, 32, 2),

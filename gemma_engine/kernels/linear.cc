@@ -9,7 +9,7 @@ namespace {
 
 thread_local Scratch input_memory[2];
 
-void unpack_row(Bf16, const uint8_t* stored, int row, float* out) {
+void unpack_bf16_row(const uint8_t* stored, int row, float* out) {
   for (int k = 0; k < kBlock; ++k) {
     out[k] = bit_cast<float>(uint32_t{read<uint16_t>(stored + k / 2 * 64 + row * 4 + k % 2 * 2)} << 16);
   }
@@ -44,12 +44,13 @@ GEMMA_INLINE Vec activate(Vec x, Activation activation) {
 void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out) {
   parallel_for(out.count, [&](int row) {
     const uint8_t* panel = table.panel(tokens[row] / kPanel);
-    with_format(table.precision, [&](auto format) {
-      for (int block = 0; block < table.blocks; ++block) {
-        float* to = out[row] + block * stored_columns(table.precision);
-        unpack_row(format, panel + block * table.precision, tokens[row] % kPanel, to);
-      }
-    });
+    for (int block = 0; block < table.blocks; ++block) {
+      const uint8_t* stored = panel + block * table.precision;
+      float* to = out[row] + block * stored_columns(table.precision);
+      if (table.precision == kBf16) unpack_bf16_row(stored, tokens[row] % kPanel, to);
+      with_format(table.precision,
+                  [&](auto format) { unpack_row(format, stored, tokens[row] % kPanel, to); });
+    }
     for (int i = 0; i < out.width; ++i) out[row][i] *= scale;
   });
 }
@@ -67,8 +68,7 @@ void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Loras
   std::optional<Product> product;
   int first_output = 0;
   for (const Matrix& weights : parts) {
-    if (!product || product->precision() != weights.precision)
-      product.emplace(x, weights.precision, input_memory[0]);
+    if (!product || product->precision() != weights.precision) product.emplace(x, weights, input_memory[0]);
     for_tasks(weights.panels, x.count, [&](Task task) {
       Sums sums;
       product->multiply(weights, task, sums);
@@ -85,8 +85,8 @@ GatedProduct::GatedProduct(ConstRows x, const int* sources, const Runs& runs,
     : parts_(parts),
       activation_(activation),
       lora_(lora),
-      first_(x, sources, runs, parts[0].precision, input_memory[0]) {
-  if (parts.size() == 2) second_.emplace(x, sources, runs, parts[1].precision, input_memory[1]);
+      first_(x, sources, runs, parts[0], input_memory[0]) {
+  if (parts.size() == 2) second_.emplace(x, sources, runs, parts[1], input_memory[1]);
 }
 
 void GatedProduct::store(Task task, Rows out, int expert, int experts) const {

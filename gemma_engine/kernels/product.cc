@@ -1,13 +1,13 @@
 #include "product.h"
 
+#include "bf16.h"
 #include "formats.h"
-#include "vec.h"
+#include "int8.h"
 
 namespace gemma {
 namespace {
 
 constexpr int kPrefetchBytes = 8192;    // ahead, in all panels together
-constexpr int kFewRows = 16;            // with more, a product is bound by arithmetic
 constexpr int kInputBytes = 256 << 10;  // of activations, for a task to keep in the second-level cache
 
 GEMMA_INLINE QuantisedBlock quantise(const float* x) {
@@ -31,90 +31,33 @@ GEMMA_INLINE QuantisedBlock quantise(const float* x) {
   return block;
 }
 
-#ifdef GEMMA_HAS_BF16_TILE
-using isa::Bf16Tile;
-#else
-// In float32, a column at a time.
-class Bf16Tile {
- public:
-  struct alignas(64) Input {
-    float values[kBlock];
-
-    explicit Input(const float* x) { std::memcpy(values, x, sizeof values); }
-  };
-
-  static constexpr int kMostPanels = std::max(2, isa::kTileVecs);
-
-  // Whose widened weights fill half the first-level cache. The sums are loaded and stored once for all of
-  // them.
-  static constexpr int kMostBlocks = 3;
-
-  // `count` consecutive blocks, whose inputs are `stride` apart. For few rows it is 1.
-  template <int kPanels>
-  GEMMA_INLINE void accumulate(const uint8_t* const (&blocks)[kPanels], int count, int64_t ahead,
-                               const Input* x, int stride, int rows, float* sums) const {
-    // Prefetches are spread through the work, since a burst of them stalls it.
-    const auto stored = [&](int k, int panel) GEMMA_INLINE_LAMBDA {
-      if (k % 2 == 0) prefetch<64, kSecondLevel>(blocks[panel] + k / 2 * 64, ahead);
-      return Vec::load_bf16(blocks[panel] + k / 2 * 64, k % 2);
-    };
-    constexpr int kWide = std::min(kPanels, isa::kTileVecs), kNarrow = std::min(2, kWide);
-    if (rows < kRows<kWide> / 2) return multiply<kPanels, kWide, 2>(stored, 1, x, stride, rows, sums);
-    if (rows <= 2 * kRows<kNarrow>) return multiply<kPanels, kNarrow, 2>(stored, 1, x, stride, rows, sums);
-    static_assert(2 * kRows<kNarrow> <= kFewRows);
-    Vec widened[kMostBlocks * kBlock][kPanels];
-    for (int k = 0; k < count * kBlock; k += 2) {
-      GEMMA_UNROLL
-      for (int i = 0; i < 2 * kPanels; ++i) widened[k + i % 2][i / 2] = stored(k + i % 2, i / 2);
-    }
-    multiply<kPanels, kWide, 1>([&](int k, int panel) { return widened[k][panel]; }, count, x, stride, rows,
-                                sums);
-  }
-
- private:
-  template <int kVecs>
-  static constexpr int kRows = std::min(8, isa::kTileSums / kVecs);
-
-  template <int kPanels, int kVecs, int kColumns, class Column>
-  static GEMMA_INLINE void multiply(const Column& column, int blocks, const Input* x, int stride, int rows,
-                                    float* sums) {
-    for (int panel = 0; panel < kPanels; panel += kVecs) {
-      for_row_tiles<kRows<kVecs> >(rows, [&](auto count, int first) GEMMA_INLINE_LAMBDA {
-        const auto at = [&](int row, int vec) { return sums + Sums::offset(panel + vec, first + row); };
-        FloatTile<count, kVecs> tile;
-        tile.load(at);
-        for (int block = 0; block < blocks; ++block) {
-          const float* factors = x[block * stride + first].values;
-          if (kColumns == 1) prefetch<count * sizeof(Input)>(factors, count * sizeof(Input));
-          _Pragma("GCC unroll 1")  // in a longer body, GCC mixes up the columns' work and spills sums
-          for (int k = 0; k < kBlock; k += kColumns) {
-            GEMMA_UNROLL
-            for (int i = 0; i < kColumns; ++i) {
-              tile.add([&](int vec) { return column(block * kBlock + k + i, panel + vec); }, factors + k + i,
-                       kBlock);
-            }
-          }
-        }
-        tile.store(at);
-      });
-    }
-  }
+// The formats whose tiles take several panels at once, and round activations in their own ways.
+template <class Tile, Precision kPrecision>
+struct Wide {
+  static constexpr int kBytes = kPrecision, kBlocks = 1;
 };
-#endif
-
-template <class Format>
-constexpr bool kIsFloat = std::is_same_v<Format, Bf16>;
 
 template <class Format>
 struct TileFor {
   using Type = isa::Tile<Format>;
+  static constexpr bool kIsWide = false;
   static constexpr int kMostPanels = 4;  // for few rows: a core reads four streams a tenth faster than two
+  static constexpr int kMostBlocks = 1;
 };
-template <>
-struct TileFor<Bf16> {
-  using Type = Bf16Tile;
-  static constexpr int kMostPanels = Bf16Tile::kMostPanels;
+template <class Tile, Precision kPrecision>
+struct TileFor<Wide<Tile, kPrecision>> {
+  using Type = Tile;
+  static constexpr bool kIsWide = true;
+  static constexpr int kMostPanels = Tile::kMostPanels, kMostBlocks = Tile::kMostBlocks;
 };
+
+template <class Visit>
+GEMMA_INLINE void with_multiplied_format(const Matrix& weights, const Visit& visit) {
+  if (weights.precision == kInt8) return visit(Wide<Int8Tile, kInt8>{});
+  if (weights.precision != kBf16) return with_format(weights.precision, visit);
+  if (weights.takes_bf16_dots) return visit(Wide<Bf16DotTile, kBf16>{});
+  visit(Wide<WideningTile<false>, kBf16>{});
+}
 
 // Some stored blocks of some panels, and the rows that they meet.
 template <class Input>
@@ -129,11 +72,11 @@ struct Strip {
 
 template <class Format, int kPanels, class Tile>
 __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::Input> strip, float* sums) {
-  constexpr int kShare = Format::kBytes / Format::kBlocks,
-                kAtOnce = kIsFloat<Format> ? Bf16Tile::kMostBlocks : 1;
-  const int at_once = strip.rows > kFewRows ? kAtOnce : 1;
+  constexpr int kShare = Format::kBytes / Format::kBlocks;
+  const int at_once = strip.rows > kFewRows ? TileFor<Format>::kMostBlocks : 1;
   for (int64_t stored = strip.begin; stored < strip.end; stored += at_once) {
-    const uint8_t* at[kPanels];
+    Blocks<kPanels> blocks;
+    auto& at = blocks.at;
     for (int i = 0; i < kPanels; ++i) at[i] = strip.weights + i * strip.panel_bytes + stored * Format::kBytes;
     _Pragma("GCC unroll 2")
     for (int block = 0; block < Format::kBlocks; ++block) {
@@ -141,15 +84,16 @@ __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::I
       int64_t ahead = (block + Format::kBlocks - 1) * kShare + at_once * kPrefetchBytes / kPanels;
       if (ahead >= (strip.end - stored) * Format::kBytes) ahead += strip.jump;
       const auto* x = strip.x + (stored * Format::kBlocks + block) * strip.stride;
-      if constexpr (kIsFloat<Format>) {
-        tile.accumulate(at, std::min<int>(at_once, strip.end - stored), ahead, x, strip.stride, strip.rows,
-                        sums);
+      if constexpr (TileFor<Format>::kIsWide) {
+        blocks.count = std::min<int>(at_once, strip.end - stored);
+        blocks.ahead = ahead;
+        tile.accumulate(blocks, {x, strip.stride, strip.rows}, sums);
       } else {
         GEMMA_UNROLL
         for (int i = 0; i < kPanels; i += 2) {
           for (const uint8_t* each : {at[i], at[i + 1]}) prefetch<kShare, kSecondLevel>(each, ahead);
           tile.accumulate(block_at<Format>(at[i], block), block_at<Format>(at[i + 1], block), x, strip.rows,
-                          sums + Sums::offset(i, 0));
+                          sums + sum_offset(i, 0));
         }
       }
     }
@@ -158,18 +102,21 @@ __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::I
 
 }  // namespace
 
-Product::Product(ConstRows x, const int* sources, Runs runs, Precision precision, Scratch& scratch)
-    : precision_(precision), blocks_(x.width / kBlock), runs_(std::move(runs)) {
-  with_format(precision, [&](auto format) {
-    using Input = typename TileFor<decltype(format)>::Type::Input;
+Product::Product(ConstRows x, const int* sources, Runs runs, const Matrix& like, Scratch& scratch)
+    : precision_(like.precision), runs_(std::move(runs)) {
+  with_multiplied_format(like, [&](auto format) {
+    using Format = decltype(format);
+    using Input = typename TileFor<Format>::Type::Input;
+    constexpr int kColumns = stored_columns(Precision(Format::kBytes)) / Format::kBlocks;
+    blocks_ = x.width / kColumns;
     Input* inputs = scratch.get<Input>(size_t(blocks_) * runs_.starts.back() + kRowPadding);
     parallel_for(runs_.starts.back(), [&](int row) {
       const int run = runs_.run_of(row), first = runs_.starts[run], stride = runs_.length(run);
       const float* from = x[sources ? sources[row] : row];
       Input* to = inputs + size_t(first) * blocks_ + row - first;
       for (int block = 0; block < blocks_; ++block, to += stride) {
-        if constexpr (kIsFloat<decltype(format)>) {
-          new (to) Input(from + block * kBlock);
+        if constexpr (TileFor<Format>::kIsWide) {
+          new (to) Input(from + block * kColumns);
         } else {
           new (to) Input(quantise(from + block * kBlock));
         }
@@ -180,7 +127,7 @@ Product::Product(ConstRows x, const int* sources, Runs runs, Precision precision
 }
 
 void Product::multiply(const Matrix& weights, Task task, Sums& sums) const {
-  with_format(precision_, [&](auto format) { multiply_as<decltype(format)>(weights, task, sums); });
+  with_multiplied_format(weights, [&](auto format) { multiply_as<decltype(format)>(weights, task, sums); });
 }
 
 template <class Format>
@@ -194,12 +141,12 @@ void Product::multiply_as(const Matrix& weights, Task task, Sums& sums) const {
     std::fill_n(sums.at(panel, 0), task.rows * kPairSums, 0.f);
 
   Tile tile;
+  const int most_panels = TileFor<Format>::kIsWide || task.rows <= kFewRows ? kMostPanels : 2;
   const int depth = std::max<int>(1, kInputBytes / (task.rows * Format::kBlocks * sizeof(Input)));
   for (int begin = 0; begin < stored; begin += depth) {
     const int end = std::min(stored, begin + depth);
     for (int panel = 0, count; panel < task.panels; panel += count) {
-      count =
-          task.panels - panel >= kMostPanels && (kIsFloat<Format> || task.rows <= kFewRows) ? kMostPanels : 2;
+      count = task.panels - panel >= most_panels ? most_panels : 2;
       // Next come the following panels, or else these panels' next columns, or else the following task's
       // panels.
       const bool is_last = panel + count >= task.panels;

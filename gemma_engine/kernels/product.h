@@ -13,7 +13,6 @@
 
 namespace gemma {
 
-constexpr int kRunRows = 128;  // their sums for a pair of panels, 16 KiB, stay in the first-level cache
 constexpr int kTaskPanels =
     8;  // take turns at the same activations, while those are in the second-level cache
 
@@ -24,16 +23,10 @@ struct Task {
 
 // What a task gives.
 struct alignas(64) Sums {
-  static constexpr int kPairStride =
-      (kRunRows + 1) * kPairSums;  // not a multiple of 4 KiB, which would alias
-
   float values[kTaskPanels / 2 * kPairStride];
 
   // Both count from the task's first.
-  static int offset(int panel, int row) {
-    return panel / 2 * kPairStride + row * kPairSums + panel % 2 * kPanel;
-  }
-  float* at(int panel, int row) { return values + offset(panel, row); }
+  float* at(int panel, int row) { return values + sum_offset(panel, row); }
 };
 
 // Rows cut into runs, which a task multiplies together.
@@ -59,11 +52,11 @@ struct Runs {
 
 class Product {
  public:
-  // Brings `x` into the form that this precision is multiplied with, once for all panels.
-  Product(ConstRows x, Precision precision, Scratch& scratch)
-      : Product(x, nullptr, Runs(x.count), precision, scratch) {}
+  // Brings `x` into the form that matrices like this one are multiplied with, once for all panels.
+  Product(ConstRows x, const Matrix& like, Scratch& scratch)
+      : Product(x, nullptr, Runs(x.count), like, scratch) {}
   // The same for other runs, whose row i is x[sources[i]] unless `sources` is null.
-  Product(ConstRows x, const int* sources, Runs runs, Precision precision, Scratch& scratch);
+  Product(ConstRows x, const int* sources, Runs runs, const Matrix& like, Scratch& scratch);
 
   Precision precision() const { return precision_; }
 
@@ -75,7 +68,7 @@ class Product {
   void multiply_as(const Matrix& weights, Task task, Sums& sums) const;
 
   Precision precision_;
-  int blocks_;
+  int blocks_;  // of inputs, in a row
   Runs runs_;
   const void* inputs_;  // [run][block][row], so that a block of weights meets one stretch of memory
 };

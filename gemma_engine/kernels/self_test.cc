@@ -22,19 +22,17 @@ int half_fields(Precision precision) {
 
 class SelfTest {
  public:
-  std::vector<float> run(bool bf16) {
+  std::vector<float> run(bool bf16_dots) {
     for (Precision precision : kPrecisions) {
-      if ((precision == kBf16) != bf16) continue;
-      for (int rows : {1, 2, 3, 4, 5, 6, 7, 15, 37}) products(precision, rows);
-      if (precision == kBf16 || precision == kQ8) products(precision, 259);
+      if (bf16_dots && precision != kBf16) continue;
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 15, 37}) products(precision, bf16_dots, rows);
+      if (precision == kBf16 || precision == kQ8) products(precision, bf16_dots, 259);
     }
-    if (bf16) {
-      experts();
-      return std::move(results_);
-    }
+    if (bf16_dots) return std::move(results_);
+    experts();
     for (int window : {0, 40}) {
       attention({6, 2, 32}, window);
-      attention({1, 1, 64}, window);
+      attention({1, 1, 144}, window);
     }
     rowwise();
     recurrence();
@@ -64,6 +62,8 @@ class SelfTest {
       uint16_t word = random_();
       if (precision == kBf16) {
         word = (word & 0x80ff) | 0x3e00;
+      } else if (precision == kInt8) {  // within 32 of zero, so that no run is too long
+        word = from_end > kPanel * 4 ? (word & 0x3f3f) + 0x6060 : at % 4 ? 0x3980 : word;
       } else if (precision == kMxFp4) {
         if (from_end <= kPanel) word = (word & 0x0303) | 0x7878;
       } else if (from_end <= half_fields(precision) * kPanel * 2) {
@@ -74,10 +74,10 @@ class SelfTest {
     return bytes;
   }
 
-  void products(Precision precision, int rows) {
+  void products(Precision precision, bool bf16_dots, int rows) {
     const int panels = 6, blocks = precision > kBf16 ? 1 : 3, best = 3;
     const std::vector<uint8_t> bytes = random_panels(precision, panels, blocks);
-    const Matrix weights{bytes.data(), panels, blocks, precision};
+    const Matrix weights{bytes.data(), panels, blocks, precision, bf16_dots};
     Table x = random_table(rows, weights.inputs()), out = random_table(rows, weights.outputs());
     std::vector<uint16_t> halves(3 * kLoraRank * weights.inputs());
     for (uint16_t& half : halves) half = (random_() & 0x83ff) | 0x2c00;
@@ -101,12 +101,14 @@ class SelfTest {
     best_tokens(x.rows(), weights, weights, {allowed.data(), rows, panels}, best, {tokens.data(), rows, best},
                 out.rows());
     keep(out);
+    if (precision == kInt8) return;
     for (int32_t& token : tokens) token = random_() % weights.outputs();
     embed(weights, tokens.data(), 2, x.rows());
     keep(x);
   }
 
-  // Not in int8, where the second product would round the first one's last bits to whole steps.
+  // Not with rounded activations, where the second product would round the first one's last bits to whole
+  // steps.
   void experts() {
     const int count = 5, rows = 9, kept = 2;
     const std::vector<uint8_t> gate_up = random_panels(kBf16, 4 * count, 1),
@@ -122,7 +124,7 @@ class SelfTest {
 
   void attention(Heads heads, int window) {
     const int pages = 10;
-    std::vector<uint16_t> cache_pages(pages * heads.kv * 2 * kPage * heads.size);
+    std::vector<int16_t> cache_pages(pages * heads.kv * 2 * kPage * (heads.size + kScaleShorts));
     std::vector<int32_t> page_table(pages), sequences(pages * kPage), positions(pages * kPage);
     std::iota(page_table.rbegin(), page_table.rend(), 0);
     std::iota(positions.begin(), positions.end(), 0);
@@ -214,11 +216,11 @@ class SelfTest {
 }  // namespace
 }  // namespace gemma
 
-// Products of bf16 are apart, because some CPUs that agree on all else differ in those.
+// The bf16 dots are apart, because some CPUs that agree on all else differ in those.
 // The results stay valid until the next call on this thread.
-GEMMA_EXPORT const float* gemma_self_test(bool bf16, int64_t* count) {
+GEMMA_EXPORT const float* gemma_self_test(bool bf16_dots, int64_t* count) {
   thread_local std::vector<float> results;
-  results = gemma::SelfTest().run(bf16);
+  results = gemma::SelfTest().run(bf16_dots);
   *count = results.size();
   return results.data();
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <type_traits>
 
 #include GEMMA_ISA_HEADER
 
@@ -30,6 +29,9 @@ struct Vec {
   static GEMMA_INLINE Vec all(float value) {
     return of([&](int) { return value - Floats{}; });
   }
+  static GEMMA_INLINE Vec of_integers(const isa::Words* parts) {
+    return of([&](int i) { return __builtin_convertvector(parts[i], Floats); });
+  }
   static GEMMA_INLINE Vec load(const float* from) {
     return of([&](int i) { return read<Floats>(from + i * isa::kLanes); });
   }
@@ -48,9 +50,12 @@ struct Vec {
     GEMMA_UNROLL
     for (int i = 0; i < kParts; ++i) write(to + i * isa::kLanes, parts[i]);
   }
-  GEMMA_INLINE void store(uint16_t* float16) const {
+  // Rounded to the nearest, which must fit.
+  GEMMA_INLINE void store(int16_t* to) const {
+    using Shorts = int16_t __attribute__((vector_size(sizeof(Floats) / 2)));
     GEMMA_UNROLL
-    for (int i = 0; i < kParts; ++i) isa::to_half(float16 + i * isa::kLanes, parts[i]);
+    for (int i = 0; i < kParts; ++i)
+      write(to + i * isa::kLanes, __builtin_convertvector(bit_cast<Words>(parts[i] + kRounder), Shorts));
   }
 };
 
@@ -65,12 +70,16 @@ GEMMA_ELEMENTWISE(operator+, (a + b))
 GEMMA_ELEMENTWISE(operator-, (a - b))
 GEMMA_ELEMENTWISE(operator*, (a * b))
 GEMMA_ELEMENTWISE(operator/, (a / b))
-GEMMA_ELEMENTWISE(max, (a > b ? a : b))  // both give b if either is NaN
+GEMMA_ELEMENTWISE(max, (isa::max(a, b)))  // both give b if either is NaN
 GEMMA_ELEMENTWISE(min, (a < b ? a : b))
 GEMMA_ELEMENTWISE(zero_if_less, (a < b ? Vec::Floats{} : a))
 #undef GEMMA_ELEMENTWISE
 
 GEMMA_INLINE Vec operator*(Vec x, float y) { return x * Vec::all(y); }
+
+GEMMA_INLINE Vec abs(Vec x) {
+  return Vec::of([&](int i) { return bit_cast<Vec::Floats>(bit_cast<Vec::Words>(x.parts[i]) & 0x7fffffff); });
+}
 
 GEMMA_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return Vec::of([&](int i) { return isa::fma(a.parts[i], b.parts[i], c.parts[i]); });
@@ -144,13 +153,5 @@ struct FloatTile {
     }
   }
 };
-
-// Calls tile(count, first) over [0, rows), with `count` a compile-time constant, so that sums stay in
-// registers.
-template <int kMost, class Tile>
-GEMMA_INLINE void for_row_tiles(int rows, const Tile& tile, int first = 0) {
-  for (; first + kMost <= rows; first += kMost) tile(std::integral_constant<int, kMost>{}, first);
-  if constexpr (kMost > 1) for_row_tiles<kMost - 1>(rows, tile, first);
-}
 
 }  // namespace gemma

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gemma_engine.layers.context import DecoderContext
@@ -31,7 +32,7 @@ def mixture_of_experts(ctx: DecoderContext, x: Array, routed_by: Array, score_sc
     weights = ctx.weights
     experts = ctx.spec.experts
     assert experts
-    scores = linear(ctx, routed_by, "router")
+    scores = linear(replace(ctx, ops=ops.precise), routed_by, "router")
     routes = ops.route(
         scores, weights["expert_scales"], ctx.layer, ctx.rows, chosen=experts.chosen, scale=score_scale
     )

@@ -13,7 +13,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.kernels.layout import PAGE_TOKENS, page_shape
 from gemma_engine.layers.context import TowerContext
 from gemma_engine.layers.parameters import Storage, declare
 from gemma_engine.layers.vision import TowerLayers, slice_rows
@@ -47,7 +47,7 @@ def new_state(config: TowerConfig, vision: TowerLayers, ops: Ops) -> TowerState:
     if not config.num_layers:
         return state
     spec = vision.layer_spec(config)
-    pages = ops.new_pages((2, -(-chunks * rows // PAGE_TOKENS), spec.heads, 2, PAGE_TOKENS, spec.head_dim))
+    pages = ops.new_pages((2, -(-chunks * rows // PAGE_TOKENS), *page_shape(spec.heads, spec.head_dim)))
     return state._replace(queries=jnp.zeros((chunks, rows, spec.heads * spec.head_dim)), pages=pages)
 
 
@@ -99,7 +99,7 @@ class Tower(nn.Module):
         x_positions, y_positions = patches.positions[chunk]
         ctx = TowerContext(
             config=self.config,
-            ops=self.ops,
+            ops=self.ops.precise,  # the outer weights are sensitive
             weights=weights,
             layer=0,  # where the outer weights are filed
             rows=rows,
@@ -113,12 +113,12 @@ class Tower(nn.Module):
         else:
             assert state.queries is not None
             attended, state = attend(state.queries[chunk], state, layer - 1, rows)
-            x = vision.after_attention(replace(ctx, layer=layer - 1), state.x[chunk], attended)
+            x = vision.after_attention(replace(ctx, ops=self.ops, layer=layer - 1), state.x[chunk], attended)
         if is_last:
             cells = vision.pool(ctx, x)
             soft_tokens = vision.project(replace(ctx, rows=rows // self.config.cell**2), cells)
             return state._replace(soft_tokens=state.soft_tokens.at[chunk].set(soft_tokens))
-        qkv = vision.before_attention(replace(ctx, layer=layer), x)
+        qkv = vision.before_attention(replace(ctx, ops=self.ops, layer=layer), x)
         _, state = attend(qkv, state, layer, 0)  # which only stores
         assert state.queries is not None
         queries = state.queries.at[chunk].set(qkv[:, : qkv.shape[1] // 3])

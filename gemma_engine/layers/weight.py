@@ -34,7 +34,7 @@ class Weight:
     interleaved: bool = False  # the parts take turns, a panel of rows each
     is_gain: bool = False  # of a norm, which a family may store less one
     is_bound: bool = False  # of a clamp, so that it may be infinite
-    is_sensitive: bool = False  # it stays bf16 at every precision
+    is_sensitive: bool = False  # it stays bf16 at every precision, and is for `Ops.precise`
     needs_q8: bool = False  # it is small, and rounding it to four bits would cost much accuracy
     share_read: float = 1.0  # by one token
     typical: float = 1.0  # what a random model has in a vector

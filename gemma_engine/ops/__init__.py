@@ -83,7 +83,7 @@ class RowLoras(NamedTuple):
 class PagedCache(NamedTuple):
     """One cache group. Within a page, the order of the numbers is the ops' own."""
 
-    pages: Array  # float16 [layers, pages, KV heads, 2, PAGE_TOKENS, H]; or float32 [layers, slots, state]
+    pages: Array  # int16 [layers, pages, *page_shape]; or float32 [layers, slots, state]
     page_tables: (
         Array  # [sequences, position // PAGE_TOKENS]; or for each sequence a `StateTable` of kernels.h
     )
@@ -110,10 +110,14 @@ class Ops(Protocol):
     def name(self) -> str:
         """The instruction set in use, or "reference"."""
 
-    def arithmetic(self, bf16: bool) -> str:
-        """Equal names give equal bits, for a model that has bf16 matrices or has none."""
+    @property
+    def precise(self) -> Ops:
+        """The same ops, except that they never round the activations that bf16 weights multiply."""
 
-    def new_pages(self, shape: tuple[int, ...], dtype: str = "float16") -> Array:
+    def arithmetic(self, has_bf16: bool) -> str:
+        """Equal names give equal bits. `has_bf16` is whether any matrix but a sensitive one is bf16."""
+
+    def new_pages(self, shape: tuple[int, ...], dtype: str = "int16") -> Array:
         """Zeros for a cache group."""
 
     def progress(self) -> int:

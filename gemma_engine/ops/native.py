@@ -51,8 +51,13 @@ def _flatten(weights: Matrices) -> tuple[int, Array, list[Array]]:
 
 
 class NativeOps:
-    def __init__(self, variant: str) -> None:
+    def __init__(self, variant: str, bf16_dots: bool = False) -> None:
         self.name = variant
+        self._bf16_dots = bf16_dots
+
+    @property
+    def precise(self) -> "NativeOps":
+        return NativeOps(self.name)
 
     def set_threads(self, threads: int) -> None:
         """For the whole process: all engines share one pool. Results do not depend on it."""
@@ -64,10 +69,13 @@ class NativeOps:
     def _kernel(self, kernel: str, results: Any, in_place: dict[int, int] | None = None) -> Any:
         return jax.ffi.ffi_call(_target(self.name, kernel), results, input_output_aliases=in_place)
 
-    def arithmetic(self, bf16: bool) -> str:
-        return kernels.arithmetic(self.name, bf16)
+    def _product(self, kernel: str, results: Any) -> Any:
+        return functools.partial(self._kernel(kernel, results), bf16_dots=self._bf16_dots)
 
-    def new_pages(self, shape: tuple[int, ...], dtype: str = "float16") -> Array:
+    def arithmetic(self, has_bf16: bool) -> str:
+        return kernels.arithmetic(self.name, has_bf16 and self._bf16_dots)
+
+    def new_pages(self, shape: tuple[int, ...], dtype: str = "int16") -> Array:
         """They take memory only as they are written."""
         return self._kernel("new_pages", ShapeDtypeStruct(shape, dtype))()
 
@@ -79,7 +87,7 @@ class NativeOps:
         self, x: Array, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
     ) -> Array:
         outputs, places, stacks = _flatten(weights)
-        kernel = self._kernel("linear", _floats(len(x), outputs))
+        kernel = self._product("linear", _floats(len(x), outputs))
         return kernel(x, places, layer, rows, *stacks, *jax.tree.leaves(loras), stacks=np.int32(len(stacks)))
 
     def gated_linear(
@@ -93,7 +101,7 @@ class NativeOps:
         activation: Activation,
     ) -> Array:
         outputs, places, stacks = _flatten(weights)
-        kernel = self._kernel("gated_linear", _floats(len(x), outputs // 2))
+        kernel = self._product("gated_linear", _floats(len(x), outputs // 2))
         arguments = x, places, layer, rows, *stacks, *jax.tree.leaves(loras)
         return kernel(*arguments, stacks=np.int32(len(stacks)), gelu=activation == "gelu")
 
@@ -123,7 +131,7 @@ class NativeOps:
         _, up_places, up_stacks = _flatten(gate_up)
         _, down_places, down_stacks = _flatten(down)
         arguments = x, *routes, up_places, down_places, layer, rows, *up_stacks, *down_stacks
-        return self._kernel("mix_experts", _floats(*x.shape))(
+        return self._product("mix_experts", _floats(*x.shape))(
             *arguments,
             first_down_stack=np.int32(len(up_stacks)),
             experts=np.int32(experts),
@@ -242,7 +250,7 @@ class NativeOps:
         self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Int, *, count: int
     ) -> tuple[Array, Array]:
         screen, rescored = (head, count) if screen is None else (screen, RESCORED_PANELS)
-        kernel = self._kernel(
+        kernel = self._product(
             "best_tokens", (ShapeDtypeStruct((len(x), count), jnp.int32), _floats(len(x), count))
         )
         return kernel(x, head, screen, allowed, rows, rescored=np.int32(rescored))

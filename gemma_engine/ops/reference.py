@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gemma_engine.kernels.layout import PAGE_TOKENS, MixedStack
+from gemma_engine.kernels.layout import PAGE_TOKENS, SCALE_SHORTS, MixedStack
 from gemma_engine.ops import (
     Batch,
     Captures,
@@ -62,16 +62,32 @@ def _add_loras(product: Array, x: Array, loras: RowLoras, layer: Int) -> Array:
     return lax.fori_loop(starts[layer], starts[layer + 1], add_term, product)
 
 
+def _to_shorts(heads: Array) -> Array:
+    """16-bit integers, and then the bits of their scale."""
+    scales = jnp.abs(heads).max(axis=-1) / jnp.iinfo(jnp.int16).max
+    shorts = jnp.rint(heads / scales[..., None].clip(1e-30)).astype(jnp.int16)
+    return jnp.concatenate([shorts, lax.bitcast_convert_type(scales, jnp.int16)], axis=-1)
+
+
+def _from_shorts(cached: Array) -> Array:
+    scales = lax.bitcast_convert_type(cached[..., -SCALE_SHORTS:], jnp.float32)
+    return cached[..., :-SCALE_SHORTS] * scales[..., None]
+
+
 class ReferenceOps:
     name = "reference"
 
     def progress(self) -> int:
         return int(time.process_time() / 5)  # XLA gives no sign of life but the CPU time that it uses
 
-    def arithmetic(self, bf16: bool) -> str:
+    @property
+    def precise(self) -> "ReferenceOps":
+        return self
+
+    def arithmetic(self, has_bf16: bool) -> str:
         return self.name
 
-    def new_pages(self, shape: tuple[int, ...], dtype: str = "float16") -> Array:
+    def new_pages(self, shape: tuple[int, ...], dtype: str = "int16") -> Array:
         return jnp.zeros(shape, dtype)
 
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
@@ -204,7 +220,7 @@ class ReferenceOps:
         pages = cache.pages
         if spec.kv != "shared":
             written = jnp.where(real, pages_at(batch.positions[:, None])[:, 0], pages.shape[1])
-            entries = jnp.stack([keys, values], axis=2).astype(pages.dtype)
+            entries = _to_shorts(jnp.stack([keys, values], axis=2))
             pages = pages.at[layer, written, :, :, batch.positions % PAGE_TOKENS].set(entries, mode="drop")
 
         # The context may be far too long to gather at once, so the softmax is accumulated over runs of keys.
@@ -215,8 +231,8 @@ class ReferenceOps:
             is_ahead = (distance < 0) & (key_positions <= batch.last_keys(spec)[:, None])
             visible = real[:, None] & (is_visible(distance, spec.window) | is_ahead)
             cached = pages[layer, pages_at(key_positions), :, :, key_positions % PAGE_TOKENS]
-            entries = jnp.where(visible[..., None, None, None], cached, 0)
-            keys, values = jnp.unstack(entries.astype(jnp.float32), axis=3)
+            entries = jnp.where(visible[..., None, None, None], _from_shorts(cached), 0)
+            keys, values = jnp.unstack(entries, axis=3)
             scores = jnp.where(visible[:, None, None], jnp.einsum("tkgh,tskh->tkgs", queries, keys), -1e30)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             fade = jnp.exp(peak - new_peak)

@@ -1,11 +1,19 @@
 """Packed panels back to float32, in jax.numpy. kernels.h gives their layout."""
 
 import jax.numpy as jnp
+import numpy as np
 from gguf import quants
 from jax import Array, lax
 
-from gemma_engine.kernels.layout import BLOCKS, PANEL_ROWS, type_of
+from gemma_engine.kernels.layout import BLOCKS, INT8_COLUMNS, INT8_SIGNS, PANEL_ROWS, type_of
 from gemma_engine.types import WeightType
+
+
+def int8_turn() -> np.ndarray:
+    """The matrix that multiplies each 128 activations before they meet int8 weights."""
+    indices = np.arange(INT8_COLUMNS)
+    parities = np.array([index.bit_count() % 2 for index in range(INT8_COLUMNS)])
+    return ((1 - 2 * parities[indices[:, None] & indices]) * INT8_SIGNS).astype(np.float32)
 
 
 def unpack(panels: Array) -> Array:
@@ -16,12 +24,15 @@ def unpack(panels: Array) -> Array:
     def floats(data: Array, dtype: jnp.dtype) -> Array:
         return lax.bitcast_convert_type(data.reshape(*data.shape[:-1], -1, 2), dtype).astype(jnp.float32)
 
-    end = panels.shape[-1] - PANEL_ROWS * (1 if type == "mxfp4" else 2 * BLOCKS[type].half_fields)
+    end = panels.shape[-1] - PANEL_ROWS * {"mxfp4": 1, "int8": 4}.get(type, 2 * BLOCKS[type].half_fields)
     rows = (
         panels[..., :end].reshape(*outer, -1, PANEL_ROWS, 4).swapaxes(-2, -3).reshape(*outer, PANEL_ROWS, -1)
     )
     if type == "bf16":
         weights = floats(rows, jnp.bfloat16)
+    elif type == "int8":
+        scales = lax.bitcast_convert_type(panels[..., end:].reshape(*outer, PANEL_ROWS, 1, 4), jnp.float32)
+        weights = (rows - 128.0) @ int8_turn() * scales
     elif type == "mxfp4":
         powers = lax.bitcast_convert_type(panels[..., end:, None].astype(jnp.int32) << 23, jnp.float32)
         weights = jnp.array(quants.MXFP4.kvalues)[_fields(rows, 16, 4)] * (powers / 2)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
-Precision = Literal["bf16", "q8", "q4"]
+Precision = Literal["bf16", "q8", "int8", "q4"]
 # These are only ever kept from a file.
 GgufType = Literal[
     "q4_1", "q5_0", "q5_1", "mxfp4", "iq4_nl", "iq4_xs", "q3_k", "iq3_s", "q4_k", "q5_k", "q6_k"
@@ -17,7 +17,7 @@ Activation = Literal["silu", "gelu"]
 KvSource = Literal["own", "tied", "shared"]
 
 WHOLE_PROMPT = 1 << 30  # as `LayerSpec.ahead`
-PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the widest first
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 
 @dataclass(frozen=True)

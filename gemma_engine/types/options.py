@@ -42,6 +42,7 @@ class EngineOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     precision: Annotated[Literal["auto", Precision], Flag("of the weights in memory")] = "auto"
+    bf16_dots: Annotated[bool, Flag("multiply bf16 weights in float32, without rounding activations")] = True
     ops: Annotated[
         Literal["native", "reference"],
         Flag("reference is plain JAX, and many times slower"),

@@ -20,7 +20,7 @@ from gemma_engine.loading import load_weights, open_checkpoint
 from gemma_engine.ops import Batch, PagedCache
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.system.cores import usable_cores
-from gemma_engine.types import Precision
+from gemma_engine.types import PRECISIONS, Precision
 
 MODEL = "random:1b"
 
@@ -72,7 +72,7 @@ def attention(ops: NativeOps, sequences: int, new_tokens: int, context: int) -> 
     columns = np.stack([owners, offsets + context - new_tokens, owners])
     batch = jax.device_put(Batch.of_columns(columns, num_rows=rows, num_outputs=rows))
     qkv = _normal(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
-    pages = jnp.full(GroupLayout(spec.cache, layers, tables.size).shape, 0.01, jnp.float16)
+    pages = jnp.full(GroupLayout(spec.cache, layers, tables.size).shape, 0x3800, jnp.int16)
 
     def one(pages: jax.Array, layer: jax.Array) -> tuple[jax.Array, jax.Array]:
         out, pages = ops.attend(qkv, PagedCache(pages, tables), batch, layer, rows, spec=spec)
@@ -102,10 +102,10 @@ def _seconds(run: Callable[[], Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--only", nargs="+", default=["bf16", "q8", "q4", "attention"])
+    parser.add_argument("--only", nargs="+", default=[*PRECISIONS, "attention"])
     args = parser.parse_args()
     bandwidth, peak = kernels.measure_limits(args.threads)
-    ops = NativeOps(kernels.select_variant())
+    ops = NativeOps(kernels.select_variant(), bf16_dots=True)
     print(f"{ops.name} on {args.threads} threads")
     print(f"limits: {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} G multiply-adds/s\n")
     print("| kernel | ms | of memory speed | of arithmetic |\n|---|---|---|---|")

@@ -42,7 +42,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("diagnose", help="check the kernels against float32, and price a precision")
     parser.set_defaults(run=run)
     add_model(parser)
-    add_engine_options(parser, "precision")
+    add_engine_options(parser, "precision", "bf16_dots")
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="a few paragraphs like those you will serve"
     )
@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> None:
             bar.total = layers
             bar.update()
 
-        report = diagnose(args.model, EngineOptions(precision=args.precision), text, advance)
+        report = diagnose(
+            args.model, EngineOptions(precision=args.precision, bf16_dots=args.bf16_dots), text, advance
+        )
     if args.json:
         first_off = report.first_off and asdict(report.first_off)
         print(

@@ -17,7 +17,6 @@ from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.loading.choices import describe_choices
 from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
-from gemma_engine.types import PRECISIONS
 from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_engine_options, add_model, count, explain, flag_of, given_fields, size
 from serve_app.cli.launch import BUILDER
@@ -128,7 +127,7 @@ def _nearest_choices(model: ModelSettings, args: argparse.Namespace) -> Iterator
     preset = PRESETS.get(model.model.lower())
     sizes = [name for name, each in PRESETS.items() if preset and each.config.family == preset.config.family]
     smaller = sizes[: sizes.index(model.model.lower())] if preset else []
-    lower = PRECISIONS[1 if model.precision == "auto" else PRECISIONS.index(model.precision) + 1 :]
+    lower = {"auto": ("q8", "q4"), "bf16": ("q8", "q4"), "q4": ()}.get(model.precision, ("q4",))
     kinds: list[list[dict[str, Any]]] = [
         [{}] if model.max_context else [],
         [{"precision": precision} for precision in lower],

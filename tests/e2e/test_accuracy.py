@@ -24,7 +24,7 @@ CASES = [  # model, precision, golden
     ),
     *(("gemma-3-270m-q8_0.gguf", precision, "gemma-3-270m-q8_0") for precision in ("bf16", "q8")),
 ]
-BOUNDS = {"bf16": 0.0012, "q8": 0.06}
+BOUNDS = {"bf16": 0.0006, "q8": 0.06}
 ROUNDED_BOUND = 0.01  # bf16 cannot hold the values of a Q8_0 file
 
 
@@ -36,7 +36,7 @@ def client(tiny_model):
             continue
         source = tiny_model(name) if name in TINY else name if golden == "smollm2" else Path(folder, name)
         models.append({"model": str(source), "name": f"{name} {precision}", "precision": precision})
-    models = [{**model, "max_batch": 1, "threads": 2} for model in models]
+    models = [{**model, "max_batch": 1, "threads": 2, "bf16_dots": False} for model in models]
     settings = Settings(models=models, listen={"port": port})
     with LocalCluster("serve_app.app:build", settings) as cluster:
         assert "ready" in cluster.stages()

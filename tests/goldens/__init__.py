@@ -1,4 +1,4 @@
-"""What float32 transformers computes, as written by write_goldens.py. Gemma 4 has a float16 cache."""
+"""What float32 transformers computes, as written by write_goldens.py."""
 
 import json
 from pathlib import Path

@@ -12,7 +12,6 @@ import torch
 from peft import PeftModel
 
 from tests.goldens import FOLDER
-from tests.goldens.float16_cache import with_float16_cache
 from tests.goldens.write_goldens import load, score, with_clear_routes
 from tests.tiny_adapters import ADAPTERS, write_tiny_adapter
 from tests.tiny_hybrid import write_hybrid
@@ -39,7 +38,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             base = write_base(base_name, Path(folder, "base"))
             adapter = write_tiny_adapter(name, Path(folder, name), base)
-            model = PeftModel.from_pretrained(with_float16_cache(load(base)), adapter)
+            model = PeftModel.from_pretrained(load(base), adapter)
         if base_name in (*GEMMA4_MODELS, "hybrid"):
             round_updates(model)
         tokens = json.loads((FOLDER / f"{base_name}.json").read_text())["tokens"][:TOKENS]

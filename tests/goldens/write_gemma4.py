@@ -9,7 +9,6 @@ import tempfile
 import torch
 
 from tests.goldens import FOLDER, load_golden
-from tests.goldens.float16_cache import with_float16_cache
 from tests.goldens.write_goldens import load
 from tests.tiny_models import ASSISTANT, GEMMA4_MODELS, write_tiny_model
 
@@ -60,10 +59,9 @@ def main():
             name: load(write_tiny_model(name, f"{folder}/{name}")) for name in (*GEMMA4_MODELS, ASSISTANT)
         }
     tokens = load_golden(TARGET)["tokens"]
-    # These come first, since a lens is fitted with no cache, and so with no rounding.
     rows = {name: jacobian_row(models[name], tokens[:64]) for name in GEMMA4_MODELS}
-    target = with_float16_cache(models[TARGET])
-    assistant = with_float16_cache(models[ASSISTANT])
+    target = models[TARGET]
+    assistant = models[ASSISTANT]
     golden = {
         "guesses": {length: guesses(target, assistant, tokens[:length]) for length in LENGTHS},
         "jacobian_rows": rows,

@@ -19,7 +19,6 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.goldens import FOLDER
-from tests.goldens.float16_cache import with_float16_cache
 from tests.tiny_models import SPECIAL_TOKENS, TINY_MODELS, TOKENIZER_CONFIGS, write_tiny_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,7 +56,7 @@ def prepare(name):
     name = name.removesuffix("-soft")
     if name in TINY_MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            model = with_float16_cache(load(write_tiny_model(name, folder, is_soft=is_soft)))
+            model = load(write_tiny_model(name, folder, is_soft=is_soft))
         # Random weights know no language, and random ids reach more of the vocabulary than bytes would.
         size = model.config.get_text_config().vocab_size
         bos = [

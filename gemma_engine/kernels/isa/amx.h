@@ -6,7 +6,8 @@
 
 #include "vnni.h"
 
-#define GEMMA_HAS_BF16_TILE
+#define GEMMA_HAS_BF16_DOTS
+#define GEMMA_HAS_INT8_MATRICES
 
 namespace gemma::isa {
 
@@ -16,19 +17,20 @@ static_assert(kRowPadding >= kMatrixRows);
 // The intrinsics do not tell the compiler which memory they read.
 GEMMA_INLINE void flush_to_memory(const void* data) { asm volatile("" : : "r"(data) : "memory"); }
 
-// Matrices 0 and 1 hold sums, 2 and 3 weights, and 4 and 5 activations. They are this thread's while it
-// lives.
+// Matrices 0 and 1 hold sums, 2, 3, 6 and 7 weights, and 4 and 5 activations, of which a row has `row_bytes`.
+// They are this thread's while it lives.
 class Matrices {
  public:
-  explicit Matrices(int column_bytes) {
+  explicit Matrices(int row_bytes) {
     struct alignas(64) {
       uint8_t palette = 1, reserved[15] = {};
       uint16_t bytes[16] = {};
       uint8_t rows[16] = {};
     } config;
-    for (int index = 0; index < 6; ++index) {
-      config.bytes[index] = index < 4 ? 64 : kBlock * column_bytes;
-      config.rows[index] = index / 2 == 1 ? kBlock * column_bytes / 4 : kMatrixRows;
+    for (int index = 0; index < 8; ++index) {
+      const bool holds_weights = index & 2, holds_activations = index / 2 == 2;
+      config.bytes[index] = holds_activations ? row_bytes : 64;
+      config.rows[index] = holds_weights ? row_bytes / 4 : kMatrixRows;
     }
     flush_to_memory(&config);
     _tile_loadconfig(&config);
@@ -45,7 +47,7 @@ class Tile : VnniTile<Format> {
   GEMMA_INLINE void accumulate(Format a, Format b, const Input* x, int rows, float* sums) {
     if (Format::kGroup != kBlock || rows < kMatrixRows)
       return VnniTile<Format>::accumulate(a, b, x, rows, sums);
-    if (!matrices_) matrices_.emplace(1);
+    if (!matrices_) matrices_.emplace(kBlock);
     Words weights[2][kSteps];
     GEMMA_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i)
@@ -97,49 +99,92 @@ class Tile : VnniTile<Format> {
   std::optional<Matrices> matrices_;
 };
 
-// AMX adds in an order of its own, so every row must come this way, and the bits are not other CPUs'.
-// Activations go in as two bfloat16 each, since rounding them to one would cost more accuracy than the cache
-// does.
-class Bf16Tile {
+// The same exact dots as `VectorTile`, which takes fewer rows than fill a matrix.
+template <class VectorTile>
+class Int8MatrixTile : public VectorTile {
  public:
-  struct alignas(64) Input {
-    uint16_t high[kBlock], low[kBlock];
+  template <int kPanels>
+  GEMMA_INLINE void accumulate(const Blocks<kPanels>& blocks, InputRows<Int8Input> x, float* sums) {
+    if (x.rows < kMatrixRows) return VectorTile::accumulate(blocks, x, sums);
+    if (!matrices_) matrices_.emplace(64);
+    for (int panel = 0; panel < kPanels; panel += 2)
+      pair(blocks.at[panel], blocks.at[panel + 1], blocks.ahead, x.first, x.rows,
+           sums + sum_offset(panel, 0));
+  }
 
-    explicit Input(const float* x) {
-      for (int k = 0; k < kBlock; ++k) {
-        high[k] = bit_cast<uint32_t>(x[k]) >> 16;
-        const float rest = x[k] - bit_cast<float>(uint32_t{high[k]} << 16);
-        low[k] = (uint64_t{bit_cast<uint32_t>(rest)} + 0x8000) >> 16;
+ private:
+  static void pair(const uint8_t* a, const uint8_t* b, int64_t ahead, const Int8Input* x, int rows,
+                   float* sums) {
+    _tile_loadd(2, a, 64);
+    _tile_loadd(3, b, 64);
+    _tile_loadd(6, a + kInt8Scales / 2, 64);
+    _tile_loadd(7, b + kInt8Scales / 2, 64);
+    const Floats scales[] = {read<Floats>(a + kInt8Scales), read<Floats>(b + kInt8Scales)};
+
+    // Each run of rows is scaled while the next is multiplied.
+    Words dots[2][kMatrixRows][2];
+    multiply(x, dots[0]);
+    for (const uint8_t* block : {a, b}) prefetch<kInt8, kSecondLevel>(block, ahead);
+    for (int first = 0, turn = 0; first < rows; first += kMatrixRows, turn ^= 1) {
+      if (first + kMatrixRows < rows) multiply(x + first + kMatrixRows, dots[turn ^ 1]);
+      for (int row = first; row < std::min(rows, first + kMatrixRows); ++row) {
+        GEMMA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          const Floats scaled =
+              __builtin_convertvector(dots[turn][row - first][i] + x[row].start, Floats) * scales[i];
+          float* to = sums + sum_offset(i, row);
+          write(to, fma(scaled, x[row].scale - Floats{}, read<Floats>(to)));
+        }
       }
     }
-  };
+  }
 
-  static constexpr int kMostPanels = 2, kMostBlocks = 1;
+  static GEMMA_INLINE void multiply(const Int8Input* x, Words (*dots)[2]) {
+    _tile_loadd(4, x->values, sizeof *x);
+    _tile_loadd(5, x->values + 64, sizeof *x);
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_dpbsud(0, 4, 2);
+    _tile_dpbsud(1, 4, 3);
+    _tile_dpbsud(0, 5, 6);
+    _tile_dpbsud(1, 5, 7);
+    flush_to_memory(dots);
+    _tile_stored(0, &dots[0][0], sizeof *dots);
+    _tile_stored(1, &dots[0][1], sizeof *dots);
+  }
 
-  GEMMA_INLINE void accumulate(const uint8_t* const (&blocks)[2], int, int64_t ahead, const Input* x, int,
-                               int rows, float* sums) const {
-    for (const uint8_t* block : blocks) prefetch<kPanel * kBlock * 2>(block, ahead);
-    flush_to_memory(sums);
-    _tile_loadd(2, blocks[0], 64);
-    _tile_loadd(3, blocks[1], 64);
+  std::optional<Matrices> matrices_;
+};
+
+// AMX adds in an order of its own, so every row must come this way, and the bits are not other CPUs'.
+class Bf16DotTile {
+ public:
+  using Input = Bf16Input;
+  static constexpr int kMostPanels = 2, kMostBlocks = 8;  // which fill a third of the first-level cache
+
+  GEMMA_INLINE void accumulate(const Blocks<2>& blocks, InputRows<Input> x, float* sums) const {
     constexpr int kStride = kPairSums * sizeof(float);
-    for (int first = 0; first < rows;
-         first += kMatrixRows, x += kMatrixRows, sums += kMatrixRows * kPairSums) {
+    flush_to_memory(sums);
+    for (int first = 0; first < x.rows; first += kMatrixRows, sums += kMatrixRows * kPairSums) {
       _tile_loadd(0, sums, kStride);
       _tile_loadd(1, sums + kPanel, kStride);
-      _tile_loadd(4, x->high, sizeof(Input));
-      _tile_loadd(5, x->low, sizeof(Input));
-      _tile_dpbf16ps(0, 4, 2);
-      _tile_dpbf16ps(1, 4, 3);
-      _tile_dpbf16ps(0, 5, 2);
-      _tile_dpbf16ps(1, 5, 3);
+      for (int block = 0; block < blocks.count; ++block) {
+        const uint8_t *a = blocks.at[0] + block * kBf16, *b = blocks.at[1] + block * kBf16;
+        if (first == 0) prefetch<kBf16, kSecondLevel>(a, blocks.ahead);
+        if (first == 0) prefetch<kBf16, kSecondLevel>(b, blocks.ahead);
+        _tile_loadd(2, a, 64);
+        _tile_loadd(3, b, 64);
+        _tile_loadd(4, x.at(block, first).values, sizeof(Input));
+        _tile_dpbf16ps(0, 4, 2);
+        _tile_dpbf16ps(1, 4, 3);
+      }
       _tile_stored(0, sums, kStride);
       _tile_stored(1, sums + kPanel, kStride);
     }
   }
 
  private:
-  Matrices matrices_{2};
+  Matrices matrices_{64};
 };
 
 }  // namespace gemma::isa

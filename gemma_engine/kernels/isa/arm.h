@@ -3,11 +3,11 @@
 
 #include <arm_neon.h>
 
-#include "common.h"
+#include "int8.h"
 
 namespace gemma::isa {
 
-constexpr int kLanes = 4, kTileSums = 4, kTileVecs = 1;
+constexpr int kLanes = 4, kTileSums = 4, kTileVecs = 1, kDotRows = 4;
 using Floats = float __attribute__((vector_size(16)));
 using Words = int32_t __attribute__((vector_size(16)));
 
@@ -15,14 +15,41 @@ GEMMA_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b
 GEMMA_INLINE Floats from_half(const uint16_t* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }
-GEMMA_INLINE void to_half(uint16_t* to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
+GEMMA_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 GEMMA_INLINE Words from_bytes(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
 GEMMA_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }
 GEMMA_INLINE Words gather(const int32_t* table, Words indices) {
   return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
+GEMMA_INLINE Words splat(const void* word) { return read<int32_t>(word) - Words{}; }
+
+template <int kCount>
+GEMMA_INLINE void add_short_dots(Words (&dots)[kCount], const Words (&pairs)[kCount], Words factors) {
+  const int16x8_t both = int16x8_t(factors);
+  GEMMA_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    dots[i] = vmlal_laneq_s16(dots[i], vmovn_s32(pairs[i]), both, 0);
+    dots[i] = vmlal_laneq_s16(dots[i], vshrn_n_s32(pairs[i], 16), both, 1);
+  }
+}
+
+template <int kRows, int kWidth, class Load>
+GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Int8Input* x, const Load& load) {
+  GEMMA_UNROLL
+  for (int i = 0; i < kRows * kWidth; ++i) dots[i / kWidth][i % kWidth] = Words{};
+  for (int step = 0; step < kInt8Steps; ++step) {
+    GEMMA_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      const int8x16_t weights = int8x16_t(load(step, i) ^ int32_t(0x80808080));
+      GEMMA_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        dots[row][i] = vdotq_s32(dots[row][i], weights, int8x16_t(splat(x[row].values + 4 * step)));
+    }
+  }
 }
 
 // One block of kLanes outputs, as signed bytes.

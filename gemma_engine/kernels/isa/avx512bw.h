@@ -12,11 +12,18 @@ GEMMA_INLINE Words multiply_shorts(Words a, Words b) {
   return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
 
-// With 32 registers, the compiler needs none of the help that it does for AVX2.
+// Left to itself the compiler reassociates integer sums into trees, which spill even from 32 registers.
+#ifdef __AVX512BW__
+GEMMA_INLINE void add32(Words& sum, Words term) { asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term)); }
+GEMMA_INLINE void add16(Words& sum, Words term) { asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(term)); }
+#else  // under emulation
 GEMMA_INLINE void add32(Words& sum, Words term) { sum += term; }
 GEMMA_INLINE void add16(Words& sum, Words term) {
   sum = Words(_mm512_add_epi16(__m512i(sum), __m512i(term)));
 }
+#endif
+
+// A whole unpacked block does fit.
 GEMMA_INLINE Words fetch(const Words& from) { return from; }
 template <class T>
 GEMMA_INLINE void in_memory(T&) {}

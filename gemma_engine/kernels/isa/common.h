@@ -2,9 +2,13 @@
 //
 //   Floats, Words, kLanes    its vectors
 //   kTileSums, kTileVecs     how many Vecs of sums its registers hold, and how many are best side by side
-//   fma, from_half, to_half  what the compiler's vector extensions cannot say
+//   kDotRows                 how many rows of integer dots they hold, that many Vecs wide
+//   fma, max, from_half      what the compiler's vector extensions cannot say
 //   from_bytes               kLanes bytes, each in a lane of its own
 //   look_up, gather          table[index] for each byte, from sixteen bytes; and for each lane, from words
+//   splat                    the same 32 bits in every lane
+//   add_short_dots           to each lane of some vectors, the dot of two pairs of 16-bit integers
+//   int8_dots                the exact dots of some Int8Inputs with the weights that load(step, i) gives
 //   Tile<Format>             the product of one block of two panels with any number of rows
 //
 // A Tile has an `Input`, made from a QuantisedBlock, and `accumulate(a, b, x, rows, sums)`, where a and b are
@@ -14,10 +18,13 @@
 //
 // and then, if the format has minimums, sums = fma(minimum, x.scale * the sum of x's values, sums). The dots
 // are exact integers, so it does not matter how, or for how many rows at once, they are computed.
+//
+// The tiles for bf16 and int8 take several panels: `accumulate(Blocks, InputRows, sums)`.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "../kernels.h"
 
@@ -36,6 +43,30 @@ namespace gemma {
 constexpr int kSteps = kBlock / 4;  // a 32-bit lane holds four columns of a row
 constexpr int kRowPadding = 16;  // a tile may read inputs, and spoil sums, up to a multiple of this many rows
 constexpr int kPairSums = 2 * kPanel;  // for each row of activations
+
+constexpr int kRunRows = 128;  // their sums for a pair of panels, 16 KiB, stay in the first-level cache
+constexpr int kPairStride = (kRunRows + 1) * kPairSums;  // not a multiple of 4 KiB, which would alias
+constexpr int kFewRows = 16;                             // with more, a product is bound by arithmetic
+
+constexpr int sum_offset(int panel, int row) {
+  return panel / 2 * kPairStride + row * kPairSums + panel % 2 * kPanel;
+}
+
+// `count` consecutive blocks of each of some panels. For few rows it is 1.
+template <int kPanels>
+struct Blocks {
+  const uint8_t* at[kPanels];
+  int count;
+  int64_t ahead;  // from each of their bytes to one that is worth prefetching
+};
+
+template <class Input>
+struct InputRows {
+  const Input* first;
+  int stride, rows;
+
+  const Input& at(int block, int row) const { return first[block * stride + row]; }
+};
 
 // kBlock activations, rounded as Q8_0 rounds weights.
 struct QuantisedBlock {
@@ -98,5 +129,27 @@ GEMMA_INLINE To bit_cast(From value) {
   static_assert(sizeof(To) == sizeof(From));
   return read<To>(&value);
 }
+
+// Calls tile(count, first) over [0, rows), with `count` a compile-time constant, so that sums stay in
+// registers.
+template <int kMost, class Tile>
+GEMMA_INLINE void for_row_tiles(int rows, const Tile& tile, int first = 0) {
+  for (; first + kMost <= rows; first += kMost) tile(std::integral_constant<int, kMost>{}, first);
+  if constexpr (kMost > 1) for_row_tiles<kMost - 1>(rows, tile, first);
+}
+
+// To the nearest, and ties to even.
+GEMMA_INLINE uint16_t to_bf16(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+struct alignas(64) Bf16Input {
+  uint16_t values[kBlock];
+
+  explicit Bf16Input(const float* x) {
+    for (int k = 0; k < kBlock; ++k) values[k] = to_bf16(x[k]);
+  }
+};
 
 }  // namespace gemma

@@ -12,6 +12,50 @@ constexpr int kParts = kPanel / kLanes;
 // Each lane's two 16-bit sums as one of 32 bits.
 GEMMA_INLINE Words widen(Words shorts) { return multiply_shorts(shorts, 0x10001 - Words{}); }
 
+// The multiplications go first: Zen 3 then gives fewer of the additions to the ports that multiply.
+template <int kCount>
+GEMMA_INLINE void add_short_dots(Words (&dots)[kCount], const Words (&pairs)[kCount], Words factors) {
+  Words products[kCount];
+  GEMMA_UNROLL
+  for (int i = 0; i < kCount; ++i) products[i] = multiply_shorts(pairs[i], factors);
+  GEMMA_UNROLL
+  for (int i = 0; i < kCount; ++i) add32(dots[i], products[i]);
+}
+
+// A run's 16-bit sum wraps on the way, but ends within its range.
+template <int kRows, int kWidth, class Load>
+GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Int8Input* x, const Load& load) {
+  GEMMA_UNROLL
+  for (int i = 0; i < kRows * kWidth; ++i) dots[i / kWidth][i % kWidth] = Words{};
+  _Pragma("GCC unroll 1")
+  for (int block = 0; block < kInt8Blocks; ++block) {
+    in_memory(dots);
+    Words shorts[kRows][kWidth];
+    GEMMA_UNROLL
+    for (int i = 0; i < kRows * kWidth; ++i)
+      shorts[i / kWidth][i % kWidth] = splat(x[i / kWidth].run_starts[block]);
+    GEMMA_UNROLL
+    for (int own = 0; own < kSteps; ++own) {
+      const int step = block * kSteps + own;
+      Words weights[kWidth];
+      GEMMA_UNROLL
+      for (int i = 0; i < kWidth; ++i) weights[i] = load(step, i);
+      GEMMA_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Words four = splat(x[row].values + 4 * step);
+        Words products[kWidth];
+        GEMMA_UNROLL
+        for (int i = 0; i < kWidth; ++i) products[i] = multiply_bytes(weights[i], four);
+        GEMMA_UNROLL
+        for (int i = 0; i < kWidth; ++i) add16(shorts[row][i], products[i]);
+      }
+    }
+    GEMMA_UNROLL
+    for (int i = 0; i < kRows * kWidth; ++i)
+      dots[i / kWidth][i % kWidth] += widen(shorts[i / kWidth][i % kWidth]);
+  }
+}
+
 GEMMA_INLINE Floats add_scaled(Floats sum, Words dots, Floats weight_scales, float scale) {
   return fma(__builtin_convertvector(dots, Floats) * weight_scales, scale - Floats{}, sum);
 }

@@ -1,13 +1,13 @@
 // Any CPU. Also the yardstick that the other instruction sets are checked against at start-up.
 #pragma once
 
-#include <cmath>
+#include <numeric>
 
-#include "common.h"
+#include "int8.h"
 
 namespace gemma::isa {
 
-constexpr int kLanes = 4, kTileSums = 2, kTileVecs = 1;
+constexpr int kLanes = 4, kTileSums = 2, kTileVecs = 1, kDotRows = 2;
 using Floats = float __attribute__((vector_size(16)));
 using Words = int32_t __attribute__((vector_size(16)));
 
@@ -23,22 +23,7 @@ GEMMA_INLINE Floats from_half(const uint16_t* from) {
   return half > 0x7fff ? -bit_cast<Floats>(bits) : bit_cast<Floats>(bits);
 }
 
-GEMMA_INLINE void to_half(uint16_t* to, Floats values) {
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const float magnitude = std::fabs(values[lane]);
-    const uint32_t bits = bit_cast<uint32_t>(magnitude);
-    uint32_t half;
-    if (magnitude < 0x1p-14f) {
-      half = std::lrint(magnitude * 0x1p24f);
-    } else if (magnitude < 65520) {
-      half = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;  // to nearest, ties to even
-    } else {
-      half = std::isnan(magnitude) ? 0x7e00 : 0x7c00;
-    }
-    to[lane] = half | (std::signbit(values[lane]) ? 0x8000 : 0);
-  }
-}
-
+GEMMA_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 GEMMA_INLINE Words from_bytes(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
 GEMMA_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   uint8_t bytes[sizeof indices];
@@ -48,6 +33,35 @@ GEMMA_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
 }
 GEMMA_INLINE Words gather(const int32_t* table, Words indices) {
   return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
+GEMMA_INLINE Words splat(const void* word) { return read<int32_t>(word) - Words{}; }
+
+template <int kCount>
+GEMMA_INLINE void add_short_dots(Words (&dots)[kCount], const Words (&pairs)[kCount], Words factors) {
+  using Unsigned = uint32_t __attribute__((vector_size(16)));  // which may wrap
+  const auto low = [](Words words) { return Words(Unsigned(words) << 16) >> 16; };
+  for (int i = 0; i < kCount; ++i) {
+    const Unsigned lows = Unsigned(low(pairs[i]) * low(factors)),
+                   highs = Unsigned((pairs[i] >> 16) * (factors >> 16));
+    dots[i] = Words(Unsigned(dots[i]) + lows + highs);
+  }
+}
+
+template <int kRows, int kWidth, class Load>
+void int8_dots(Words (&dots)[kRows][kWidth], const Int8Input* x, const Load& load) {
+  for (int i = 0; i < kWidth; ++i) {
+    uint8_t weights[kLanes][kInt8Columns];
+    for (int step = 0; step < kInt8Steps; ++step) {
+      const Words values = load(step, i);
+      for (int lane = 0; lane < kLanes; ++lane) write(weights[lane] + 4 * step, values[lane]);
+    }
+    for (int row = 0; row < kRows; ++row) {
+      for (int lane = 0; lane < kLanes; ++lane)
+        dots[row][i][lane] =
+            std::inner_product(weights[lane], std::end(weights[lane]), x[row].values, x[row].start);
+    }
+  }
 }
 
 template <class Format>

@@ -14,6 +14,36 @@ GEMMA_INLINE void add_dots(Words& dots, Words weights, Words x) {
 #endif
 }
 
+template <int kCount>
+GEMMA_INLINE void add_short_dots(Words (&dots)[kCount], const Words (&pairs)[kCount], Words factors) {
+  GEMMA_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+#ifdef __AVX512VNNI__
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(dots[i]) : "v"(pairs[i]), "v"(factors));
+#else  // under emulation
+    dots[i] += Words(_mm512_madd_epi16(__m512i(pairs[i]), __m512i(factors)));
+#endif
+  }
+}
+
+template <int kRows, int kWidth, class Load>
+GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Int8Input* x, const Load& load) {
+  GEMMA_UNROLL
+  for (int i = 0; i < kRows * kWidth; ++i) dots[i / kWidth][i % kWidth] = splat(&x[i / kWidth].start);
+  _Pragma("GCC unroll 4")
+  for (int step = 0; step < kInt8Steps; ++step) {
+    Words weights[kWidth];
+    GEMMA_UNROLL
+    for (int i = 0; i < kWidth; ++i) weights[i] = load(step, i);
+    GEMMA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Words four = splat(x[row].values + 4 * step);
+      GEMMA_UNROLL
+      for (int i = 0; i < kWidth; ++i) add_dots(dots[row][i], weights[i], four);
+    }
+  }
+}
+
 // A dot that starts from kRounder's bits ends as the bits of the float kRounder + dot. One fused multiply-add
 // then takes kRounder off and scales the rest, which saves a conversion in every eleven instructions.
 template <class Format>

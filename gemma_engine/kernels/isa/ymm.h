@@ -3,11 +3,11 @@
 
 #include <immintrin.h>
 
-#include "common.h"
+#include "int8.h"
 
 namespace gemma::isa {
 
-constexpr int kLanes = 8, kTileSums = 6, kTileVecs = 1;
+constexpr int kLanes = 8, kTileSums = 6, kTileVecs = 1, kDotRows = 4;
 using Floats = float __attribute__((vector_size(32)));
 using Words = int32_t __attribute__((vector_size(32)));
 
@@ -17,10 +17,8 @@ GEMMA_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return c;
 }
 
+GEMMA_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 GEMMA_INLINE Floats from_half(const uint16_t* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
-GEMMA_INLINE void to_half(uint16_t* to, Floats x) {
-  write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-}
 
 GEMMA_INLINE Words from_bytes(const uint8_t* from) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));

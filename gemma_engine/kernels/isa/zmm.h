@@ -3,11 +3,11 @@
 
 #include <immintrin.h>
 
-#include "common.h"
+#include "int8.h"
 
 namespace gemma::isa {
 
-constexpr int kLanes = 16, kTileSums = 24, kTileVecs = 4;
+constexpr int kLanes = 16, kTileSums = 24, kTileVecs = 4, kDotRows = 4;
 using Floats = float __attribute__((vector_size(64)));
 using Words = int32_t __attribute__((vector_size(64)));
 
@@ -17,10 +17,8 @@ GEMMA_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a
 GEMMA_INLINE Floats from_half(const uint16_t* from) {
   return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
 }
-GEMMA_INLINE void to_half(uint16_t* to, Floats x) {
-  write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
-}
 
+GEMMA_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 GEMMA_INLINE Words from_bytes(const uint8_t* from) {
   return Words(_mm512_maskz_cvtepu8_epi32(0xffff, read<__m128i>(from)));
 }

@@ -50,6 +50,7 @@ class Slot:
 class PackedLayout:
     storage: dict[str, Slot | MixedStack]  # of each array, in the order of the buffer
     shares_read: dict[str, float] = field(repr=False)  # of each stack, by one token
+    has_bf16: bool  # besides the sensitive matrices
     # By GGUF's name for a quantised type that is not kept, the bytes that it takes beyond its own.
     widened: Counter[str] = field(default_factory=Counter, repr=False)
 
@@ -76,10 +77,6 @@ class PackedLayout:
     def sparse_bytes(self) -> int:
         """The start of the buffer: a table of which only the rows that are read take memory."""
         return sum(slot.padded_bytes for name, slot in self.slots if name == LAYER_TABLE)
-
-    @property
-    def types(self) -> set[WeightType]:
-        return {type_of(slot) for _, slot in self.slots if slot.dtype == "uint8"}
 
     @property
     def layer_weights(self) -> Counter[WeightType]:
@@ -129,7 +126,7 @@ def plan_layout(
 ) -> PackedLayout:
     """With `uniform`, even "auto" gives each stack one of the `PRECISIONS`."""
     if precision not in ("auto", *PRECISIONS):
-        raise ModelError(f"There is no precision {precision!r}. Choose auto, bf16, q8 or q4.")
+        raise ModelError(f"There is no precision {precision!r}. Choose auto, bf16, q8, int8 or q4.")
     stacks = checkpoint.architecture.stacks
     stored = {
         name: _stored_types(checkpoint, stack) for name, stack in stacks.items() if stack.weight.is_matrix
@@ -152,10 +149,13 @@ def plan_layout(
 
 def plan_tower_layout(tower: StoredTower, precision: Precision | Literal["auto"]) -> PackedLayout:
     """It is never q4: a tower's time goes into arithmetic, which fewer bits than eight do not shorten."""
-    is_wide = precision == "bf16" or (precision == "auto" and not tower.is_quantised)
+    if precision == "auto":
+        precision = "q8" if tower.is_quantised else "bf16"
+    asked: Precision = "q8" if precision == "q4" else precision
     types: dict[str, StackTypes] = {
-        name: [["bf16" if is_wide or weight.is_sensitive else "q8"]]
+        name: [[_choose_precision(asked, weight, set(), False, set())]]
         for name, (weight, _) in tower.stacks.items()
+        if weight.is_matrix
     }
     return _lay_out(tower.stacks, types)
 
@@ -185,7 +185,10 @@ def _lay_out(stacks: Mapping[str, Stack], types: Mapping[str, StackTypes]) -> Pa
             matrices[name] = _packed_slot(len(layers), weight.shape, types[name][0][0])
         else:
             matrices[name] = _mixed_slots(weight, types[name])
-    return PackedLayout(matrices | vectors, {name: stack.weight.share_read for name, stack in stacks.items()})
+    shares_read = {name: stack.weight.share_read for name, stack in stacks.items()}
+    ordinary = [name for name in matrices if not stacks[name].weight.is_sensitive]
+    has_bf16 = any("bf16" in part for name in ordinary for part in types[name])
+    return PackedLayout(matrices | vectors, shares_read, has_bf16)
 
 
 def _packed_slot(count: int, shape: tuple[int, ...], type: WeightType) -> Slot:
@@ -242,6 +245,8 @@ def _choose_precision(
         return "bf16"
     if asked == "q4" and (is_table or weight.needs_q8) and types != {"Q4_0"}:
         return "q8"  # rounding the output head to four bits costs more than rounding the layers
+    if asked == "int8" and (is_table or weight.shape[1] % stored_columns("int8")):
+        return "q8"  # a table is also read row by row, and screened
     if asked != "auto":
         return asked
     if types == {"Q4_0"}:

@@ -8,6 +8,8 @@ With r the row in the panel and k the column in the block, the B bytes are
     q4    uint8 [k / 8][r][k % 4], then float16 scales [r]   weight = (nibble - 8) * scale,
           with the low nibble for k % 8 < 4 and the high one for the rest
 
+int8 has blocks of 128 columns: uint8 [k / 4][r][k % 4], then float32 scales [r].
+
 So each row of a panel is one 32-bit lane of a vector, and packing is a transposition of 32-bit words.
 GGUF's other types are transposed in the same way, by `gguf_blocks`.
 """
@@ -20,11 +22,13 @@ from ml_dtypes import bfloat16
 from gemma_engine.kernels.layout import (
     BLOCK_COLUMNS,
     BLOCKS,
+    INT8_COLUMNS,
     PANEL_ROWS,
     stored_columns,
     type_of,
 )
 from gemma_engine.loading.formats.tensors import Blocks
+from gemma_engine.loading.packing.int8 import quantise_int8
 from gemma_engine.loading.packing.quantising import quantise_q4, quantise_q8, reciprocal
 from gemma_engine.types import Precision, WeightType
 
@@ -49,8 +53,8 @@ def chunks(panels: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
 def pack_matrix(matrix: np.ndarray, precision: Precision) -> np.ndarray:
     """Pack a float matrix [out, in]."""
     rows, columns = matrix.shape
-    if rows % PANEL_ROWS or columns % BLOCK_COLUMNS:
-        raise ValueError(f"a {rows} x {columns} matrix is not made of whole 16 x 32 blocks")
+    if rows % PANEL_ROWS or columns % stored_columns(precision):
+        raise ValueError(f"a {rows} x {columns} matrix is not made of whole blocks")
     packed = np.empty(packed_shape(rows, columns, precision), np.uint8)
     for span, panels in chunks(packed):
         pack_rows(matrix[span], precision, panels)
@@ -71,6 +75,9 @@ def pack_rows(rows: np.ndarray | Blocks, precision: Precision, panels: np.ndarra
         if precision == "bf16":
             interleave(np.ascontiguousarray(rows, bfloat16), panels)
             return
+        if precision == "int8":
+            _pack_int8(rows, panels)
+            return
         with np.errstate(all="ignore"):  # weights out of range show as scales that are not finite
             rows = quantise_q8(rows) if precision == "q8" else quantise_q4(rows)
     values = rows.values
@@ -79,6 +86,13 @@ def pack_rows(rows: np.ndarray | Blocks, precision: Precision, panels: np.ndarra
         values = words[..., 0::2] | words[..., 1::2] << 4
     interleave(np.ascontiguousarray(values), panels[..., :-SCALE_BYTES])
     scales_of(panels)[...] = rows.scales.reshape(len(panels), PANEL_ROWS, -1).swapaxes(1, 2)
+
+
+def _pack_int8(rows: np.ndarray, panels: np.ndarray) -> None:
+    with np.errstate(all="ignore"):  # weights out of range show as scales that are not finite
+        values, scales = quantise_int8(rows)
+    interleave(values, panels[..., : PANEL_ROWS * INT8_COLUMNS])
+    scales_of(panels)[...] = scales.reshape(len(panels), PANEL_ROWS, -1).swapaxes(1, 2)
 
 
 def pack_screen(q8_panels: np.ndarray, q4_panels: np.ndarray) -> None:
@@ -108,7 +122,9 @@ def pack_screen(q8_panels: np.ndarray, q4_panels: np.ndarray) -> None:
 
 
 def scales_of(panels: np.ndarray) -> np.ndarray:
-    """A view of the scales of quantised panels: float16 [panels, blocks, 16 for each field]."""
+    """A view of the scales of quantised panels: [panels, blocks, 16 for each field]."""
+    if type_of(panels) == "int8":
+        return panels[..., PANEL_ROWS * INT8_COLUMNS :].view(np.float32)
     block = BLOCKS[type_of(panels)]
     return panels[..., block.size - SCALE_BYTES * block.half_fields :].view(np.float16)
 

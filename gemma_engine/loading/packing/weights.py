@@ -52,7 +52,7 @@ class Weights:
 
     arrays: Arrays = field(repr=False)
     precision: WeightType  # of most of the layers
-    types: set[WeightType]
+    has_bf16: bool  # besides the sensitive matrices
     digest: str  # of the packed bytes
 
     def release_rows(self) -> None:
@@ -107,7 +107,7 @@ def _load(
         buffer.flags.writeable = False
         digest = checksum(buffer, layout.sparse_bytes)
     expect_scattered_reads(buffer[: layout.sparse_bytes])
-    return Weights(layout.arrays(buffer), layout.precision, layout.types, digest.hex())
+    return Weights(layout.arrays(buffer), layout.precision, layout.has_bf16, digest.hex())
 
 
 def _allocate(size: int) -> np.ndarray:

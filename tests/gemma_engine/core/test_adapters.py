@@ -20,7 +20,7 @@ SMALL = {"step_tokens": 32, "max_batch": 16, "introspection": False}
 @pytest.mark.parametrize("name", SHARING)
 def test_an_adapter_matches_peft_and_leaves_its_base_alone(tiny_model, tiny_adapter, name):
     base = ADAPTERS[name][0]
-    engine = Engine.load(tiny_model(base), adapters={name: tiny_adapter(name)}, **SMALL)
+    engine = Engine.load(tiny_model(base), adapters={name: tiny_adapter(name)}, bf16_dots=False, **SMALL)
     bound = GEMMA4_BOUNDS[base].mean if base in GEMMA4_BOUNDS else 0.002
     assert prompt_errors(engine, GOLDENS[name], adapter=name).mean() < bound
     assert prompt_errors(engine, GOLDENS[name]).mean() > 0.05
@@ -31,7 +31,7 @@ def test_an_adapter_on_qwen3_5_matches_peft(hybrid_model, tmp_path):
     """It updates every projection of the DeltaNets, the MLPs, and attention, whose q_proj holds gates too."""
     name = "delta-net"
     adapter = write_tiny_adapter(name, tmp_path, hybrid_model)
-    engine = Engine.load(hybrid_model, adapters={name: adapter}, **SMALL)
+    engine = Engine.load(hybrid_model, adapters={name: adapter}, bf16_dots=False, **SMALL)
     errors = prompt_errors(engine, GOLDENS[name], adapter=name)
     assert errors.mean() < 0.0003  # 0.00011 on any kernels
     assert errors.max() < 0.001  # 0.0004
@@ -40,7 +40,7 @@ def test_an_adapter_on_qwen3_5_matches_peft(hybrid_model, tmp_path):
 
 @pytest.mark.parametrize("name", ALONE)
 def test_an_adapter_as_the_model_finds_its_base_and_matches_peft(tiny_adapter, name):
-    errors = prompt_errors(Engine.load(tiny_adapter(name), **SMALL), GOLDENS[name])
+    errors = prompt_errors(Engine.load(tiny_adapter(name), bf16_dots=False, **SMALL), GOLDENS[name])
     assert errors.mean() < 0.01  # its float32 tables are rounded to bfloat16
 
 

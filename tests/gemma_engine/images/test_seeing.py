@@ -25,7 +25,9 @@ GEMMA3, E2B = "gemma-27b-like", "gemma-e2b-like"
 @pytest.fixture(scope="module")
 def engine_for(seeing_model):
     """Its steps are smaller than any image, and end at no page's edge."""
-    return functools.cache(lambda name: Engine.load(seeing_model(name), step_tokens=23, max_batch=4))
+    return functools.cache(
+        lambda name: Engine.load(seeing_model(name), step_tokens=23, max_batch=4, bf16_dots=False)
+    )
 
 
 def prompt_for(card, turns, detail="low"):
@@ -79,7 +81,9 @@ def test_it_matches_transformers(engine_for, templates, name, chat):
     [pytest.param({"ops": "reference"}, 0.01, marks=pytest.mark.slow), ({"precision": "q8"}, 0.3)],
 )
 def test_so_do_the_reference_ops_and_eight_bits(seeing_model, templates, name, options, bound):
-    engine = Engine.load(seeing_model(name), max_batch=1, introspection=False, step_tokens=16, **options)
+    engine = Engine.load(
+        seeing_model(name), max_batch=1, introspection=False, step_tokens=16, bf16_dots=False, **options
+    )
     golden, (detail, turns) = load_golden("images")[name]["three"], chats()["three"]
     tokens = tuple(token for token, count in golden["prompt"] for _ in range(count))
     assert (
@@ -135,7 +139,7 @@ def test_a_stream_goes_on_between_slices_and_an_abandoned_image_stops(seeing_mod
 
 @pytest.mark.parametrize("name", [GEMMA3, E2B])
 def test_text_gets_the_same_bits_with_and_without_the_tower(engine_for, seeing_model, name):
-    blind = Engine.load(seeing_model(name), images=False, max_batch=1, introspection=False)
+    blind = Engine.load(seeing_model(name), images=False, max_batch=1, introspection=False, bf16_dots=False)
     engine, text = engine_for(name), Request("b", tuple(range(2, 90)), 5, logprobs=1, prompt_logprobs=True)
     pictured = ask(engine, blobs(13, 20, 20), "?")
     assert answer(run(engine, pictured, text)[1]) == answer(run(blind, text)[0])

@@ -55,7 +55,7 @@ def test_arm_under_qemu(tmp_path, variant, features):
 
 
 @pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="SIMDe is not installed")
-@pytest.mark.parametrize("variant", ["avx512bw", "avx512", "amx"])
+@pytest.mark.parametrize("variant", ["avx512bw", "avx512", "avx512bf16", "amx"])
 def test_x86_on_emulated_intrinsics(tmp_path, variant):
     if variant in kernels.runnable_variants() and "GEMMA_SERVE_TEST_EMULATE_ALL" not in os.environ:
         pytest.skip("this CPU runs it")
@@ -97,7 +97,7 @@ def test_a_compiler_or_an_assembler_without_amx_builds_the_rest(tmp_path, old):
     defines = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_COMPILER={compiler}"]
     subprocess.run(["cmake", "-S", SOURCES, "-B", tmp_path, *defines], check=True)
     targets = {path.stem for path in tmp_path.glob("CMakeFiles/*.dir")}
-    assert targets == {"common", "portable", "avx2", "zen2", "avx512bw", "avx512"}
+    assert targets == {"common", "portable", "avx2", "zen2", "avx512bw", "avx512", "avx512bf16"}
 
 
 @pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("cmake"), reason="needs Linux and CMake")
@@ -111,7 +111,7 @@ def test_the_kernel_tests_run_clean_under_the_sanitizers(tmp_path):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the second lets the first intercept exceptions
     ]
-    tests = [str(HERE.parent / "ops" / "test_ops.py"), str(HERE.parent / "sampling" / "test_sampling.py")]
+    tests = [str(HERE.parent / "ops"), str(HERE.parent / "sampling" / "test_sampling.py")]
     program = (
         f"import sys, pytest; from gemma_engine import kernels; kernels.__path__ = [{str(tmp_path)!r}];"
         f"sys.exit(pytest.main(['-qs', *{tests!r}]))"

@@ -31,8 +31,20 @@ def test_other_bits_in_bf16_set_apart_only_models_that_use_it(three_variants, mo
         "run_self_test",
         lambda variant, bf16: three_variants[bf16] + 1e-6 * (bf16 and variant == "amx"),
     )
-    assert kernels.arithmetic("amx", bf16=False) == kernels.arithmetic("avx2", bf16=False)
-    assert kernels.arithmetic("amx", bf16=True) != kernels.arithmetic("avx2", bf16=True)
+    assert kernels.arithmetic("amx", bf16_dots=False) == kernels.arithmetic("avx2", bf16_dots=False)
+    assert kernels.arithmetic("amx", bf16_dots=True) != kernels.arithmetic("avx2", bf16_dots=True)
+
+
+@pytest.mark.parametrize(("error", "chosen"), [(0, "avx512bf16"), (1e-6, "avx512")])
+def test_bf16_dots_are_used_only_if_they_give_the_usual_bits(three_variants, monkeypatch, error, chosen):
+    monkeypatch.setattr(kernels, "runnable_variants", lambda: ["avx512bf16", "avx512", "portable"])
+    monkeypatch.setattr(kernels, "_is_clearly_faster", lambda variant, other: False)
+    monkeypatch.setattr(
+        kernels,
+        "run_self_test",
+        lambda variant, dots: three_variants[dots] + error * (dots and variant == "avx512bf16"),
+    )
+    assert kernels.select_variant() == chosen
 
 
 def test_a_variant_that_the_cpu_lacks_is_refused(monkeypatch):

@@ -78,7 +78,8 @@ def mixed_model(tiny_model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("ops", ["native", pytest.param("reference", marks=pytest.mark.slow)])
 def test_layers_of_two_shapes_match_transformers(mixed_model, ops):
-    engine, golden = Engine.load(mixed_model, ops=ops, step_tokens=48, max_batch=2), load_golden("llama3")
+    engine = Engine.load(mixed_model, ops=ops, step_tokens=48, max_batch=2, bf16_dots=False)
+    golden = load_golden("llama3")
     model = engine._model
     assert [(group.spec.head_dim, group.num_layers) for group in model.layout.groups] == [(32, 2), (64, 1)]
     assert [len(model.weights.arrays[name]) for name in ("qkv", "qkv.1")] == [2, 1]

@@ -20,7 +20,9 @@ def edited(*interventions, **fields):
 
 @pytest.mark.parametrize("ops", ["native", "reference"])
 def test_edits_match_hooks_in_transformers(model, lens_file, ops):
-    engine = Engine.load(model, lens=str(lens_file), ops=ops, max_context=64, step_tokens=16, max_batch=8)
+    engine = Engine.load(
+        model, lens=str(lens_file), ops=ops, max_context=64, step_tokens=16, max_batch=8, bf16_dots=False
+    )
     requests = []
     for index, case in enumerate(GOLDEN["edits"]):
         kind, tokens, alpha = case["edit"]

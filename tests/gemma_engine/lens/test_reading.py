@@ -28,7 +28,7 @@ def assert_same_top(top, expected, tolerance):
 
 
 def test_the_logit_lens_matches_transformers_on_gemma(test_models):
-    engine = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1, max_context=64)
+    engine = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1, max_context=64, bf16_dots=False)
     tokenizer, golden = engine.card.tokenizer, GOLDEN["gemma"]
     prompt = tokenizer.encode_prompt(golden["prompt"]).tokens
     watch = Watch(tuple(range(18)), len(prompt) - 3, pinned=(single_token_forms(tokenizer, "paris", ""),))
@@ -42,7 +42,7 @@ def test_the_logit_lens_matches_transformers_on_gemma(test_models):
 
 @pytest.mark.parametrize("ops", ["native", "reference"])
 def test_the_jacobian_lens_matches_transformers(model, lens_file, ops):
-    engine = Engine.load(model, lens=str(lens_file), ops=ops, max_context=64, step_tokens=16)
+    engine = Engine.load(model, lens=str(lens_file), ops=ops, max_context=64, step_tokens=16, bf16_dots=False)
     [reply] = run(engine, watching("a", Watch((4, 10, 11), len(PROMPT) - 1, jacobian=True), max_tokens=1))
     for cell, expected in zip(reply.columns[0].cells, GOLDEN["tiny"]["jacobian_column"], strict=True):
         assert_same_top(cell.top, expected, 0.03)

@@ -23,7 +23,7 @@ PROMPT = tuple(GOLDEN["logit"]["tokens"])
 def load(tiny_model, tmp_path_factory):
     model, lens = str(tiny_model("gemma-27b-like")), str(tmp_path_factory.mktemp("lens") / "lens")
     main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
-    return lambda **options: Engine.load(model, lens=lens, **options)
+    return lambda **options: Engine.load(model, lens=lens, bf16_dots=False, **options)
 
 
 @pytest.fixture(scope="module")

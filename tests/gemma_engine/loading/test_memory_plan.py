@@ -13,7 +13,7 @@ def plan(size, gib, **options):
     return plan_memory(open_checkpoint(f"random:{size}"), EngineOptions(**options), int(gib * GIB))
 
 
-@pytest.mark.parametrize(("size", "gib"), [("270m", 0.10), ("4b", 2.61), ("27b", 10.41)])
+@pytest.mark.parametrize(("size", "gib"), [("270m", 0.10), ("4b", 2.63), ("27b", 10.57)])
 def test_local_layers_hold_only_their_window(size, gib):
     assert plan(size, 256, max_batch=1, step_tokens=1, images=False).cache_bytes / GIB == pytest.approx(
         gib, abs=0.01

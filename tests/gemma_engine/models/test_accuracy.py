@@ -15,7 +15,9 @@ from tests.tiny_models import TINY_MODELS
 def test_tiny_models(tiny_model, monkeypatch, name, ops):
     if ops == "portable":
         monkeypatch.setenv(VARIANT_VARIABLE, "portable")
-    engine = Engine.load(tiny_model(name), ops=ops.replace("portable", "native"), step_tokens=48, max_batch=2)
+    engine = Engine.load(
+        tiny_model(name), ops=ops.replace("portable", "native"), step_tokens=48, max_batch=2, bf16_dots=False
+    )
     golden = load_golden(name)
     errors = prompt_errors(engine, golden)
     bounds = GEMMA4_BOUNDS.get(name, USUAL_BOUNDS)
@@ -26,12 +28,21 @@ def test_tiny_models(tiny_model, monkeypatch, name, ops):
 
 @pytest.mark.slow
 def test_real_gemma_matches_at_every_position_of_three_windows(test_models):
-    engine, golden = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1), load_golden("gemma-3-270m")
+    engine = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1, bf16_dots=False)
+    golden = load_golden("gemma-3-270m")
     errors = prompt_errors(engine, golden)
     assert len(errors) > 3 * 512
-    assert errors.mean() < 0.001
+    assert errors.mean() < 0.0006
     assert errors.max() < 0.015
     assert greedy(engine, golden) == golden["greedy"]
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.01), ("int8", 0.06)])
+@pytest.mark.slow
+def test_real_gemma_with_rounded_activations(test_models, precision, bound):
+    engine = Engine.load(test_models / "gemma-3-270m-hf", precision=precision, max_batch=1)
+    assert engine.card.precision == precision
+    assert bound / 3 < prompt_errors(engine, load_golden("gemma-3-270m")).mean() < bound
 
 
 @pytest.mark.parametrize(("kind", "precision"), [("q4_0", "q4"), ("q4_k_m", "q5_0")])

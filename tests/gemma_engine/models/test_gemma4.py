@@ -45,7 +45,10 @@ def test_a_converted_file_matches_transformers_past_the_window_and_after_a_prefi
     tiny_model, tmp_path, name
 ):
     engine = Engine.load(
-        write_converted(name, tiny_model(name), tmp_path / "m.gguf"), step_tokens=48, max_batch=16
+        write_converted(name, tiny_model(name), tmp_path / "m.gguf"),
+        step_tokens=48,
+        max_batch=16,
+        bf16_dots=False,
     )
     golden = load_golden(name)
     assert greedy(engine, golden) == golden["greedy"]
@@ -108,7 +111,7 @@ def test_experts_whose_types_differ_by_layer_and_part(tiny_model, tmp_path):
 
 
 def test_a_banned_token_is_never_drawn_and_decisions_use_capped_logits(tiny_model):
-    engine = Engine.load(tiny_model(DENSE), step_tokens=16)
+    engine = Engine.load(tiny_model(DENSE), step_tokens=16, bf16_dots=False)
     assert engine._model.runner.config.banned_tokens == tuple(BANNED)
     [drawn] = run(
         engine, Request("a", (2, 300), 20, GREEDY, logit_bias=((BANNED[0], 100.0),), ignore_eos=True)

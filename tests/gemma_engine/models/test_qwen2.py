@@ -38,7 +38,7 @@ def write_gguf(folder, path):
 
 
 def test_a_gguf_matches_transformers(tiny_model, tmp_path):
-    engine = Engine.load(write_gguf(tiny_model("qwen2.5"), tmp_path / "m.gguf"), max_batch=1)
+    engine = Engine.load(write_gguf(tiny_model("qwen2.5"), tmp_path / "m.gguf"), max_batch=1, bf16_dots=False)
     golden = load_golden("qwen2.5")
     assert prompt_errors(engine, golden).mean() < 0.0015
     assert greedy(engine, golden) == golden["greedy"]

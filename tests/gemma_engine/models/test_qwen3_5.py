@@ -25,13 +25,15 @@ GOLDEN = load_golden("hybrid")
 
 @pytest.fixture(scope="module")
 def calm(hybrid_model):
-    return Engine.load(hybrid_model, step_tokens=1024, prefix_cache=False, max_batch=2)
+    return Engine.load(hybrid_model, step_tokens=1024, prefix_cache=False, max_batch=2, bf16_dots=False)
 
 
 @pytest.fixture(scope="module")
 def busy(hybrid_model):
     """It has pages for less than two full contexts."""
-    return Engine.load(hybrid_model, step_tokens=37, max_batch=4, max_context=1024, cache_bytes=1_900_000)
+    return Engine.load(
+        hybrid_model, step_tokens=37, max_batch=4, max_context=1024, cache_bytes=1_900_000, bf16_dots=False
+    )
 
 
 def ask(id, prompt, tokens=12, **fields):
@@ -43,7 +45,9 @@ def test_it_matches_transformers_over_600_tokens(calm, hybrid_model, tmp_path, f
     source = write_hybrid_gguf(hybrid_model, tmp_path / "m.gguf") if form == "gguf" else hybrid_model
     options = {"ops": "reference", "step_tokens": 16} if form == "reference" else {}
     engine = (
-        calm if form == "safetensors" else Engine.load(source, max_batch=1, introspection=False, **options)
+        calm
+        if form == "safetensors"
+        else Engine.load(source, max_batch=1, introspection=False, bf16_dots=False, **options)
     )
     assert prompt_errors(engine, GOLDEN).max() < 0.003
     assert greedy(engine, GOLDEN) == GOLDEN["greedy"]
@@ -77,7 +81,7 @@ def test_the_plan_counts_the_state():
     config = FAMILIES["qwen35"].config_from_gguf(GgufHeader(QWEN_KEYS, 248_320, has_head=False))
     states, keys = layout_for(config, 4096, 256, 8).groups
     assert (states.pages, states.page_bytes) == (8 + 2, 18 * 4 * (16 * 128 * 128 + 4 * 6144))
-    assert keys.page_bytes == 16 * 12 * 1024
+    assert keys.page_bytes == 16 * 6 * 2 * 2 * (2 * 256 + 4)  # 6 layers of 2 heads, each with its scale
 
 
 def test_it_takes_no_draft_model(hybrid_model):
@@ -97,7 +101,9 @@ def test_the_real_vocabulary_passes_the_cases_of_llama_cpp():
 
 
 async def test_a_d3_model_answers_both_routes_as_transformers_does(templates, tmp_path):
-    engine = Engine.load(write_d3(tmp_path, templates["qwen3_5_nothink"]), step_tokens=64, max_batch=4)
+    engine = Engine.load(
+        write_d3(tmp_path, templates["qwen3_5_nothink"]), step_tokens=64, max_batch=4, bf16_dots=False
+    )
     expected = {name: each["probabilities"] for name, each in GOLDEN["d3"].items()}
     async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
         reply = await api.ok("/v1/systemone", {"state": D3_STATE, "questions": D3_QUESTIONS})

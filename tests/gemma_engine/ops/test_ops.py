@@ -9,35 +9,17 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gemma_engine.kernels import runnable_variants
 from gemma_engine.kernels.layout import PackedLoras
 from gemma_engine.loading.packing.gguf_blocks import pack_blocks
 from gemma_engine.loading.packing.panels import pack_matrix, packed_shape
-from gemma_engine.ops import Batch, Captures, Edits, PagedCache, Routes, RowLoras
+from gemma_engine.ops import Batch, Captures, Edits, Routes, RowLoras
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
-from gemma_engine.types import LayerSpec, Rope
+from tests.gemma_engine.ops.inputs import normal, stack
 from tests.k_quants import KINDS, random_blocks, unit_scales
 
 reference = ReferenceOps()
 precisions = pytest.mark.parametrize("precision", ["bf16", "q8", "q4"])
-
-
-@pytest.fixture(params=runnable_variants())
-def native(request):
-    ops = NativeOps(request.param)
-    ops.set_threads(2)
-    return ops
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def stack(layers, outputs, inputs, precision):
-    return jnp.stack(
-        [pack_matrix(matrix, precision) for matrix in normal(layers, outputs, inputs) / inputs**0.5]
-    )
 
 
 def on_the_int8_grid(x):
@@ -245,75 +227,6 @@ def test_best_tokens(native, precision):
         assert_allclose(logits, expected_logits, atol=1e-4)
 
 
-def attend(ops, qkv, kv_heads, window, steps, page_tables=None):
-    """Two sequences of 300 tokens, interleaved, fed in steps that end at these rows."""
-    rows = np.arange(600, dtype=np.int32)
-    sequences, positions = rows // 20 % 2, rows // 40 * 20 + rows % 20
-    if page_tables is None:
-        page_tables = np.random.default_rng(0).permutation(38).astype(np.int32).reshape(2, 19)
-    spec = LayerSpec(qkv.shape[1] // 32 - 2 * kv_heads, kv_heads, 32, 0, 0.3, Rope(1), window)
-    pages, outputs = jnp.zeros((2, 38, kv_heads, 2, 16, 32), jnp.float16), []
-    for start, end in zip([0, *steps], steps, strict=False):
-        part, count = slice(start, end), end - start
-        batch = Batch(rows[part], positions[part], sequences[part], count, count)
-        out, pages = ops.attend(
-            qkv[part], PagedCache(pages, jnp.asarray(page_tables)), batch, 1, count, spec=spec
-        )
-        outputs.append(out)
-    return np.concatenate(outputs)
-
-
-@pytest.mark.parametrize("column", [70, 100], ids=["key", "value"])
-@pytest.mark.parametrize("size", [7e4, -7e4, np.nan])
-@pytest.mark.parametrize("steps", [[600], [131, 132, 599, 600]])
-def test_a_key_or_value_past_float16_spoils_just_the_rows_that_attend_to_it(native, column, size, steps):
-    qkv, rows = normal(600, 4 * 32), np.arange(600)
-    clean = attend(native, qkv, 1, 0, steps)
-    qkv[130, column] = size
-    found, attends = attend(native, qkv, 1, 0, steps), (rows >= 130) & (rows // 20 % 2 == 0)
-    assert np.isnan(found[attends]).all()
-    assert_array_equal(found[~attends], clean[~attends])
-
-
-@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 2), (32, 1)])
-@pytest.mark.parametrize("window", [0, 150])
-def test_attention_gives_the_same_bits_in_any_steps(native, heads, kv_heads, window):
-    arguments = normal(600, (heads + 2 * kv_heads) * 32), kv_heads, window
-    whole = attend(native, *arguments, [600])
-    assert_allclose(whole, attend(reference, *arguments, [600]), atol=2e-5)
-    assert_array_equal(attend(native, *arguments, [1, 2, 299, 300, 597, 598, 599, 600]), whole)
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "window"),
-    [(4, 1, 256, 512), (8, 4, 256, 0), (32, 16, 128, 1024), (9, 3, 64, 0), (32, 32, 64, 0)],
-    ids=["gemma-270m", "gemma-4b", "gemma-27b", "smollm2-135m", "smollm2-1.7b"],
-)
-def test_attention_at_real_shapes_and_a_long_context(native, heads, kv_heads, head_dim, window):
-    """Every key is cached, and the last rows attend: all together, and then one by one as in decoding."""
-    length, queries = 2500, 70
-    qkv = normal(length, (heads + 2 * kv_heads) * head_dim)
-    positions = np.roll(np.arange(length, dtype=np.int32), queries)
-    table = np.random.default_rng(0).permutation(157).astype(np.int32)[None]
-    spec = LayerSpec(heads, kv_heads, head_dim, 0, 2 * head_dim**-0.5, Rope(1), window)
-
-    def run(rows, count, pages):
-        batch = Batch(rows, rows, 0 * rows, len(rows), count)
-        out, pages = native.attend(qkv[rows], PagedCache(pages, table), batch, 0, count, spec=spec)
-        return np.asarray(out)[:count], pages
-
-    together, pages = run(positions, queries, jnp.zeros((1, 157, kv_heads, 2, 16, head_dim), jnp.float16))
-    q, k, v = np.split(qkv.reshape(length, -1, head_dim), [heads, heads + kv_heads], axis=1)
-    k, v = (part.astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1) for part in (k, v))
-    for row in (0, 33, queries - 1):
-        position = positions[row]
-        seen = slice(position + 1 - window if window else 0, position + 1)
-        weights = np.exp(np.einsum("hd,shd->hs", q[position], k[seen]) * 2 * head_dim**-0.5)
-        expected = np.einsum("hs,shd->hd", weights / weights.sum(axis=1, keepdims=True), v[seen])
-        assert_allclose(together[row], expected.ravel(), atol=1e-5)
-        assert_array_equal(run(positions[row : row + 1], 1, pages)[0][0], together[row])
-
-
 def test_edits_touch_only_their_own_layer_and_sequence(native):
     x, vectors = normal(6, 64), normal(5, 2, 64) / 8
     sequences, positions = np.array([[0, 0, 1, 1, 2, 0], [0, 1, 0, 1, 7, 2]], np.int32)
@@ -335,10 +248,6 @@ def test_capture(native):
         assert_array_equal(capture(ops, (1, 2), (0, 1), (1, 0)), normal(3, 32)[[2, 1, 0]] * [[1], [0], [1]])
 
 
-def attend_with_pages(ops, page):
-    return attend(ops, normal(600, 96), 1, 0, [2], np.full((2, 19), page, np.int32))
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -355,9 +264,7 @@ def attend_with_pages(ops, page):
             "mask",
         ),
         (lambda ops: capture(ops, (1, 3)), "row 3"),
-        (lambda ops: attend_with_pages(ops, 38), "page 38"),
-        (lambda ops: attend_with_pages(ops, -1), "page -1"),
-        (lambda ops: attend(ops, normal(600, 96), 1, 0, [600], np.zeros((2, 3), np.int32)), "position 48"),
+        (lambda ops: ops.embed(stack(1, 16, 128, "int8"), np.array([0], np.int32), 1, scale=1), "never int8"),
     ],
 )
 def test_bad_shapes_and_indices_are_errors(native, call, message):

@@ -12,7 +12,7 @@ def tiny(tiny_model):
 
 @pytest.fixture(scope="package")
 def gemma(test_models):
-    return Engine.load(test_models / "gemma-3-270m-hf", max_batch=4, max_context=2048)
+    return Engine.load(test_models / "gemma-3-270m-hf", max_batch=4, max_context=2048, bf16_dots=False)
 
 
 @pytest.fixture

@@ -17,7 +17,9 @@ TOKENS = tuple(load_golden(TARGET)["tokens"])
 def engine(tiny_model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gemma_engine.speculation.loading.draft_precision", lambda _: "bf16")
-        engine = Engine.load(tiny_model(TARGET), draft_model=tiny_model(ASSISTANT), step_tokens=48)
+        engine = Engine.load(
+            tiny_model(TARGET), draft_model=tiny_model(ASSISTANT), step_tokens=48, bf16_dots=False
+        )
     engine._model.draft._cost = -1  # it guesses, however badly that has gone
     return engine
 
@@ -42,7 +44,7 @@ def test_it_guesses_as_transformers_does_alone_or_in_a_batch(engine, monkeypatch
 
 
 def test_the_text_is_unchanged_and_so_are_the_guesses_after_right_ones(engine, tiny_model, monkeypatch):
-    plain = Engine.load(tiny_model(TARGET), speculation=False, step_tokens=48)
+    plain = Engine.load(tiny_model(TARGET), speculation=False, step_tokens=48, bf16_dots=False)
     request = Request("a", TOKENS[:40], 60, Sampling(), logprobs=1, ignore_eos=True)
     [expected] = run(plain, request)
     assert engine.card.fingerprint == plain.card.fingerprint

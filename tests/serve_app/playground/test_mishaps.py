@@ -21,7 +21,9 @@ pytestmark = needs_chromium
 def engine(tiny_model, tiny_adapter, tmp_path_factory):
     model, lens = str(tiny_model("gemma-27b-like")), str(tmp_path_factory.mktemp("lens") / "lens")
     main(["lens", "import", str(FOLDER / "lens.pt"), "--model", model, "-o", lens])
-    return Engine.load(model, lens=lens, max_batch=4, adapters={"tuned": tiny_adapter("plain")})
+    return Engine.load(
+        model, lens=lens, max_batch=4, bf16_dots=False, adapters={"tuned": tiny_adapter("plain")}
+    )
 
 
 async def hang(page, wanted):

@@ -9,9 +9,8 @@
 
 #include "amx.h"
 
-// Older releases of SIMDe lack the first two, and round twice in the third.
+// Older releases of SIMDe lack the first, and round twice in the second.
 #undef _mm512_maskz_cvtph_ps
-#undef _mm512_maskz_cvtps_ph
 #undef _mm512_fmadd_ps
 
 inline __m512 _mm512_maskz_cvtph_ps(int, __m256i halves) {
@@ -20,15 +19,20 @@ inline __m512 _mm512_maskz_cvtph_ps(int, __m256i halves) {
   return floats;
 }
 
-inline __m256i _mm512_maskz_cvtps_ph(int, __m512 floats, int) {
-  __m256i halves;
-  for (int i = 0; i < 16; ++i) reinterpret_cast<_Float16*>(&halves)[i] = floats[i];
-  return halves;
-}
-
 inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
+}
+
+// From Intel's manual: the second of each pair goes first.
+[[gnu::noinline]] inline __m512 emulated_dpbf16_ps(__m512 sums, __m512i a, __m512i b) {
+  const auto at = [](const __m512i& all, int i) {
+    return emulated::from_bf16(reinterpret_cast<const uint8_t*>(&all) + 2 * i);
+  };
+  for (int lane = 0; lane < 16; ++lane) {
+    for (int i : {2 * lane + 1, 2 * lane}) sums[lane] = __builtin_fmaf(at(a, i), at(b, i), sums[lane]);
+  }
+  return sums;
 }
 
 #undef _mm512_maskz_cvtepu8_epi32

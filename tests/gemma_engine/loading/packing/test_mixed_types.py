@@ -5,7 +5,9 @@ import pytest
 
 from gemma_engine import Engine
 from gemma_engine.diagnosis import diagnose
-from gemma_engine.loading import load_weights, open_checkpoint, packed_bytes
+from gemma_engine.kernels.layout import type_of
+from gemma_engine.loading import open_checkpoint, packed_bytes
+from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.types import EngineOptions, Request
 from tests.gemma_engine.running import run
 from tests.k_quants import KINDS, write_mixed_gguf
@@ -40,9 +42,15 @@ def test_it_computes_what_its_twin_does(k_quant_model, expected, options, error)
 
 def test_it_takes_its_own_size_unless_it_is_expanded(k_quant_model):
     checkpoint = open_checkpoint(str(k_quant_model))
+
+    def types_at(precision):
+        return {
+            type_of(slot) for _, slot in plan_layout(checkpoint, precision).slots if slot.dtype == "uint8"
+        }
+
     assert packed_bytes(checkpoint, "auto") == pytest.approx(k_quant_model.stat().st_size, rel=0.02)
-    assert load_weights(checkpoint, "auto").types == {kind.name.lower() for kind in KINDS} | {"q8", "q4"}
-    assert load_weights(checkpoint, "q8").types == {"q8", "q4"}  # the second is the head's screen
+    assert types_at("auto") == {kind.name.lower() for kind in KINDS} | {"q8", "q4"}
+    assert types_at("q8") == {"q8", "q4"}  # the second is the head's screen
 
 
 def test_no_step_copies_weights(k_quant_model):
