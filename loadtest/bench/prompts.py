@@ -15,7 +15,7 @@ PROMPT = 256
 
 
 def our_rate(engine: Engine) -> float:
-    [reply] = generate_together(engine, [random.choices(range(engine.card.vocab_size), k=PROMPT)], 1)
+    [reply] = generate_together(engine, [random.choices(range(engine.card.vocab_size), k=PROMPT)], 1, {})
     return PROMPT / reply.first_token
 
 

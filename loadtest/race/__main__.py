@@ -1,4 +1,4 @@
-"""Race gemma-serve against llama-server on the same files and cores.
+"""Race gemma-serve against llama-server on the same files and cores, and against OpenVINO GenAI.
 
 Every contender runs on the cores that this command may use: choose them with taskset.
 """
@@ -21,7 +21,7 @@ from gemma_engine.kernels import measure_limits
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.system.cores import usable_cores
 from loadtest.race import RaceError
-from loadtest.race.contenders import CONTENDERS, FULL_HEAD, LLAMA, OURS, Programs, started
+from loadtest.race.contenders import CONTENDERS, FULL_HEAD, LLAMA, OPENVINO, OURS, Programs, can_run, started
 from loadtest.race.heats import Heat, run_heat, schedule
 from loadtest.race.llama import Settings, candidate_settings
 from loadtest.race.plot import plot
@@ -83,6 +83,7 @@ def _processor() -> str:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m loadtest.race", description=__doc__)
     parser.add_argument("--llama-server", default="llama-server", metavar="PATH")
+    parser.add_argument("--openvino-python", metavar="PATH", help="a Python that has openvino-genai")
     parser.add_argument(
         "--gemma-serve",
         type=shlex.split,
@@ -103,8 +104,8 @@ def _parse_arguments() -> argparse.Namespace:
         "--contenders",
         nargs="+",
         choices=CONTENDERS,
-        default=list(CONTENDERS),
-        help="default: all. full-head is gemma-serve with --no-screened-head; in-process is its bare engine",
+        help="default: all, but openvino only with --openvino-python. "
+        "full-head is gemma-serve with --no-screened-head; in-process is its bare engine",
     )
     parser.add_argument("--rounds", type=int, default=3, help="default: 3")
     parser.add_argument("--out", type=Path, default=Path("build/race"), help="default: build/race")
@@ -113,10 +114,16 @@ def _parse_arguments() -> argparse.Namespace:
 
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    for row in select_rows(arguments.rows):
-        if not (arguments.models / row.model).is_file():
-            parser.error(f"the row {row.name} needs {arguments.models / row.model}, which does not exist")
+    arguments.contenders = arguments.contenders or [
+        name for name in CONTENDERS if name != OPENVINO or arguments.openvino_python
+    ]
     contenders = {LLAMA} if arguments.tune else set(arguments.contenders)
+    for row in select_rows(arguments.rows):
+        for name in filter(None, (row.model, OPENVINO in contenders and row.openvino_model)):
+            if not (arguments.models / name).exists():
+                parser.error(f"the row {row.name} needs {arguments.models / name}, which does not exist")
+    if OPENVINO in contenders and not shutil.which(arguments.openvino_python or ""):
+        parser.error("give a Python that has openvino-genai with --openvino-python")
     if LLAMA in contenders and not shutil.which(arguments.llama_server):
         parser.error(f"{arguments.llama_server} is not a program: give its path with --llama-server")
     if contenders & {OURS, FULL_HEAD} and not any(map(shutil.which, arguments.gemma_serve[:1])):
@@ -128,13 +135,17 @@ def main() -> None:
     arguments = _parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running server is stopped too
     programs = Programs(
-        (arguments.llama_server,), tuple(arguments.gemma_serve), arguments.models.resolve(), usable_cores()
+        (arguments.llama_server,),
+        tuple(arguments.gemma_serve),
+        arguments.models.resolve(),
+        usable_cores(),
+        arguments.openvino_python,
     )
     rows = select_rows(arguments.rows)
     arguments.out.mkdir(parents=True, exist_ok=True)
     try:
         if arguments.tune:
-            tune(programs, rows, arguments.rounds, arguments.out)
+            tune(programs, [row for row in rows if can_run(LLAMA, row)], arguments.rounds, arguments.out)
         else:
             race(programs, rows, list(dict.fromkeys(arguments.contenders)), arguments.rounds, arguments.out)
     except (ModelError, RaceError) as error:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import aiohttp
 
@@ -32,7 +32,7 @@ def complete_together(url: str, prompts: list[list[int]], max_tokens: int) -> li
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
-        **asdict(SAMPLING),
+        **SAMPLING,
     }
     bodies = [json.dumps({"prompt": prompt, "seed": seed, **options}) for seed, prompt in enumerate(prompts)]
     try:

@@ -20,16 +20,19 @@ from loadtest.race import RaceError
 from loadtest.race.client import Reply, complete_together
 from loadtest.race.llama import Settings, best_settings
 from loadtest.race.processes import end_tree
-from loadtest.race.rows import Row
+from loadtest.race.rows import SAMPLING, Row
 from serve_app.cli.launch import is_healthy
 
 LLAMA = "llama-server"
+OPENVINO = "openvino"
 OURS = "gemma-serve"
 FULL_HEAD = "full-head"
 IN_PROCESS = "in-process"
-CONTENDERS = (LLAMA, OURS, FULL_HEAD, IN_PROCESS)
+PEERS = (LLAMA, OPENVINO)
+CONTENDERS = (*PEERS, OURS, FULL_HEAD, IN_PROCESS)
 HOST = "127.0.0.1"
 START_SECONDS = 600
+OPENVINO_PEER = Path(__file__).with_name("openvino_peer.py")
 
 
 @dataclass(frozen=True)
@@ -53,24 +56,40 @@ class Programs:
     gemma_serve: tuple[str, ...]
     models: Path
     threads: int
+    openvino_python: str = sys.executable
 
     def launch(self, contender: str, row: Row, settings: Settings | None = None) -> Launch:
         model = str(self.models / row.model)
         llama_flags = (settings or best_settings(row)).flags(row, self.threads)
+        ours = *self.gemma_serve, "serve", "--model", model, "--precision", row.precision
+        exported = str(self.models / (row.openvino_model or ""))
         commands = {
             LLAMA: (*self.llama_server, "--model", model, *llama_flags),
-            OURS: (*self.gemma_serve, "serve", "--model", model),
-            FULL_HEAD: (*self.gemma_serve, "serve", "--model", model, "--no-screened-head"),
-            IN_PROCESS: (sys.executable, "-m", "loadtest.race.in_process", model),
+            OPENVINO: (self.openvino_python, str(OPENVINO_PEER), exported, str(self.threads)),
+            OURS: ours,
+            FULL_HEAD: (*ours, "--no-screened-head"),
+            IN_PROCESS: (sys.executable, "-m", "loadtest.race.in_process", model, row.precision),
         }
         return Launch(contender, commands[contender])
+
+
+def can_run(contender: str, row: Row) -> bool:
+    if contender == LLAMA:
+        return row.precision == "auto"
+    return contender != OPENVINO or row.openvino_model is not None
+
+
+def targets_of(row: Row) -> dict[str, float]:
+    """The least that each peer's time divided by ours should be."""
+    targets = {LLAMA: row.target, OPENVINO: row.openvino_target}
+    return {peer: target for peer, target in targets.items() if target}
 
 
 @contextmanager
 def started(launch: Launch, logs: Path) -> Iterator[Running]:
     log_path = logs / f"{launch.contender}.log"
     port = free_port()
-    piped = launch.contender == IN_PROCESS
+    piped = launch.contender in (IN_PROCESS, OPENVINO)
     with (
         log_path.open("a") as log,
         subprocess.Popen(
@@ -97,9 +116,9 @@ def started(launch: Launch, logs: Path) -> Iterator[Running]:
 def _ask_engine(process: "subprocess.Popen[bytes]", prompts: list[list[int]], max_tokens: int) -> list[Reply]:
     assert process.stdin and process.stdout
     try:
-        question = json.dumps({"prompts": prompts, "max_tokens": max_tokens}).encode() + b"\n"
+        question = {"prompts": prompts, "max_tokens": max_tokens, "sampling": SAMPLING}
         with open(process.stdin.fileno(), "wb", closefd=False) as pipe:  # keeps nothing back if it breaks
-            pipe.write(question)
+            pipe.write(json.dumps(question).encode() + b"\n")
         return [Reply(**reply) for reply in json.loads(process.stdout.readline())]
     except (BrokenPipeError, ValueError) as error:
         raise RaceError("the engine did not answer") from error

@@ -6,7 +6,7 @@ from statistics import median
 
 from loadtest.race import RaceError
 from loadtest.race.client import Reply
-from loadtest.race.contenders import Launch, Programs, Running
+from loadtest.race.contenders import Launch, Programs, Running, can_run
 from loadtest.race.processes import with_peak_memory
 from loadtest.race.rows import Row
 
@@ -36,7 +36,7 @@ def schedule(
             starts: dict[Launch, list[Row]] = {}
             for contender in [*contenders[lead:], *contenders[:lead]]:
                 for row in rows:
-                    if row.model == model:
+                    if row.model == model and can_run(contender, row):
                         starts.setdefault(programs.launch(contender, row), []).append(row)
             for launch, its_rows in starts.items():
                 yield round_number, launch, its_rows

@@ -8,20 +8,21 @@ import sys
 import time
 from collections import Counter
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import gemma_engine
-from gemma_engine.types import Request
+from gemma_engine.types import Request, Sampling
 from loadtest.race.client import Reply
-from loadtest.race.rows import SAMPLING
 
 if TYPE_CHECKING:
     from gemma_engine.core.engine import Engine
 
 
-def generate_together(engine: "Engine", prompts: list[list[int]], max_tokens: int) -> list[Reply]:
+def generate_together(
+    engine: "Engine", prompts: list[list[int]], max_tokens: int, sampling: dict[str, Any]
+) -> list[Reply]:
     requests = [
-        Request(str(seed), tuple(prompt), max_tokens, SAMPLING, seed, ignore_eos=True)
+        Request(str(seed), tuple(prompt), max_tokens, Sampling(**sampling), seed, ignore_eos=True)
         for seed, prompt in enumerate(prompts)
     ]
     first: dict[str, float] = {}
@@ -44,7 +45,7 @@ def generate_together(engine: "Engine", prompts: list[list[int]], max_tokens: in
 def main() -> None:
     answers = sys.stdout
     sys.stdout = sys.stderr
-    engine = gemma_engine.Engine.load(sys.argv[1])
+    engine = gemma_engine.Engine.load(sys.argv[1], precision=sys.argv[2])
     for line in sys.stdin:
         replies = generate_together(engine, **json.loads(line))
         print(json.dumps([asdict(reply) for reply in replies]), file=answers, flush=True)

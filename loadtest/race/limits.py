@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gemma_engine.types import ModelConfig
-from loadtest.race.rows import MODELS, Row
+from loadtest.race.rows import Row
 
 CACHE_BYTES = 2  # for each element of a key or value
 
@@ -55,7 +55,7 @@ def least_work(config: ModelConfig, row: Row, screened_head: bool) -> Work:
             own = min(position + 1 - row.shared, seen)
             cache_bytes += (seen - own + row.clients * own) * kv_width * CACHE_BYTES
 
-    model = MODELS[row.model]
+    model = row.weights
     layer_bytes = layer_weights * model.layer_bytes
     head_bytes = head_weights * (model.screened_head_bytes if screened_head else model.head_bytes)
     # One pass over the weights for the prompts and the first token, and one for each token after it.

@@ -6,10 +6,16 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from loadtest.race.contenders import FULL_HEAD, IN_PROCESS, LLAMA, OURS
+from loadtest.race.contenders import FULL_HEAD, IN_PROCESS, LLAMA, OPENVINO, OURS
 from loadtest.race.report import Result
 
-COLOURS = {LLAMA: "#999999", OURS: "#0072b2", FULL_HEAD: "#56b4e9", IN_PROCESS: "#e69f00"}
+COLOURS = {
+    LLAMA: "#999999",
+    OPENVINO: "#555555",
+    OURS: "#0072b2",
+    FULL_HEAD: "#56b4e9",
+    IN_PROCESS: "#e69f00",
+}
 
 
 def _share_of_limit(result: Result) -> float:
@@ -17,7 +23,7 @@ def _share_of_limit(result: Result) -> float:
 
 
 PANELS: dict[str, Callable[[Result], float | None]] = {
-    "llama-server's time / this (line: target)": lambda result: result.speedup,
+    "llama-server's time / this (line: target)": lambda result: result.speedups.get(LLAMA),
     "Prompt and output tokens per second": lambda result: result.tokens_per_second,
     "Share of the nearer machine limit, %": _share_of_limit,
     "Time to first token, s": lambda result: result.first_token_seconds,
@@ -46,7 +52,9 @@ def plot(results: Sequence[Result], path: Path) -> None:
             panels[0].vlines(row.target, place - 0.45, place + 0.45, color="black")
     panels[0].set_yticks(range(len(rows)), [f"{row.name}\n{row.describe()}" for row in rows])
     panels[0].invert_yaxis()
-    figure.legend(*panels[1].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(
+        *panels[1].get_legend_handles_labels(), loc="outside upper center", ncols=len(COLOURS), frameon=False
+    )
     figure.savefig(path, dpi=110)
 
 

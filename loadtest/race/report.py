@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from gemma_engine.types import ModelConfig
-from loadtest.race.contenders import CONTENDERS, FULL_HEAD, IN_PROCESS, LLAMA, OURS
+from loadtest.race.contenders import CONTENDERS, FULL_HEAD, IN_PROCESS, OURS, PEERS, targets_of
 from loadtest.race.heats import Heat
 from loadtest.race.limits import least_work
 from loadtest.race.rows import Row
@@ -32,7 +32,7 @@ class Result:
     first_token_seconds: float
     between_tokens_seconds: float | None
     peak_bytes: int
-    speedup: float | None  # llama-server's time divided by this one
+    speedups: dict[str, float]  # each peer's time divided by this one
     share_of_in_process: float | None  # of its throughput
     share_of_bandwidth: float | None
     share_of_arithmetic: float | None
@@ -47,7 +47,7 @@ def summarise(
         times = {name: median(heat.seconds for heat in run) for name, run in runs.items() if run}
         for name, seconds in times.items():
             run = runs[name]
-            ours = name != LLAMA
+            ours = name not in PEERS
             work = least_work(configs[row.model], row, screened_head=name != FULL_HEAD)
             gaps = [heat.between_tokens_seconds for heat in run if heat.between_tokens_seconds is not None]
             result = Result(
@@ -60,7 +60,7 @@ def summarise(
                 first_token_seconds=median(heat.first_token_seconds for heat in run),
                 between_tokens_seconds=median(gaps) if gaps else None,
                 peak_bytes=max(heat.peak_bytes for heat in run),
-                speedup=times[LLAMA] / seconds if ours and LLAMA in times else None,
+                speedups={peer: times[peer] / seconds for peer in PEERS if ours and peer in times},
                 share_of_in_process=times[IN_PROCESS] / seconds
                 if name == OURS and IN_PROCESS in times
                 else None,
@@ -88,17 +88,13 @@ def _cells(result: Result) -> dict[str, str]:
     row = result.row
     gap = result.between_tokens_seconds
     spread = f"{result.fastest_seconds:.2f}-{result.slowest_seconds:.2f}"
-    verdict = ""
-    if result.contender == OURS and row.target and result.speedup:
-        verdict = f"{row.target}: {'met' if result.speedup >= row.target else '**missed**'}"
     return {
         "row": row.name,
         "work": row.describe(),
         "contender": result.contender,
         "seconds (range)": f"{result.seconds:.2f} ({spread})",
         "tokens/s": f"{result.tokens_per_second:.1f}",
-        "llama-server's time / this": _optional(result.speedup, ".2f"),
-        "target": verdict,
+        **{f"{peer}'s time / this (target)": _against(peer, result) for peer in PEERS},
         "first token, s": f"{result.first_token_seconds:.2f}",
         "between tokens, ms": _optional(gap and gap * 1000, ".1f"),
         "peak PSS, MiB": f"{result.peak_bytes / 2**20:,.0f}",
@@ -106,6 +102,14 @@ def _cells(result: Result) -> dict[str, str]:
         "of arithmetic": _optional(result.share_of_arithmetic, ".0%"),
         "of in-process": _optional(result.share_of_in_process, ".0%"),
     }
+
+
+def _against(peer: str, result: Result) -> str:
+    speedup = result.speedups.get(peer)
+    target = targets_of(result.row).get(peer)
+    if speedup and target and result.contender == OURS:
+        return f"{speedup:.2f} ({target}: {'met' if speedup >= target else '**missed**'})"
+    return _optional(speedup, ".2f")
 
 
 def _optional(value: float | None, form: str) -> str:

@@ -2,16 +2,15 @@
 
 import random
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gemma_engine.types import Sampling
-
-SAMPLING = Sampling(temperature=1.0, top_k=64, top_p=0.95)
+SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
 
 Q8_270M = "gemma-3-270m-q8_0.gguf"
 Q4_270M = "gemma-3-270m-q4_0.gguf"
 Q8_1B = "random-1b-q8_0.gguf"
 K_SMOL, Q8_SMOL, BF16_SMOL = (f"smol-1.7b-{type}.gguf" for type in ("q4_k_m", "q8_0", "bf16"))
+OPENVINO_INT8, OPENVINO_INT4 = (f"smol-1.7b-openvino-{type}" for type in ("int8", "int4"))
 Q8_E2B = "random-e2b-q8_0.gguf"
 Q8_EXPERTS = "random-26b-a4b-q8_0.gguf"
 Q8_HYBRID = "random-qwen3.5-0.8b-q8_0.gguf"
@@ -19,6 +18,7 @@ Q8_HYBRID = "random-qwen3.5-0.8b-q8_0.gguf"
 Q4 = 18 / 32
 Q6_K = 210 / 256
 Q8 = 34 / 32
+INT8 = 132 / 128
 BF16 = 2
 OTHER_TYPES = {
     **{"q4_1": 20 / 32, "q5_1": 24 / 32, "iq4_nl": 18 / 32, "iq4_xs": 136 / 256},
@@ -60,6 +60,13 @@ class Row:
     output: int
     shared: int = 0  # prompt tokens, before its own, that every client has
     target: float | None = None  # the least that llama-server's time divided by ours should be
+    precision: str = "auto"  # llama-server runs only the file as it is
+    openvino_model: str | None = None  # a folder in the models folder, with its nearest to our precision
+    openvino_target: float | None = None
+
+    @property
+    def weights(self) -> Model:
+        return Model(*SMOL, INT8, Q8, Q4) if self.precision == "int8" else MODELS[self.model]
 
     @property
     def prompt(self) -> int:
@@ -68,7 +75,7 @@ class Row:
     def prompts(self, round_number: int) -> list[list[int]]:
         """Equal for every contender, and unlike those of any other row or round."""
         draw = random.Random(f"{self.name} {round_number}")
-        bos, tokens, *_ = MODELS[self.model]
+        bos, tokens, *_ = self.weights
         prefix = draw.choices(tokens, k=self.shared)
         prompts = (prefix + draw.choices(tokens, k=self.own) for _ in range(self.clients))
         return [[bos, *prompt[1:]] for prompt in prompts]
@@ -91,18 +98,23 @@ TABLE = (
     Row("1b-batch", Q8_1B, clients=8, own=48, output=24, target=1.6),
     Row("q4-batch", Q4_270M, clients=16, own=128, output=48, target=1.5),
 )
-SMOL_TABLE = tuple(
-    row
-    for name, model, decode, others in (
-        ("q4_k_m", K_SMOL, 1.6, 2.5),
-        ("q8_0", Q8_SMOL, 1.1, 2.5),
-        ("bf16", BF16_SMOL, 1.2, 2.0),
+
+
+def _smol_rows(name: str, model: str, decode_target: float | None, **others: Any) -> tuple[Row, ...]:
+    """`others` has the targets of the batch and the prompt, and what all three rows share."""
+    decode: dict[str, Any] = others | {"target": decode_target, "openvino_target": None}
+    return (
+        Row(f"{name}-decode", model, clients=1, own=8, output=48, **decode),
+        Row(f"{name}-batch", model, clients=8, own=64, output=24, **others),
+        Row(f"{name}-prefill", model, clients=1, own=1000, output=1, **others),
     )
-    for row in (
-        Row(f"{name}-decode", model, clients=1, own=8, output=48, target=decode),
-        Row(f"{name}-batch", model, clients=8, own=64, output=24, target=others),
-        Row(f"{name}-prefill", model, clients=1, own=1000, output=1, target=others),
-    )
+
+
+SMOL_TABLE = (
+    *_smol_rows("q4_k_m", K_SMOL, 1.6, target=2.5, openvino_model=OPENVINO_INT4, openvino_target=1.0),
+    *_smol_rows("q8_0", Q8_SMOL, 1.1, target=2.5, openvino_model=OPENVINO_INT8, openvino_target=1.0),
+    *_smol_rows("bf16", BF16_SMOL, 1.2, target=1.3),
+    *_smol_rows("int8", BF16_SMOL, None, precision="int8", openvino_model=OPENVINO_INT8, openvino_target=1.2),
 )
 TYPES_TABLE = tuple(
     row

@@ -9,7 +9,7 @@ import pytest
 from gemma_engine.types import LayerSpec, ModelConfig, Rope
 from loadtest.race import RaceError
 from loadtest.race.client import Reply, read_reply
-from loadtest.race.contenders import IN_PROCESS, LLAMA, OURS, Launch, Programs, started
+from loadtest.race.contenders import IN_PROCESS, LLAMA, OPENVINO, OURS, Launch, Programs, started
 from loadtest.race.heats import Heat, schedule, score_heat
 from loadtest.race.in_process import generate_together
 from loadtest.race.limits import Work, least_work
@@ -17,13 +17,13 @@ from loadtest.race.llama import Settings, best_settings, candidate_settings
 from loadtest.race.plot import plot
 from loadtest.race.processes import end_tree, tree_memory
 from loadtest.race.report import Machine, markdown, summarise
-from loadtest.race.rows import Q4_270M, Q8_270M, ROWS, Row, select_rows
+from loadtest.race.rows import Q4_270M, Q8_270M, ROWS, SAMPLING, Row, select_rows
 from tests.fake_engine import FakeEngine
 
 # A layer has 32 * 64 = 2,048 key and value weights and 32 * (2 * 64 + 3 * 96) = 13,312 others.
 GLOBAL = LayerSpec(heads=2, kv_heads=1, head_dim=32, ffn_width=96, query_scale=1, rope=Rope(1e4))
 CONFIG = ModelConfig("gemma3", 100, width=32, context=64, layers=(replace(GLOBAL, window=3), GLOBAL))
-ROW = Row("small", Q8_270M, clients=2, shared=2, own=2, output=2, target=2.0)
+ROW = Row("small", Q8_270M, clients=2, shared=2, own=2, output=2, target=2.0, openvino_target=1.2)
 
 
 def event(**fields):
@@ -74,6 +74,18 @@ def test_contenders_take_turns_and_share_starts():
     assert len(starts) == 10
 
 
+def test_a_peer_runs_only_the_rows_that_it_has_a_model_for():
+    programs = Programs(("llama",), ("ours",), Path("models"), threads=2)
+    rows = select_rows(["bf16-batch", "int8-batch"])
+    starts = schedule(programs, rows, [LLAMA, OPENVINO, OURS], rounds=1)
+    assert [(launch.contender, row.name) for _, launch, (row,) in starts] == [
+        (LLAMA, "bf16-batch"),
+        (OPENVINO, "int8-batch"),
+        (OURS, "bf16-batch"),
+        (OURS, "int8-batch"),
+    ]
+
+
 def test_a_stream_is_timed_by_its_tokens():
     token = event(choices=[{"text": "a"}], usage=None)
     usage = {"prompt_tokens": 4, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 2}}
@@ -101,7 +113,7 @@ def test_a_heat_is_scored_only_if_the_work_was_done():
 def test_the_engine_gets_the_same_work_in_process():
     engine = FakeEngine()
     engine.tokens_per_step = 2
-    replies = generate_together(engine, [[2, 300, 1], [2, 301]], max_tokens=5)
+    replies = generate_together(engine, [[2, 300, 1], [2, 301]], max_tokens=5, sampling=SAMPLING)
     assert [(reply.prompt_tokens, reply.output_tokens) for reply in replies] == [(3, 5), (2, 5)]
     assert all(0 < reply.first_token < reply.last_token for reply in replies)
 
@@ -120,7 +132,7 @@ def test_least_work_by_hand():
 
 
 def test_the_report_compares_medians(tmp_path):
-    times = {LLAMA: [9.0, 6.0, 5.0], OURS: [4.0, 1.0, 5.0], IN_PROCESS: [3.0, 3.0, 3.0]}
+    times = {LLAMA: [9.0, 6.0, 5.0], OURS: [4.0, 1.0, 5.0], IN_PROCESS: [3.0] * 3, OPENVINO: [5.0] * 3}
     heats = [
         Heat("small", name, number, seconds, 0.5, 0.01, 0, 2**20 * (number + 1))
         for name in times
@@ -130,7 +142,8 @@ def test_the_report_compares_medians(tmp_path):
     machine = Machine("Abacus", 2, work.bytes, work.multiply_adds / 2)
     results = summarise([ROW, ROWS["decode"]], heats, machine, {Q8_270M: CONFIG})
     assert markdown(results, machine, rounds=3).splitlines()[-2].split(" | ")[2:] == [
-        OURS, "4.00 (1.00-5.00)", "3.0", "1.50", "2.0: **missed**", "0.50", "10.0", "3", "25%", "50%", "75% |"
+        OURS, "4.00 (1.00-5.00)", "3.0", "1.50 (2.0: **missed**)", "1.25 (1.2: met)",
+        "0.50", "10.0", "3", "25%", "50%", "75% |"
     ]  # fmt: skip
     plot(results, tmp_path / "race.png")
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
