@@ -14,7 +14,7 @@ from gemma_engine.types import ModelConfig, WeightType
 
 STEP_WORK = 8  # reading the weights takes at least as long as computing this many tokens
 LEAST_WORK = 16  # for prompts in a step, or on a slow machine they would never end
-ATTENTION_SLOWNESS = 2  # its multiply-adds are float32, where those of products are mostly int8
+ATTENTION_SLOWNESS = 2  # its multiply-adds have 16 bits, where those of products mostly have 8
 
 
 class Pacer:
@@ -22,9 +22,10 @@ class Pacer:
 
     def __init__(self, config: ModelConfig, gap_s: float, precision: WeightType = "q8") -> None:
         self._gap_s = gap_s
-        # Narrower weights are read sooner. Wider ones are also slower to multiply.
+        # Narrower weights are read sooner, and must be unpacked meanwhile. The square fits AVX2, where rows
+        # cost most. Wider weights are also slower to multiply.
         block = BLOCKS[precision]
-        self._reading = STEP_WORK * min(1, block.size / (PANEL_ROWS * block.columns))
+        self._reading = STEP_WORK * min(1, block.size / (PANEL_ROWS * block.columns)) ** 2
         self._seconds = 0.0  # for a token's work
         self._per_key: Counter[int | None] = Counter()  # multiply-adds, by window
         self._per_token = 0

@@ -69,5 +69,5 @@ def test_a_row_is_priced_by_what_it_reads():
     assert pacer.row_price(0, [0, 0]) == pytest.approx(2 / 10)
     assert pacer.row_price(1120, [1120]) == pytest.approx(8 / 16)
     at_q4 = Pacer(ModelConfig("any", 3, 64, 4096, (dense,)), 1, "q4")
-    assert at_q4.row_price(0, [0]) == pytest.approx(1 / (1 + 8 * 18 / 32))
+    assert at_q4.row_price(0, [0]) == pytest.approx(1 / (1 + 8 * (18 / 32) ** 2))
     assert with_experts.row_price(0, [0]) == pytest.approx((1 + 0.3 * 8) / 9)
