@@ -1,10 +1,105 @@
-// Products with int8 weights, on any CPU.
+// The int8 precision, which scales kInt8Columns columns at once, so that integer sums run long.
+//
+// Weights and activations are both turned by the same Hadamard matrix first. That leaves their dots as they
+// were, and spreads an outlier over all the columns, so that one scale serves them as well as four would.
+//
+// CPUs without VNNI multiply pairs of bytes into 16 bits, and are twice as fast if they can go on adding in
+// 16 bits. So both sides are scaled to let them. A "run" is what one 16-bit lane meets in a block: the first
+// two, or the last two, of every four columns. Its dot is at most the product of the two runs' lengths.
 #pragma once
 
-#include "isa/int8.h"
+#include <array>
+#include <cmath>
+
 #include "vec.h"
 
 namespace gemma {
+
+// Rounding lengthens a run by 2 at most. The weights' limit is applied when they are packed.
+constexpr int kLongestInputRun = 168, kLongestWeightRun = 190;
+static_assert((kLongestInputRun + 2) * (kLongestWeightRun + 2) < 1 << 15);
+
+// Rudin and Shapiro's signs. Without them, what all the columns have in common would become an outlier.
+constexpr auto kInt8Signs = [] {
+  std::array<float, kInt8Columns> signs{};
+  for (int k = 0; k < kInt8Columns; ++k) signs[k] = __builtin_parity(k & k >> 1) ? -1 : 1;
+  return signs;
+}();
+
+struct alignas(64) Int8Input {
+  int8_t values[kInt8Columns];
+  float scale;
+  int32_t start;  // minus what the weights' offset of 128 adds to a dot
+  ShortStarts run_starts[kInt8Blocks];
+
+  explicit Int8Input(const float* x) {
+    Vec turned[kVecs];
+    GEMMA_UNROLL
+    for (int i = 0; i < kVecs; ++i)
+      turned[i] = Vec::load(x + i * Vec::kSize) * Vec::load(&kInt8Signs[i * Vec::kSize]);
+    turn(turned);
+    scale = scale_of(turned);
+
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    int16_t rounded[kInt8Columns];
+    GEMMA_UNROLL
+    for (int i = 0; i < kVecs; ++i) (turned[i] * inverse).store(rounded + i * Vec::kSize);
+    int16_t sum = 0;
+    _Pragma("GCC unroll 1")  // or the compiler would unroll this loop in place of vectorising it
+    for (int k = 0; k < kInt8Columns; ++k) {
+      values[k] = rounded[k];
+      sum += rounded[k];
+    }
+    start = -128 * sum;
+    for (int block = 0; block < kInt8Blocks; ++block)
+      run_starts[block] = short_starts<kSteps>(values + block * kBlock, 128);
+  }
+
+ private:
+  static constexpr int kVecs = kInt8Columns / Vec::kSize;
+
+  // The fast Walsh-Hadamard transform: within each Vec, and then between them.
+  static GEMMA_INLINE void turn(Vec (&x)[kVecs]) {
+    GEMMA_UNROLL
+    for (Vec& each : x) each = butterflies<8>(butterflies<4>(butterflies<2>(butterflies<1>(each))));
+    GEMMA_UNROLL
+    for (int apart : {1, 2, 4}) {
+      GEMMA_UNROLL
+      for (int i = 0; i < kVecs; ++i) {
+        if (i & apart) continue;
+        const Vec sum = x[i] + x[i + apart];
+        x[i + apart] = x[i] - x[i + apart];
+        x[i] = sum;
+      }
+    }
+  }
+
+  template <int kApart>
+  static GEMMA_INLINE Vec butterflies(Vec x) {
+    static constexpr auto kSigns = [] {
+      std::array<float, Vec::kSize> signs{};
+      for (int lane = 0; lane < Vec::kSize; ++lane) signs[lane] = lane & kApart ? -1 : 1;
+      return signs;
+    }();
+    return fma(x, Vec::load(kSigns.data()), swapped<kApart>(x));
+  }
+
+  // A pair's sum must fit in a byte too, or its product with two weights of 255 would saturate.
+  static GEMMA_INLINE float scale_of(const Vec (&x)[kVecs]) {
+    Vec peaks = Vec::all(0), longest = peaks;
+    GEMMA_UNROLL
+    for (const Vec& each : x) peaks = max(max(abs(each), abs(each + swapped<1>(each))), peaks);
+    GEMMA_UNROLL
+    for (int i = 0; i < kVecs; i += 2) {
+      Vec squares = x[i] * x[i] + x[i + 1] * x[i + 1];
+      squares = squares + swapped<8>(squares);
+      squares = squares + swapped<4>(squares);
+      longest = max(longest, squares + swapped<1>(squares));
+    }
+    // One NaN has become all, and in this order it reaches the result through the scale.
+    return std::max(std::sqrt(largest(longest)) / kLongestInputRun, largest(peaks) / 127);
+  }
+};
 
 class Int8VectorTile {
  public:

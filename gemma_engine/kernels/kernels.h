@@ -21,7 +21,7 @@ constexpr int kScaleShorts = 2;    // the room for the scale of a key or a value
 // equal, since that size is all that tells a stack's type. With r the row and k the column:
 enum Precision : int {
   kBf16 = 1024,  // bfloat16 [k / 2][r][k % 2]
-  kInt8 = 2112,  // values + 128 in uint8 [k / 4][r][k % 4], then float32 scales [r]. See isa/int8.h
+  kInt8 = 2112,  // values + 128 in uint8 [k / 4][r][k % 4], then float32 scales [r]. See int8.h
   kQ8 = 544,     // int8 [k / 4][r][k % 4], then float16 scales [r]
   kQ4 = 288,     // nibbles + 8 in uint8 [k / 8][r][k % 4], the low one first; then float16 scales [r]
   // GGUF's own blocks, as 32-bit words [word][r], with their float16 fields moved to the end as [field][r]:

@@ -14,7 +14,7 @@ STEP_SNAPSHOTS = 2  # of one sequence's state, that a step can take
 STATE_TABLE = 3 + 2 * STEP_SNAPSHOTS  # numbers in a `StateTable`
 
 
-# Of the int8 precision, which isa/int8.h explains.
+# Of the int8 precision, which int8.h explains.
 INT8_LONGEST_INPUT_RUN = 168
 INT8_LONGEST_WEIGHT_RUN = 190
 INT8_SIGNS = [(-1) ** (k & k >> 1).bit_count() for k in range(INT8_COLUMNS)]

@@ -81,6 +81,18 @@ GEMMA_INLINE Vec abs(Vec x) {
   return Vec::of([&](int i) { return bit_cast<Vec::Floats>(bit_cast<Vec::Words>(x.parts[i]) & 0x7fffffff); });
 }
 
+// Lane i takes the value of lane i ^ kApart.
+template <int kApart>
+GEMMA_INLINE Vec swapped(Vec x) {
+  return Vec::of([&](int i) GEMMA_INLINE_LAMBDA {
+    const Vec::Floats from = x.parts[i ^ kApart / isa::kLanes];
+    Vec::Floats to = {};
+    GEMMA_UNROLL
+    for (int lane = 0; lane < isa::kLanes; ++lane) to[lane] = from[lane ^ kApart % isa::kLanes];
+    return to;
+  });
+}
+
 GEMMA_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return Vec::of([&](int i) { return isa::fma(a.parts[i], b.parts[i], c.parts[i]); });
 }

@@ -1,4 +1,4 @@
-"""Each kernel against this machine's limits, at Gemma 3 1B's shapes: python -m loadtest.bench.kernels
+"""Each kernel against this machine's limits, at Gemma's shapes: python -m loadtest.bench.kernels
 
 Arithmetic is a share of peak float32 multiply-adds, which integer kernels can exceed.
 """
@@ -6,7 +6,6 @@ Arithmetic is a share of peak float32 multiply-adds, which integer kernels can e
 import argparse
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +22,13 @@ from gemma_engine.system.cores import usable_cores
 from gemma_engine.types import PRECISIONS, Precision
 
 MODEL = "random:1b"
+CACHED_TOKENS = 65_536  # over all layers, so that the processor's caches do not hold them
+ATTENTION = (  # the model, sequences, new tokens of each, and context
+    ("1b", 1, 1, 8192),
+    ("1b", 16, 1, 512),
+    ("1b", 1, 256, 2048),
+    *((model, 1, tokens, 32_768) for model in ("gemma-4-26b-a4b", "gemma-4-31b") for tokens in (1, 48)),
+)
 
 
 class Case(NamedTuple):
@@ -63,9 +69,10 @@ def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
             yield Case(f"q8 head, {name}, {rows} rows", run, read, rows * config.vocab_size * config.width)
 
 
-def attention(ops: NativeOps, sequences: int, new_tokens: int, context: int) -> Case:
-    spec = replace(open_checkpoint(MODEL).config.layers[0], window=None)
-    layers = 16
+def attention(ops: NativeOps, model: str, sequences: int, new_tokens: int, context: int) -> Case:
+    """On the model's global layers."""
+    spec = next(spec for spec in open_checkpoint(f"random:{model}").config.layers if not spec.window)
+    layers = max(1, CACHED_TOKENS // context)
     rows = sequences * new_tokens
     owners, offsets = np.divmod(np.arange(rows, dtype=np.int32), new_tokens)
     tables = jnp.arange(sequences * context // PAGE_TOKENS).reshape(sequences, -1)
@@ -86,7 +93,9 @@ def attention(ops: NativeOps, sequences: int, new_tokens: int, context: int) -> 
         return pages
 
     work = layers * rows * (context - new_tokens / 2) * 2 * spec.heads * spec.head_dim
-    return Case(f"attention, {sequences} x {new_tokens} rows at {context}", run, pages.nbytes, work)
+    return Case(
+        f"attention of {model}, {sequences} x {new_tokens} rows at {context}", run, pages.nbytes, work
+    )
 
 
 def _normal(*shape: int) -> jax.Array:
@@ -109,10 +118,9 @@ def main() -> None:
     print(f"{ops.name} on {args.threads} threads")
     print(f"limits: {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} G multiply-adds/s\n")
     print("| kernel | ms | of memory speed | of arithmetic |\n|---|---|---|---|")
-    shapes = (1, 1, 8192), (16, 1, 512), (1, 256, 2048)
     for kind in args.only:
         for case in (
-            (attention(ops, *shape) for shape in shapes) if kind == "attention" else products(ops, kind)
+            (attention(ops, *shape) for shape in ATTENTION) if kind == "attention" else products(ops, kind)
         ):
             seconds = min(_seconds(case.run) for _ in range(5))
             shares = case.bytes_read / bandwidth, case.multiply_adds / peak

@@ -103,8 +103,10 @@ class Tile : VnniTile<Format> {
 template <class VectorTile>
 class Int8MatrixTile : public VectorTile {
  public:
+  using Input = typename VectorTile::Input;
+
   template <int kPanels>
-  GEMMA_INLINE void accumulate(const Blocks<kPanels>& blocks, InputRows<Int8Input> x, float* sums) {
+  GEMMA_INLINE void accumulate(const Blocks<kPanels>& blocks, InputRows<Input> x, float* sums) {
     if (x.rows < kMatrixRows) return VectorTile::accumulate(blocks, x, sums);
     if (!matrices_) matrices_.emplace(64);
     for (int panel = 0; panel < kPanels; panel += 2)
@@ -113,8 +115,7 @@ class Int8MatrixTile : public VectorTile {
   }
 
  private:
-  static void pair(const uint8_t* a, const uint8_t* b, int64_t ahead, const Int8Input* x, int rows,
-                   float* sums) {
+  static void pair(const uint8_t* a, const uint8_t* b, int64_t ahead, const Input* x, int rows, float* sums) {
     _tile_loadd(2, a, 64);
     _tile_loadd(3, b, 64);
     _tile_loadd(6, a + kInt8Scales / 2, 64);
@@ -139,7 +140,7 @@ class Int8MatrixTile : public VectorTile {
     }
   }
 
-  static GEMMA_INLINE void multiply(const Int8Input* x, Words (*dots)[2]) {
+  static GEMMA_INLINE void multiply(const Input* x, Words (*dots)[2]) {
     _tile_loadd(4, x->values, sizeof *x);
     _tile_loadd(5, x->values + 64, sizeof *x);
     _tile_zero(0);

@@ -44,6 +44,9 @@ constexpr int kSteps = kBlock / 4;  // a 32-bit lane holds four columns of a row
 constexpr int kRowPadding = 16;  // a tile may read inputs, and spoil sums, up to a multiple of this many rows
 constexpr int kPairSums = 2 * kPanel;  // for each row of activations
 
+constexpr int kInt8Blocks = kInt8Columns / kBlock, kInt8Steps = kInt8Columns / 4;
+constexpr int kInt8Scales = kInt8Columns * kPanel;  // where they are in a panel's bytes
+
 constexpr int kRunRows = 128;  // their sums for a pair of panels, 16 KiB, stay in the first-level cache
 constexpr int kPairStride = (kRunRows + 1) * kPairSums;  // not a multiple of 4 KiB, which would alias
 constexpr int kFewRows = 16;                             // with more, a product is bound by arithmetic
@@ -136,6 +139,25 @@ template <int kMost, class Tile>
 GEMMA_INLINE void for_row_tiles(int rows, const Tile& tile, int first = 0) {
   for (; first + kMost <= rows; first += kMost) tile(std::integral_constant<int, kMost>{}, first);
   if constexpr (kMost > 1) for_row_tiles<kMost - 1>(rows, tile, first);
+}
+
+// A 16-bit lane meets the first two, or the last two, of every four columns. Each of these is minus what the
+// weights' offset adds to such a lane over some steps, modulo 2^16.
+struct ShortStarts {
+  int16_t first, last;
+};
+
+template <int kCount>
+GEMMA_INLINE ShortStarts short_starts(const int8_t* values, int offset) {
+  constexpr uint64_t kSigns = 0x8080808080808080, kLowBytes = 0x00ff00ff00ff00ff;
+  uint64_t sums = 0;  // four of 16 bits, of values made unsigned
+  for (int step = 0; step < kCount; step += 2) {
+    const uint64_t eight = read<uint64_t>(values + 4 * step) ^ kSigns;
+    sums += (eight & kLowBytes) + (eight >> 8 & kLowBytes);
+  }
+  sums += sums >> 32;
+  const auto start = [&](uint16_t sum) { return int16_t(-offset * (sum - 2 * kCount * 128)); };
+  return {start(sums), start(sums >> 16)};
 }
 
 // To the nearest, and ties to even.

@@ -23,8 +23,8 @@ GEMMA_INLINE void add_short_dots(Words (&dots)[kCount], const Words (&pairs)[kCo
 }
 
 // A run's 16-bit sum wraps on the way, but ends within its range.
-template <int kRows, int kWidth, class Load>
-GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Int8Input* x, const Load& load) {
+template <int kRows, int kWidth, class Input, class Load>
+GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Input* x, const Load& load) {
   GEMMA_UNROLL
   for (int i = 0; i < kRows * kWidth; ++i) dots[i / kWidth][i % kWidth] = Words{};
   _Pragma("GCC unroll 1")
@@ -33,7 +33,7 @@ GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Int8Input* x, co
     Words shorts[kRows][kWidth];
     GEMMA_UNROLL
     for (int i = 0; i < kRows * kWidth; ++i)
-      shorts[i / kWidth][i % kWidth] = splat(x[i / kWidth].run_starts[block]);
+      shorts[i / kWidth][i % kWidth] = splat(x[i / kWidth].run_starts + block);
     GEMMA_UNROLL
     for (int own = 0; own < kSteps; ++own) {
       const int step = block * kSteps + own;
@@ -60,11 +60,28 @@ GEMMA_INLINE Floats add_scaled(Floats sum, Words dots, Floats weight_scales, flo
   return fma(__builtin_convertvector(dots, Floats) * weight_scales, scale - Floats{}, sum);
 }
 
-// For weights of six bits or fewer, whose products with bytes can be added in 16 bits for a few steps.
+// For weights of six bits or fewer. Their offset aside, a whole group's products add up within 16 bits, so a
+// sum that starts from what undoes the offset may wrap on the way.
 template <class Format>
 class ByteTile {
+  static constexpr int kGroups = kBlock / Format::kGroup, kGroupSteps = Format::kGroup / 4;
+  static constexpr int kLargest = std::max(Format::kOffset, (1 << Format::kBits) - 1 - Format::kOffset);
+  static constexpr int kShortSteps =
+      2 * kGroupSteps * 127 * kLargest < 1 << 15 ? kGroupSteps : kGroupSteps / 2;
+  static_assert(2 * kShortSteps * 127 * kLargest < 1 << 15);
+
  public:
-  using Input = OffsetInput<Format>;
+  struct Input {
+    int8_t values[kBlock];
+    float scale, scaled_sum;
+    ShortStarts starts[kSteps / kShortSteps];
+
+    explicit Input(const QuantisedBlock& block) : scale(block.scale), scaled_sum(scale * block.sum()) {
+      std::memcpy(values, block.values, kBlock);
+      for (int first = 0; Format::kOffset && first < kSteps; first += kShortSteps)
+        starts[first / kShortSteps] = short_starts<kShortSteps>(values + 4 * first, Format::kOffset);
+    }
+  };
 
   GEMMA_INLINE void accumulate(Format a, Format b, const Input* x, int rows, float* sums) const {
     panel(a, x, rows, sums);
@@ -72,12 +89,12 @@ class ByteTile {
   }
 
  private:
-  static constexpr int kGroupSteps = Format::kGroup / 4;
-  static constexpr int kShortSteps = std::min(kGroupSteps, 128 >> Format::kBits);  // 2 * 127 * 128 < 32768
+  // Rows in a tile. Weights that fill 16 bits twice in a group need a second register for each dot.
+  static constexpr int kMost = kShortSteps == kGroupSteps || kParts == 1 ? 4 : 2;
 
   struct Unpacked {
     Words values[kSteps][kParts];
-    Floats scales[Input::kGroups][kParts], minimums[kParts];
+    Floats scales[kGroups][kParts], minimums[kParts];
   };
 
   static GEMMA_INLINE void panel(Format block, const Input* x, int rows, float* sums) {
@@ -88,30 +105,34 @@ class ByteTile {
       for (int step = 0; step < kSteps; ++step)
         weights.values[step][part] = block.values(part * kLanes, step);
       GEMMA_UNROLL
-      for (int i = 0; i < Input::kGroups; ++i) weights.scales[i][part] = block.scale(part * kLanes, i);
+      for (int i = 0; i < kGroups; ++i) weights.scales[i][part] = block.scale(part * kLanes, i);
       if constexpr (Format::kHasMinimums) weights.minimums[part] = block.minimum(part * kLanes);
     }
     in_memory(weights);
-    // Wider weights need a second register for each dot.
-    constexpr int kMost = kShortSteps == kGroupSteps || kParts == 1 ? 4 : 2;
-    for (; rows >= kMost; rows -= kMost, x += kMost, sums += kMost * kPairSums) tile<kMost>(weights, x, sums);
-    for (; rows > 0; --rows, ++x, sums += kPairSums) tile<1>(weights, x, sums);
+    if (rows == 1) return tile<1>(weights, x, sums);
+    if (rows == 2) return tile<2>(weights, x, sums);
+    many(weights, x, rows, sums);
+  }
+
+  // One copy for all panels and blocks, or they would overflow the cache of decoded instructions.
+  static __attribute__((noinline)) void many(const Unpacked& weights, const Input* x, int rows, float* sums) {
+    for_row_tiles<kMost>(rows, [&](auto count, int first) GEMMA_INLINE_LAMBDA {
+      tile<count>(weights, x + first, sums + first * kPairSums);
+    });
   }
 
   template <int kRows>
   static GEMMA_INLINE void tile(const Unpacked& weights, const Input* x, float* sums) {
     GEMMA_UNROLL
-    for (int group = 0; group < Input::kGroups; ++group) {
+    for (int group = 0; group < kGroups; ++group) {
       Words dots[kRows * kParts];
       GEMMA_UNROLL
       for (int first = 0; first < kGroupSteps; first += kShortSteps) {
         Words shorts[kRows * kParts];
         multiply<kRows>(weights, x, group * kGroupSteps + first, shorts);
         GEMMA_UNROLL
-        for (int i = 0; i < kRows * kParts; ++i) {
-          if (first == 0) dots[i] = splat(x[i / kParts].starts + group);
-          add32(dots[i], widen(shorts[i]));
-        }
+        for (int i = 0; i < kRows * kParts; ++i)
+          first == 0 ? void(dots[i] = widen(shorts[i])) : add32(dots[i], widen(shorts[i]));
       }
       GEMMA_UNROLL
       for (int i = 0; i < kRows * kParts; ++i) {
@@ -135,11 +156,18 @@ class ByteTile {
       GEMMA_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const Words four = splat(x[row].values + 4 * step);
+        Words products[kParts];
+        GEMMA_UNROLL
+        for (int part = 0; part < kParts; ++part) products[part] = multiply_bytes(values[part], four);
         GEMMA_UNROLL
         for (int part = 0; part < kParts; ++part) {
-          const Words products = multiply_bytes(values[part], four);
-          step == first ? void(shorts[row * kParts + part] = products)
-                        : add16(shorts[row * kParts + part], products);
+          Words& sum = shorts[row * kParts + part];
+          if (step > first) {
+            add16(sum, products[part]);
+          } else {
+            sum = products[part];
+            if (Format::kOffset) add16(sum, splat(x[row].starts + first / kShortSteps));
+          }
         }
       }
     }

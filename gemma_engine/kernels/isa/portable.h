@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "int8.h"
+#include "common.h"
 
 namespace gemma::isa {
 
@@ -48,8 +48,8 @@ GEMMA_INLINE void add_short_dots(Words (&dots)[kCount], const Words (&pairs)[kCo
   }
 }
 
-template <int kRows, int kWidth, class Load>
-void int8_dots(Words (&dots)[kRows][kWidth], const Int8Input* x, const Load& load) {
+template <int kRows, int kWidth, class Input, class Load>
+void int8_dots(Words (&dots)[kRows][kWidth], const Input* x, const Load& load) {
   for (int i = 0; i < kWidth; ++i) {
     uint8_t weights[kLanes][kInt8Columns];
     for (int step = 0; step < kInt8Steps; ++step) {

@@ -26,8 +26,8 @@ GEMMA_INLINE void add_short_dots(Words (&dots)[kCount], const Words (&pairs)[kCo
   }
 }
 
-template <int kRows, int kWidth, class Load>
-GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Int8Input* x, const Load& load) {
+template <int kRows, int kWidth, class Input, class Load>
+GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Input* x, const Load& load) {
   GEMMA_UNROLL
   for (int i = 0; i < kRows * kWidth; ++i) dots[i / kWidth][i % kWidth] = splat(&x[i / kWidth].start);
   _Pragma("GCC unroll 4")

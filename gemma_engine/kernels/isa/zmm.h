@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "int8.h"
+#include "common.h"
 
 namespace gemma::isa {
 

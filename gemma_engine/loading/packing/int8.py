@@ -1,4 +1,4 @@
-"""Floats to the int8 precision, which kernels/isa/int8.h explains.
+"""Floats to the int8 precision, which kernels/int8.h explains.
 
 There is no matrix product here: its order of sums would follow the CPU, and so would the packed bytes.
 """
