@@ -36,7 +36,7 @@ def make_requests():
 REQUESTS = make_requests()
 
 
-@pytest.fixture(scope="module", params=["bf16", "q8", "q4"])
+@pytest.fixture(scope="module", params=["bf16", "q8", "int8", "q4"])
 def load(request, tiny_model):
     return lambda **options: Engine.load(tiny_model("gemma-27b-like"), precision=request.param, **options)
 

@@ -57,6 +57,7 @@ def first_off(capsys, model, precision):
         ("gemma-27b-like", "q8"),
         ("llama3", "q4"),
         ("qwen3", "bf16"),
+        ("qwen3", "int8"),
         ("gemma-e2b-like", "q8"),
         ("gemma-26b-like", "bf16"),
     ],

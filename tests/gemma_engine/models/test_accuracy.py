@@ -26,6 +26,18 @@ def test_tiny_models(tiny_model, monkeypatch, name, ops):
     assert greedy(engine, golden) == golden["greedy"]
 
 
+@pytest.mark.parametrize(("precision", "differs"), [("bf16", True), ("q8", False)])
+def test_bf16_dots_are_in_the_fingerprint_only_where_they_change_the_bits(tiny_model, precision, differs):
+    """At q8, this model's one bf16 matrix is its router, which is always multiplied in float32."""
+    golden = load_golden(name := "gemma-26b-like")
+    on, off = (
+        Engine.load(tiny_model(name), precision=precision, bf16_dots=dots, max_batch=1, introspection=False)
+        for dots in (True, False)
+    )
+    assert (prompt_errors(on, golden) != prompt_errors(off, golden)).any() == differs
+    assert (on.card.fingerprint != off.card.fingerprint) == differs
+
+
 @pytest.mark.slow
 def test_real_gemma_matches_at_every_position_of_three_windows(test_models):
     engine = Engine.load(test_models / "gemma-3-270m-hf", max_batch=1, bf16_dots=False)

@@ -179,8 +179,8 @@ def test_a_missing_orbax_chunk_is_not_taken_for_zeros(tmp_path, monkeypatch):
         load_weights(open_checkpoint(str(folder)), "auto")
 
 
-@pytest.mark.parametrize("precision", ["bf16", "q8", "q4"])
-@pytest.mark.parametrize("name", ["model.layers.2.mlp.up_proj.weight", "model.norm.weight"])
+@pytest.mark.parametrize("precision", ["bf16", "q8", "int8", "q4"])
+@pytest.mark.parametrize("name", ["model.layers.2.mlp.down_proj.weight", "model.norm.weight"])
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_weights_that_are_not_finite(tmp_path, weight_cache, name, value, precision):
     weights = tiny_weights("gemma3")
