@@ -120,7 +120,9 @@ def test_a_prefix_hit_may_end_inside_an_image_that_sees_itself_whole(engine_for)
 
 
 def test_a_stream_goes_on_between_slices_and_an_abandoned_image_stops(seeing_model, engine_for):
-    engine = Engine.load(seeing_model(GEMMA3), token_gap_ms=1, max_batch=4, prefix_cache=False)
+    engine = Engine.load(
+        seeing_model(GEMMA3), token_gap_ms=1, max_batch=4, prefix_cache=False, bf16_dots=False
+    )
     engine._seconds_for_encoding = lambda: 0  # one slice between steps
     request = ask(engine, blobs(12, 50, 50), "Well?")
     engine.add(Request("stream", (2, 5), 60, ignore_eos=True, watch=Watch((0,), 1)))  # which drafts nothing

@@ -33,7 +33,9 @@ async def api(engine):
 @pytest.mark.slow
 async def test_smolvlm_reads_and_names_colours_as_transformers_does():
     engine, errors = (
-        Engine.load(SMOLVLM, precision="bf16", max_batch=1, max_context=1024, introspection=False),
+        Engine.load(
+            SMOLVLM, precision="bf16", bf16_dots=False, max_batch=1, max_context=1024, introspection=False
+        ),
         [],
     )
     async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
