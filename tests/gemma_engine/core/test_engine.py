@@ -121,8 +121,9 @@ def test_the_step_holds_no_copy_of_weights_or_cache(tiny_model, monkeypatch):
     assert [pages.unsafe_buffer_pointer() for pages in runner.pages] == addresses
 
     for program in runner.programs.values():
-        # Packed weights are the only bytes in the program, and the cache its only float16.
-        makers = set(re.findall(r"= (?:u8|f16)\[\S* ([\w-]+)\(", program.as_text()))
+        # Packed weights are the only bytes in the program, and the cache its only int16.
+        assert "s16[" in program.as_text()
+        makers = set(re.findall(r"= (?:u8|s16)\[\S* ([\w-]+)\(", program.as_text()))
         assert makers == {"parameter", "get-tuple-element"}
 
 
