@@ -103,7 +103,8 @@ def layer_runner(
         own[LAYER_TABLE] = rows.reshape(-1, spec.per_layer_width)
     pages_each = 3 if spec.recurrence else pages_for(length)  # a state, and two snapshots of it
     layout = CacheLayout(length, (GroupLayout(spec.cache, 1, OPTIONS.max_batch * pages_each),))
-    return ModelRunner(alone, jax.device_put(own), _GivenInput(variant), layout, OPTIONS), layout
+    ops = _GivenInput(variant, oracle.bf16_dots)
+    return ModelRunner(alone, jax.device_put(own), ops, layout, OPTIONS), layout
 
 
 def _only(stack: np.ndarray | MixedStack, index: int) -> np.ndarray | MixedStack:

@@ -75,6 +75,12 @@ def test_qwen3_5_passes_unless_its_recurrence_is_wrong(capsys, hybrid_model, mon
     assert first_off(capsys, hybrid_model, "q8") == ("prefill", 0)
 
 
+def test_a_fault_in_the_bf16_dots_alone_is_found_in_its_layer(capsys, tiny_model, monkeypatch):
+    linear = NativeOps.linear
+    monkeypatch.setattr(NativeOps, "linear", lambda ops, *a: linear(ops, *a) * (1.5 if ops._bf16_dots else 1))
+    assert first_off(capsys, tiny_model("qwen3"), "bf16") == ("prefill", 0)
+
+
 def test_a_chaotic_gemma_4_passes_and_a_fault_in_it_is_still_found(tiny_model, tmp_path, monkeypatch):
     """With sharper attention, rounding costs nearly as much as it is reported to in the tuned 31B."""
     folder = shutil.copytree(tiny_model("gemma-12b-like", is_soft=True), tmp_path / "sharp")
