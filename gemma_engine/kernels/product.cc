@@ -73,6 +73,9 @@ struct Strip {
 template <class Format, int kPanels, class Tile>
 __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::Input> strip, float* sums) {
   constexpr int kShare = Format::kBytes / Format::kBlocks;
+  constexpr bool kTilePrefetches = std::is_base_of_v<PrefetchingTile, Tile>;
+  constexpr int kAhead =
+      kPrefetchBytes / kPanels / (kTilePrefetches ? 2 : 1);  // an even flow needs less lead
   const int at_once = strip.rows > kFewRows ? TileFor<Format>::kMostBlocks : 1;
   for (int64_t stored = strip.begin; stored < strip.end; stored += at_once) {
     Blocks<kPanels> blocks;
@@ -81,7 +84,7 @@ __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::I
     _Pragma("GCC unroll 2")
     for (int block = 0; block < Format::kBlocks; ++block) {
       // Counted from the end of a K-quant's block, because its scales lie there and are read first.
-      int64_t ahead = (block + Format::kBlocks - 1) * kShare + at_once * kPrefetchBytes / kPanels;
+      int64_t ahead = (block + Format::kBlocks - 1) * kShare + at_once * kAhead;
       if (ahead >= (strip.end - stored) * Format::kBytes) ahead += strip.jump;
       const auto* x = strip.x + (stored * Format::kBlocks + block) * strip.stride;
       if constexpr (TileFor<Format>::kIsWide) {
@@ -91,9 +94,13 @@ __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::I
       } else {
         GEMMA_UNROLL
         for (int i = 0; i < kPanels; i += 2) {
-          for (const uint8_t* each : {at[i], at[i + 1]}) prefetch<kShare, kSecondLevel>(each, ahead);
-          tile.accumulate(block_at<Format>(at[i], block), block_at<Format>(at[i + 1], block), x, strip.rows,
-                          sums + sum_offset(i, 0));
+          const Format a = block_at<Format>(at[i], block), b = block_at<Format>(at[i + 1], block);
+          if constexpr (kTilePrefetches) {
+            tile.accumulate(a, b, x, strip.rows, sums + sum_offset(i, 0), ahead);
+          } else {
+            for (const uint8_t* each : {at[i], at[i + 1]}) prefetch<kShare, kSecondLevel>(each, ahead);
+            tile.accumulate(a, b, x, strip.rows, sums + sum_offset(i, 0));
+          }
         }
       }
     }

@@ -19,6 +19,8 @@
 // and then, if the format has minimums, sums = fma(minimum, x.scale * the sum of x's values, sums). The dots
 // are exact integers, so it does not matter how, or for how many rows at once, they are computed.
 //
+// Its weights are prefetched for it, unless it is a `PrefetchingTile`, which also takes how far `ahead` to.
+//
 // The tiles for bf16 and int8 take several panels: `accumulate(Blocks, InputRows, sums)`.
 #pragma once
 
@@ -71,6 +73,8 @@ struct InputRows {
   const Input& at(int block, int row) const { return first[block * stride + row]; }
 };
 
+struct PrefetchingTile {};
+
 // kBlock activations, rounded as Q8_0 rounds weights.
 struct QuantisedBlock {
   int8_t values[kBlock];
@@ -113,6 +117,16 @@ GEMMA_INLINE void prefetch(const void* from, int64_t distance) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + distance + offset),
                        0, kInto);
   }
+}
+
+// One step's turn at prefetching a block. On Zen 3, a burst of all its lines stalls the loads behind it, and
+// makes a product with one row a fifth slower.
+template <class Format>
+GEMMA_INLINE void prefetch_in_turn(Format block, int64_t distance, int step) {
+  constexpr int kLines = (Format::kBytes / Format::kBlocks + 63) / 64;
+  GEMMA_UNROLL
+  for (int line = 0; line < kLines; ++line)
+    if (line * kSteps / kLines == step) prefetch<64, kSecondLevel>(block.data, distance + line * 64);
 }
 
 template <class T>

@@ -178,7 +178,7 @@ class ByteTile {
 // that operand is |x|, and the sign of x goes over to the weight. Flipping a weight's bits gives -w - 1,
 // which unlike -w always fits in a byte. What those -1s take away is known from x alone.
 template <class Format>
-class FlipTile {
+class FlipTile : PrefetchingTile {
  public:
   struct Input {
     uint8_t magnitudes[kBlock];
@@ -198,8 +198,11 @@ class FlipTile {
     }
   };
 
-  GEMMA_INLINE void accumulate(Format a, Format b, const Input* x, int rows, float* sums) const {
-    if (rows == 1) return tile<1>(Packed{a, b}, x, sums);
+  GEMMA_INLINE void accumulate(Format a, Format b, const Input* x, int rows, float* sums,
+                               int64_t ahead) const {
+    if (rows == 1) return tile<1>(Prefetching{{a, b}, ahead}, x, sums);
+    if (rows == 2) return tile<2>(Prefetching{{a, b}, ahead}, x, sums);
+    for (Format block : {a, b}) prefetch<Format::kBytes / Format::kBlocks, kSecondLevel>(block.data, ahead);
     many(a, b, x, rows, sums);
   }
 
@@ -217,6 +220,15 @@ class FlipTile {
     }
     GEMMA_INLINE Floats scales(int vec) const { return block(vec).scale(vec % kParts * kLanes, 0); }
     GEMMA_INLINE Floats excesses(int vec) const { return scales(vec) * -kRounder; }
+  };
+
+  struct Prefetching : Packed {
+    int64_t ahead;
+
+    GEMMA_INLINE Words values(int step, int vec) const {
+      if (vec % kParts == 0) prefetch_in_turn(this->block(vec), ahead, step);
+      return Packed::values(step, vec);
+    }
   };
 
   class Unpacked {
