@@ -44,6 +44,7 @@ class _Replicated(_Closed):
     name: _Text | None = None
     replicas: PositiveInt = 1  # the fewest, if it scales
     autoscaling: Autoscaling | None = None
+    pin_cores: bool | None = None  # default: unless other containers may be using them
 
 
 class ModelSettings(EngineOptions, _Replicated):

@@ -12,7 +12,7 @@ from gemma_engine.loading.draft import NoDraft
 from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
 from gemma_engine.loading.vision import TextOnly
 from gemma_engine.models import PRESETS
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import usable_cores
 
 RAY_BYTES = 1 << 30  # Ray's own processes, a small object store and the router
 RAY_KILLS_ABOVE = 0.95  # of a node's memory

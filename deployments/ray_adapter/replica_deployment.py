@@ -13,6 +13,7 @@ from deployments.replica.retrying import keep_trying
 from deployments.replica.watchdog import exit_if_hung, exit_replica
 from deployments.settings import ModelSettings
 from gemma_engine.core.card import ModelCard
+from gemma_engine.system.topology import read_topology
 from gemma_engine.types import EngineStats
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Replica:
 
     async def __init__(self, settings: ModelSettings, load: EngineLoader) -> None:  # type: ignore[misc]
         def load_on_own_cores() -> "Engine":
-            threads, self._cores = pin_thread(settings.threads or 1)
+            threads, self._cores = pin_thread(settings.threads or 1, read_topology(), settings.pin_cores)
             return keep_trying(lambda: load(settings.model_copy(update={"threads": threads})))
 
         internals.listen_on_node_address()

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from gemma_engine.system import cgroup
-from gemma_engine.system.cores import Core, physical_cores
+from gemma_engine.system.topology import Core, Topology
 
 logger = logging.getLogger("ray.serve")
 
@@ -24,7 +23,7 @@ def choose(free: Sequence[Core], count: int) -> list[Core]:
     """Within the NUMA node that fits most tightly, or else over as few nodes as possible."""
     by_node = defaultdict(list)
     for core in free:
-        by_node[core.numa_node].append(core)
+        by_node[core.node].append(core)
     if fitting := [cores for cores in by_node.values() if len(cores) >= count]:
         return min(fitting, key=len)[:count]
     return [core for cores in sorted(by_node.values(), key=len, reverse=True) for core in cores][:count]
@@ -44,15 +43,20 @@ def claim(cores: Sequence[Core], count: int, folder: Path) -> Claims:
     return free
 
 
-def pin_thread(threads: int, root: Path = Path("/"), folder: Path | None = None) -> tuple[int, Claims]:
+def pin_thread(
+    threads: int, topology: Topology, pins: bool | None = None, folder: Path | None = None
+) -> tuple[int, Claims]:
     """Confine this thread, and those it will start, to cores of its own. Gives how many threads to run."""
-    cores = physical_cores(root)
-    quota = cgroup.cpu_quota(root)
-    if quota is not None and quota < len(cores):
-        # A quota is a share of cores that other containers use too. All would pin themselves to the first.
-        if threads > quota:
-            logger.warning("%d threads were asked for, but the cgroup allows %g cores.", threads, quota)
-        return max(1, min(threads, int(quota))), {}
+    cores = topology.cores
+    if topology.quota is not None:
+        if threads > topology.quota:
+            logger.warning(
+                "%d threads were asked for, but the cgroup allows %g cores.", threads, topology.quota
+            )
+        threads = max(1, min(threads, int(topology.quota)))
+    # Containers cannot see each other's claims, so all would pin themselves to the first cores.
+    if pins is False or (pins is None and topology.is_shared):
+        return threads, {}
     if not hasattr(os, "sched_setaffinity"):
         return threads, {}
     try:

@@ -16,6 +16,7 @@ from gemma_engine.execution.head import Head
 from gemma_engine.execution.programs import move_to_device
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.execution.tower_runner import TowerRunner
+from gemma_engine.kernels.pool import arrange_threads
 from gemma_engine.lens.editor import Editor
 from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.reader import LensReader
@@ -34,9 +35,9 @@ from gemma_engine.sampling.constraint import grammar_vocabulary
 from gemma_engine.speculation.assistant import Assistant
 from gemma_engine.speculation.draft_model import DraftModel
 from gemma_engine.speculation.loading import load_drafter
-from gemma_engine.system.cores import physical_cores, usable_cores
 from gemma_engine.system.memory import Reservation, release_free_memory
-from gemma_engine.types import BASE_MODEL, EngineOptions
+from gemma_engine.system.topology import Topology, read_topology
+from gemma_engine.types import BASE_MODEL, EngineOptions, Seat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,24 +62,26 @@ class LoadedModel:
         return BASE_MODEL if name is None else BASE_MODEL + 1 + list(self.card.adapters).index(name)
 
 
-def load_model(model: str, options: EngineOptions) -> LoadedModel:
-    ops, sampler = _start_kernels(options)
+def load_model(model: str, options: EngineOptions, topology: Topology | None = None) -> LoadedModel:
+    topology = topology or read_topology()
+    seats = topology.seats(options.threads or topology.usable_cores)
+    ops, sampler = _start_kernels(options, seats)
     opened = open_for_serving(model, options)
     with jax.default_device(jax.devices("cpu")[0]):
-        return _build(opened, ops, sampler)
+        return _build(opened, ops, sampler, seats)
 
 
-def _build(opened: OpenedModel, ops: Ops, sampler: Sampler) -> LoadedModel:
+def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, seats: list[Seat]) -> LoadedModel:
     checkpoint = opened.checkpoint
     config = checkpoint.config
     options = opened.options
 
     jacobians = Jacobians(opened.lens_file, config.width) if opened.lens_file else None
     loras, lora_digests = pack_adapters([checkpoint, *opened.adapters.values()])
-    weights = load_weights(checkpoint, options.precision, physical_cores()[0].numa_node)
+    weights = load_weights(checkpoint, options.precision, seats[0].node)
     vocabularies = _grammar_vocabularies(opened)
     release_free_memory()
-    tower, tower_weights = _load_tower(opened, ops)
+    tower, tower_weights = _load_tower(opened, ops, seats)
 
     arrays = jax.device_put(weights.arrays)  # aligned arrays are shared, not copied
     runner = ModelRunner(
@@ -118,7 +121,7 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler) -> LoadedModel:
         lens=LensReader(config, arrays["final_norm"], ops.precise, head, checkpoint.tokenizer, jacobians),
         editor=Editor(weights.arrays["final_norm"][0], head, jacobians, ops.precise),
         grammar_vocabularies=vocabularies,
-        draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options),
+        draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options, seats),
         tower=tower,
     )
 
@@ -132,21 +135,22 @@ def _grammar_vocabularies(opened: OpenedModel) -> dict[frozenset[int], llguidanc
     return {each: grammar_vocabulary(base.tokenizer, base.config.vocab_size, each or {0}) for each in endings}
 
 
-def _load_tower(opened: OpenedModel, ops: Ops) -> tuple[TowerRunner, Weights] | tuple[None, None]:
+def _load_tower(
+    opened: OpenedModel, ops: Ops, seats: list[Seat]
+) -> tuple[TowerRunner, Weights] | tuple[None, None]:
     if not isinstance(opened.tower, StoredTower):
         return None, None
     config = opened.tower.config
-    weights = load_tower(opened.tower, opened.options.precision, physical_cores()[0].numa_node)
+    weights = load_tower(opened.tower, opened.options.precision, seats[0].node)
     return TowerRunner(config, VISIONS[config.kind], jax.device_put(weights.arrays), ops), weights
 
 
-def _start_kernels(options: EngineOptions) -> tuple[Ops, Sampler]:
-    threads = options.threads or usable_cores()
+def _start_kernels(options: EngineOptions, seats: list[Seat]) -> tuple[Ops, Sampler]:
     # Both settings are read when JAX first computes. If it already has, a step is only a little slower.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    os.environ.setdefault("PJRT_NPROC", str(threads if options.ops == "reference" else 1))
+    os.environ.setdefault("PJRT_NPROC", str(len(seats) if options.ops == "reference" else 1))
     if options.ops == "reference":
         return ReferenceOps(), reference.sample
     ops = NativeOps(kernels.select_variant(), options.bf16_dots)
-    ops.set_threads(threads)
+    arrange_threads(ops.name, seats)
     return ops, partial(native.sample, ops.name)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from gemma_engine import kernels
 from gemma_engine.core.engine import Engine
-from gemma_engine.types import Request, Sampling
+from gemma_engine.kernels.limits import measure_limits
+from gemma_engine.types import Request, Sampling, Seat
 
 # Small, so that one thread gets through 27B in a minute or two.
 BATCH = 16
@@ -37,7 +37,7 @@ def measure_speeds(engine: Engine, cores: int) -> Iterator[Speed]:
     """The engine must be idle, and have neither a prefix cache nor speculation."""
     _time_steps(engine)  # brings the weights into memory
     for threads in sorted({cores, *(cores >> halvings for halvings in range(cores.bit_length())), 1}):
-        limits = kernels.measure_limits(threads)  # which the engine shares its pool of threads with
+        limits = measure_limits([Seat()] * threads)  # which the engine shares its pool of threads with
         prefill, batch_step, step = _time_steps(engine)
         yield Speed(threads, *limits, BATCH * PROMPT_TOKENS / prefill, 1 / step, BATCH / batch_step)
 

@@ -115,27 +115,11 @@ def _passes_self_test(variant: str) -> bool:
 def _is_clearly_faster(variant: str, other: str) -> bool:
     """They take turns, so that a busy moment slows both."""
     works = [functools.partial(load_library(each).gemma_multiply_q8, 64) for each in (variant, other)]
-    ours, theirs = map(max, *([_best_rate(work) for work in works] for _ in range(3)))
+    ours, theirs = map(max, *([best_rate(work) for work in works] for _ in range(3)))
     return ours > CLEARLY_FASTER * theirs
 
 
-def measure_limits(threads: int) -> tuple[float, float]:
-    """This machine's bytes read from memory, and float32 multiply-adds, per second."""
-    library = load_library(select_variant())
-    library.gemma_set_threads(threads)
-    memory = np.ones(2**28, np.float32)  # 1 GiB: larger than any cache
-
-    def read_memory() -> int:
-        library.gemma_read_memory(ctypes.c_void_p(memory.ctypes.data), ctypes.c_int64(memory.nbytes))
-        return memory.nbytes
-
-    def multiply_add() -> int:
-        return int(library.gemma_multiply_add(1000 * threads, ctypes.c_float(0.5)))
-
-    return _best_rate(read_memory), _best_rate(multiply_add)
-
-
-def _best_rate(work: Callable[[], int]) -> float:
+def best_rate(work: Callable[[], int]) -> float:
     rates = []
     for _ in range(7):
         start = time.perf_counter()

@@ -4,9 +4,17 @@
 
 using namespace gemma;
 
+constexpr int kChunk = 1 << 18;  // floats
+
+// This is dealt out as the reading is, so each page comes from the node that will read it.
+GEMMA_EXPORT void gemma_write_memory(float* data, int64_t bytes) {
+  parallel_for(bytes / sizeof(float) / kChunk,
+               [&](int64_t chunk) { std::fill_n(data + chunk * kChunk, kChunk, 1.f); });
+}
+
 // Reads `bytes` once, on all threads.
 GEMMA_EXPORT void gemma_read_memory(const float* data, int64_t bytes) {
-  constexpr int kChunk = 1 << 18, kStreams = 4;  // a core reads several streams faster than one
+  constexpr int kStreams = 4;  // a core reads several streams faster than one
   parallel_for(bytes / sizeof(float) / kChunk, [&](int64_t chunk) {
     Vec total = Vec::all(0);
     for (int i = 0; i < kChunk / kStreams; i += Vec::kSize) {

@@ -59,10 +59,6 @@ class NativeOps:
     def precise(self) -> "NativeOps":
         return NativeOps(self.name)
 
-    def set_threads(self, threads: int) -> None:
-        """For the whole process: all engines share one pool. Results do not depend on it."""
-        kernels.load_library(self.name).gemma_set_threads(threads)
-
     def progress(self) -> int:
         return kernels.load_library(self.name).gemma_progress()
 

@@ -22,8 +22,7 @@ from gemma_engine.ops import Ops
 from gemma_engine.sampling import Sampler
 from gemma_engine.speculation.assistant import Assistant
 from gemma_engine.speculation.draft_model import DraftModel
-from gemma_engine.system.cores import physical_cores
-from gemma_engine.types import EngineOptions
+from gemma_engine.types import EngineOptions, Seat
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +37,14 @@ def load_drafter(
     ops: Ops,
     sampler: Sampler,
     options: EngineOptions,
+    seats: list[Seat],
 ) -> DraftModel | Assistant | None:
     if isinstance(draft, NoDraft):
         if draft.warning:
             logger.warning(draft.warning)
         return None
     try:
-        weights = load_weights(draft, draft_precision(draft), physical_cores()[0].numa_node)
+        weights = load_weights(draft, draft_precision(draft), seats[0].node)
     except ModelError as error:
         if options.draft_model:
             raise

@@ -29,6 +29,7 @@ from gemma_engine.types.model import (
 )
 from gemma_engine.types.options import EngineOptions
 from gemma_engine.types.request import Defaults, Guidance, Penalties, Question, Request, Sampling
+from gemma_engine.types.seat import Seat
 from gemma_engine.types.span import Span
 from gemma_engine.types.step import (
     BASE_MODEL,
@@ -77,6 +78,7 @@ __all__ = [
     "Request",
     "Rope",
     "Sampling",
+    "Seat",
     "SequenceId",
     "SoftRun",
     "Span",

@@ -11,7 +11,7 @@ import time
 from statistics import median
 
 from gemma_engine import Engine
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import usable_cores
 from gemma_engine.types import Request, Sampling
 
 PROMPT = 128

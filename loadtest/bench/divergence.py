@@ -19,7 +19,7 @@ from gemma_engine.core.loaded_model import LoadedModel, load_model
 from gemma_engine.diagnosis.served import OPTIONS, Harness
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.loading import open_checkpoint
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import usable_cores
 from gemma_engine.types import PRECISIONS
 from loadtest.race.contenders import OPENVINO_PEER
 

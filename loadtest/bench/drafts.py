@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import mkdtemp
 
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import usable_cores
 from loadtest.bench.client import call
 from loadtest.race.contenders import Launch, started
 

@@ -10,7 +10,7 @@ from tempfile import mkdtemp
 
 import numpy as np
 
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import usable_cores
 from loadtest.bench.client import call
 from loadtest.race.contenders import LLAMA, OURS, Launch, started
 

@@ -22,7 +22,7 @@ from threading import Event
 
 from PIL import Image
 
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import usable_cores
 from gemma_engine.types import EngineOptions
 from loadtest.bench.client import call
 from loadtest.race.contenders import LLAMA, OURS, Launch, started

@@ -15,10 +15,11 @@ import numpy as np
 from gemma_engine import kernels
 from gemma_engine.cache.layout import GroupLayout
 from gemma_engine.kernels.layout import PAGE_TOKENS
+from gemma_engine.kernels.limits import measure_limits
 from gemma_engine.loading import load_weights, open_checkpoint
 from gemma_engine.ops import Batch, PagedCache
 from gemma_engine.ops.native import NativeOps
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import read_topology, usable_cores
 from gemma_engine.types import PRECISIONS, Precision
 
 MODEL = "random:1b"
@@ -113,7 +114,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--only", nargs="+", default=[*PRECISIONS, "attention"])
     args = parser.parse_args()
-    bandwidth, peak = kernels.measure_limits(args.threads)
+    bandwidth, peak = measure_limits(read_topology().seats(args.threads))
     ops = NativeOps(kernels.select_variant(), bf16_dots=True)
     print(f"{ops.name} on {args.threads} threads")
     print(f"limits: {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} G multiply-adds/s\n")

@@ -8,7 +8,7 @@ import subprocess
 from statistics import median
 
 from gemma_engine import Engine
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import usable_cores
 from loadtest.race.in_process import generate_together
 
 PROMPT = 256

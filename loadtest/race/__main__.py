@@ -17,9 +17,9 @@ from pathlib import Path
 from statistics import median
 
 from gemma_engine.errors import ModelError
-from gemma_engine.kernels import measure_limits
+from gemma_engine.kernels.limits import measure_limits
 from gemma_engine.loading import open_checkpoint
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import read_topology, usable_cores
 from loadtest.race import RaceError
 from loadtest.race.contenders import CONTENDERS, FULL_HEAD, LLAMA, OPENVINO, OURS, Programs, can_run, started
 from loadtest.race.heats import Heat, run_heat, schedule
@@ -31,7 +31,9 @@ from loadtest.race.rows import GROUPS, ROWS, Row, select_rows
 
 def race(programs: Programs, rows: list[Row], contenders: list[str], rounds: int, out: Path) -> None:
     configs = {row.model: open_checkpoint(str(programs.models / row.model)).config for row in rows}
-    machine = Machine(_processor(), programs.threads, *measure_limits(programs.threads))
+    machine = Machine(
+        _processor(), programs.threads, *measure_limits(read_topology().seats(programs.threads))
+    )
     heats: list[Heat] = []
     commands: dict[str, dict[str, str]] = {row.name: {} for row in rows}
     try:

@@ -6,8 +6,8 @@ from deployments.settings import ModelSettings
 from deployments.sizing import most_replicas
 from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
-from gemma_engine.system.cores import usable_cores
 from gemma_engine.system.memory import available_memory
+from gemma_engine.system.topology import usable_cores
 from serve_app.cli.console import UsageError
 from serve_app.cli.flags import add_engine_options, add_model
 

@@ -19,8 +19,8 @@ from filelock import FileLock
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.packing.file_pages import checksum, map_new
 from gemma_engine.loading.packing.layout import PackedLayout
-from gemma_engine.system.cores import numa_nodes
 from gemma_engine.system.paths import cache_dir
+from gemma_engine.system.topology import numa_nodes
 
 logger = logging.getLogger(__name__)
 

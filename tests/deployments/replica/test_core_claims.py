@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from deployments.replica.core_claims import pin_thread
+from gemma_engine.system.topology import read_topology
 from tests.gemma_engine.system.test_limits import V2, write_tree
 
 
@@ -17,15 +18,16 @@ def start(tmp_path, monkeypatch):
             tmp_path,
             {f"{folder}/topology/thread_siblings_list": siblings, f"{folder}/node{cpu % 8 // 4}": ""},
         )
+    write_tree(tmp_path, {"sys/devices/system/cpu/online": "0-15\n"})
     monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
     replicas = []
 
-    def start(threads, allowed=range(16)):
+    def start(threads, allowed=range(16), pins=None):
         """The threads and the CPUs of a new replica; None if it is not pinned."""
         masks = [None]
         monkeypatch.setattr("os.sched_getaffinity", lambda _: allowed)
         monkeypatch.setattr("os.sched_setaffinity", lambda _, cpus: masks.append(sorted(cpus)))
-        threads, claims = pin_thread(threads, tmp_path, tmp_path / "claims")
+        threads, claims = pin_thread(threads, read_topology(tmp_path), pins, tmp_path / "claims")
         replicas.append(claims)
         return threads, masks[-1]
 
@@ -71,3 +73,16 @@ def test_a_cpu_quota_caps_the_threads_and_pins_nothing(start, tmp_path, caplog):
     write_tree(tmp_path, V2)
     assert start(8) == (2, None)
     assert "allows 2.5 cores" in caplog.text
+
+
+def test_a_quota_counts_hardware_threads_and_not_cores(start, tmp_path):
+    write_tree(tmp_path, V2 | {"sys/fs/cgroup/pod/cpu.max": "800000 100000"})
+    assert start(4) == (4, None)
+
+
+def test_a_container_pins_only_cpus_that_are_its_own_or_when_told_to(start, tmp_path):
+    (tmp_path / "proc/self/ns").mkdir(parents=True)
+    (tmp_path / "proc/self/ns/pid").symlink_to("pid:[4026532999]")
+    assert start(2) == (2, None)
+    assert start(2, allowed=[4, 5, 6, 7]) == (2, [4, 5])
+    assert start(1, pins=True) == (1, [6, 14])

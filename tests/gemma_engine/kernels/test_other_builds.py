@@ -32,8 +32,8 @@ def build_self_test(folder, variant, flags, compiler="g++", emulator=()):
         assert compiling.wait() == 0
     subprocess.run([*command, *folder.glob("*.o"), "-o", folder / "self_test"], check=True)
 
-    def run(bf16, threads=3):
-        command = [*emulator, folder / "self_test", str(int(bf16)), str(threads)]
+    def run(bf16, threads=3, nodes=1):
+        command = [*emulator, folder / "self_test", str(int(bf16)), str(threads), str(nodes)]
         return np.frombuffer(subprocess.check_output(command, timeout=120), np.float32)
 
     return run
@@ -73,13 +73,13 @@ def test_zen_2s_tile_on_any_cpu_with_avx2(tmp_path):
         assert_same_bits(run(bf16), bf16)
 
 
-def test_the_pool_has_no_race_and_no_thread_count_changes_a_bit(tmp_path):
+def test_the_pool_has_no_race_and_no_count_of_threads_or_nodes_changes_a_bit(tmp_path):
     # Without randomised addresses, which the sanitizer cannot cope with on newer kernels.
     run = build_self_test(
         tmp_path, "portable", ["-fsanitize=thread", "-Wno-tsan"], emulator=["setarch", "-R"]
     )
-    for threads in (2, 11, 128):
-        assert run(False, threads).tobytes() == kernels.run_self_test("portable", False).tobytes()
+    for threads, nodes in [(2, 1), (2, 2), (11, 4), (24, 6), (128, 1), (128, 2)]:
+        assert run(False, threads, nodes).tobytes() == kernels.run_self_test("portable", False).tobytes()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cmake"), reason="needs x86 and CMake")

@@ -10,11 +10,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemma_engine.kernels.layout import PackedLoras
+from gemma_engine.kernels.pool import arrange_threads
 from gemma_engine.loading.packing.gguf_blocks import pack_blocks
 from gemma_engine.loading.packing.panels import pack_matrix, packed_shape
 from gemma_engine.ops import Batch, Captures, Edits, Routes, RowLoras
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
+from gemma_engine.types import Seat
 from tests.gemma_engine.ops.inputs import normal, stack
 from tests.k_quants import KINDS, random_blocks, unit_scales
 
@@ -274,7 +276,7 @@ def test_bad_shapes_and_indices_are_errors(native, call, message):
 
 def test_progress_shows_inside_one_long_kernel():
     ops = NativeOps("portable")
-    ops.set_threads(1)
+    arrange_threads(ops.name, [Seat()])
     x, weights = normal(256, 2048), stack(1, 2048, 2048, "bf16")
     with ThreadPoolExecutor(1) as thread:
         product, seen = thread.submit(lambda: ops.linear(x, weights, 0, 256).block_until_ready()), set()

@@ -1,7 +1,7 @@
 import pytest
 
 from gemma_engine.system import cgroup
-from gemma_engine.system.cores import usable_cores
+from gemma_engine.system.topology import read_topology
 
 
 def write_tree(root, files):
@@ -34,11 +34,11 @@ THROTTLED = V2 | {"sys/fs/cgroup/pod/app/memory.max": "2000", "sys/fs/cgroup/pod
 def test_a_containers_limits_hold(tmp_path, monkeypatch, files):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
     write_tree(tmp_path, files)
-    assert (usable_cores(tmp_path), cgroup.memory_left(tmp_path)) == (2, 700)
+    assert (read_topology(tmp_path).usable_cores, cgroup.memory_left(tmp_path)) == (2, 700)
 
 
 def test_siblings_count_once(tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 4})
     path = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     write_tree(tmp_path, {path.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)})
-    assert usable_cores(tmp_path) == 3
+    assert read_topology(tmp_path).usable_cores == 3
