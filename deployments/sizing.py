@@ -1,10 +1,10 @@
 """Memory and cores of a replica: one arithmetic for `plan`, for Ray's resources and for the cache."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from deployments.layouts import lay_out, useful_threads
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
@@ -12,13 +12,11 @@ from gemma_engine.loading.draft import NoDraft
 from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
 from gemma_engine.loading.vision import TextOnly
 from gemma_engine.models import PRESETS
-from gemma_engine.system.topology import usable_cores
+from gemma_engine.system.topology import Topology, usable_cores
 
 RAY_BYTES = 1 << 30  # Ray's own processes, a small object store and the router
 RAY_KILLS_ABOVE = 0.95  # of a node's memory
 UNLIMITED = 1 << 60
-WIDTH_PER_THREAD = 160  # the narrowest product then has ten panels for each thread
-MOST_THREADS = 32  # more would span NUMA nodes on most servers
 
 
 class NodePlan(NamedTuple):
@@ -55,17 +53,23 @@ def plan_replica(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> Memo
         raise ModelError(f"{error} The memory is shared among {model.replicas} --replicas.") from None
 
 
-def plan_node(model: ModelSettings, checkpoint: Checkpoint, ram: int, cores: int) -> NodePlan:
+def plan_node(model: ModelSettings, checkpoint: Checkpoint, ram: int, topology: Topology) -> NodePlan:
     """As many replicas as both the cores and the memory allow, with no cache cut short for another."""
-    useful_threads = min(
-        MOST_THREADS, 2 ** round(math.log2(max(1, checkpoint.config.width / WIDTH_PER_THREAD)))
-    )
-    replicas = max(1, min(cores // useful_threads, most_replicas(model, checkpoint, ram)))
-    return NodePlan(
-        replicas,
-        cores // replicas,
-        plan_replica(model.model_copy(update={"replicas": replicas}), checkpoint, ram),
-    )
+    fitting = most_replicas(model, checkpoint, ram)
+    layout = lay_out(topology, useful_threads(checkpoint.config), fitting)
+    return NodePlan(*layout, plan_replica(model.model_copy(update=layout._asdict()), checkpoint, ram))
+
+
+def filling(
+    model: ModelSettings, checkpoint: Checkpoint, ram: int, topology: Topology, neighbours: int = 0
+) -> ModelSettings:
+    """The replicas and threads that `plan` would give it here, less a replica's cores for each neighbour."""
+    replicas, threads, _ = plan_node(model, checkpoint, ram, topology)
+    replicas = max(1, replicas - neighbours)
+    threads = max(1, min(threads, topology.usable_cores // (replicas + neighbours)))
+    # It takes all the cores that it can see, so pinning crowds other containers no more than running does.
+    pins = True if topology.is_shared and topology.quota is None else None
+    return model.model_copy(update={"replicas": replicas, "threads": threads, "pin_cores": pins})
 
 
 def most_replicas(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> int:
@@ -75,7 +79,7 @@ def most_replicas(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> int
 
 def pinned(model: ModelSettings, plan: MemoryPlan) -> ModelSettings:
     """Settings that give this plan on any node, so that every replica, and any replacement, is alike."""
-    fixed = {"max_context": plan.context, "cache_bytes": plan.cache_bytes}
+    fixed = {"max_context": plan.context, "cache_bytes": plan.cache_bytes, "step_tokens": plan.step_tokens}
     if isinstance(plan.tower, TextOnly) and plan.tower.warning:
         fixed["images"] = False
     if isinstance(plan.draft, NoDraft) and plan.draft.warning:

@@ -7,8 +7,8 @@ import fcntl
 import logging
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import IO
 
@@ -20,13 +20,16 @@ Claims = dict[Core, IO[str]]
 
 
 def choose(free: Sequence[Core], count: int) -> list[Core]:
-    """Within the NUMA node that fits most tightly, or else over as few nodes as possible."""
-    by_node = defaultdict(list)
-    for core in free:
-        by_node[core.node].append(core)
-    if fitting := [cores for cores in by_node.values() if len(cores) >= count]:
+    """Within the NUMA node that fits most tightly, or else over as few neighbouring nodes as possible.
+
+    The nodes of a socket have neighbouring numbers.
+    """
+    nodes = list(Topology(tuple(free)).nodes.values())
+    if fitting := [cores for cores in nodes if len(cores) >= count]:
         return min(fitting, key=len)[:count]
-    return [core for cores in sorted(by_node.values(), key=len, reverse=True) for core in cores][:count]
+    runs = (nodes[first:end] for first, end in combinations(range(len(nodes) + 1), 2))
+    fewest = min((run for run in runs if sum(map(len, run)) >= count), key=len)
+    return [core for cores in sorted(fewest, key=len, reverse=True) for core in cores][:count]
 
 
 def claim(cores: Sequence[Core], count: int, folder: Path) -> Claims:

@@ -71,10 +71,10 @@ class SlidingWindowGroup(KeyValueGroup):
     def __init__(self, layout: GroupLayout, options: EngineOptions, window: int) -> None:
         super().__init__(layout, options)
         self._window = window
-        self._step_tokens = options.step_tokens
+        self._step_tokens = options.step_size
         for_prefixes = min(layout.pages, pages_for(options.prefix_cache_tokens))
         # A step's worth at least, which a prompt that waited for this one may need.
-        self._kept_pages = max(for_prefixes // 4, pages_for(options.step_tokens) + 1)
+        self._kept_pages = max(for_prefixes // 4, pages_for(options.step_size) + 1)
 
     def hits(self, sequence: CachedTokens, pages: int) -> Iterator[bool]:
         after_gap = 0

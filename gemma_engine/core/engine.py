@@ -21,7 +21,7 @@ from gemma_engine.core.scheduler import Drafts, Scheduler
 from gemma_engine.core.sequence import SequenceGroup
 from gemma_engine.core.span_encoder import SpanEncoder
 from gemma_engine.errors import RequestError
-from gemma_engine.loading.memory_plan import kept_soft_tokens
+from gemma_engine.loading.memory_plan import MAPPED_ROWS, kept_soft_tokens
 from gemma_engine.speculation import Drafter, DraftRequest, PromptLookup
 from gemma_engine.types import Chunk, EngineOptions, EngineStats, Request, StepPlan, TokenEvent
 
@@ -37,7 +37,7 @@ class Engine:
         self._clock = clock
         self._cache = CacheManager(model.layout, options)
         self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000, model.weights.precision)
-        self._scheduler = Scheduler(self._cache, options.max_batch, options.step_tokens, self._pacer)
+        self._scheduler = Scheduler(self._cache, options.max_batch, options.step_size, self._pacer)
         self._preparer = Preparer(partial(make_reply, model=model))
         self._encoder = SpanEncoder(model.tower, kept_soft_tokens(options), clock) if model.tower else None
         self._drafter: Drafter | None = None
@@ -45,6 +45,7 @@ class Engine:
             self._drafter = model.draft or PromptLookup()
         self._replies: dict[str, Reply] = {}  # those that the scheduler has
         self._step_seconds = 0.0  # of the last one
+        self._num_mapped_rows = 0
         self._reserve_unused_memory()
 
     @classmethod
@@ -55,6 +56,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._replies or self._preparer.pending)
+
+    @property
+    def step_tokens(self) -> int:
+        return self._model.options.step_size
 
     @property
     def stats(self) -> EngineStats:
@@ -128,14 +133,14 @@ class Engine:
 
     def _seconds_for_encoding(self) -> float:
         """What the last step left of a full one. If steps are full, the encoder gets a third of the time."""
-        full_step = self._pacer.seconds_for(self._model.options.step_tokens)
+        full_step = self._pacer.seconds_for(self.step_tokens)
         return max(full_step - self._step_seconds, self._step_seconds / 2)
 
     def _drafts(self) -> Drafts:
         """The spare rows of a step are shared out, so a large batch drafts nothing."""
         if not (self._drafter and self._replies):
             return {}
-        spare_rows = min(speculation.SPARE_ROWS, self._model.options.step_tokens)
+        spare_rows = min(speculation.SPARE_ROWS, self.step_tokens)
         rows_each = spare_rows // len(self._replies)
         if rows_each < 2:
             return {}
@@ -159,11 +164,18 @@ class Engine:
     def _run(self, plan: StepPlan) -> np.ndarray:
         """Gives the head's input for each wanted output."""
         hidden, captured = self._model.runner.run(plan)
-        self._model.weights.release_rows()
+        self._release_table_rows(plan)
         if len(captured):
             tapped = [(chunk, self._reply_of(chunk).taps[chunk.sequence]) for chunk in plan if chunk.hooks]
             self._model.lens.read(tapped, captured)
         return hidden
+
+    def _release_table_rows(self, plan: StepPlan) -> None:
+        """Seldom, since giving memory back interrupts every core."""
+        self._num_mapped_rows += sum(len(chunk.tokens) for chunk in plan)
+        if self._num_mapped_rows >= MAPPED_ROWS:
+            self._model.weights.release_rows()
+            self._num_mapped_rows = 0
 
     def _read(self, plan: StepPlan, hidden: np.ndarray) -> list[TokenEvent]:
         chunks: dict[Reply, list[Chunk]] = {}

@@ -23,6 +23,7 @@ from gemma_engine.lens.reader import LensReader
 from gemma_engine.loading import Weights, load_weights
 from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.packing.loras import pack_adapters
+from gemma_engine.loading.packing.placement import Placement
 from gemma_engine.loading.packing.weights import load_tower
 from gemma_engine.models import VISIONS
 from gemma_engine.ops import Ops
@@ -66,22 +67,22 @@ def load_model(model: str, options: EngineOptions, topology: Topology | None = N
     topology = topology or read_topology()
     seats = topology.seats(options.threads or topology.usable_cores)
     ops, sampler = _start_kernels(options, seats)
-    opened = open_for_serving(model, options)
+    opened = open_for_serving(model, options.replace(threads=len(seats)))
     with jax.default_device(jax.devices("cpu")[0]):
-        return _build(opened, ops, sampler, seats)
+        return _build(opened, ops, sampler, _placement(seats, options, ops))
 
 
-def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, seats: list[Seat]) -> LoadedModel:
+def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement) -> LoadedModel:
     checkpoint = opened.checkpoint
     config = checkpoint.config
     options = opened.options
 
     jacobians = Jacobians(opened.lens_file, config.width) if opened.lens_file else None
     loras, lora_digests = pack_adapters([checkpoint, *opened.adapters.values()])
-    weights = load_weights(checkpoint, options.precision, seats[0].node)
+    weights = load_weights(checkpoint, options.precision, placement)
     vocabularies = _grammar_vocabularies(opened)
     release_free_memory()
-    tower, tower_weights = _load_tower(opened, ops, seats)
+    tower, tower_weights = _load_tower(opened, ops, placement)
 
     arrays = jax.device_put(weights.arrays)  # aligned arrays are shared, not copied
     runner = ModelRunner(
@@ -108,7 +109,7 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, seats: list[Seat]) -
         dense=dense,
     )
     return LoadedModel(
-        card=describe(opened, ops, identity, lora_digests, options.step_tokens + runner.config.longest_block),
+        card=describe(opened, ops, identity, lora_digests, options.step_size + runner.config.longest_block),
         options=options,
         layout=opened.plan.layout,
         reservation=opened.reservation,
@@ -121,7 +122,7 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, seats: list[Seat]) -
         lens=LensReader(config, arrays["final_norm"], ops.precise, head, checkpoint.tokenizer, jacobians),
         editor=Editor(weights.arrays["final_norm"][0], head, jacobians, ops.precise),
         grammar_vocabularies=vocabularies,
-        draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options, seats),
+        draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options, placement),
         tower=tower,
     )
 
@@ -136,13 +137,18 @@ def _grammar_vocabularies(opened: OpenedModel) -> dict[frozenset[int], llguidanc
 
 
 def _load_tower(
-    opened: OpenedModel, ops: Ops, seats: list[Seat]
+    opened: OpenedModel, ops: Ops, placement: Placement
 ) -> tuple[TowerRunner, Weights] | tuple[None, None]:
     if not isinstance(opened.tower, StoredTower):
         return None, None
     config = opened.tower.config
-    weights = load_tower(opened.tower, opened.options.precision, seats[0].node)
+    weights = load_tower(opened.tower, opened.options.precision, placement)
     return TowerRunner(config, VISIONS[config.kind], jax.device_put(weights.arrays), ops), weights
+
+
+def _placement(seats: list[Seat], options: EngineOptions, ops: Ops) -> Placement:
+    nodes = tuple(dict.fromkeys(seat.node for seat in seats))
+    return Placement(nodes, ops.name) if options.ops == "native" else Placement(nodes[:1])
 
 
 def _start_kernels(options: EngineOptions, seats: list[Seat]) -> tuple[Ops, Sampler]:

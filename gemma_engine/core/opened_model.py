@@ -52,7 +52,7 @@ def open_for_serving(model: str, options: EngineOptions) -> OpenedModel:
     return OpenedModel(
         checkpoint=checkpoint,
         adapters=adapters,
-        options=options,
+        options=options.replace(step_tokens=plan.step_tokens),
         plan=plan,
         reservation=reservation,
         tower=tower,

@@ -15,7 +15,8 @@ from gemma_engine.kernels.layout import BLOCK_COLUMNS, INT8_COLUMNS, INT8_LONGES
 from gemma_engine.layers import Architecture, DecoderContext
 from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.layers.context import PerLayerInputs
-from gemma_engine.ops import DeltaWeights, Ops, PagedCache
+from gemma_engine.ops import DeltaWeights, Ops, PagedCache, Turning
+from gemma_engine.ops.unfused import Unfused
 from gemma_engine.ops.unpacking import int8_turn
 from gemma_engine.types import Activation, CacheSpec, LayerSpec, Recurrence
 
@@ -103,7 +104,7 @@ class Oracle:
 
 
 @dataclass
-class _NumpyOps:
+class _NumpyOps(Unfused):
     """The `Ops` that a layer calls. All rows are one text, and a matrix is the list of its parts."""
 
     bf16_dots: bool
@@ -117,14 +118,16 @@ class _NumpyOps:
     def embed(self, rows: np.ndarray, *_: object, scale: float) -> np.ndarray:
         return rows * np.float32(scale)  # they have been looked up
 
-    def linear(self, x: np.ndarray, parts: list[Matrix], *_: int) -> np.ndarray:
+    def linear(self, x: np.ndarray, parts: list[Matrix], *_: object) -> np.ndarray:
         return np.concatenate([_product(x, part, self.bf16_dots) for part in parts], axis=1)
 
-    def gated_linear(self, x: np.ndarray, parts: list[Matrix], *_: int, activation: Activation) -> np.ndarray:
+    def gated_linear(
+        self, x: np.ndarray, parts: list[Matrix], *_: object, activation: Activation
+    ) -> np.ndarray:
         gate, up = (_product(x, part, self.bf16_dots) for part in parts)
         return self.gate(gate, up, activation=activation)
 
-    def gate(self, gate: np.ndarray, up: np.ndarray, *_: int, activation: str) -> np.ndarray:
+    def gate(self, gate: np.ndarray, up: np.ndarray, *, activation: str) -> np.ndarray:
         if activation == "sigmoid":
             return _sigmoid(gate) * up
         inner = 0.7978845608 * (gate + 0.044715 * gate * gate * gate) if activation == "gelu" else gate / 2
@@ -162,31 +165,17 @@ class _NumpyOps:
             total[rows] += shares[rows, ranks, None] * self.linear(gated, [down[0].share(expert, experts)])
         return total
 
-    def add_bias(self, x: np.ndarray, biases: np.ndarray, layer: int, _: int, *, gelu: bool) -> np.ndarray:
-        assert not gelu  # which only towers ask for
+    def add_bias(self, x: np.ndarray, biases: np.ndarray, layer: int) -> np.ndarray:
         return x + biases[layer]
 
-    def rms_norm(self, x: np.ndarray, gains: np.ndarray, layer: int, _: int, *, eps: float) -> np.ndarray:
+    def rms_norm(self, x: np.ndarray, gains: np.ndarray, layer: int, *, eps: float) -> np.ndarray:
         return _norm(x, gains[layer], eps)
 
-    def add_residual(
-        self, x: np.ndarray, update: np.ndarray, gains: np.ndarray | None, layer: int, _: int, *, eps: float
-    ) -> np.ndarray:
-        return x + (update if gains is None else _norm(update, gains[layer], eps))
-
     def rotate(
-        self,
-        qkv: np.ndarray,
-        turns: np.ndarray,
-        gains: tuple[np.ndarray, np.ndarray] | None,
-        layer: int,
-        _: int,
-        *,
-        kv_heads: int,
-        normalises_values: bool,
-        eps: float,
-        head_dim: int,
+        self, qkv: np.ndarray, turning: Turning, layer: int, _: int, *, kv_heads: int, head_dim: int
     ) -> np.ndarray:
+        turns, gains, normalises_values, eps = cast(Any, turning)
+
         def turned(heads: np.ndarray, which: int) -> np.ndarray:
             normalised = _norm(heads, gains[which][layer], eps) if gains else heads
             half = turns.shape[-1]

@@ -1,10 +1,22 @@
 """What a profile of a step says of its time on more threads than the machine has."""
 
 import math
+from collections.abc import Sequence
+from statistics import median
 
 from gemma_engine.kernels.pool import Job, Profile
 
 JOB_SECONDS = 3e-6  # to start and end a job. It is supposed, from a few cache misses between distant cores
+
+
+def typical(profiles: Sequence[Profile]) -> Profile:
+    """The medians of like steps, job by job, since one interrupt would pass for a long task."""
+    jobs = [
+        Job(*map(median, zip(*alike, strict=True)))
+        for alike in zip(*(profile.jobs for profile in profiles), strict=True)
+    ]
+    serial = median(profile.serial_seconds for profile in profiles)
+    return Profile(profiles[0].threads, serial + sum(job.seconds for job in jobs if job.tasks > 1), jobs)
 
 
 def predict_seconds(profile: Profile) -> float:

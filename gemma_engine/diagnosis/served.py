@@ -17,7 +17,7 @@ from gemma_engine.kernels.layout import MixedStack
 from gemma_engine.layers import Architecture, DecoderContext, PagedCache, Weight
 from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.loading.packing.layout import Arrays
-from gemma_engine.ops import Int
+from gemma_engine.ops import Int, Lazy
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.types import EngineOptions, LayerSpec, SequenceId
 
@@ -28,7 +28,7 @@ class Harness:
     """An empty cache before a runner that was built with `OPTIONS`."""
 
     def __init__(
-        self, runner: ModelRunner, layout: CacheLayout, step_tokens: int = OPTIONS.step_tokens
+        self, runner: ModelRunner, layout: CacheLayout, step_tokens: int = OPTIONS.step_size
     ) -> None:
         self._runner = runner
         self._scheduler = Scheduler(
@@ -65,6 +65,10 @@ class _GivenInput(NativeOps):
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
         return table[tokens] * scale
 
+    def rms_norm(self, x: Lazy, gains: Array | None, layer: Int, *, eps: float) -> Lazy:
+        is_left_out = gains is not None and not gains.size
+        return x if is_left_out else super().rms_norm(x, gains, layer, eps=eps)
+
 
 def layer_runner(
     oracle: Oracle, arrays: Arrays, variant: str, layer: int, trace: Trace
@@ -82,7 +86,7 @@ def layer_runner(
     def layer_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
         return architecture.layer_weights(width, spec) | {"input": Weight({"input": (length, width)})}
 
-    def on_given_input(ctx: DecoderContext, _: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    def on_given_input(ctx: DecoderContext, _: Array, cache: PagedCache) -> tuple[Lazy, PagedCache]:
         return architecture.forward(ctx, ctx.weights["input"][0, ctx.batch.tokens], cache)
 
     alone = Architecture(

@@ -21,12 +21,12 @@ class HookTables:
     """Refilled for each step. They are sized for the worst, but memory that is never written takes none."""
 
     def __init__(self, config: ModelConfig, options: EngineOptions) -> None:
-        chunks = min(MAX_GROUP_SIZE * options.max_batch, options.step_tokens)
+        chunks = min(MAX_GROUP_SIZE * options.max_batch, options.step_size)
         edits = chunks * MAX_INTERVENTIONS * len(config.layers)
-        edits += WORKSPACE_TOKENS * (options.step_tokens + len(config.layers))
+        edits += WORKSPACE_TOKENS * (options.step_size + len(config.layers))
         self._edit_places = aligned_zeros((edits, 4), np.int32)
         self._edit_vectors = aligned_zeros((edits, 2, config.width), np.float32)
-        self._capture_places = aligned_zeros((options.step_tokens + len(config.layers), 2), np.int32)
+        self._capture_places = aligned_zeros((options.step_size + len(config.layers), 2), np.int32)
 
     def edits(self, plan: StepPlan) -> Edits:
         edits: list[tuple[int, Edit]] = []

@@ -15,9 +15,16 @@ from gemma_engine.layers import Architecture
 from gemma_engine.layers.decoder import Decoder, decoder_variables
 from gemma_engine.layers.parameters import storage_of
 from gemma_engine.ops import Batch, Ops, SoftTokens
-from gemma_engine.types import BASE_MODEL, MAX_GROUP_SIZE, EngineOptions, StepPlan, TowerConfig
+from gemma_engine.types import (
+    BASE_MODEL,
+    MAX_GROUP_SIZE,
+    USUAL_STEP_TOKENS,
+    EngineOptions,
+    StepPlan,
+    TowerConfig,
+)
 
-# The kernels skip padding, so two sizes are enough for text: the small one keeps decoding's buffers compact.
+# The kernels skip padding, so few sizes are enough. The small ones keep decoding's buffers compact.
 SMALL_STEP = 16
 
 
@@ -49,7 +56,7 @@ class ModelRunner:
         tower: TowerConfig | None = None,
     ) -> None:
         self._reads_blocks = bool(architecture.config.longest_block)  # of text
-        longest_text = options.step_tokens + architecture.config.longest_block
+        longest_text = options.step_size + architecture.config.longest_block
         if tower:
             architecture = replace(architecture, config=tower.applied_to(architecture.config))
         self.config = architecture.config
@@ -60,7 +67,7 @@ class ModelRunner:
         self.pages = tuple(ops.new_pages(group.shape, group.dtype) for group in layout.groups)
         self._longest_table = max(pages_for(layout.context), STATE_TABLE)
         self._page_tables = self.new_page_tables(MAX_GROUP_SIZE * options.max_batch)
-        small = min(SMALL_STEP, options.step_tokens)
+        small = min(SMALL_STEP, options.step_size)
         has_hooks = options.introspection
         if has_hooks:
             self._hook_tables = HookTables(architecture.config, options)
@@ -70,8 +77,10 @@ class ModelRunner:
             _Bucket(small, has_hooks),
             _Bucket(longest_text, has_hooks),
         }
+        if options.step_size > USUAL_STEP_TOKENS:  # buffers so large are mapped afresh for every step
+            buckets.add(_Bucket(USUAL_STEP_TOKENS, has_hooks))
         if tower:
-            rows = options.step_tokens + self.config.longest_block
+            rows = options.step_size + self.config.longest_block
             self._soft_values = aligned_zeros((rows, self.config.width), np.float32)
             buckets.add(_Bucket(rows, has_hooks, has_soft_tokens=True))
         step = Decoder(architecture, ops, storage_of(arrays)).apply

@@ -16,7 +16,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # No contraction: the source alone decides where a product is rounded, in every copy of an inlined loop.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
-add_library(common OBJECT ffi.cc pool.cc self_test.cc)
+add_library(common OBJECT arguments.cc ffi.cc placement.cc pool.cc self_test.cc)
 target_include_directories(common SYSTEM PRIVATE ${JAXLIB}/include)
 
 # The compiler may know a flag whose instructions the assembler does not, as with AMX before binutils 2.36.
@@ -35,7 +35,8 @@ function(add_variant name)
     endif()
   endif()
   add_library(${name} MODULE
-    attention.cc experts.cc head.cc limits.cc linear.cc lora.cc product.cc recurrence.cc rowwise.cc sampling.cc)
+    attention.cc experts.cc formula.cc head.cc limits.cc linear.cc lora.cc product.cc recurrence.cc rowwise.cc
+    sampling.cc segment.cc self_attention.cc)
   target_compile_definitions(${name} PRIVATE GEMMA_ISA_HEADER="isa/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE common Threads::Threads)

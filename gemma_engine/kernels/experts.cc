@@ -1,5 +1,7 @@
 // A mixture of experts, as grouped products: the rows are sorted by expert, so that a step reads the weights
 // of each chosen expert once and those of no other. A row's sum goes by its own ranking of its experts.
+#include <utility>
+
 #include "linear.h"
 #include "ranked.h"
 
@@ -7,44 +9,17 @@ namespace gemma {
 namespace {
 
 // A copy of each row for each expert that it chose, sorted by expert.
-class Groups {
- public:
-  Groups(RowsOf<const int32_t> chosen, int experts) : sources(chosen.count * chosen.width), places(sources) {
-    std::vector<int> next(experts);
-    for (size_t pick = 0; pick < sources.size(); ++pick) ++next[chosen.data[pick]];
-    for (int expert = 0; expert < experts; ++expert) {
-      const int rows = next[expert], first_run = runs.count();
-      next[expert] = runs.starts.back();
-      runs.add(rows);
-      if (rows) groups_.push_back({expert, first_run, runs.count()});
-    }
-    for (size_t pick = 0; pick < sources.size(); ++pick) {
-      places[pick] = next[chosen.data[pick]]++;
-      sources[places[pick]] = pick / chosen.width;
-    }
-  }
-
-  // Calls body(task, expert) for all the panels of every chosen expert, in one parallel job.
-  template <class Body>
-  void for_tasks(int panels, const Body& body) const {
-    const int each = task_panels(panels * groups_.size()), tasks = (panels + each - 1) / each;
-    parallel_for(tasks * groups_.size(), [&](int index) {
-      const auto [expert, first_run, end_run] = groups_[index / tasks];
-      const int panel = index % tasks * each;
-      for (int run = first_run; run < end_run; ++run)
-        body(Task{panel, std::min(each, panels - panel), runs.starts[run], runs.length(run)}, expert);
-    });
-  }
-
-  std::vector<int> sources;  // for each sorted row, the row of the step
-  std::vector<int> places;   // for each entry of `chosen`, the sorted row
+struct SortedRows {
   Runs runs;
+  std::vector<int> places;  // for each entry of `chosen`, its row among these
 
- private:
-  struct Group {
-    int expert, first_run, end_run;
-  };
-  std::vector<Group> groups_;
+  SortedRows(RowsOf<const int32_t> chosen, int experts) : places(chosen.count * chosen.width) {
+    std::vector<int> next(experts);
+    for (size_t pick = 0; pick < places.size(); ++pick) ++next[chosen.data[pick]];
+    for (int expert = 0; expert < experts; ++expert)
+      runs.add(std::exchange(next[expert], runs.rows()), expert);
+    for (size_t pick = 0; pick < places.size(); ++pick) places[pick] = next[chosen.data[pick]]++;
+  }
 };
 
 }  // namespace
@@ -67,31 +42,31 @@ void route(ConstRows scores, float scale, const float* expert_scales, int expert
   });
 }
 
-void mix_experts(ConstRows x, RowsOf<const int32_t> chosen, ConstRows shares, const ExpertWeights& weights,
-                 Activation activation, Rows out) {
-  thread_local Scratch gated_memory, input_memory, output_memory;
-  const int experts = weights.count, rows = chosen.count * chosen.width, width = weights.down.inputs();
-  const Groups groups(chosen, experts);
+void mix_experts(const Formula& x, RowsOf<const int32_t> chosen, ConstRows shares, const GatedMlp& weights,
+                 int experts, Rows out) {
+  thread_local Projection::Memory gate_up_memory, down_memory;
+  thread_local Scratch output_memory;
+  const SortedRows sorted(chosen, experts);
+  const RowsOf<const int> places{sorted.places.data(), chosen.count, chosen.width};
+  const Projection gate_up(weights.gate_up, sorted.runs, gate_up_memory, experts);
+  const Projection down(weights.down, sorted.runs, down_memory, experts);
+  const Rows outputs = output_memory.rows(sorted.runs.rows(), out.width);
 
-  const Rows gated{gated_memory.get<float>(size_t(rows) * width), rows, width};
-  const GatedProduct up(x, groups.sources.data(), groups.runs, weights.gate_up, activation);
-  groups.for_tasks(weights.gate_up[0].panels / experts,
-                   [&](Task task, int expert) { up.store(task, gated, expert, experts); });
-
-  const Rows outputs{output_memory.get<float>(size_t(rows) * out.width), rows, out.width};
-  const Product down(gated, nullptr, groups.runs, weights.down, input_memory);
-  groups.for_tasks(weights.down.panels / experts, [&](Task task, int expert) {
-    Sums sums;
-    down.multiply(weights.down.share(expert, experts), task, sums);
-    store_sums(sums, task, outputs);
+  parallel_for(x.count, [&](int row) {
+    gate_up.set(places[row][0], {0, x.width()}, x.row(row));
+    for (int rank = 1; rank < chosen.width; ++rank) gate_up.copy_row(places[row][0], places[row][rank]);
   });
+  gate_up.multiply_gated(weights.activation, down);
+  down.multiply(outputs);
 
-  parallel_for(out.count, [&](int row) {
-    const int* places = &groups.places[row * chosen.width];
-    for (int i = 0; i < out.width; i += Vec::kSize) {
+  constexpr int kPiece = 512;  // so that threads share even one row
+  const int pieces = divide_up(out.width, kPiece);
+  parallel_for(out.count * pieces, [&](int index) {
+    const int row = index / pieces, first = index % pieces * kPiece;
+    for (int i = first; i < std::min(out.width, first + kPiece); i += Vec::kSize) {
       Vec total = Vec::all(0);
       for (int rank = 0; rank < chosen.width; ++rank)
-        total = fma(Vec::load(outputs[places[rank]] + i), Vec::all(shares[row][rank]), total);
+        total = fma(Vec::load(outputs[places[row][rank]] + i), Vec::all(shares[row][rank]), total);
       total.store(out[row] + i);
     }
   });

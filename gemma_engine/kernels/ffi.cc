@@ -1,149 +1,17 @@
-// The kernels as XLA custom calls. Every shape and index is checked here, so that no kernel has to.
+// The kernels as XLA custom calls.
 //
 // Weights and the cache arrive whole, with a layer index, because XLA would copy a slice. Arrays of rows are
 // padded to a bucket and arrive with the true count; rows past it are neither read nor written.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <exception>
 #include <numeric>
-#include <stdexcept>
-#include <string>
 
-#include "kernels.h"
-#include "xla/ffi/api/ffi.h"
+#include "arguments.h"
+#include "placement.h"
 
 namespace gemma {
 namespace {
-
-namespace ffi = xla::ffi;
-using Int = ffi::BufferR0<ffi::S32>;
-using Ints = ffi::BufferR1<ffi::S32>;
-using IntTable = ffi::BufferR2<ffi::S32>;
-using IntTables = ffi::BufferR3<ffi::S32>;
-using BitTable = ffi::BufferR2<ffi::U16>;
-using Floats = ffi::BufferR1<ffi::F32>;
-using FloatTable = ffi::BufferR2<ffi::F32>;
-using FloatTables = ffi::BufferR3<ffi::F32>;
-using Packed = ffi::BufferR4<ffi::U8>;
-using Panels = ffi::BufferR3<ffi::F16>;
-using Pages = ffi::Buffer<ffi::S16, 6>;
-template <class Buffer>
-using Out = ffi::Result<Buffer>;
-
-void require(bool holds, const char* rule) {
-  if (!holds) throw std::invalid_argument(rule);
-}
-
-int64_t index(int64_t value, int64_t size, const char* what) {
-  if (0 <= value && value < size) return value;
-  throw std::invalid_argument(std::string(what) + " " + std::to_string(value) + " is not in [0, " +
-                              std::to_string(size) + ")");
-}
-
-template <class Buffer>
-int size(const Buffer& buffer, int axis) {
-  return buffer.dimensions()[axis];
-}
-
-int value(Int scalar) { return *scalar.typed_data(); }
-
-template <class Table>
-auto rows(Table table, Int count) {
-  using Element = std::remove_pointer_t<decltype(table.typed_data())>;
-  index(value(count), size(table, 0) + 1, "row count");
-  return RowsOf<Element>{table.typed_data(), value(count), size(table, 1)};
-}
-
-Rows rows(FloatTable table, Int count, int width) {
-  require(size(table, 1) == width && width % 16 == 0, "rows have the wrong width");
-  return rows(table, count);
-}
-
-const int32_t* per_row(Ints values, Int count) {
-  index(value(count), size(values, 0) + 1, "row count");
-  return values.typed_data();
-}
-
-Matrix matrix(Packed stack, int layer, bool bf16_dots) {
-  const auto precision = std::find(std::begin(kPrecisions), std::end(kPrecisions), size(stack, 3));
-  require(precision != std::end(kPrecisions), "the weights are not packed at a known precision");
-  Matrix result{stack.typed_data(), size(stack, 1), size(stack, 2), *precision, bf16_dots};
-  result.data = result.panel(index(layer, size(stack, 0), "layer") * result.panels);
-  return result;
-}
-
-template <class Buffer>
-Buffer remaining(ffi::RemainingArgs arguments, int which) {
-  auto found = arguments.get<Buffer>(index(which, arguments.size(), "argument"));
-  require(found.has_value(), "the weights have the wrong type or rank");
-  return found.value();
-}
-
-// The parts of one layer's matrix. `places` says which stack holds each, and where; or, empty, that there is
-// one stack of whole matrices. Its stacks begin at `first`.
-std::vector<Matrix> parts_of(ffi::RemainingArgs stacks, IntTables places, Int layer, bool bf16_dots,
-                             int first = 0) {
-  const auto stack = [&](int which) { return remaining<Packed>(stacks, first + which); };
-  if (places.element_count() == 0) return {matrix(stack(0), value(layer), bf16_dots)};
-  require(size(places, 2) == 2, "the places have the wrong shape");
-  const int32_t* place =
-      places.typed_data() + index(value(layer), size(places, 0), "layer") * size(places, 1) * 2;
-  std::vector<Matrix> parts;
-  for (int part = 0; part < size(places, 1); ++part, place += 2) {
-    parts.push_back(matrix(stack(place[0]), place[1], bf16_dots));
-    require(parts.back().inputs() == parts[0].inputs(), "the parts differ in their inputs");
-  }
-  return parts;
-}
-
-// One layer's, from the six arguments that follow the stacks if the matrix has any.
-Loras loras_of(ffi::RemainingArgs arguments, int first, Int layer, Int count, int inputs) {
-  if (size_t(first) == arguments.size()) return {};
-  const Panels down = remaining<Panels>(arguments, first), up = remaining<Panels>(arguments, first + 1);
-  const IntTable terms = remaining<IntTable>(arguments, first + 2);
-  const Floats scales = remaining<Floats>(arguments, first + 3);
-  const Ints starts = remaining<Ints>(arguments, first + 4), adapters = remaining<Ints>(arguments, first + 5);
-  require(down.element_count() == size_t(size(terms, 0)) * kLoraRank * inputs &&
-              up.element_count() == size_t(size(up, 0)) * kLoraRank * kPanel &&
-              size(terms, 1) * sizeof(int32_t) == sizeof(LoraTerm) && size(scales, 0) == size(terms, 0),
-          "the LoRAs have the wrong shape");
-  const int32_t* span = starts.typed_data() + index(value(layer), size(starts, 0) - 1, "layer");
-  const int64_t end = index(span[1], size(terms, 0) + 1, "term"), begin = index(span[0], end + 1, "term");
-  const Loras loras{per_row(adapters, count),
-                    reinterpret_cast<const LoraTerm*>(terms.typed_data()) + begin,
-                    int(end - begin),
-                    scales.typed_data() + begin,
-                    down.typed_data() + begin * kLoraRank * inputs,
-                    up.typed_data()};
-  for (const LoraTerm* term = loras.terms; term < loras.terms + loras.count; ++term)
-    index(term->first_up, int64_t{size(up, 0)} - term->outputs + 1, "panel");
-  return loras;
-}
-
-int outputs_of(const std::vector<Matrix>& parts) {
-  int outputs = 0;
-  for (const Matrix& part : parts) outputs += part.outputs();
-  return outputs;
-}
-
-int gated_outputs(const std::vector<Matrix>& parts) {
-  require(
-      parts.size() == 1 ? parts[0].panels % 2 == 0 : parts.size() == 2 && parts[0].panels == parts[1].panels,
-      "the weights are not a gate and an up of equal size");
-  return outputs_of(parts) / 2;
-}
-
-Activation activation(bool gelu) { return gelu ? Activation::kGelu : Activation::kSilu; }
-
-// An empty stack stands for a norm that the model lacks.
-const float* gain(FloatTable stack, Int layer, int width) {
-  if (stack.element_count() == 0) return nullptr;
-  require(size(stack, 1) == width, "the gain has the wrong width");
-  return stack.typed_data() + index(value(layer), size(stack, 0), "layer") * width;
-}
 
 template <class Buffer>
 void require_in_place(Buffer input, Out<Buffer> output) {
@@ -151,11 +19,17 @@ void require_in_place(Buffer input, Out<Buffer> output) {
 }
 
 // With no `kv_heads`, the rows hold only queries.
-Heads split_heads(FloatTable qkv, int kv_heads, int head_size) {
+Heads split_heads(int width, int kv_heads, int head_size) {
   require(kv_heads >= 0 && head_size > 0 && head_size % 16 == 0, "the head size is not a multiple of 16");
-  const int queries = size(qkv, 1) / head_size - 2 * kv_heads;
-  require(size(qkv, 1) % head_size == 0 && queries > 0, "qkv does not split into heads");
+  const int queries = width / head_size - 2 * kv_heads;
+  require(width % head_size == 0 && queries > 0, "qkv does not split into heads");
   return {queries, kv_heads, head_size};
+}
+
+Formula input(Arguments& given, Int count, int width) {
+  Formula x = given.formula(count);
+  require(x.width() == width, "rows have the wrong width");
+  return x;
 }
 
 void embed_op(Packed table, Ints tokens, Int count, float scale, Out<FloatTable> out) {
@@ -166,25 +40,23 @@ void embed_op(Packed table, Ints tokens, Int count, float scale, Out<FloatTable>
   embed(embedding, ids, scale, rows(*out, count, embedding.inputs()));
 }
 
-void linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs weights,
-               int32_t stacks, bool bf16_dots, Out<FloatTable> out) {
-  const auto parts = parts_of(weights, places, layer, bf16_dots);
-  linear(rows(x, count, parts[0].inputs()), parts, rows(*out, count, outputs_of(parts)),
-         loras_of(weights, stacks, layer, count, parts[0].inputs()));
+void evaluate_op(Arguments& given, Out<FloatTable> out) {
+  const Int count = given.next<Int>();
+  const Formula x = given.formula(count);
+  evaluate(x, rows(*out, count, x.width()));
 }
 
-void gated_linear_op(FloatTable x, IntTables places, Int layer, Int count, ffi::RemainingArgs weights,
-                     int32_t stacks, bool gelu, bool bf16_dots, Out<FloatTable> out) {
-  const auto parts = parts_of(weights, places, layer, bf16_dots);
-  gated_linear(rows(x, count, parts[0].inputs()), parts, activation(gelu),
-               rows(*out, count, gated_outputs(parts)),
-               loras_of(weights, stacks, layer, count, parts[0].inputs()));
+void linear_op(Arguments& given, Out<FloatTable> out) {
+  const Int layer = given.next<Int>(), count = given.next<Int>();
+  const Linear weights = given.linear(layer, count);
+  linear(input(given, count, weights.inputs()), weights, rows(*out, count, weights.outputs()));
 }
 
-void gate_op(FloatTable gates, FloatTable ups, Int count, int32_t kind, Out<FloatTable> out) {
-  const int width = size(gates, 1);
-  gate(rows(gates, count, width), rows(ups, count, width), Activation(index(kind, 3, "activation")),
-       rows(*out, count, width));
+void gated_mlp_op(Arguments& given, Out<FloatTable> out) {
+  const Int layer = given.next<Int>(), count = given.next<Int>();
+  const GatedMlp weights = given.gated_mlp(layer, count);
+  const int width = weights.gate_up.inputs();
+  gated_mlp(input(given, count, width), weights, rows(*out, count, width));
 }
 
 void route_op(FloatTable scores, FloatTable scales, Int layer, Int count, float scale, Out<IntTable> chosen,
@@ -192,43 +64,27 @@ void route_op(FloatTable scores, FloatTable scales, Int layer, Int count, float 
   const int experts = size(scales, 1), kept = size(*chosen, 1);
   require(0 < kept && kept <= experts && experts <= size(scores, 1) && size(*shares, 1) == kept,
           "the number of experts to choose is out of range");
-  route(rows(scores, count), scale, gain(scales, layer, experts), experts, rows(*chosen, count),
+  route(rows(scores, count), scale, vector_of(scales, layer, experts), experts, rows(*chosen, count),
         rows(*shares, count));
 }
 
-void mix_experts_op(FloatTable x, IntTable chosen, FloatTable shares, IntTables gate_up_places,
-                    IntTables down_places, Int layer, Int count, ffi::RemainingArgs stacks,
-                    int32_t first_down_stack, int32_t experts, bool gelu, bool bf16_dots,
-                    Out<FloatTable> out) {
-  const ExpertWeights weights{experts, parts_of(stacks, gate_up_places, layer, bf16_dots),
-                              parts_of(stacks, down_places, layer, bf16_dots, first_down_stack)[0]};
-  const int width = weights.gate_up[0].inputs();
-  require(gated_outputs(weights.gate_up) == int64_t{experts} * weights.down.inputs() &&
-              weights.down.outputs() == int64_t{experts} * width,
-          "the weights do not split into experts");
-  require(size(shares, 1) == size(chosen, 1), "the shares do not match the chosen experts");
-  const auto picks = rows(chosen, count);
-  for (int pick = 0; pick < picks.count * picks.width; ++pick) index(picks.data[pick], experts, "expert");
-  mix_experts(rows(x, count, width), picks, rows(shares, count), weights, activation(gelu),
-              rows(*out, count, width));
+void mix_experts_op(Arguments& given, Out<FloatTable> out) {
+  const Int layer = given.next<Int>(), count = given.next<Int>();
+  const auto chosen = rows(given.next<IntTable>(), count);
+  const Rows shares = rows(given.next<FloatTable>(), count);
+  const int experts = given.integer();
+  const GatedMlp weights = given.gated_mlp(layer, count, experts);
+  require(chosen.width > 0 && shares.width == chosen.width, "the shares do not match the chosen experts");
+  for (int pick = 0; pick < chosen.count * chosen.width; ++pick) index(chosen.data[pick], experts, "expert");
+  const int width = weights.gate_up.inputs();
+  mix_experts(input(given, count, width), chosen, shares, weights, experts, rows(*out, count, width));
 }
 
-// Zeros that take no memory until they are written: the system supplies each of its pages at first use.
 void new_pages_op(Out<ffi::AnyBuffer> pages) {
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(pages->untyped_data()),
-                  end = begin + pages->size_bytes();
-  const uintptr_t page = sysconf(_SC_PAGESIZE), first = (begin + page - 1) / page * page,
-                  last = end / page * page;
-  const auto at = [](uintptr_t address) { return reinterpret_cast<char*>(address); };
-#ifdef __linux__
-  if (first < last && madvise(at(first), last - first, MADV_DONTNEED) == 0) {
-    madvise(at(first), last - first, MADV_HUGEPAGE);
-    std::fill(at(begin), at(first), 0);
-    return std::fill(at(last), at(end), 0);
-  }
-#endif
-  std::fill(at(begin), at(end), 0);
+  clear_lazily(static_cast<char*>(pages->untyped_data()), pages->size_bytes());
 }
+
+void empty_op(Out<FloatTable>) {}
 
 void best_tokens_op(FloatTable x, Packed head, Packed screen, BitTable allowed, Int count, int32_t rescored,
                     bool bf16_dots, Out<IntTable> tokens, Out<FloatTable> logits) {
@@ -243,45 +99,26 @@ void best_tokens_op(FloatTable x, Packed head, Packed screen, BitTable allowed, 
               rows(*tokens, count), rows(*logits, count));
 }
 
-void rms_norm_op(FloatTable x, FloatTable gains, Int layer, Int count, float eps, Out<FloatTable> out) {
-  const int width = size(x, 1);
-  rms_norm(rows(x, count, width), gain(gains, layer, width), eps, rows(*out, count, width));
-}
-
-void layer_norm_op(FloatTable x, FloatTable gains, FloatTable biases, Int layer, Int count, float eps,
-                   Out<FloatTable> out) {
-  const int width = size(x, 1);
-  require(gains.element_count() && biases.element_count(), "the norm has no weights");
-  layer_norm(rows(x, count, width), gain(gains, layer, width), gain(biases, layer, width), eps,
-             rows(*out, count, width));
-}
-
-void add_bias_op(FloatTable x, FloatTable biases, Int layer, Int count, bool gelu, Out<FloatTable> out) {
-  require_in_place(x, out);
-  require(biases.element_count(), "the bias is empty");
-  add_bias(rows(x, count, size(x, 1)), gain(biases, layer, size(x, 1)), gelu);
-}
-
-void add_residual_op(FloatTable x, FloatTable update, FloatTable gains, Int layer, Int count, float eps,
-                     Out<FloatTable> out) {
-  const int width = size(x, 1);
-  require_in_place(x, out);
-  add_residual(rows(x, count, width), rows(update, count, width), gain(gains, layer, width), eps);
-}
-
 void rotations_op(Ints positions, Floats frequencies, Int count, Out<FloatTable> out) {
   rotations(per_row(positions, count), frequencies.typed_data(), rows(*out, count, 2 * size(frequencies, 0)));
 }
 
-void rotate_op(FloatTable qkv, FloatTable rotations, FloatTable query_gains, FloatTable key_gains, Int layer,
-               Int count, int32_t kv_heads, int32_t head_size, bool normalises_values, float eps,
-               Out<FloatTable> out) {
-  const Heads heads = split_heads(qkv, kv_heads, head_size);
-  require(size(rotations, 1) % 32 == 0 && size(rotations, 1) <= head_size,
+Turning read_turning(Arguments& given, Int layer, Int count, int head_size) {
+  const Turning turning{
+      rows(given.next<FloatTable>(), count), vector_of(given.next<FloatTable>(), layer, head_size),
+      vector_of(given.next<FloatTable>(), layer, head_size), bool(given.integer()), given.number()};
+  require(turning.rotations.width % 32 == 0 && turning.rotations.width <= head_size,
           "the rotations do not fit the heads");
+  return turning;
+}
+
+void rotate_op(Arguments& given, Out<FloatTable> out) {
+  const FloatTable qkv = given.next<FloatTable>();
+  const Int layer = given.next<Int>(), count = given.next<Int>();
+  const int kv_heads = given.integer(), head_size = given.integer();
   require_in_place(qkv, out);
-  rotate(rows(qkv, count), heads, rows(rotations, count), gain(query_gains, layer, heads.size),
-         gain(key_gains, layer, heads.size), normalises_values, eps);
+  rotate(rows(qkv, count), split_heads(size(qkv, 1), kv_heads, head_size),
+         read_turning(given, layer, count, head_size));
 }
 
 void soft_cap_op(FloatTable x, Int count, float cap, Out<FloatTable> out) {
@@ -305,26 +142,63 @@ void check_pages(const PagedCache& cache, int count, int pages) {
   }
 }
 
-void attend_op(FloatTable qkv, Pages pages, IntTable page_tables, Ints sequences, Ints positions,
-               Ints last_keys, Int count, Int layer, Int queries, int32_t window, float scale, bool stores,
-               Out<FloatTable> out, Out<Pages> written) {
+// What both kinds of attention are given of the cache and the step.
+struct Attending {
+  PagedCache cache;
+  Int count, queries;  // the rows that are stored, and the first so many that attend
+  int kv_heads, head_size;
+  bool stores;
+  float scale;
+
+  Heads heads_of(int qkv_width) const {
+    Heads heads = split_heads(qkv_width, stores ? kv_heads : 0, head_size);
+    heads.kv = kv_heads;
+    require(heads.kv > 0 && heads.queries % heads.kv == 0, "the queries do not share the keys evenly");
+    return heads;
+  }
+};
+
+Attending read_attending(Arguments& given, Out<Pages> written) {
+  const Pages pages = given.next<Pages>();
+  const IntTable tables = given.next<IntTable>();
+  const Int layer = given.next<Int>(), count = given.next<Int>(), queries = given.next<Int>();
   require_in_place(pages, written);
   require(size(pages, 3) == 2 && size(pages, 4) == kPage, "the cache does not hold pages of keys and values");
-  require(window >= 0, "the window is negative");
   index(value(queries), value(count) + 1, "query count");
 
-  Heads heads = split_heads(qkv, stores ? size(pages, 2) : 0, size(pages, 5) - kScaleShorts);
-  heads.kv = size(pages, 2);
-  require(heads.kv > 0 && heads.queries % heads.kv == 0, "the queries do not share the keys evenly");
   const int64_t layer_size = pages.element_count() / size(pages, 0);
   const PagedCache cache{pages.typed_data() + index(value(layer), size(pages, 0), "layer") * layer_size,
-                         {page_tables.typed_data(), size(page_tables, 0), size(page_tables, 1)},
-                         per_row(sequences, count),
-                         per_row(positions, count),
-                         per_row(last_keys, count),
-                         window};
+                         {tables.typed_data(), size(tables, 0), size(tables, 1)},
+                         per_row(given.next<Ints>(), count),
+                         per_row(given.next<Ints>(), count),
+                         per_row(given.next<Ints>(), count),
+                         given.integer()};
+  require(cache.window >= 0, "the window is negative");
   check_pages(cache, value(count), size(pages, 1));
-  attend(rows(qkv, count), heads, cache, scale, rows(*out, queries, heads.queries * heads.size));
+  return {cache,         count, queries, size(pages, 2), size(pages, 5) - kScaleShorts, bool(given.integer()),
+          given.number()};
+}
+
+void attend_op(Arguments& given, Out<FloatTable> out, Out<Pages> written) {
+  const Attending step = read_attending(given, written);
+  const Rows qkv = rows(given.next<FloatTable>(), step.count);
+  const Heads heads = step.heads_of(qkv.width);
+  attend(qkv, heads, step.cache, step.scale, rows(*out, step.queries, heads.queries * heads.size));
+}
+
+void self_attention_op(Arguments& given, Out<FloatTable> out, Out<Pages> written) {
+  const Attending step = read_attending(given, written);
+  const Int layer = given.next<Int>(), count = step.stores ? step.count : step.queries;
+  const Linear qkv = given.linear(layer, count), output = given.linear(layer, step.queries);
+  const float* bias = vector_of(given.next<FloatTable>(), layer, qkv.outputs());
+  const Heads heads = step.heads_of(qkv.outputs());
+  require(output.inputs() == heads.queries * heads.size, "the output matrix does not fit the heads");
+  const Turning turning = read_turning(given, layer, count, heads.size);
+  const FloatTable gate_table = given.next<FloatTable>();
+  const float* gates =
+      gate_table.element_count() ? rows(gate_table, step.queries, output.inputs()).data : nullptr;
+  self_attention(input(given, count, qkv.inputs()), {qkv, output, bias, heads, turning, step.scale, gates},
+                 step.cache, rows(*out, step.queries, output.outputs()));
 }
 
 // Each sequence's rows, which must follow on from its state.
@@ -372,9 +246,9 @@ void recur_op(FloatTable mixed, FloatTable decays, FloatTable writes, FloatTable
                      taps,
                      is_tiled,
                      convolution,
-                     gain(rates, layer, heads),
-                     gain(rate_biases, layer, heads),
-                     gain(gains, layer, value_size),
+                     vector_of(rates, layer, heads),
+                     vector_of(rate_biases, layer, heads),
+                     vector_of(gains, layer, value_size),
                      eps};
   require(size(convolutions, 1) == net.channels() && size(slots, 2) == net.state_size() &&
               size(decays, 1) >= heads && size(writes, 1) >= heads,
@@ -419,17 +293,34 @@ void capture_op(FloatTable states, FloatTable x, IntTable places, Int captures, 
 }
 
 // No exception may cross into XLA.
-template <auto kOp>
-struct Guarded;
-template <class... Args, void (*kOp)(Args...)>
-struct Guarded<kOp> {
-  static ffi::Error call(Args... args) try {
-    kOp(args...);
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return ffi::Error::InvalidArgument(error.what());
-  }
-};
+template <class Call>
+ffi::Error guarded(const Call& call) try {
+  call();
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return ffi::Error::InvalidArgument(error.what());
+}
+
+template <class... Args>
+auto handler_of(void (*op)(Args...)) {
+  return [op](Args... args) { return guarded([&] { op(args...); }); };
+}
+
+template <class... Results>
+auto handler_of(void (*op)(Arguments&, Results...)) {
+  return [op](ffi::RemainingArgs buffers, ffi::Span<const int32_t> integers, ffi::Span<const float> numbers,
+              Results... results) {
+    Arguments given(buffers, integers, numbers);
+    return guarded([&] { op(given, results...); });
+  };
+}
+
+auto takes_any() {
+  return ffi::Ffi::Bind()
+      .RemainingArgs()
+      .Attr<ffi::Span<const int32_t>>("integers")
+      .Attr<ffi::Span<const float>>("numbers");
+}
 
 // A binding that begins with these arguments.
 template <class First, class... Rest, class Binding = decltype(ffi::Ffi::Bind())>
@@ -443,37 +334,28 @@ auto takes(Binding&& binding = ffi::Ffi::Bind()) {
 
 }  // namespace
 
-#define GEMMA_OP(name, binding)                                                    \
-  GEMMA_EXPORT XLA_FFI_Error* gemma_##name(XLA_FFI_CallFrame* frame) {             \
-    static auto* const handler = (binding).To(Guarded<name##_op>::call).release(); \
-    return handler->Call(frame);                                                   \
+#define GEMMA_OP(name, binding)                                                 \
+  GEMMA_EXPORT XLA_FFI_Error* gemma_##name(XLA_FFI_CallFrame* frame) {          \
+    static auto* const handler = (binding).To(handler_of(name##_op)).release(); \
+    return handler->Call(frame);                                                \
   }
 
 // clang-format off
 GEMMA_OP(embed, (takes<Packed, Ints, Int>().Attr<float>("scale").Ret<FloatTable>()))
-GEMMA_OP(linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
-    .Attr<int32_t>("stacks").Attr<bool>("bf16_dots").Ret<FloatTable>()))
-GEMMA_OP(gated_linear, (takes<FloatTable, IntTables, Int, Int>().RemainingArgs()
-    .Attr<int32_t>("stacks").Attr<bool>("gelu").Attr<bool>("bf16_dots").Ret<FloatTable>()))
-GEMMA_OP(gate, (takes<FloatTable, FloatTable, Int>().Attr<int32_t>("activation").Ret<FloatTable>()))
+GEMMA_OP(evaluate, (takes_any().Ret<FloatTable>()))
+GEMMA_OP(linear, (takes_any().Ret<FloatTable>()))
+GEMMA_OP(gated_mlp, (takes_any().Ret<FloatTable>()))
 GEMMA_OP(route, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("scale").Ret<IntTable>().Ret<FloatTable>()))
-GEMMA_OP(mix_experts, (takes<FloatTable, IntTable, FloatTable, IntTables, IntTables, Int, Int>().RemainingArgs()
-    .Attr<int32_t>("first_down_stack").Attr<int32_t>("experts").Attr<bool>("gelu")
-    .Attr<bool>("bf16_dots").Ret<FloatTable>()))
+GEMMA_OP(mix_experts, (takes_any().Ret<FloatTable>()))
 GEMMA_OP(best_tokens, (takes<FloatTable, Packed, Packed, BitTable, Int>()
     .Attr<int32_t>("rescored").Attr<bool>("bf16_dots").Ret<IntTable>().Ret<FloatTable>()))
-GEMMA_OP(rms_norm, (takes<FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
-GEMMA_OP(layer_norm, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
-GEMMA_OP(add_bias, (takes<FloatTable, FloatTable, Int, Int>().Attr<bool>("gelu").Ret<FloatTable>()))
-GEMMA_OP(add_residual, (takes<FloatTable, FloatTable, FloatTable, Int, Int>().Attr<float>("eps").Ret<FloatTable>()))
 GEMMA_OP(rotations, (takes<Ints, Floats, Int>().Ret<FloatTable>()))
-GEMMA_OP(rotate, (takes<FloatTable, FloatTable, FloatTable, FloatTable, Int, Int>()
-    .Attr<int32_t>("kv_heads").Attr<int32_t>("head_size")
-    .Attr<bool>("normalises_values").Attr<float>("eps").Ret<FloatTable>()))
+GEMMA_OP(rotate, (takes_any().Ret<FloatTable>()))
 GEMMA_OP(soft_cap, (takes<FloatTable, Int>().Attr<float>("cap").Ret<FloatTable>()))
 GEMMA_OP(new_pages, (ffi::Ffi::Bind().Ret<ffi::AnyBuffer>()))
-GEMMA_OP(attend, (takes<FloatTable, Pages, IntTable, Ints, Ints, Ints, Int, Int, Int>()
-    .Attr<int32_t>("window").Attr<float>("scale").Attr<bool>("stores").Ret<FloatTable>().Ret<Pages>()))
+GEMMA_OP(empty, (ffi::Ffi::Bind().Ret<FloatTable>()))
+GEMMA_OP(attend, (takes_any().Ret<FloatTable>().Ret<Pages>()))
+GEMMA_OP(self_attention, (takes_any().Ret<FloatTable>().Ret<Pages>()))
 GEMMA_OP(recur, (takes<FloatTable, FloatTable, FloatTable, FloatTables, FloatTable, FloatTable, FloatTable,
     FloatTables, IntTable, Ints, Ints, Int, Int, Int>().Attr<int32_t>("key_heads").Attr<int32_t>("key_size")
     .Attr<bool>("is_tiled").Attr<float>("eps").Ret<FloatTable>().Ret<FloatTables>()))

@@ -7,14 +7,17 @@ namespace gemma {
 
 void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, RowsOf<const uint16_t> allowed,
                  int rescored, RowsOf<int32_t> tokens, Rows logits) {
-  thread_local Scratch input_memory, peak_memory, candidate_memory;
+  thread_local Scratch rough_memory, exact_memory, peak_memory, candidate_memory;
   rescored = std::min(rescored, head.panels);
 
   // Rows are a cache line longer than they need be, or a panel's peaks would all fall in one cache set.
-  const int stride = head.panels + 8;
-  const RowsOf<Ranked> peaks{peak_memory.get<Ranked>(size_t(x.count) * stride), x.count, stride};
-  const Product rough(x, screen, input_memory);
-  for_tasks(screen.panels, x.count, [&](Task task) {
+  const RowsOf<Ranked> peaks = peak_memory.rows<Ranked>(x.count, head.panels + 8);
+  const Runs runs(x.count);
+  const Product rough(runs, screen, rough_memory), exact(runs, head, exact_memory);
+  parallel_for(x.count, [&](int row) {
+    for (const Product* product : {&rough, &exact}) product->set(row, {0, x.width}, x[row]);
+  });
+  for_tasks({screen.panels}, runs, [&](Task task) {
     Sums sums;
     int wanted = 0;
     for (int i = 0; i < task.rows * task.panels && !wanted; ++i) {
@@ -31,8 +34,7 @@ void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, RowsOf<c
   parallel_for(x.count, [&](int row) { keep_best(peaks[row], head.panels, rescored); });
 
   const int width = rescored * kPanel;
-  const RowsOf<Ranked> candidates{candidate_memory.get<Ranked>(size_t(x.count) * width), x.count, width};
-  const Product exact(x, head, input_memory);
+  const RowsOf<Ranked> candidates = candidate_memory.rows<Ranked>(x.count, width);
   parallel_for(x.count * rescored, [&](int task) {
     const int row = task / rescored, slot = task % rescored, panel = peaks[row][slot].index();
     Sums sums;

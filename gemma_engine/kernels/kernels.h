@@ -93,36 +93,87 @@ struct Loras {
   const uint16_t* up;
 };
 
-// linear.cc
+// formula.cc
+
+// Norms, sums and the like, which are left for the kernel that reads their result to work out, row by row.
+// Apart, each would be a job of its own, and every job makes all threads wait for the slowest.
+struct Formula {
+  // Each takes its arguments from a stack of rows, and leaves its result there. ops/formula.py has the same.
+  enum Kind {
+    kLoad,       // from the table `first`
+    kAdd,        // two rows
+    kJoin,       // two rows, end to end
+    kGate,       // activation(the earlier row) * the later, where `number` is the `Activation`
+    kRmsNorm,    // with the gain `first`, if any. `number` is the epsilon
+    kLayerNorm,  // likewise, with the bias `second`
+    kAddBias,    // `first`
+    kGelu,
+    kScale,        // by `number`
+    kMultiply,     // by the vector `first`
+    kMultiplyAll,  // by first[0]
+    kClip,         // between first[0] and second[0]
+    kKinds
+  };
+  struct Step {
+    Kind kind;
+    int width;  // of its result
+    const float *first = nullptr, *second = nullptr;
+    float number = 0;
+  };
+  static constexpr int kDeepest = 8;
+
+  int count;  // of rows
+  std::vector<Step> steps;
+
+  static Formula of(ConstRows x) { return {x.count, {{kLoad, x.width, x.data}}}; }
+  static bool takes_two(Kind kind) { return kind == kAdd || kind == kJoin || kind == kGate; }
+
+  int width() const { return steps.back().width; }
+  // Valid until this thread's next call.
+  const float* row(int index) const;
+};
 
 enum class Activation { kSilu, kGelu, kSigmoid };
 
+// `out` may be one of the formula's tables.
+void evaluate(const Formula& x, Rows out);
+
+// linear.cc
+
+// One layer's matrix. The outputs of each part follow those of the one before.
+struct Linear {
+  std::vector<Matrix> parts;
+  Loras loras = {};
+
+  int inputs() const { return parts[0].inputs(); }
+  int outputs() const {
+    int outputs = 0;
+    for (const Matrix& part : parts) outputs += part.outputs();
+    return outputs;
+  }
+};
+
+// down(activation(gate) * up). The parts of `gate_up` are those two, or one whose panels alternate between
+// them.
+struct GatedMlp {
+  Linear gate_up, down;
+  Activation activation;
+};
+
 void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out);
-// The outputs of each part follow those of the one before.
-void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Loras& loras = {});
-// out = activation(gate) * up. The parts are those two, or one matrix whose panels alternate between them.
-void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out,
-                  const Loras& loras = {});
-void gate(ConstRows gates, ConstRows ups, Activation activation, Rows out);
-// x += bias, and then GELU if it is asked for.
-void add_bias(Rows x, const float* bias, bool gelu);
+void linear(const Formula& x, const Linear& weights, Rows out);
+void gated_mlp(const Formula& x, const GatedMlp& weights, Rows out);
 
 // experts.cc
-
-// Each matrix holds those of all the experts, one above the other.
-struct ExpertWeights {
-  int count;
-  std::vector<Matrix> gate_up;  // as for `gated_linear`
-  Matrix down;
-};
 
 // The best `chosen.width` experts of each row, best first and ties by index. Their shares are the softmax of
 // `scale` times their scores, each times its expert's scale.
 void route(ConstRows scores, float scale, const float* expert_scales, int experts, RowsOf<int32_t> chosen,
            Rows shares);
-// The sum of the chosen experts' gated MLPs, each times its share.
-void mix_experts(ConstRows x, RowsOf<const int32_t> chosen, ConstRows shares, const ExpertWeights& weights,
-                 Activation activation, Rows out);
+// The sum of the chosen experts' MLPs, each times its share. A matrix holds all experts', one above the
+// other.
+void mix_experts(const Formula& x, RowsOf<const int32_t> chosen, ConstRows shares, const GatedMlp& weights,
+                 int experts, Rows out);
 
 // head.cc
 
@@ -136,24 +187,30 @@ void best_tokens(ConstRows x, const Matrix& head, const Matrix& screen, RowsOf<c
 
 struct Heads {
   int queries, kv, size;  // a row of qkv holds the query heads, then the key heads, then the value heads
+
+  int count() const { return queries + 2 * kv; }
 };
 
-void rms_norm(ConstRows x, const float* gain, float eps, Rows out);
-void layer_norm(ConstRows x, const float* gain, const float* bias, float eps, Rows out);
-// x += update, which is normalised first unless `gain` is null.
-void add_residual(Rows x, ConstRows update, const float* gain, float eps);
+// RoPE on the query and key heads, each normalised first unless the gains are null. The value heads may be
+// normalised too, without a gain. Only the first `rotations.width` of a head turn.
+struct Turning {
+  ConstRows rotations;
+  const float *query_gain, *key_gain;
+  bool normalises_values;
+  float eps;
+
+  void apply(Heads heads, int head, int row, float* x) const;
+};
+
 // Each row of `out` becomes the cosines, then the sines, of position * frequencies.
 void rotations(const int32_t* positions, const float* frequencies, Rows out);
-// RoPE on the query and key heads, each normalised first unless the gains are null. The value heads may
-// be normalised too, without a gain. Only the first `rotations.width` of a head turn.
-void rotate(Rows qkv, Heads heads, ConstRows rotations, const float* query_gain, const float* key_gain,
-            bool normalises_values, float eps);
+void rotate(Rows qkv, Heads heads, const Turning& turning);
 // x = cap * tanh(x / cap), but minus infinity stays.
 void soft_cap(Rows x, float cap);
 // h += (h . u) * w, or |h| * w where `u` is null.
 void edit(float* h, int width, const float* u, const float* w);
 
-// attention.cc
+// attention.cc and self_attention.cc
 
 // One layer's share of the cache, and where each row of the step belongs in it.
 struct PagedCache {
@@ -170,6 +227,18 @@ struct PagedCache {
 // Stores the keys and values of every row of `qkv`, then attends for the first `out.count` of them. Rows
 // that hold only queries store nothing, and read what another layer has stored.
 void attend(ConstRows qkv, Heads heads, const PagedCache& cache, float scale, Rows out);
+
+struct SelfAttention {
+  Linear qkv, output;
+  const float* qkv_bias;  // or null
+  Heads heads;
+  Turning turning;
+  float scale;
+  const float* gates;  // or null. The sigmoid of each row of them scales what its heads found
+};
+
+// The bits of `linear`, `rotate`, `attend` and `linear` again, in five jobs.
+void self_attention(const Formula& x, const SelfAttention& weights, const PagedCache& cache, Rows out);
 
 // recurrence.cc
 

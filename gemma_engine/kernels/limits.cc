@@ -56,6 +56,6 @@ GEMMA_EXPORT int64_t gemma_multiply_q8(int rows) {
   std::vector<float> x(rows * kSize, 1), out(rows * kSize);
   const Matrix weights{bytes.data(), kSize / kPanel, kSize / kBlock, kQ8};
   for (int round = 0; round < 4; ++round)
-    linear({x.data(), rows, kSize}, {weights}, {out.data(), rows, kSize});
+    linear(Formula::of({x.data(), rows, kSize}), {{weights}}, {out.data(), rows, kSize});
   return int64_t{4} * rows * kSize * kSize;
 }

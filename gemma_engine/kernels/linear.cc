@@ -1,13 +1,13 @@
 // The layers that read a packed matrix.
 #include "linear.h"
 
+#include <numeric>
+
+#include "activations.h"
 #include "formats.h"
-#include "vec.h"
 
 namespace gemma {
 namespace {
-
-thread_local Scratch input_memory[2];
 
 void unpack_bf16_row(const uint8_t* stored, int row, float* out) {
   for (int k = 0; k < kBlock; ++k) {
@@ -31,14 +31,6 @@ void unpack_row(Format, const uint8_t* stored, int row, float* out) {
   }
 }
 
-// SiLU and GELU are both x * sigmoid(z): tanh GELU has z = 2 sqrt(2 / pi) (x + 0.044715 x^3).
-GEMMA_INLINE Vec activate(Vec x, Activation activation) {
-  const Vec minus_z = activation == Activation::kGelu
-                          ? x * fma(x * x, Vec::all(-0.0713548163f), Vec::all(-1.59576912f))
-                          : x * -1.f;
-  return (activation == Activation::kSigmoid ? Vec::all(1) : x) / (Vec::all(1) + exp(minus_z));
-}
-
 }  // namespace
 
 void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out) {
@@ -55,79 +47,103 @@ void embed(const Matrix& table, const int32_t* tokens, float scale, Rows out) {
   });
 }
 
-void store_sums(Sums& sums, Task task, Rows out) {
+Projection::Projection(const Linear& weights, const Runs& runs, Memory& memory, int experts)
+    : weights_(weights), runs_(runs), experts_(experts) {
+  memory.products.resize(std::max(memory.products.size(), weights.parts.size()));
+  for (const Matrix& part : weights.parts) {
+    part_panels_.push_back(part.panels / experts);
+    if (!product_for(part)) products_.emplace_back(runs, part, memory.products[products_.size()]);
+  }
+  if (weights.loras.count) floats_ = memory.floats.rows(runs.rows(), inputs());
+}
+
+const Product* Projection::product_for(const Matrix& part) const {
+  for (const Product& product : products_) {
+    if (product.precision() == part.precision) return &product;
+  }
+  return nullptr;
+}
+
+void Projection::set(int row, Range columns, const float* values) const {
+  for (const Product& product : products_) product.set(row, columns, values);
+  if (floats_.data) std::copy_n(values, columns.size(), floats_[row] + columns.begin);
+}
+
+void Projection::copy_row(int from, int to) const {
+  for (const Product& product : products_) product.copy_row(from, to);
+  if (floats_.data) std::copy_n(floats_[from], inputs(), floats_[to]);
+}
+
+void Projection::read(const Formula& x) const {
+  parallel_for(x.count, [&](int row) { set(row, {0, inputs()}, x.row(row)); });
+}
+
+void Projection::multiply(int part, Task task, Sums& sums) const {
+  const Matrix& all = weights_.parts[part];
+  product_for(all)->multiply(all.share(runs_[task.run].expert, experts_), task, sums);
+}
+
+Range Projection::store(Task task, const LoraProduct& lora, Rows out) const {
+  const int first = std::accumulate(part_panels_.begin(), part_panels_.begin() + task.part, task.first_panel);
+  Sums sums;
+  multiply(task.part, task, sums);
+  lora.add(task, first, sums);
   for (int row = 0; row < task.rows; ++row) {
-    float* to = out[task.first_row + row] + task.first_panel * kPanel;
+    float* to = out[task.first_row + row] + first * kPanel;
     for (int panel = 0; panel < task.panels; ++panel)
       Vec::load(sums.at(panel, row)).store(to + panel * kPanel);
   }
+  return {first * kPanel, (first + task.panels) * kPanel};
 }
 
-void linear(ConstRows x, const std::vector<Matrix>& parts, Rows out, const Loras& loras) {
-  const LoraProduct lora(x, loras);
-  std::optional<Product> product;
-  int first_output = 0;
-  for (const Matrix& weights : parts) {
-    if (!product || product->precision() != weights.precision) product.emplace(x, weights, input_memory[0]);
-    for_tasks(weights.panels, x.count, [&](Task task) {
-      Sums sums;
-      product->multiply(weights, task, sums);
-      lora.add(task, first_output + task.first_panel, sums);
-      store_sums(sums, task, out);
-    });
-    first_output += weights.panels;
-    out.data += weights.outputs();
-  }
-}
-
-GatedProduct::GatedProduct(ConstRows x, const int* sources, const Runs& runs,
-                           const std::vector<Matrix>& parts, Activation activation, const LoraProduct* lora)
-    : parts_(parts),
-      activation_(activation),
-      lora_(lora),
-      first_(x, sources, runs, parts[0], input_memory[0]) {
-  if (parts.size() == 2) second_.emplace(x, sources, runs, parts[1], input_memory[1]);
-}
-
-void GatedProduct::store(Task task, Rows out, int expert, int experts) const {
-  Sums first, second;
-  first_.multiply(parts_[0].share(expert, experts), task, first);
-  if (second_) second_->multiply(parts_[1].share(expert, experts), task, second);
-  const int step = second_ ? 1 : 2;
-  if (lora_) {
-    lora_->add(task, task.first_panel / step, first, 0, step);
-    lora_->add(task, (parts_[0].panels + task.first_panel) / step, second_ ? second : first, step - 1, step);
-  }
+Range Projection::store_gated(Task task, const LoraProduct& lora, Activation activation, Rows out) const {
+  const bool alternates = part_panels_.size() == 1;
+  const int step = alternates ? 2 : 1, first = task.first_panel / step;
+  Sums gates, apart;
+  Sums& ups = alternates ? gates : apart;
+  multiply(0, task, gates);
+  if (!alternates) multiply(1, task, ups);
+  lora.add(task, first, gates, 0, step);
+  lora.add(task, out.width / kPanel + first, ups, step - 1, step);
   for (int row = 0; row < task.rows; ++row) {
-    for (int panel = 0; panel < task.panels; panel += step) {
-      const float* up = second_ ? second.at(panel, row) : first.at(panel + 1, row);
-      float* to = out[task.first_row + row] + (task.first_panel + panel) / step * kPanel;
-      (activate(Vec::load(first.at(panel, row)), activation_) * Vec::load(up)).store(to);
-    }
+    float* to = out[task.first_row + row] + first * kPanel;
+    for (int panel = 0; panel < task.panels; panel += step, to += kPanel)
+      (activate(Vec::load(gates.at(panel, row)), activation) * Vec::load(ups.at(panel + step - 1, row)))
+          .store(to);
   }
+  return {first * kPanel, (first + task.panels / step) * kPanel};
 }
 
-void gated_linear(ConstRows x, const std::vector<Matrix>& parts, Activation activation, Rows out,
-                  const Loras& loras) {
-  const LoraProduct lora(x, loras);
-  const GatedProduct product(x, nullptr, Runs(x.count), parts, activation, &lora);
-  for_tasks(parts[0].panels, x.count, [&](Task task) { product.store(task, out); });
-}
-
-void gate(ConstRows gates, ConstRows ups, Activation activation, Rows out) {
-  parallel_for(out.count, [&](int row) {
-    for (int i = 0; i < out.width; i += Vec::kSize)
-      (activate(Vec::load(gates[row] + i), activation) * Vec::load(ups[row] + i)).store(out[row] + i);
+void Projection::multiply_gated(Activation activation, const Projection& down) const {
+  thread_local Scratch memory;
+  const Rows gated = memory.rows(runs_.rows(), down.inputs());
+  const LoraProduct lora(floats_, weights_.loras);
+  Completion completion(runs_, divide_up(gated.width, kInt8Columns));
+  for_tasks({part_panels_[0]}, runs_, [&](Task task) {
+    for_groups(store_gated(task, lora, activation, gated), kInt8Columns, [&](int group, int count) {
+      const Range columns{group * kInt8Columns, std::min(gated.width, (group + 1) * kInt8Columns)};
+      if (!completion.adds_last(task, group, count, columns.size())) return;
+      const Range rows = runs_[task.run].rows;
+      for (int row = rows.begin; row < rows.end; ++row) down.set(row, columns, gated[row] + columns.begin);
+    });
   });
 }
 
-void add_bias(Rows x, const float* bias, bool gelu) {
-  parallel_for(x.count, [&](int row) {
-    for (int i = 0; i < x.width; i += Vec::kSize) {
-      const Vec biased = Vec::load(x[row] + i) + Vec::load(bias + i);
-      (gelu ? activate(biased, Activation::kGelu) : biased).store(x[row] + i);
-    }
-  });
+void linear(const Formula& x, const Linear& weights, Rows out) {
+  thread_local Projection::Memory memory;
+  const Runs runs(x.count);
+  const Projection projection(weights, runs, memory);
+  projection.read(x);
+  projection.multiply(out);
+}
+
+void gated_mlp(const Formula& x, const GatedMlp& weights, Rows out) {
+  thread_local Projection::Memory gate_up_memory, down_memory;
+  const Runs runs(x.count);
+  const Projection gate_up(weights.gate_up, runs, gate_up_memory), down(weights.down, runs, down_memory);
+  gate_up.read(x);
+  gate_up.multiply_gated(weights.activation, down);
+  down.multiply(out);
 }
 
 }  // namespace gemma

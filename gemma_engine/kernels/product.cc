@@ -51,6 +51,11 @@ struct TileFor<Wide<Tile, kPrecision>> {
   static constexpr int kMostPanels = Tile::kMostPanels, kMostBlocks = Tile::kMostBlocks;
 };
 
+template <class Format>
+using InputOf = typename TileFor<Format>::Type::Input;
+template <class Format>
+constexpr int kColumns = stored_columns(Precision(Format::kBytes)) / Format::kBlocks;  // in an Input
+
 template <class Visit>
 GEMMA_INLINE void with_multiplied_format(const Matrix& weights, const Visit& visit) {
   if (weights.precision == kInt8) return visit(Wide<Int8Tile, kInt8>{});
@@ -109,27 +114,41 @@ __attribute__((noinline)) void multiply_strip(Tile& tile, Strip<typename Tile::I
 
 }  // namespace
 
-Product::Product(ConstRows x, const int* sources, Runs runs, const Matrix& like, Scratch& scratch)
-    : precision_(like.precision), runs_(std::move(runs)) {
+Product::Product(const Runs& runs, const Matrix& like, Scratch& scratch) : runs_(runs), like_(like) {
   with_multiplied_format(like, [&](auto format) {
+    blocks_ = like.inputs() / kColumns<decltype(format)>;
+    inputs_ = scratch.get<InputOf<decltype(format)>>(size_t(blocks_) * runs.rows() + kRowPadding);
+  });
+}
+
+template <class Input>
+Product::Place<Input> Product::place_of(int row) const {
+  const Range run = runs_[runs_.run_of(row)].rows;
+  return {static_cast<Input*>(inputs_) + size_t(run.begin) * blocks_ + row - run.begin, run.size()};
+}
+
+void Product::set(int row, Range columns, const float* values) const {
+  with_multiplied_format(like_, [&](auto format) {
     using Format = decltype(format);
-    using Input = typename TileFor<Format>::Type::Input;
-    constexpr int kColumns = stored_columns(Precision(Format::kBytes)) / Format::kBlocks;
-    blocks_ = x.width / kColumns;
-    Input* inputs = scratch.get<Input>(size_t(blocks_) * runs_.starts.back() + kRowPadding);
-    parallel_for(runs_.starts.back(), [&](int row) {
-      const int run = runs_.run_of(row), first = runs_.starts[run], stride = runs_.length(run);
-      const float* from = x[sources ? sources[row] : row];
-      Input* to = inputs + size_t(first) * blocks_ + row - first;
-      for (int block = 0; block < blocks_; ++block, to += stride) {
-        if constexpr (TileFor<Format>::kIsWide) {
-          new (to) Input(from + block * kColumns);
-        } else {
-          new (to) Input(quantise(from + block * kBlock));
-        }
+    using Input = InputOf<Format>;
+    const auto [first, stride] = place_of<Input>(row);
+    Input* to = first + columns.begin / kColumns<Format> * stride;
+    for (int column = 0; column < columns.size(); column += kColumns<Format>, to += stride) {
+      if constexpr (TileFor<Format>::kIsWide) {
+        new (to) Input(values + column);
+      } else {
+        new (to) Input(quantise(values + column));
       }
-    });
-    inputs_ = inputs;
+    }
+  });
+}
+
+void Product::copy_row(int from, int to) const {
+  with_multiplied_format(like_, [&](auto format) {
+    using Input = InputOf<decltype(format)>;
+    const Place<Input> source = place_of<Input>(from), target = place_of<Input>(to);
+    for (int block = 0; block < blocks_; ++block)
+      new (target.first + block * target.stride) Input(source.first[block * source.stride]);
   });
 }
 
@@ -142,8 +161,8 @@ void Product::multiply_as(const Matrix& weights, Task task, Sums& sums) const {
   using Tile = typename TileFor<Format>::Type;
   using Input = typename Tile::Input;
   constexpr int kMostPanels = TileFor<Format>::kMostPanels;
-  const int run = runs_.run_of(task.first_row), first = runs_.starts[run], stored = blocks_ / Format::kBlocks;
-  const Input* x = static_cast<const Input*>(inputs_) + size_t(first) * blocks_ + task.first_row - first;
+  const int stored = blocks_ / Format::kBlocks;
+  const auto [x, stride] = place_of<Input>(task.first_row);
   for (int panel = 0; panel < task.panels; panel += 2)
     std::fill_n(sums.at(panel, 0), task.rows * kPairSums, 0.f);
 
@@ -161,7 +180,7 @@ void Product::multiply_as(const Matrix& weights, Task task, Sums& sums) const {
       if (is_last && end < stored) jump = -panel * weights.panel_bytes();
       const int64_t apart = panel + 1 < task.panels ? weights.panel_bytes() : 0;
       const Strip<Input> strip{
-          weights.panel(task.first_panel + panel), apart, begin, end, jump, x, runs_.length(run), task.rows};
+          weights.panel(task.first_panel + panel), apart, begin, end, jump, x, stride, task.rows};
       (count == 2 ? multiply_strip<Format, 2, Tile>
                   : multiply_strip<Format, kMostPanels, Tile>)(tile, strip, sums.at(panel, 0));
     }

@@ -4,6 +4,8 @@
 #include <memory>
 #include <new>
 
+#include "kernels.h"
+
 namespace gemma {
 
 // Uninitialised, aligned memory that only grows. Kept in a thread_local, it costs a step no page faults.
@@ -16,6 +18,11 @@ class Scratch {
       data_.reset(operator new(bytes_, kAlignment));
     }
     return static_cast<T*>(data_.get());
+  }
+
+  template <class T = float>
+  RowsOf<T> rows(int count, int width) {
+    return {get<T>(size_t(count) * width), count, width};
   }
 
  private:

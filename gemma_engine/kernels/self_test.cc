@@ -20,6 +20,29 @@ int half_fields(Precision precision) {
   return 1;
 }
 
+// A cache with one sequence, whose pages are in reverse.
+class Sequence {
+ public:
+  Sequence(Heads heads, int pages)
+      : pages_(pages * heads.kv * 2 * kPage * (heads.size + kScaleShorts)),
+        table_(pages),
+        sequences_(pages * kPage),
+        positions_(pages * kPage) {
+    std::iota(table_.rbegin(), table_.rend(), 0);
+    std::iota(positions_.begin(), positions_.end(), 0);
+  }
+
+  PagedCache cache_from(int position, int window) {
+    const int32_t* positions = &positions_[position];
+    return {pages_.data(), {table_.data(), 1, int(table_.size())}, sequences_.data(), positions, positions,
+            window};
+  }
+
+ private:
+  std::vector<int16_t> pages_;
+  std::vector<int32_t> table_, sequences_, positions_;
+};
+
 class SelfTest {
  public:
   std::vector<float> run(bool bf16_dots) {
@@ -29,7 +52,8 @@ class SelfTest {
       if (precision == kBf16 || precision == kQ8) products(precision, bf16_dots, 259);
     }
     if (bf16_dots) return std::move(results_);
-    experts();
+    mlps();
+    attention_with_products();
     for (int window : {0, 40}) {
       attention({6, 2, 32}, window);
       attention({1, 1, 144}, window);
@@ -86,13 +110,8 @@ class SelfTest {
     std::vector<int32_t> adapters(rows);
     for (int32_t& adapter : adapters) adapter = random_() % 3;
     const Loras loras{adapters.data(), terms, 3, scales, halves.data(), halves.data()};
-    linear(x.rows(), {weights}, out.rows(), loras);
+    linear(Formula::of(x.rows()), {{weights}, loras}, out.rows());
     keep(out);
-    for (Activation activation : {Activation::kSilu, Activation::kGelu}) {
-      out = random_table(rows, weights.outputs() / 2);
-      gated_linear(x.rows(), {weights}, activation, out.rows(), loras);
-      keep(out);
-    }
     std::vector<int32_t> tokens(rows * best);
     std::vector<uint16_t> allowed(rows * panels, 0xffff);
     allowed[0] = 0;
@@ -107,35 +126,56 @@ class SelfTest {
     keep(x);
   }
 
-  // Not with rounded activations, where the second product would round the first one's last bits to whole
-  // steps.
-  void experts() {
-    const int count = 5, rows = 9, kept = 2;
-    const std::vector<uint8_t> gate_up = random_panels(kBf16, 4 * count, 1),
-                               down = random_panels(kBf16, 2 * count, 1);
-    const ExpertWeights weights{
-        count, {{gate_up.data(), 4 * count, 1, kBf16}}, {down.data(), 2 * count, 1, kBf16}};
+  // Not with rounded activations, where a second product would round the first one's last bits to
+  // whole steps.
+  void mlps() {
+    const int count = 5, rows = 9, kept = 2, blocks = 5;  // which make two groups of columns
+    const std::vector<uint8_t> gate_up = random_panels(kBf16, 4 * blocks * count, 1),
+                               down = random_panels(kBf16, 2 * count, blocks);
+    const Matrix all_gates_and_ups{gate_up.data(), 4 * blocks * count, 1, kBf16};
+    const Matrix all_downs{down.data(), 2 * count, blocks, kBf16};
     Table x = random_table(rows, kBlock), shares = random_table(rows, kept), out = random_table(rows, kBlock);
+    for (float& value : x.values) value /= 4;
     std::vector<int32_t> chosen(rows * kept);
     route(x.rows(), 2, out.values.data(), count, {chosen.data(), rows, kept}, shares.rows());
-    mix_experts(x.rows(), {chosen.data(), rows, kept}, shares.rows(), weights, Activation::kGelu, out.rows());
+    const GatedMlp experts{{{all_gates_and_ups}}, {{all_downs}}, Activation::kGelu};
+    mix_experts(Formula::of(x.rows()), {chosen.data(), rows, kept}, shares.rows(), experts, count,
+                out.rows());
+    keep(out);
+    const std::vector<Matrix> apart{all_gates_and_ups.share(0, 2 * count),
+                                    all_gates_and_ups.share(1, 2 * count)};
+    gated_mlp(Formula::of(x.rows()), {{apart}, {{all_downs.share(0, count)}}, Activation::kSilu}, out.rows());
+    keep(out);
+  }
+
+  // Its queries, keys and values are single weights, so that every CPU rounds the same numbers.
+  void attention_with_products() {
+    const Heads heads{4, 2, 32};
+    const int rows = 150, pages = 10;
+    const std::vector<uint8_t> qkv = random_panels(kBf16, 2 * heads.count(), 1);
+    const std::vector<uint8_t> output = random_panels(kBf16, 2, heads.queries);
+    Table x{std::vector<float>(rows * kBlock), rows, kBlock}, turns = random_table(rows, 32);
+    for (int row = 0; row < rows; ++row) x.rows()[row][row % kBlock] = 4;
+    Table gates = random_table(rows, heads.queries * heads.size), out = random_table(rows, kBlock);
+    const SelfAttention weights{{{{qkv.data(), 2 * heads.count(), 1, kBf16}}},
+                                {{{output.data(), 2, heads.queries, kBf16}}},
+                                gates.values.data(),
+                                heads,
+                                {turns.rows(), nullptr, nullptr, false, 0},
+                                0.1f,
+                                gates.values.data()};
+    Sequence sequence(heads, pages);
+    self_attention(Formula::of(x.rows()), weights, sequence.cache_from(0, 0), out.rows());
     keep(out);
   }
 
   void attention(Heads heads, int window) {
-    const int pages = 10;
-    std::vector<int16_t> cache_pages(pages * heads.kv * 2 * kPage * (heads.size + kScaleShorts));
-    std::vector<int32_t> page_table(pages), sequences(pages * kPage), positions(pages * kPage);
-    std::iota(page_table.rbegin(), page_table.rend(), 0);
-    std::iota(positions.begin(), positions.end(), 0);
+    Sequence sequence(heads, 10);
     int first = 0;
     for (int rows : {141, 1, 5, 13}) {
-      const PagedCache cache{cache_pages.data(), {page_table.data(), 1, pages},
-                             sequences.data(),   &positions[first],
-                             &positions[first],  window};
       Table qkv = random_table(rows, (heads.queries + 2 * heads.kv) * heads.size);
       Table out = random_table(rows, heads.queries * heads.size);
-      attend(qkv.rows(), heads, cache, 0.5f, out.rows());
+      attend(qkv.rows(), heads, sequence.cache_from(first, window), 0.5f, out.rows());
       keep(out);
       first += rows;
     }
@@ -157,19 +197,25 @@ class SelfTest {
     const int32_t positions[] = {0, 7, 100000};
     Table x = random_table(3, 128), update = random_table(3, 128), gain = random_table(1, 128);
     Table turns = random_table(3, 32);
-    rms_norm(update.rows(), gain.values.data(), 1e-6f, x.rows());
-    add_residual(x.rows(), update.rows(), gain.values.data(), 1e-6f);
+    const float *first = gain.values.data(), *second = update.values.data();
+    const auto apply = [&](std::vector<Formula::Step> steps) {
+      steps.insert(steps.begin(), {Formula::kLoad, x.width, x.values.data()});
+      evaluate({x.count, steps}, x.rows());
+    };
+    const Formula::Step load{Formula::kLoad, x.width, second};
+    apply({load, {Formula::kRmsNorm, x.width, first, nullptr, 1e-6f}, {Formula::kAdd, x.width}});
     rotations(positions, gain.values.data(), turns.rows());
-    rotate(x.rows(), {2, 1, 32}, turns.rows(), gain.values.data(), nullptr, true, 1e-6f);
+    rotate(x.rows(), {2, 1, 32}, {turns.rows(), first, nullptr, true, 1e-6f});
     edit(x.rows()[0], x.width, update.rows()[0], gain.values.data());
     edit(x.rows()[1], x.width, nullptr, gain.values.data());
     keep(x);
-    gate(x.rows(), update.rows(), Activation::kGelu, x.rows());
+    apply({load, {Formula::kGate, x.width, nullptr, nullptr, float(Activation::kGelu)}});
     soft_cap(x.rows(), 1.5f);
     keep(x);
-    layer_norm(update.rows(), gain.values.data(), update.rows()[0], 1e-6f, x.rows());
-    add_bias(x.rows(), gain.values.data(), true);
-    keep(x);
+    for (int kind = Formula::kLayerNorm; kind < Formula::kKinds; ++kind) {
+      apply({{Formula::Kind(kind), x.width, first, second, 0.5f}});
+      keep(x);
+    }
   }
 
   void sampling() {

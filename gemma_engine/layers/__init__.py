@@ -9,17 +9,18 @@ from gemma_engine.layers.attention import attention, attention_weights, head_nor
 from gemma_engine.layers.context import DecoderContext, LayerContext, TowerContext, outputs_only
 from gemma_engine.layers.delta_net import delta_net, delta_net_weights
 from gemma_engine.layers.experts import expert_weights, mixture_of_experts
-from gemma_engine.layers.linear import gated_mlp, gated_mlp_weights, linear
+from gemma_engine.layers.linear import biased_linear, gated_mlp, gated_mlp_weights, linear
 from gemma_engine.layers.norm import add_residual, layer_norm, norm_weights, rms_norm
 from gemma_engine.layers.per_layer_embedding import per_layer_embedding, per_layer_embedding_weights
 from gemma_engine.layers.weight import Axis, Stack, Weight, biased_weights, padded_weights
-from gemma_engine.ops import PagedCache
+from gemma_engine.ops import Lazy, PagedCache
 
 __all__ = [
     "Architecture",
     "Axis",
     "DecoderContext",
     "LayerContext",
+    "Lazy",
     "PagedCache",
     "Stack",
     "TowerContext",
@@ -27,6 +28,7 @@ __all__ = [
     "add_residual",
     "attention",
     "attention_weights",
+    "biased_linear",
     "biased_weights",
     "delta_net",
     "delta_net_weights",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from gemma_engine.layers.context import DecoderContext
 from gemma_engine.layers.norm import norm_weights
 from gemma_engine.layers.weight import Stack, Weight
-from gemma_engine.ops import PagedCache
+from gemma_engine.ops import Lazy, PagedCache
 from gemma_engine.types import LayerSpec, ModelConfig
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Architecture:
 
     config: ModelConfig
     layer_weights: Callable[[int, LayerSpec], dict[str, Weight]]  # given the model's width
-    forward: Callable[[DecoderContext, Array, PagedCache], tuple[Array, PagedCache]]  # of one layer
+    forward: Callable[[DecoderContext, Array, PagedCache], tuple[Lazy, PagedCache]]  # of one layer
 
     @property
     def head(self) -> str:

@@ -36,7 +36,7 @@ class AssistantStep(nn.Module):
         rows = batch.rows
         weights = declare(self, self.storage, outer_names(self.architecture))
         embedded = ops.embed(token_table, batch.tokens, rows, scale=self.target.embedding_scale)
-        x = ops.linear(jnp.concatenate([embedded, states], axis=1), weights["from_target"], 0, rows)
+        x = ops.linear(ops.join(embedded, states), weights["from_target"], 0, rows)
 
         # The newest token has no keys yet, so a row sees what the one before it saw, less the oldest.
         narrowed = replace(
@@ -51,7 +51,7 @@ class AssistantStep(nn.Module):
         carry = Carry(jnp.int32(0), x, tuple(pages[group] for group in groups))
         carry = scan_layers(DecoderLayer(narrowed, ops, self.storage, name="layers"), carry, inputs)
 
-        hidden = ops.rms_norm(carry.x, weights["final_norm"], 0, rows, eps=config.norm_eps)
+        hidden = ops.evaluate(ops.rms_norm(carry.x, weights["final_norm"], 0, eps=config.norm_eps), rows)
         returned = dict(enumerate(pages)) | dict(zip(groups, carry.pages, strict=True))
         return hidden, ops.linear(hidden, weights["to_target"], 0, rows), tuple(returned.values())
 

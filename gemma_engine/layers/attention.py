@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gemma_engine.layers.context import DecoderContext, outputs_only
-from gemma_engine.layers.linear import linear
+from gemma_engine.layers.context import DecoderContext
 from gemma_engine.layers.norm import norm_weights
 from gemma_engine.layers.weight import Weight
-from gemma_engine.ops import PagedCache
+from gemma_engine.ops import AttentionWeights, Lazy, PagedCache, Turning
 from gemma_engine.types import LayerSpec
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ def head_norm_weights(spec: LayerSpec) -> dict[str, Weight]:
 
 def attention(
     ctx: DecoderContext,
-    x: Array,
+    x: Lazy,
     cache: PagedCache,
     norms: tuple[str, str] | None = None,
     normalises_values: bool = False,
@@ -42,20 +41,18 @@ def attention(
 
     `norms` names those of the queries and the keys. The sigmoid of any `gates` scales what the heads found.
     """
-    spec = ctx.spec
-    qkv = ctx.ops.rotate(
-        linear(ctx, x, "qkv"),
-        ctx.rotations,
-        (ctx.weights[norms[0]], ctx.weights[norms[1]]) if norms else None,
-        ctx.layer,
-        ctx.rows,
-        kv_heads=0 if spec.kv == "shared" else spec.kv_heads,
-        normalises_values=normalises_values,
-        eps=ctx.config.norm_eps,
-        head_dim=spec.head_dim,
+    weights = AttentionWeights(
+        ctx.linear("qkv"), ctx.linear("attention_out"), ctx.weights.get("qkv_bias"), gates
     )
-    ctx = outputs_only(ctx)
-    attended, pages = ctx.ops.attend(qkv, cache, ctx.batch, ctx.layer_in_cache, ctx.rows, spec=spec)
-    if gates is not None:
-        attended = ctx.ops.gate(gates, attended, ctx.rows, activation="sigmoid")
-    return linear(ctx, attended, "attention_out"), cache._replace(pages=pages)
+    gains = (ctx.weights[norms[0]], ctx.weights[norms[1]]) if norms else None
+    attended, pages = ctx.ops.self_attention(
+        x,
+        weights,
+        Turning(ctx.rotations, gains, normalises_values, ctx.config.norm_eps),
+        cache,
+        ctx.batch,
+        layers=(ctx.layer, ctx.layer_in_cache),
+        rows=(ctx.rows, ctx.output_rows),
+        spec=ctx.spec,
+    )
+    return attended, cache._replace(pages=pages)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from gemma_engine.ops import Batch, Int, Ops, RowLoras
+from gemma_engine.ops import Batch, Int, Linear, Ops, RowLoras
 from gemma_engine.types import LayerSpec, ModelConfig, TowerConfig
 
 if TYPE_CHECKING:
@@ -23,6 +23,9 @@ class LayerContext:
     layer: Int  # its index in those stacks
     rows: Int  # how many to compute
     loras: Mapping[str, RowLoras] = field(default_factory=dict)  # for the weights that adapters change
+
+    def linear(self, name: str) -> Linear:
+        return Linear(self.weights[name], self.loras.get(name))
 
 
 class PerLayerInputs(NamedTuple):

@@ -18,7 +18,7 @@ from gemma_engine.kernels.layout import PackedLoras
 from gemma_engine.layers.architecture import LAYER_TABLE, Architecture
 from gemma_engine.layers.context import DecoderContext, PerLayerInputs
 from gemma_engine.layers.parameters import Storage, declare
-from gemma_engine.ops import Batch, Ops, PagedCache, RowLoras
+from gemma_engine.ops import Batch, Captures, Ops, PagedCache, RowLoras
 from gemma_engine.types import LayerSpec, ModelConfig
 
 
@@ -53,7 +53,8 @@ class DecoderLayer(nn.Module):
         cache = PagedCache(carry.pages[group], inputs.page_tables[group])
         ctx = self._context(spec, carry.layer, inputs, num_cached_layers=len(cache.pages))
 
-        x, cache = self.architecture.forward(ctx, carry.x, cache)
+        output, cache = self.architecture.forward(ctx, carry.x, cache)
+        x = self.ops.evaluate(output, ctx.output_rows)
 
         captured = carry.captured
         if batch.edits and batch.captures and captured is not None:
@@ -112,16 +113,21 @@ class Decoder(nn.Module):
         weights = declare(self, self.storage, outer_names(self.architecture))
         x = self.ops.embed(weights["embedding"], batch.tokens, batch.rows, scale=config.embedding_scale)
         if soft := batch.soft_tokens:
-            x = jnp.where(soft.is_soft[:, None], soft.values, x)
-        captured = jnp.zeros((len(batch.captures.places), config.width)) if batch.captures else None
+            # As the captures of a layer 0: each soft row takes the same row of the values.
+            places = jnp.stack([jnp.where(soft.is_soft, 0, -1), jnp.arange(len(x))], axis=1)
+            x = self.ops.capture(x, soft.values, Captures(places, batch.rows), 0, batch.rows)
+        captured = self.ops.empty((len(batch.captures.places), config.width)) if batch.captures else None
         turns = rotations(config, self.ops, batch.positions, batch.rows)
-        inputs = Inputs(batch, page_tables, turns, x, weights.get(LAYER_TABLE))
+        inputs = Inputs(batch, page_tables, turns)
+        if LAYER_TABLE in weights:
+            inputs = inputs._replace(embedded=x, layer_table=weights[LAYER_TABLE])
+            x = self.ops.copy(x, batch.rows)
 
         layers = DecoderLayer(self.architecture, self.ops, self.storage, name="layers")
         carry = scan_layers(layers, Carry(jnp.int32(0), x, pages, captured), inputs)
 
-        x = self.ops.rms_norm(carry.x, weights["final_norm"], 0, batch.output_rows, eps=config.norm_eps)
-        return carry._replace(x=x)
+        hidden = self.ops.rms_norm(carry.x, weights["final_norm"], 0, eps=config.norm_eps)
+        return carry._replace(x=self.ops.evaluate(hidden, batch.output_rows))
 
 
 def scan_layers(layers: DecoderLayer, carry: Carry, inputs: Inputs) -> Carry:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gemma_engine.layers.context import DecoderContext, outputs_only
 from gemma_engine.layers.linear import linear
 from gemma_engine.layers.weight import Weight
-from gemma_engine.ops import DeltaWeights, PagedCache
+from gemma_engine.ops import DeltaWeights, Lazy, PagedCache
 from gemma_engine.types import Recurrence
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def delta_net_weights(width: int, spec: Recurrence) -> dict[str, Weight]:
     } | {name: Weight({name: shape}) for name, shape in shapes.items()}
 
 
-def delta_net(ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+def delta_net(ctx: DecoderContext, x: Lazy, cache: PagedCache) -> tuple[Array, PagedCache]:
     assert ctx.spec.recurrence
     vectors = (ctx.weights[f"delta_{name}"] for name in ("convolution", "rate", "rate_bias", "norm"))
     output, states = ctx.ops.recur(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gemma_engine.layers.context import DecoderContext
 from gemma_engine.layers.linear import linear
 from gemma_engine.layers.weight import Weight
+from gemma_engine.ops import Lazy
 from gemma_engine.types import Experts
 
 if TYPE_CHECKING:
@@ -22,12 +23,14 @@ def expert_weights(width: int, experts: Experts) -> dict[str, Weight]:
     return {
         "router": Weight({"router": (count, width)}, is_sensitive=True),  # rounding would change its choices
         "expert_scales": Weight({"expert_scales": (count,)}),
-        "experts_gate_up": Weight(gate_up, interleaved=True, share_read=share),
-        "experts_down": Weight({"experts_down": (count * width, experts.width)}, share_read=share),
+        "experts_gate_up": Weight(gate_up, interleaved=True, experts=count, share_read=share),
+        "experts_down": Weight(
+            {"experts_down": (count * width, experts.width)}, experts=count, share_read=share
+        ),
     }
 
 
-def mixture_of_experts(ctx: DecoderContext, x: Array, routed_by: Array, score_scale: float) -> Array:
+def mixture_of_experts(ctx: DecoderContext, x: Lazy, routed_by: Lazy, score_scale: float) -> Array:
     ops = ctx.ops
     weights = ctx.weights
     experts = ctx.spec.experts

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING
 
 from gemma_engine.layers.context import DecoderContext, LayerContext
 from gemma_engine.layers.weight import Weight
+from gemma_engine.ops import Lazy
 from gemma_engine.types import LayerSpec
 
 if TYPE_CHECKING:
     from jax import Array
 
 
-def linear(ctx: LayerContext, x: Array, name: str, gelu: bool = False) -> Array:
-    """With the matrix's bias, if it has one. `gelu` is applied together with a bias."""
-    x = ctx.ops.linear(x, ctx.weights[name], ctx.layer, ctx.rows, ctx.loras.get(name))
-    biases = ctx.weights.get(f"{name}_bias")
-    return x if biases is None else ctx.ops.add_bias(x, biases, ctx.layer, ctx.rows, gelu=gelu)
+def linear(ctx: LayerContext, x: Lazy, name: str) -> Array:
+    return ctx.ops.linear(x, ctx.weights[name], ctx.layer, ctx.rows, ctx.loras.get(name))
+
+
+def biased_linear(ctx: LayerContext, x: Lazy, name: str, gelu: bool = False) -> Lazy:
+    return ctx.ops.add_bias(linear(ctx, x, name), ctx.weights[f"{name}_bias"], ctx.layer, gelu=gelu)
 
 
 def gated_mlp_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
@@ -26,8 +28,6 @@ def gated_mlp_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
     }
 
 
-def gated_mlp(ctx: DecoderContext, x: Array) -> Array:
-    weights = ctx.weights["gate_up"]
-    loras = ctx.loras.get("gate_up")
-    gated = ctx.ops.gated_linear(x, weights, ctx.layer, ctx.rows, loras, activation=ctx.config.activation)
-    return linear(ctx, gated, "down")
+def gated_mlp(ctx: DecoderContext, x: Lazy) -> Array:
+    gate_up, down = ctx.linear("gate_up"), ctx.linear("down")
+    return ctx.ops.gated_mlp(x, gate_up, down, ctx.layer, ctx.rows, activation=ctx.config.activation)

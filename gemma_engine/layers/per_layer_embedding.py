@@ -8,6 +8,7 @@ from gemma_engine.layers.context import DecoderContext
 from gemma_engine.layers.linear import linear
 from gemma_engine.layers.norm import norm_weights
 from gemma_engine.layers.weight import Weight
+from gemma_engine.ops import Lazy
 
 if TYPE_CHECKING:
     from jax import Array
@@ -19,7 +20,7 @@ def per_layer_embedding_weights(width: int, size: int) -> dict[str, Weight]:
     return matrices | norm_weights(size, "embedding_norm")
 
 
-def per_layer_embedding(ctx: DecoderContext, x: Array) -> Array:
+def per_layer_embedding(ctx: DecoderContext, x: Lazy) -> Array:
     """Each layer works out its own part, so that a row which has stopped early costs nothing here either."""
     ops = ctx.ops
     config = ctx.config
@@ -30,6 +31,6 @@ def per_layer_embedding(ctx: DecoderContext, x: Array) -> Array:
     # The norm is of projected / sqrt(width), and that factor matters only to its epsilon.
     gains = ctx.weights["embedding_norm"]
     eps = config.norm_eps * config.width
-    own = ops.add_residual(stored, projected, gains, ctx.layer, ctx.rows, eps=eps) * 0.5**0.5
-    gated = ops.gate(linear(ctx, x, "embedding_gate"), own, ctx.rows, activation=config.activation)
+    own = ops.scale(ops.add(stored, ops.rms_norm(projected, gains, ctx.layer, eps=eps)), 0.5**0.5)
+    gated = ops.gate(linear(ctx, x, "embedding_gate"), own, activation=config.activation)
     return linear(ctx, gated, "embedding_out")

@@ -109,16 +109,21 @@ class Tower(nn.Module):
         attend = self._attention(chunk * size + jnp.arange(size), rows, patches.real)
         state = state._replace(slice=state.slice + 1)
         if is_first:
-            x = vision.enter(ctx, patches.pixels[chunk].astype(jnp.float32))
+            stream = vision.enter(ctx, patches.pixels[chunk].astype(jnp.float32))
         else:
             assert state.queries is not None
             attended, state = attend(state.queries[chunk], state, layer - 1, rows)
-            x = vision.after_attention(replace(ctx, ops=self.ops, layer=layer - 1), state.x[chunk], attended)
+            stream = vision.after_attention(
+                replace(ctx, ops=self.ops, layer=layer - 1), state.x[chunk], attended
+            )
+        x = self.ops.evaluate(stream, rows)
         if is_last:
-            cells = vision.pool(ctx, x)
-            soft_tokens = vision.project(replace(ctx, rows=rows // self.config.cell**2), cells)
+            cells = rows // self.config.cell**2
+            soft_tokens = self.ops.evaluate(
+                vision.project(replace(ctx, rows=cells), vision.pool(ctx, x)), cells
+            )
             return state._replace(soft_tokens=state.soft_tokens.at[chunk].set(soft_tokens))
-        qkv = vision.before_attention(replace(ctx, ops=self.ops, layer=layer), x)
+        qkv = self.ops.evaluate(vision.before_attention(replace(ctx, ops=self.ops, layer=layer), x), rows)
         _, state = attend(qkv, state, layer, 0)  # which only stores
         assert state.queries is not None
         queries = state.queries.at[chunk].set(qkv[:, : qkv.shape[1] // 3])

@@ -6,6 +6,7 @@ Shapes: R rows, one for each patch; D the tower's width. The patches of a cell a
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 from gemma_engine.layers.context import TowerContext
 from gemma_engine.layers.norm import add_residual
 from gemma_engine.layers.weight import Stack, Weight
+from gemma_engine.ops import Lazy
 from gemma_engine.types import LayerSpec, TowerConfig
 
 if TYPE_CHECKING:
@@ -33,26 +35,26 @@ class TowerLayers(ABC):
         return {}
 
     @abstractmethod
-    def enter(self, ctx: TowerContext, pixels: Array) -> Array:
+    def enter(self, ctx: TowerContext, pixels: Array) -> Lazy:
         """From values of 0 to 255, by row, column and channel, to the stream."""
 
     @abstractmethod
-    def pool(self, ctx: TowerContext, x: Array) -> Array:
+    def pool(self, ctx: TowerContext, x: Array) -> Lazy:
         """From the stream to a row for each cell."""
 
     @abstractmethod
-    def project(self, ctx: TowerContext, cells: Array) -> Array:
+    def project(self, ctx: TowerContext, cells: Lazy) -> Lazy:
         """To soft tokens. `ctx.rows` counts cells."""
 
     def layer_spec(self, config: TowerConfig) -> LayerSpec:
         """This and the two halves are only for a tower that has layers."""
         raise NotImplementedError
 
-    def before_attention(self, ctx: TowerContext, x: Array) -> Array:
+    def before_attention(self, ctx: TowerContext, x: Array) -> Lazy:
         """Queries, keys and values."""
         raise NotImplementedError
 
-    def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Array:
+    def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Lazy:
         raise NotImplementedError
 
     def stacks(self, config: TowerConfig) -> dict[str, Stack]:
@@ -68,7 +70,7 @@ def slice_rows(config: TowerConfig) -> int:
     return max(1, SLICE_ROWS // config.cell**2) * config.cell**2
 
 
-def add_positions(ctx: TowerContext, x: Array, indices: Array) -> Array:
+def add_positions(ctx: TowerContext, x: Lazy, indices: Array) -> Lazy:
     return add_residual(ctx, x, ctx.ops.embed(ctx.weights["positions"], indices, ctx.rows, scale=1.0))
 
 
@@ -81,5 +83,5 @@ def cell_sums(x: Array, cell: int) -> Array:
     return reduce(add, (x[index :: cell**2] for index in range(cell**2)))
 
 
-def joined(*parts: Array) -> Array:
-    return parts[0].__array_namespace__().concat(parts, axis=1)
+def joined(ctx: TowerContext, parts: Iterable[Lazy]) -> Lazy:
+    return reduce(ctx.ops.join, parts)

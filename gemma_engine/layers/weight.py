@@ -36,6 +36,7 @@ class Weight:
     is_bound: bool = False  # of a clamp, so that it may be infinite
     is_sensitive: bool = False  # it stays bf16 at every precision, and is for `Ops.precise`
     needs_q8: bool = False  # it is small, and rounding it to four bits would cost much accuracy
+    experts: int = 1  # whose matrices lie one above the other in it
     share_read: float = 1.0  # by one token
     typical: float = 1.0  # what a random model has in a vector
 

@@ -63,9 +63,8 @@ class Fit:
         self._width = config.width
         self._file = progress_file
         self._layers = range(first_layer, len(config.layers) - 1)
-        identity = (
-            f"({_PROGRESS_VERSION}, {weights.digest!r}, {_describe(architecture)}, {texts}, {self._layers})"
-        )
+        digest = weights.plain_digest()
+        identity = f"({_PROGRESS_VERSION}, {digest!r}, {_describe(architecture)}, {texts}, {self._layers})"
         self._job = hashlib.sha256(identity.encode()).hexdigest()
         self._sums = np.zeros((len(self._layers), config.width, config.width), np.float32)
         self.done = 0

@@ -40,7 +40,7 @@ class LensReader:
         self._weights = final_norm, jax.device_put(jacobians.stack) if jacobians else None
 
         def normalise(x: Array, weights: tuple[Array, Array], slot: Int, rows: Int) -> Array:
-            return ops.rms_norm(x, weights[0], 0, rows, eps=config.norm_eps)
+            return ops.evaluate(ops.rms_norm(x, weights[0], 0, eps=config.norm_eps), rows)
 
         def project_and_normalise(x: Array, weights: tuple[Array, Array], slot: Int, rows: Int) -> Array:
             return normalise(ops.linear(x, weights[1], slot, rows), weights, slot, rows)

@@ -85,4 +85,4 @@ def draft_precision(draft: Checkpoint) -> Literal["auto", "q8"]:
 def draft_layout(draft: ModelConfig, target: ModelConfig, options: EngineOptions) -> CacheLayout:
     """It drafts for no sequence that is longer than this context."""
     context = min(draft.context, options.max_context or target.context, MOST_DRAFTED_TOKENS)
-    return layout_for(draft, context, options.step_tokens, MOST_DRAFTED_SEQUENCES)
+    return layout_for(draft, context, options.step_size, MOST_DRAFTED_SEQUENCES)

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,17 +20,22 @@ from gemma_engine.loading.packing.loras import lora_bytes
 from gemma_engine.loading.vision import TextOnly, choose_tower
 from gemma_engine.models import FAMILIES, architecture_of
 from gemma_engine.system.memory import GIB, available_memory
-from gemma_engine.types import EngineOptions, ModelConfig, TowerConfig, WeightType
+from gemma_engine.types import USUAL_STEP_TOKENS, EngineOptions, ModelConfig, TowerConfig, WeightType
 
 PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and a small tokenizer
 MAPPED_PER_ROW = 1 << 19  # what the system maps, on average, around a row that is read from a file
+MAPPED_ROWS = 64  # of those, that may wait to be given back
 GRAMMAR_BYTES_PER_TOKEN = 400  # for each set of stop tokens
+TOKENS_PER_THREAD = 8  # in a step
+EXPERTS_FACTOR = 4
+LARGEST_STEP_TOKENS = 1024
 SHORTEST_CONTEXT = 2048  # a context that has to shrink below this is an error instead
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     source: str
+    step_tokens: int
     layout: CacheLayout
     weight_bytes: int
     cache_bytes: int
@@ -53,8 +59,36 @@ def plan_memory(
     draft: Checkpoint | None = None,
     adapters: Collection[Checkpoint] = (),
 ) -> MemoryPlan:
-    """A drafter and then a tower that nobody asked for are left out, if only then the model fits."""
+    """A step is larger than usual if the threads want that, and if it costs no context."""
     available = available_memory() if available_bytes is None else available_bytes
+    plan = _plan_what_fits(checkpoint, options, available, draft, adapters)
+    wanted = options.step_tokens or step_tokens_for(checkpoint.config, options.threads or 1)
+    if wanted == plan.step_tokens:
+        return plan
+    with suppress(ModelError):
+        larger = _plan(
+            checkpoint, options.replace(step_tokens=wanted), available, adapters, plan.tower, plan.draft
+        )
+        if larger.context == plan.context:
+            return larger
+    return plan
+
+
+def step_tokens_for(config: ModelConfig, threads: int) -> int:
+    """Enough that a step's arithmetic, which threads share, outlasts the reading of its weights."""
+    has_experts = any(spec.experts for spec in config.distinct_specs)  # each of which meets few of the rows
+    wanted = threads * TOKENS_PER_THREAD * (EXPERTS_FACTOR if has_experts else 1)
+    return min(max(1, wanted // USUAL_STEP_TOKENS) * USUAL_STEP_TOKENS, LARGEST_STEP_TOKENS)
+
+
+def _plan_what_fits(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    available: int,
+    draft: Checkpoint | None,
+    adapters: Collection[Checkpoint],
+) -> MemoryPlan:
+    """A drafter and then a tower that nobody asked for are left out, if only then the model fits."""
     plan = partial(_plan, checkpoint, options, available, adapters)
     tower = choose_tower(checkpoint, options)
     chosen = draft or find_draft(checkpoint, options)
@@ -107,7 +141,7 @@ def _plan(
     room = options.cache_bytes or int(0.9 * (available - fixed))
 
     def size(context: int, sequences: int) -> int:
-        return layout_for(config, context, options.step_tokens, sequences).size_in_bytes
+        return layout_for(config, context, options.step_size, sequences).size_in_bytes
 
     wanted = options.max_context or config.context
     if wanted > config.context:
@@ -130,10 +164,11 @@ def _plan(
     context = bisect.bisect(range(1, wanted + 1), room, key=lambda tokens: size(tokens, 1))
     most = room if options.cache_bytes else options.max_batch
     sequences = bisect.bisect(range(1, most + 1), room, key=lambda n: size(context, n))
-    layout = layout_for(config, context, options.step_tokens, sequences)
+    layout = layout_for(config, context, options.step_size, sequences)
     packed = plan_layout(checkpoint, options.precision)
     return MemoryPlan(
         source=checkpoint.source,
+        step_tokens=options.step_size,
         layout=layout,
         weight_bytes=weights,
         cache_bytes=layout.size_in_bytes,
@@ -163,7 +198,8 @@ def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
     row = 4 * config.width + 2 * widest + routed + recurrent
     lens = 4 * len(config.layers) * config.width**2 if options.lens else 0
     mapped = MAPPED_PER_ROW if LAYER_TABLE in architecture_of(config).stacks else 0
-    return PROCESS_BYTES + (4 * row + mapped) * (options.step_tokens + config.longest_block) + lens
+    rows = options.step_size + config.longest_block
+    return PROCESS_BYTES + 4 * row * rows + mapped * (rows + MAPPED_ROWS) + lens
 
 
 def _encoding_bytes(tower: TowerConfig, options: EngineOptions) -> int:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gemma_engine.layers import (
     DecoderContext,
+    Lazy,
     PagedCache,
     Weight,
     add_residual,
@@ -20,9 +21,6 @@ from gemma_engine.layers import (
 )
 from gemma_engine.models.common import Family, TensorNames
 from gemma_engine.types import LayerSpec
-
-if TYPE_CHECKING:
-    from jax import Array
 
 
 class Llama(Family):
@@ -63,14 +61,14 @@ class Llama(Family):
         norms = norm_weights(width, "attention_norm", "ffn_norm")
         return attention_weights(width, spec) | gated_mlp_weights(width, spec) | norms
 
-    def forward(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    def forward(self, ctx: DecoderContext, x: Lazy, cache: PagedCache) -> tuple[Lazy, PagedCache]:
         update, cache = self.mix(ctx, rms_norm(ctx, x, "attention_norm"), cache)
         ctx = outputs_only(ctx)
         x = add_residual(ctx, x, update)
         update = gated_mlp(ctx, rms_norm(ctx, x, "ffn_norm"))
         return add_residual(ctx, x, update), cache
 
-    def mix(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    def mix(self, ctx: DecoderContext, x: Lazy, cache: PagedCache) -> tuple[Lazy, PagedCache]:
         """The block in which a token sees earlier ones. It is where Llama's descendants differ from it."""
         return attention(ctx, x, cache)
 

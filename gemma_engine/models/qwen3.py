@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gemma_engine.layers import DecoderContext, PagedCache, Weight, attention, head_norm_weights
+from gemma_engine.layers import DecoderContext, Lazy, PagedCache, Weight, attention, head_norm_weights
 from gemma_engine.models.common import TensorNames
 from gemma_engine.models.common.qwen_markup import QWEN_MARKUP
 from gemma_engine.models.llama import Llama
 from gemma_engine.types import LayerSpec
-
-if TYPE_CHECKING:
-    from jax import Array
 
 
 class Qwen3(Llama):
@@ -39,7 +36,7 @@ class Qwen3(Llama):
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:
         return super().layer_weights(width, spec) | head_norm_weights(spec)
 
-    def mix(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    def mix(self, ctx: DecoderContext, x: Lazy, cache: PagedCache) -> tuple[Lazy, PagedCache]:
         return attention(ctx, x, cache, norms=("query_norm", "key_norm"))
 
 

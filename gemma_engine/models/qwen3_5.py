@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gemma_engine.layers import (
     DecoderContext,
+    Lazy,
     PagedCache,
     Weight,
     attention,
@@ -23,9 +24,6 @@ from gemma_engine.models.common import GgufHeader, HfSettings, TensorNames, Unsu
 from gemma_engine.models.qwen3 import Qwen3
 from gemma_engine.text.markup import CallSyntax
 from gemma_engine.types import LayerSpec, ModelConfig, Recurrence
-
-if TYPE_CHECKING:
-    from jax import Array
 
 RECURRENT = "linear_attention"
 FULL = "full_attention"
@@ -91,7 +89,7 @@ class Qwen35(Qwen3):
         gate = Weight({"head_gate": (spec.heads * spec.head_dim, width)})
         return super().layer_weights(width, spec) | {"head_gate": gate}
 
-    def mix(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    def mix(self, ctx: DecoderContext, x: Lazy, cache: PagedCache) -> tuple[Lazy, PagedCache]:
         if ctx.spec.recurrence:
             return delta_net(ctx, x, cache)
         return attention(ctx, x, cache, norms=("query_norm", "key_norm"), gates=linear(ctx, x, "head_gate"))

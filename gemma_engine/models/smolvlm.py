@@ -22,6 +22,7 @@ from gemma_engine.models.common import HfSettings, UnsupportedError, siglip
 from gemma_engine.models.common.tensor_names import TensorNames
 from gemma_engine.models.common.vision import Layout, Shapes, Size
 from gemma_engine.models.llama import Llama
+from gemma_engine.ops import Lazy
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import Detail, ModelConfig, TowerConfig
 
@@ -67,10 +68,12 @@ class SmolVlmVision(siglip.Siglip):
         axes = Axis.of(config.output_width), Axis.of(config.width * config.cell**2)
         return super().outer_weights(config) | padded_weights(axes, "projection")
 
-    def pool(self, ctx: TowerContext, x: Array) -> Array:
-        return layer_norm(ctx, x, "final_norm").reshape(len(x) // ctx.config.cell**2, -1)
+    def pool(self, ctx: TowerContext, x: Array) -> Lazy:
+        return ctx.ops.evaluate(layer_norm(ctx, x, "final_norm"), ctx.rows).reshape(
+            len(x) // ctx.config.cell**2, -1
+        )
 
-    def project(self, ctx: TowerContext, cells: Array) -> Array:
+    def project(self, ctx: TowerContext, cells: Lazy) -> Lazy:
         return linear(ctx, cells, "projection")
 
     def layout(self, config: TowerConfig, size: Size, detail: Detail) -> Layout:

@@ -2,6 +2,8 @@
 
 Shapes: T rows of the step, D width, H head size. Weights and the cache arrive as whole stacks with the index
 of a `layer`, because XLA would copy a slice. Only the first `rows` of T are real; the rest hold anything.
+
+An op that takes no `rows` may put its work off, and give a `Formula`. Products take those as arrays.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from gemma_engine.kernels.layout import MixedStack, PackedLoras
+from gemma_engine.ops.formula import Formula
 from gemma_engine.types import Activation, LayerSpec, Recurrence
 
 if TYPE_CHECKING:  # families name these ops, and the router reads families without JAX
@@ -18,6 +21,7 @@ if TYPE_CHECKING:  # families name these ops, and the router reads families with
 
 Input: TypeAlias = Any  # NumPy's on its way to a program, and an `Array` inside it
 Int: TypeAlias = "Array | int"
+Lazy: TypeAlias = "Array | Formula"
 Gate: TypeAlias = Activation | Literal["sigmoid"]
 Matrices: TypeAlias = "Array | MixedStack"
 
@@ -80,6 +84,27 @@ class RowLoras(NamedTuple):
     adapters: Array  # [T]
 
 
+class Linear(NamedTuple):
+    matrices: Matrices
+    loras: RowLoras | None = None
+
+
+class AttentionWeights(NamedTuple):
+    qkv: Linear
+    output: Linear
+    qkv_biases: Array | None = None
+    gates: Array | None = None  # [T, heads * H]: their sigmoid scales what the heads found
+
+
+class Turning(NamedTuple):
+    """RoPE on the query and key heads, each normalised first if there are gains for the two."""
+
+    rotations: Array  # a head that is wider than these turns only in part
+    gains: tuple[Array, Array] | None = None
+    normalises_values: bool = False  # without a gain
+    eps: float = 0
+
+
 class PagedCache(NamedTuple):
     """One cache group. Within a page, the order of the numbers is the ops' own."""
 
@@ -125,24 +150,45 @@ class Ops(Protocol):
 
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array: ...
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """Floats that hold anything."""
+
+    def evaluate(self, x: Lazy, rows: Int) -> Array: ...
+
+    def copy(self, x: Array, rows: Int) -> Array:
+        """Of an array that must outlast being written over. XLA's own copy would take one thread."""
+
+    def add(self, x: Lazy, other: Lazy) -> Lazy: ...
+
+    def join(self, x: Lazy, other: Lazy) -> Lazy:
+        """Each row of the two, end to end."""
+
+    def gate(self, gates: Lazy, ups: Lazy, *, activation: Gate) -> Lazy:
+        """activation(gates) * ups"""
+
+    def scale(self, x: Lazy, factor: float) -> Lazy: ...
+
+    def multiply(self, x: Lazy, factors: Array, layer: Int) -> Lazy:
+        """A layer has one factor, or one for each column."""
+
+    def clip(self, x: Lazy, lowest: Array, highest: Array, layer: Int) -> Lazy:
+        """A layer has one of each bound."""
+
+    def add_bias(self, x: Lazy, biases: Array, layer: Int, *, gelu: bool = False) -> Lazy:
+        """x + bias, and then GELU if it is asked for."""
+
+    def rms_norm(self, x: Lazy, gains: Array | None, layer: Int, *, eps: float) -> Lazy: ...
+
+    def layer_norm(self, x: Lazy, gains: Array, biases: Array, layer: Int, *, eps: float) -> Lazy: ...
+
     def linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
+        self, x: Lazy, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
     ) -> Array: ...
 
-    def gated_linear(
-        self,
-        x: Array,
-        weights: Matrices,
-        layer: Int,
-        rows: Int,
-        loras: RowLoras | None = None,
-        *,
-        activation: Activation,
+    def gated_mlp(
+        self, x: Lazy, gate_up: Linear, down: Linear, layer: Int, rows: Int, *, activation: Activation
     ) -> Array:
-        """activation(gate) * up, of two parts. In an ordinary stack, their panels alternate."""
-
-    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Gate) -> Array:
-        """activation(gates) * ups"""
+        """down(activation(gate) * up). In an ordinary stack, the panels of gate and up alternate."""
 
     def route(
         self, scores: Array, scales: Array, layer: Int, rows: Int, *, chosen: int, scale: float
@@ -151,7 +197,7 @@ class Ops(Protocol):
 
     def mix_experts(
         self,
-        x: Array,
+        x: Lazy,
         routes: Routes,
         gate_up: Matrices,
         down: Matrices,
@@ -163,41 +209,13 @@ class Ops(Protocol):
     ) -> Array:
         """The chosen experts' gated MLPs, summed by their shares. Each matrix is all experts', end to end."""
 
-    def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array: ...
-
-    def layer_norm(
-        self, x: Array, gains: Array, biases: Array, layer: Int, rows: Int, *, eps: float
-    ) -> Array: ...
-
-    def add_bias(self, x: Array, biases: Array, layer: Int, rows: Int, *, gelu: bool = False) -> Array:
-        """x + bias, and then GELU if it is asked for."""
-
-    def add_residual(
-        self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float
-    ) -> Array:
-        """x + update, which is normalised first if there are gains."""
-
     def rotations(self, positions: Array, frequencies: Array, rows: Int) -> Array:
         """[H / 2] frequencies give [T, H]: cosines, then sines."""
 
     def rotate(
-        self,
-        qkv: Array,
-        rotations: Array,
-        gains: tuple[Array, Array] | None,
-        layer: Int,
-        rows: Int,
-        *,
-        kv_heads: int,
-        normalises_values: bool,
-        eps: float,
-        head_dim: int | None = None,
+        self, qkv: Array, turning: Turning, layer: Int, rows: Int, *, kv_heads: int, head_dim: int
     ) -> Array:
-        """RoPE on the query and key heads, each normalised first if there are gains for the two.
-
-        The values' norm has no gain. With no `kv_heads`, the rows hold only queries. `head_dim` is for
-        heads that are wider than the rotations.
-        """
+        """With no `kv_heads`, the rows hold only queries."""
 
     def attend(
         self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
@@ -205,6 +223,23 @@ class Ops(Protocol):
         """Cache the keys and values of the whole batch, and attend for `rows`. Also gives the new pages.
 
         The rows of a layer that shares another's keys and values hold only queries.
+        """
+
+    def self_attention(
+        self,
+        x: Lazy,
+        weights: AttentionWeights,
+        turning: Turning,
+        cache: PagedCache,
+        batch: Batch,
+        layers: tuple[Int, Int],
+        rows: tuple[Int, Int],
+        *,
+        spec: LayerSpec,
+    ) -> tuple[Array, Array]:
+        """`linear`, `rotate`, `attend` and `linear` again. Also gives the new pages.
+
+        `layers` are its index in the weights and in the cache. `rows` are those of the input and the output.
         """
 
     def recur(

@@ -11,17 +11,23 @@ from jax import Array, ShapeDtypeStruct
 from gemma_engine import kernels
 from gemma_engine.kernels.layout import PANEL_ROWS, MixedStack, stored_columns, type_of
 from gemma_engine.ops import (
+    AttentionWeights,
     Batch,
     Captures,
     DeltaWeights,
     Edits,
     Gate,
     Int,
+    Lazy,
+    Linear,
     Matrices,
     PagedCache,
     Routes,
     RowLoras,
+    Turning,
 )
+from gemma_engine.ops.call import ACTIVATIONS, Call, or_empty
+from gemma_engine.ops.formula import Formula, Kind
 from gemma_engine.types import Activation, LayerSpec, Recurrence
 
 RESCORED_PANELS = 256  # docs/performance.md gives what this loses
@@ -39,15 +45,14 @@ def _floats(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _or_empty(gains: Array | None) -> Array:
-    return jnp.zeros((0, 0), jnp.float32) if gains is None else gains
-
-
-def _flatten(weights: Matrices) -> tuple[int, Array, list[Array]]:
-    """The count of outputs, and the places and stacks that a kernel takes."""
+def _outputs(weights: Matrices) -> int:
     if isinstance(weights, MixedStack):
-        return PANEL_ROWS * sum(part[0].shape[1] for part in weights.parts), weights.places, weights.stacks
-    return PANEL_ROWS * weights.shape[1], jnp.zeros((0, 0, 0), jnp.int32), [weights]
+        return PANEL_ROWS * sum(part[0].shape[1] for part in weights.parts)
+    return PANEL_ROWS * weights.shape[1]
+
+
+def _like(array: Array) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(array.shape, array.dtype)
 
 
 class NativeOps:
@@ -65,8 +70,8 @@ class NativeOps:
     def _kernel(self, kernel: str, results: Any, in_place: dict[int, int] | None = None) -> Any:
         return jax.ffi.ffi_call(_target(self.name, kernel), results, input_output_aliases=in_place)
 
-    def _product(self, kernel: str, results: Any) -> Any:
-        return functools.partial(self._kernel(kernel, results), bf16_dots=self._bf16_dots)
+    def _run(self, kernel: str, call: Call, results: Any, in_place: dict[int, int] | None = None) -> Any:
+        return self._kernel(kernel, results, in_place)(*call.buffers, **call.attributes)
 
     def arithmetic(self, has_bf16: bool) -> str:
         return kernels.arithmetic(self.name, has_bf16 and self._bf16_dots)
@@ -79,31 +84,68 @@ class NativeOps:
         kernel = self._kernel("embed", _floats(len(tokens), table.shape[2] * stored_columns(type_of(table))))
         return kernel(table, tokens, rows, scale=np.float32(scale))
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        return self._kernel("empty", _floats(*shape))()
+
+    def evaluate(self, x: Lazy, rows: Int) -> Array:
+        """It writes over its first table, which in a layer is the residual stream."""
+        if not isinstance(x, Formula):
+            return x
+        call = Call(rows)
+        call.add_formula(x)
+        in_place = {1: 0} if call.buffers[1].shape == x.shape else None
+        return self._run("evaluate", call, _floats(*x.shape), in_place)
+
+    def copy(self, x: Array, rows: Int) -> Array:
+        call = Call(rows)
+        call.add_formula(x)
+        return self._run("evaluate", call, _floats(*x.shape))
+
+    def add(self, x: Lazy, other: Lazy) -> Lazy:
+        return Formula.of(x).combine(Kind.ADD, other)
+
+    def join(self, x: Lazy, other: Lazy) -> Lazy:
+        return Formula.of(x).combine(Kind.JOIN, other)
+
+    def gate(self, gates: Lazy, ups: Lazy, *, activation: Gate) -> Lazy:
+        return Formula.of(gates).combine(Kind.GATE, ups, ACTIVATIONS.index(activation))
+
+    def scale(self, x: Lazy, factor: float) -> Lazy:
+        return Formula.of(x).then(Kind.SCALE, number=factor)
+
+    def multiply(self, x: Lazy, factors: Array, layer: Int) -> Lazy:
+        return Formula.of(x).then(
+            Kind.MULTIPLY_ALL if factors.shape[1] == 1 else Kind.MULTIPLY, factors, layer
+        )
+
+    def clip(self, x: Lazy, lowest: Array, highest: Array, layer: Int) -> Lazy:
+        return Formula.of(x).then(Kind.CLIP, lowest, layer, highest, layer)
+
+    def add_bias(self, x: Lazy, biases: Array, layer: Int, *, gelu: bool = False) -> Lazy:
+        biased = Formula.of(x).then(Kind.ADD_BIAS, biases, layer)
+        return biased.then(Kind.GELU) if gelu else biased
+
+    def rms_norm(self, x: Lazy, gains: Array | None, layer: Int, *, eps: float) -> Lazy:
+        return Formula.of(x).then(Kind.RMS_NORM, or_empty(gains), layer, number=eps)
+
+    def layer_norm(self, x: Lazy, gains: Array, biases: Array, layer: Int, *, eps: float) -> Lazy:
+        return Formula.of(x).then(Kind.LAYER_NORM, gains, layer, biases, layer, number=eps)
+
     def linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
+        self, x: Lazy, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
     ) -> Array:
-        outputs, places, stacks = _flatten(weights)
-        kernel = self._product("linear", _floats(len(x), outputs))
-        return kernel(x, places, layer, rows, *stacks, *jax.tree.leaves(loras), stacks=np.int32(len(stacks)))
+        call = Call(layer, rows)
+        call.add_linear(Linear(weights, loras), self._bf16_dots)
+        call.add_formula(x)
+        return self._run("linear", call, _floats(x.shape[0], _outputs(weights)))
 
-    def gated_linear(
-        self,
-        x: Array,
-        weights: Matrices,
-        layer: Int,
-        rows: Int,
-        loras: RowLoras | None = None,
-        *,
-        activation: Activation,
+    def gated_mlp(
+        self, x: Lazy, gate_up: Linear, down: Linear, layer: Int, rows: Int, *, activation: Activation
     ) -> Array:
-        outputs, places, stacks = _flatten(weights)
-        kernel = self._product("gated_linear", _floats(len(x), outputs // 2))
-        arguments = x, places, layer, rows, *stacks, *jax.tree.leaves(loras)
-        return kernel(*arguments, stacks=np.int32(len(stacks)), gelu=activation == "gelu")
-
-    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Gate) -> Array:
-        kind = np.int32(("silu", "gelu", "sigmoid").index(activation))
-        return self._kernel("gate", _floats(*gates.shape))(gates, ups, rows, activation=kind)
+        call = Call(layer, rows)
+        call.add_mlp(gate_up, down, activation, self._bf16_dots)
+        call.add_formula(x)
+        return self._run("gated_mlp", call, _floats(*x.shape))
 
     def route(
         self, scores: Array, scales: Array, layer: Int, rows: Int, *, chosen: int, scale: float
@@ -114,7 +156,7 @@ class NativeOps:
 
     def mix_experts(
         self,
-        x: Array,
+        x: Lazy,
         routes: Routes,
         gate_up: Matrices,
         down: Matrices,
@@ -124,84 +166,58 @@ class NativeOps:
         experts: int,
         activation: Activation,
     ) -> Array:
-        _, up_places, up_stacks = _flatten(gate_up)
-        _, down_places, down_stacks = _flatten(down)
-        arguments = x, *routes, up_places, down_places, layer, rows, *up_stacks, *down_stacks
-        return self._product("mix_experts", _floats(*x.shape))(
-            *arguments,
-            first_down_stack=np.int32(len(up_stacks)),
-            experts=np.int32(experts),
-            gelu=activation == "gelu",
-        )
-
-    def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
-        return self._kernel("rms_norm", _floats(*x.shape))(x, gains, layer, rows, eps=np.float32(eps))
-
-    def layer_norm(
-        self, x: Array, gains: Array, biases: Array, layer: Int, rows: Int, *, eps: float
-    ) -> Array:
-        return self._kernel("layer_norm", _floats(*x.shape))(
-            x, gains, biases, layer, rows, eps=np.float32(eps)
-        )
-
-    def add_bias(self, x: Array, biases: Array, layer: Int, rows: Int, *, gelu: bool = False) -> Array:
-        return self._kernel("add_bias", _floats(*x.shape), in_place={0: 0})(x, biases, layer, rows, gelu=gelu)
-
-    def add_residual(
-        self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float
-    ) -> Array:
-        kernel = self._kernel("add_residual", _floats(*x.shape), in_place={0: 0})
-        return kernel(x, update, _or_empty(gains), layer, rows, eps=np.float32(eps))
+        call = Call(layer, rows, *routes)
+        call.integers.append(experts)
+        call.add_mlp(Linear(gate_up), Linear(down), activation, self._bf16_dots)
+        call.add_formula(x)
+        return self._run("mix_experts", call, _floats(*x.shape))
 
     def rotations(self, positions: Array, frequencies: Array, rows: Int) -> Array:
         kernel = self._kernel("rotations", _floats(len(positions), 2 * len(frequencies)))
         return kernel(positions, frequencies, rows)
 
     def rotate(
-        self,
-        qkv: Array,
-        rotations: Array,
-        gains: tuple[Array, Array] | None,
-        layer: Int,
-        rows: Int,
-        *,
-        kv_heads: int,
-        normalises_values: bool,
-        eps: float,
-        head_dim: int | None = None,
+        self, qkv: Array, turning: Turning, layer: Int, rows: Int, *, kv_heads: int, head_dim: int
     ) -> Array:
-        kernel = self._kernel("rotate", _floats(*qkv.shape), in_place={0: 0})
-        both = map(_or_empty, gains or (None, None))
-        return kernel(
-            qkv,
-            rotations,
-            *both,
-            layer,
-            rows,
-            kv_heads=np.int32(kv_heads),
-            head_size=np.int32(head_dim or rotations.shape[1]),
-            normalises_values=normalises_values,
-            eps=np.float32(eps),
-        )
+        call = Call(qkv, layer, rows)
+        call.integers += [kv_heads, head_dim]
+        call.add_turning(turning)
+        return self._run("rotate", call, _floats(*qkv.shape), in_place={0: 0})
 
     def attend(
         self, qkv: Array, cache: PagedCache, batch: Batch, layer: Int, rows: Int, *, spec: LayerSpec
     ) -> tuple[Array, Array]:
-        pages = ShapeDtypeStruct(cache.pages.shape, cache.pages.dtype)
-        kernel = self._kernel(
-            "attend", (_floats(len(qkv), spec.heads * spec.head_dim), pages), in_place={1: 1}
-        )
-        places = batch.sequences, batch.positions, batch.last_keys(spec), batch.rows
-        return kernel(
-            qkv,
-            *cache,
-            *places,
-            layer,
-            rows,
-            window=np.int32(spec.window or 0),
-            scale=np.float32(spec.query_scale),
-            stores=spec.kv != "shared",
-        )
+        call = Call()
+        call.add_cache(cache, batch, layer, rows, spec)
+        call.buffers.append(qkv)
+        results = _floats(len(qkv), spec.heads * spec.head_dim), _like(cache.pages)
+        return self._run("attend", call, results, in_place={0: 1})
+
+    def self_attention(
+        self,
+        x: Lazy,
+        weights: AttentionWeights,
+        turning: Turning,
+        cache: PagedCache,
+        batch: Batch,
+        layers: tuple[Int, Int],
+        rows: tuple[Int, Int],
+        *,
+        spec: LayerSpec,
+    ) -> tuple[Array, Array]:
+        layer, layer_in_cache = layers
+        _, output_rows = rows  # the kernel knows the others from the batch
+        call = Call()
+        call.add_cache(cache, batch, layer_in_cache, output_rows, spec)
+        call.buffers.append(layer)
+        call.add_linear(weights.qkv, self._bf16_dots)
+        call.add_linear(weights.output, self._bf16_dots)
+        call.buffers.append(or_empty(weights.qkv_biases))
+        call.add_turning(turning)
+        call.buffers.append(or_empty(weights.gates))
+        call.add_formula(x)
+        results = _floats(x.shape[0], _outputs(weights.output.matrices)), _like(cache.pages)
+        return self._run("self_attention", call, results, in_place={0: 1})
 
     def recur(
         self,
@@ -246,7 +262,7 @@ class NativeOps:
         self, x: Array, head: Array, screen: Array | None, allowed: Array, rows: Int, *, count: int
     ) -> tuple[Array, Array]:
         screen, rescored = (head, count) if screen is None else (screen, RESCORED_PANELS)
-        kernel = self._product(
+        kernel = self._kernel(
             "best_tokens", (ShapeDtypeStruct((len(x), count), jnp.int32), _floats(len(x), count))
         )
-        return kernel(x, head, screen, allowed, rows, rescored=np.int32(rescored))
+        return kernel(x, head, screen, allowed, rows, rescored=np.int32(rescored), bf16_dots=self._bf16_dots)

@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,10 @@ from gemma_engine.ops import (
     PagedCache,
     Routes,
     RowLoras,
+    Turning,
 )
 from gemma_engine.ops.delta_net import delta_net
+from gemma_engine.ops.unfused import Unfused
 from gemma_engine.ops.unpacking import unpack
 from gemma_engine.types import Activation, LayerSpec, Recurrence
 
@@ -74,7 +77,7 @@ def _from_shorts(cached: Array) -> Array:
     return cached[..., :-SCALE_SHORTS] * scales[..., None]
 
 
-class ReferenceOps:
+class ReferenceOps(Unfused):
     name = "reference"
 
     def progress(self) -> int:
@@ -90,11 +93,14 @@ class ReferenceOps:
     def new_pages(self, shape: tuple[int, ...], dtype: str = "int16") -> Array:
         return jnp.zeros(shape, dtype)
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        return jnp.zeros(shape)
+
     def embed(self, table: Array, tokens: Array, rows: Int, *, scale: float) -> Array:
         return unpack(table[0, tokens // 16])[jnp.arange(len(tokens)), tokens % 16] * scale
 
     def linear(
-        self, x: Array, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
+        self, x: Any, weights: Matrices, layer: Int, rows: Int, loras: RowLoras | None = None
     ) -> Array:
         if loras:
             return _add_loras(self.linear(x, weights, layer, rows), x, loras, layer)
@@ -123,9 +129,9 @@ class ReferenceOps:
         turn = both.shape[1] // 2 if isinstance(weights, MixedStack) else 16
         both = both.reshape(len(x), -1, 2, turn).swapaxes(1, 2).reshape(both.shape)
         gate, up = jnp.split(_add_loras(both, x, loras, layer) if loras else both, 2, axis=1)
-        return self.gate(gate, up, rows, activation=activation)
+        return self.gate(gate, up, activation=activation)
 
-    def gate(self, gates: Array, ups: Array, rows: Int, *, activation: Gate) -> Array:
+    def gate(self, gates: Any, ups: Any, *, activation: Gate) -> Array:
         return getattr(jax.nn, activation)(gates) * ups  # its GELU is the one with tanh
 
     def route(
@@ -136,7 +142,7 @@ class ReferenceOps:
 
     def mix_experts(
         self,
-        x: Array,
+        x: Any,
         routes: Routes,
         gate_up: Matrices,
         down: Matrices,
@@ -159,39 +165,29 @@ class ReferenceOps:
 
         return lax.scan(add_expert, jnp.zeros_like(x), jnp.arange(experts))[0]
 
-    def rms_norm(self, x: Array, gains: Array, layer: Int, rows: Int, *, eps: float) -> Array:
-        return _normalise(x, gains, layer, eps)
+    def join(self, x: Any, other: Any) -> Array:
+        return jnp.concatenate([x, other], axis=1)
 
-    def layer_norm(
-        self, x: Array, gains: Array, biases: Array, layer: Int, rows: Int, *, eps: float
-    ) -> Array:
+    def clip(self, x: Any, lowest: Array, highest: Array, layer: Int) -> Array:
+        return x.clip(lowest[layer], highest[layer])
+
+    def rms_norm(self, x: Any, gains: Array | None, layer: Int, *, eps: float) -> Array:
+        return _unit_rms(x, eps) if gains is None else _normalise(x, gains, layer, eps)
+
+    def layer_norm(self, x: Any, gains: Array, biases: Array, layer: Int, *, eps: float) -> Array:
         return _normalise(x - x.mean(axis=-1, keepdims=True), gains, layer, eps) + biases[layer]
 
-    def add_bias(self, x: Array, biases: Array, layer: Int, rows: Int, *, gelu: bool = False) -> Array:
+    def add_bias(self, x: Any, biases: Array, layer: Int, *, gelu: bool = False) -> Array:
         return jax.nn.gelu(x + biases[layer], approximate=True) if gelu else x + biases[layer]
-
-    def add_residual(
-        self, x: Array, update: Array, gains: Array | None, layer: Int, rows: Int, *, eps: float
-    ) -> Array:
-        return x + _normalise(update, gains, layer, eps)
 
     def rotations(self, positions: Array, frequencies: Array, rows: Int) -> Array:
         angles = positions[:, None] * frequencies
         return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
 
     def rotate(
-        self,
-        qkv: Array,
-        rotations: Array,
-        gains: tuple[Array, Array] | None,
-        layer: Int,
-        rows: Int,
-        *,
-        kv_heads: int,
-        normalises_values: bool,
-        eps: float,
-        head_dim: int | None = None,
+        self, qkv: Array, turning: Turning, layer: Int, rows: Int, *, kv_heads: int, head_dim: int
     ) -> Array:
+        rotations, gains, normalises_values, eps = turning
         width = rotations.shape[-1]
         cos, sin = jnp.split(rotations[:, None], 2, axis=-1)
 
@@ -201,7 +197,7 @@ class ReferenceOps:
             )
             return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, still], axis=-1)
 
-        queries, keys, values = split_heads(qkv, kv_heads, head_dim or width)
+        queries, keys, values = split_heads(qkv, kv_heads, head_dim)
         query_gains, key_gains = gains or (None, None)
         values = _unit_rms(values, eps) if normalises_values else values
         turned = turn(queries, query_gains), turn(keys, key_gains), values

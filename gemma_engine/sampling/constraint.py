@@ -1,6 +1,7 @@
 """Which tokens a grammar allows next, through llguidance."""
 
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import llguidance
@@ -11,21 +12,35 @@ from gemma_engine.text import Tokenizer
 # Its default budgets hold one mask to about 15 ms. Verbose errors would quote the user's grammar and text.
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
+_mask_threads = ThreadPoolExecutor(4, "masks")  # few, since they take the cores from the kernels
+
 
 class Constraint:
     """One reply's place in its grammar. Building it can take a second, during which the GIL is released."""
 
     def __init__(self, vocabulary: llguidance.LLTokenizer, grammar: str, generated: Sequence[int]) -> None:
         self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
-        self.advance(generated)
+        self._mask: Future[np.ndarray] = Future()
+        self._mask.set_result(self._next_mask(list(generated)))
+
+    @property
+    def allowed(self) -> np.ndarray:
+        """Bit i % 16 of word i // 16 is for token i."""
+        return self._mask.result()
 
     @property
     def error(self) -> str:
+        self._mask.result()
         return self._matcher.get_error()
 
-    def advance(self, tokens: Sequence[int]) -> None:
-        self._matcher.consume_tokens(list(tokens))
-        self.allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint16)  # bit i % 16 of word i // 16
+    def advance(self, token: int) -> None:
+        """The next mask is made meanwhile, since it is not needed until the model has run again."""
+        self._mask.result()
+        self._mask = _mask_threads.submit(self._next_mask, [token])
+
+    def _next_mask(self, tokens: list[int]) -> np.ndarray:
+        self._matcher.consume_tokens(tokens)
+        return np.frombuffer(self._matcher.compute_bitmask(), np.uint16)
 
 
 def grammar_vocabulary(

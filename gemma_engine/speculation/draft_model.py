@@ -87,7 +87,7 @@ class DraftModel:
         """Gives those that got a guess. A long prompt is read a step at a time, so that it stalls nobody."""
         plan = []
         guessing = []
-        budget = self._options.step_tokens
+        budget = self._options.step_size
         for draft in sorted(drafts, key=lambda draft: len(draft.cached.tokens) - draft.written):
             start = draft.written
             known = draft.cached.tokens

@@ -18,11 +18,12 @@ from gemma_engine.loading.draft import (
 )
 from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.loading.packing.loras import pack_adapters
+from gemma_engine.loading.packing.placement import Placement
 from gemma_engine.ops import Ops
 from gemma_engine.sampling import Sampler
 from gemma_engine.speculation.assistant import Assistant
 from gemma_engine.speculation.draft_model import DraftModel
-from gemma_engine.types import EngineOptions, Seat
+from gemma_engine.types import EngineOptions
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +38,14 @@ def load_drafter(
     ops: Ops,
     sampler: Sampler,
     options: EngineOptions,
-    seats: list[Seat],
+    placement: Placement,
 ) -> DraftModel | Assistant | None:
     if isinstance(draft, NoDraft):
         if draft.warning:
             logger.warning(draft.warning)
         return None
     try:
-        weights = load_weights(draft, draft_precision(draft), seats[0].node)
+        weights = load_weights(draft, draft_precision(draft), placement)
     except ModelError as error:
         if options.draft_model:
             raise

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,6 +46,11 @@ class Topology:
         """More threads than the quota would only get throttled."""
         return len(self.cores) if self.quota is None else max(1, min(len(self.cores), int(self.quota)))
 
+    def describe(self) -> str:
+        nodes = f" in {len(self.nodes)} NUMA nodes" if len(self.nodes) > 1 else ""
+        quota = f", under a quota of {self.quota:g}" if self.quota is not None else ""
+        return f"{len(self.cores)} {'core' if len(self.cores) == 1 else 'cores'}{nodes}{quota}"
+
     def seats(self, threads: int) -> list[Seat]:
         """They are pinned only if they take every core. Otherwise another process may choose the same few."""
         if threads == len(self.cores) and self.quota is None:
@@ -70,6 +77,13 @@ def read_topology(root: Path = Path("/")) -> Topology:
 
 def usable_cores() -> int:
     return read_topology().usable_cores
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return name[1].strip()
+    return platform.machine()
 
 
 def numa_nodes() -> int:

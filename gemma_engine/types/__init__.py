@@ -27,7 +27,7 @@ from gemma_engine.types.model import (
     StateSpec,
     WeightType,
 )
-from gemma_engine.types.options import EngineOptions
+from gemma_engine.types.options import USUAL_STEP_TOKENS, EngineOptions
 from gemma_engine.types.request import Defaults, Guidance, Penalties, Question, Request, Sampling
 from gemma_engine.types.seat import Seat
 from gemma_engine.types.span import Span
@@ -48,6 +48,7 @@ __all__ = [
     "MAX_GROUP_SIZE",
     "MAX_INTERVENTIONS",
     "PRECISIONS",
+    "USUAL_STEP_TOKENS",
     "WHOLE_PROMPT",
     "WORKSPACE_TOKENS",
     "Activation",

@@ -18,6 +18,8 @@ from pydantic import (
 from gemma_engine.errors import ModelError
 from gemma_engine.types.model import Precision
 
+USUAL_STEP_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -49,14 +51,19 @@ class EngineOptions(BaseModel):
     ] = "native"
     threads: Annotated[
         PositiveInt | None,
-        Flag("for each replica (default: an equal share of the cores)"),
+        Flag(
+            "for each replica (default: as `plan` would choose; with --replicas, an equal share of the cores)"
+        ),
     ] = None
     max_context: Annotated[
         PositiveInt | None,
         Flag("tokens of prompt and reply (default: the model's, if memory allows)"),
     ] = None
     max_batch: Annotated[PositiveInt, Flag("replies running at once in each replica")] = 64
-    step_tokens: Annotated[PositiveInt, Flag("tokens in one step; longer prompts are read in chunks")] = 256
+    step_tokens: Annotated[
+        PositiveInt | None,
+        Flag("tokens in one step; longer prompts are read in chunks (default: 256 to 1024, by the threads)"),
+    ] = None
     token_gap_ms: Annotated[
         PositiveInt,
         Flag("the longest that reading prompts should keep a stream waiting"),
@@ -108,6 +115,11 @@ class EngineOptions(BaseModel):
                     f"{thing} is of no use with {switch} switched off. Leave out one of the two."
                 )
         return self
+
+    @property
+    def step_size(self) -> int:
+        """`step_tokens`, which a memory plan settles."""
+        return self.step_tokens or USUAL_STEP_TOKENS
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:

@@ -66,7 +66,7 @@ def arrivals(url: str, is_flowing: Event, is_over: Event) -> list[float]:
 
 
 def beside_a_stream(url: str) -> None:
-    prompts = (random.choices(range(1000, 30_000), k=EngineOptions().step_tokens) for _ in range(3))
+    prompts = (random.choices(range(1000, 30_000), k=EngineOptions().step_size) for _ in range(3))
     step = median(call(f"{url}/v1/completions", {"prompt": each[1:], "max_tokens": 1})[1] for each in prompts)
     picture = noise()
     is_flowing = Event()

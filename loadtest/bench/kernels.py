@@ -47,7 +47,7 @@ def products(ops: NativeOps, precision: Precision) -> Iterator[Case]:
     @jax.jit
     def every_layer(x: jax.Array, stack: jax.Array) -> jax.Array:  # far more than any cache holds
         def one(layer: jax.Array) -> jax.Array:
-            return ops.gated_linear(x, stack, layer, len(x), activation="gelu")[0, 0]
+            return ops.linear(x, stack, layer, len(x))[0, 0]
 
         return jax.lax.map(one, jnp.arange(len(config.layers)))
 

@@ -10,23 +10,22 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from statistics import median
 from unittest.mock import patch
 
 from gemma_engine import Engine
-from gemma_engine.diagnosis.scaling import predict_seconds
+from gemma_engine.diagnosis.scaling import predict_seconds, typical
 from gemma_engine.execution.runner import ModelRunner, StepOutput
 from gemma_engine.kernels.pool import Profile, take_profile
 from gemma_engine.models import PRESETS
-from gemma_engine.types import Request, Sampling, StepPlan
+from gemma_engine.types import ModelConfig, Request, Sampling, StepPlan
 
 LAYERS = 6
 STREAMS = 32
 PROMPT_TOKENS = 256
 
 
-def at_full_depth(engine: Engine, threads: int, repeats: int) -> Profile:
-    """Of the next step. All from the decoder's first job to its last counts as the layers'."""
+def at_full_depth(engine: Engine, threads: int, config: ModelConfig) -> Profile:
+    """Of the next step."""
     returned = []
     run = ModelRunner.run
 
@@ -37,11 +36,12 @@ def at_full_depth(engine: Engine, threads: int, repeats: int) -> Profile:
 
     with patch.object(ModelRunner, "run", noted_run):
         profile = take_profile(engine.card.kernels, threads, engine.step)
-    in_layers = [job for job in profile.jobs if job.start < returned[0]]
-    seconds = in_layers[-1].start + in_layers[-1].seconds - in_layers[0].start
-    return Profile(
-        threads, profile.seconds + (repeats - 1) * seconds, profile.jobs + (repeats - 1) * in_layers
-    )
+    decoder = [job for job in profile.jobs if job.start < returned[0]]
+    # Before the layers come the embedding and each kind of layer's rotations, and after them the final norm.
+    *in_layers, after = decoder[1 + len(config.distinct_specs) :]
+    added = len(config.layers) // LAYERS - 1
+    seconds = profile.seconds + added * (after.start - in_layers[0].start)
+    return Profile(threads, seconds, profile.jobs + added * in_layers)
 
 
 def add_requests(engine: Engine, count: int, prompt_tokens: int, reply_tokens: int) -> None:
@@ -59,12 +59,11 @@ def workloads(engine: Engine) -> Iterator[tuple[str, int, Callable[[], None]]]:
         engine.abort(str(index))
     yield "1 stream", 9, lambda: None
     engine.abort("0")
-    yield "prompt", 1, lambda: add_requests(engine, 1, PROMPT_TOKENS, 1)
+    yield "prompt", 3, lambda: add_requests(engine, 1, PROMPT_TOKENS, 1)
 
 
 def report(size: str, precision: str, thread_counts: list[int]) -> None:
     preset = PRESETS[size]
-    repeats = len(preset.config.layers) // LAYERS
     cut = replace(preset, config=replace(preset.config, layers=preset.config.layers[:LAYERS]))
     with patch.dict(PRESETS, {size: cut}):
         engine = Engine.load(
@@ -75,12 +74,13 @@ def report(size: str, precision: str, thread_counts: list[int]) -> None:
             profiles = []
             for _ in range(steps):
                 prepare()
-                profiles.append(at_full_depth(engine, threads, repeats))
-            alone = median(profile.seconds for profile in profiles)
-            serial = median(profile.serial_seconds for profile in profiles)
-            predicted = median(map(predict_seconds, profiles))
+                profiles.append(at_full_depth(engine, threads, preset.config))
+            profile = typical(profiles)
+            alone = profile.seconds
+            serial = profile.serial_seconds
+            predicted = predict_seconds(profile)
             print(
-                f"{size:16}{name:11}{threads:8}{alone:10.2f}{len(profiles[0].jobs):6}{1e3 * serial:11.2f}"
+                f"{size:16}{name:11}{threads:8}{alone:10.2f}{len(profile.jobs):6}{1e3 * serial:11.2f}"
                 f"{serial / alone:9.3%}{1e3 * predicted:14.1f}{alone / predicted / threads:12.0%}",
                 flush=True,
             )

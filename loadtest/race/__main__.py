@@ -5,8 +5,6 @@ Every contender runs on the cores that this command may use: choose them with ta
 
 import argparse
 import json
-import platform
-import re
 import shlex
 import shutil
 import signal
@@ -19,7 +17,7 @@ from statistics import median
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.limits import measure_limits
 from gemma_engine.loading import open_checkpoint
-from gemma_engine.system.topology import read_topology, usable_cores
+from gemma_engine.system.topology import processor_name, read_topology, usable_cores
 from loadtest.race import RaceError
 from loadtest.race.contenders import CONTENDERS, FULL_HEAD, LLAMA, OPENVINO, OURS, Programs, can_run, started
 from loadtest.race.heats import Heat, run_heat, schedule
@@ -32,7 +30,7 @@ from loadtest.race.rows import GROUPS, ROWS, Row, select_rows
 def race(programs: Programs, rows: list[Row], contenders: list[str], rounds: int, out: Path) -> None:
     configs = {row.model: open_checkpoint(str(programs.models / row.model)).config for row in rows}
     machine = Machine(
-        _processor(), programs.threads, *measure_limits(read_topology().seats(programs.threads))
+        processor_name(), programs.threads, *measure_limits(read_topology().seats(programs.threads))
     )
     heats: list[Heat] = []
     commands: dict[str, dict[str, str]] = {row.name: {} for row in rows}
@@ -75,11 +73,6 @@ def tune(programs: Programs, rows: list[Row], rounds: int, out: Path) -> None:
 
 def _report_progress(heat: Heat) -> None:
     print(f"round {heat.round + 1}: {heat.row}, {heat.contender}, {heat.seconds:.2f} s", file=sys.stderr)
-
-
-def _processor() -> str:
-    name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return name[1].strip() if name else platform.machine()
 
 
 def _parse_arguments() -> argparse.Namespace:

@@ -224,7 +224,7 @@ def _own_settings(name: str | None, adapters: dict[str, str]) -> Settings:
     model = model.model_copy(
         update={"adapters": {f"{model.served_name}+{own}": adapters[own] for own in adapters}}
     )
-    return Settings(models=[prepare_model(model, may_fall_back=not name).settings])
+    return Settings(models=[prepare_model(model, may_fall_back=not name, fills_machine=True).settings])
 
 
 @contextmanager

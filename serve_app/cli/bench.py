@@ -1,19 +1,39 @@
 """`gemma-serve bench`: how fast a model is on this machine, and the replicas and threads to serve it with."""
 
-import argparse
+from __future__ import annotations
 
+import argparse
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
+from importlib.metadata import version
+from pathlib import Path
+from platform import release, system
+from typing import TYPE_CHECKING
+
+from deployments.layouts import lay_out, useful_threads
 from deployments.settings import ModelSettings
 from deployments.sizing import most_replicas
-from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.kernels import select_variant
+from gemma_engine.kernels.limits import Limits, measure_limits
+from gemma_engine.loading import Checkpoint, fetch, open_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
-from gemma_engine.system.memory import available_memory
-from gemma_engine.system.topology import usable_cores
-from serve_app.cli.console import UsageError
+from gemma_engine.system.memory import GIB, available_memory
+from gemma_engine.system.topology import processor_name, read_topology
+from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_engine_options, add_model
 
+if TYPE_CHECKING:
+    from deployments.trials import Trial
+
 HEADING = """\
-         This machine's limits | Tokens a second, and the share of the limit that binds
-threads   GB/s  G mult-adds/s  |        prompts       1 stream     16 streams"""
+Tokens a second of one replica, while all run. After each, the share of the limit that binds it.
+
+                       |      prompts |            16 streams |              1 stream | requests
+replicas threads nodes |     measured | predicted    measured | predicted    measured | a minute"""
+FOOTNOTE = """
+Memory binds one stream, and arithmetic the rest. Integer products can pass its float32 limit.
+A prediction comes from one thread's profile of a step, and for one stream from the memory's limit too.
+A request is 512 + 128 tokens."""
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -21,49 +41,71 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.set_defaults(run=run)
     add_model(parser)
     add_engine_options(parser, "precision")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="also write the report there")
 
 
 def run(args: argparse.Namespace) -> None:
-    from gemma_engine import Engine  # imports JAX, which the other commands do without
-    from gemma_engine.diagnosis import speed
-
-    source = fetch(args.model)
-    cores = usable_cores()
-    checkpoint = open_checkpoint(source)
+    if args.output and (args.output.exists() or not args.output.absolute().parent.is_dir()):
+        raise UsageError(f"cannot write {args.output}: it exists, or its folder does not")
+    name = ModelSettings(model=args.model).served_name  # which shows no folder to whoever is sent the report
+    model = ModelSettings(model=fetch(args.model), name=name, precision=args.precision)
+    checkpoint = open_checkpoint(model.model)
     if checkpoint.embedder:
         raise UsageError(f"{args.model} is an embedding model, and only those that write text can be timed")
-    fitting = most_replicas(
-        ModelSettings(model=source, precision=args.precision), checkpoint, available_memory()
-    )
-    layout = plan_layout(checkpoint, args.precision)
-    step_bytes = layout.step_bytes(checkpoint.architecture.head)
-    weights = layout.layer_weights.total()
+    lines = []
+    for line in _report(model, checkpoint):
+        print(line, flush=True)
+        lines.append(line)
+    if args.output:
+        try:
+            args.output.write_text("\n".join([*lines, ""]))
+        except OSError as error:
+            raise UsageError(f"cannot write {args.output}: {error.strerror}") from None
+        say(f"Wrote {args.output}.")
+
+
+def _report(model: ModelSettings, checkpoint: Checkpoint) -> Iterator[str]:
+    from deployments.trials import best_trial, layouts_to_try, run_trial  # imports JAX, unlike most commands
+
+    topology = read_topology()
+    ram = available_memory()
+    limits = measure_limits(topology.seats(topology.usable_cores))
+    precision = plan_layout(checkpoint, model.precision).precision
+    yield f"Model:    {model.served_name} at {precision}, on the {select_variant()} kernels"
+    yield f"Software: gemma-serve {version('gemma-serve')} on {system()} {release()}"
+    yield f"Machine:  {processor_name()}, {topology.describe()}, {ram / GIB:.0f} GiB available"
+    yield f"Limits:   {limits.bandwidth / 1e9:.1f} GB/s, {limits.arithmetic / 1e9:.0f} G multiply-adds/s\n"
+    yield HEADING
+
+    sizing = topology, useful_threads(checkpoint.config), most_replicas(model, checkpoint, ram)
+    trials = []
+    for layout in layouts_to_try(*sizing):
+        try:
+            trials.append(run_trial(model.model, model.engine_options, layout))
+        except BrokenExecutor:
+            raise UsageError(
+                f"one of {layout.replicas} replicas was killed, perhaps for lack of memory"
+            ) from None
+        yield _row(trials[-1], model, checkpoint, limits)
+    yield FOOTNOTE
+
+    best = best_trial(trials).layout
+    default = ", which is the default here" if best == lay_out(*sizing) else ""
+    yield f"\nServe it with --replicas {best.replicas} --threads {best.threads}{default}."
+
+
+def _row(trial: Trial, model: ModelSettings, checkpoint: Checkpoint, limits: Limits) -> str:
+    (replicas, threads), nodes, measured, predicted = trial
+    packed = plan_layout(checkpoint, model.precision)
+    weights = packed.layer_weights.total()
     head_weights = checkpoint.config.vocab_size * checkpoint.config.width
-    engine = Engine.load(
-        source,
-        precision=args.precision,
-        max_context=32,
-        max_batch=speed.BATCH,
-        prefix_cache=False,
-        speculation=False,
+    most_prompts = limits.arithmetic / replicas / weights
+    most_streams = limits.arithmetic / replicas / (weights + head_weights)
+    most_one_stream = limits.bandwidth / replicas / packed.step_bytes(checkpoint.architecture.head)
+    return (
+        f"{replicas:8}{threads:8}{nodes:6} |{measured.prompts:8.1f}{measured.prompts / most_prompts:5.0%} |"
+        f"{predicted.streams:9.1f}{measured.streams:8.1f}{measured.streams / most_streams:5.0%} |"
+        f"{min(predicted.one_stream, most_one_stream):9.1f}"
+        f"{measured.one_stream:8.1f}{measured.one_stream / most_one_stream:5.0%} |"
+        f"{60 * trial.requests_per_second:9.1f}"
     )
-    print(f"{args.model} at {engine.card.precision}, on the {engine.card.kernels} kernels\n\n{HEADING}")
-    speeds = []
-    for each in speed.measure_speeds(engine, cores):
-        speeds.append(each)
-        print(
-            f"{each.threads:7}{each.bandwidth / 1e9:7.1f}{each.arithmetic / 1e9:15.0f}  |"
-            f"{each.prefill:9.1f}{each.prefill * weights / each.arithmetic:6.0%}"
-            f"{each.decode:9.1f}{each.decode * step_bytes / each.bandwidth:6.0%}"
-            f"{each.batch_decode:9.1f}{each.batch_decode * (weights + head_weights) / each.arithmetic:6.0%}",
-            flush=True,
-        )
-    print(
-        "\nMemory binds one stream, and arithmetic the rest. Integer products can pass its float32 limit.\n\n"
-        f"Estimated requests a minute, each of {speed.TYPICAL_PROMPT} + {speed.TYPICAL_REPLY} tokens:"
-    )
-    choices = speed.sharings(speeds, step_bytes, fitting)
-    for choice in choices:
-        print(f"  {choice.replicas:3} x {choice.threads:<3} threads{60 * choice.requests_per_second:10.1f}")
-    best = speed.best_sharing(choices)
-    print(f"\nServe it with: --replicas {best.replicas} --threads {best.threads}")

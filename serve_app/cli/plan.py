@@ -17,6 +17,7 @@ from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.loading.choices import describe_choices
 from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
+from gemma_engine.system.topology import Topology
 from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_engine_options, add_model, count, explain, flag_of, given_fields, size
 from serve_app.cli.launch import BUILDER
@@ -44,6 +45,9 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--ram", required=True, type=size, metavar="SIZE", help="of each node, such as 256GiB"
     )
     parser.add_argument("--cores", required=True, type=count, metavar="N", help="physical, on each node")
+    parser.add_argument(
+        "--numa-nodes", type=count, default=1, metavar="N", help="in each node, as `lscpu` counts them"
+    )
     parser.add_argument("--nodes", type=count, default=1, metavar="N")
     add_engine_options(parser, *_OPTIONS)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
@@ -54,6 +58,8 @@ def run(args: argparse.Namespace) -> None:
         model = ModelSettings.model_validate(given_fields(args, ModelSettings))
     except ValidationError as error:
         raise explain(error) from None
+    if args.numa_nodes > args.cores:
+        raise UsageError(f"{args.cores} cores cannot make {args.numa_nodes} NUMA nodes")
     plan = _plan(model, args)
     if isinstance(plan, ModelError):
         choices = "".join(f"\n  {choice}" for choice in _nearest_choices(model, args))
@@ -117,7 +123,7 @@ def _plan(model: ModelSettings, args: argparse.Namespace) -> NodePlan | ModelErr
     """A model that cannot be read raises; one that does not fit is returned as the reason."""
     shape = known_shape(model) or (model, open_checkpoint(fetch(model.model)))
     try:
-        return plan_node(*shape, args.ram, args.cores)
+        return plan_node(*shape, args.ram, Topology.even(args.cores, args.numa_nodes))
     except ModelError as error:
         return error
 
@@ -152,6 +158,7 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
     rows |= {
         "precision": f"{memory.precision}, as the model is stored" if is_as_stored else memory.precision,
         "replicas per node": f"{plan.replicas}, with {plan.threads} threads each ({replicas} in all)",
+        "step": f"up to {memory.step_tokens:,} tokens",
         "weights": f"{memory.weight_bytes / GIB:.2f} GiB",
         **describe_choices(memory),
         "cache": f"{memory.cache_bytes / GIB:.2f} GiB",

@@ -1,13 +1,14 @@
 """All that can be checked before Ray starts, when a failure is quick and its message is ours."""
 
 import errno
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
 from deployments.router.listener import bind
 from deployments.settings import Address, ModelSettings, Settings
-from deployments.sizing import pinned, plan_replica
+from deployments.sizing import filling, pinned, plan_replica
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.lens.file import open_lens
@@ -17,6 +18,7 @@ from gemma_engine.loading.draft import open_draft
 from gemma_engine.loading.vision import usable_tower
 from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.memory import available_memory
+from gemma_engine.system.topology import read_topology
 from gemma_engine.text import Message
 from serve_app.api.auth import read_keys
 from serve_app.api.keyless import HOW_TO_OPEN, is_loopback
@@ -57,8 +59,14 @@ def check_keys(settings: Settings) -> bool:
     return bool(keys)
 
 
-def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 0) -> PreparedModel:
-    """Fetch and check a model, which must leave `taken_bytes` to others."""
+def prepare_model(
+    model: ModelSettings,
+    may_fall_back: bool,
+    others: Sequence[PreparedModel] = (),
+    fills_machine: bool = False,
+) -> PreparedModel:
+    """Fetch and check a model, which must leave room for the `others`."""
+    taken_bytes = sum(other.memory_bytes for other in others)
     kernels = select_variant() if model.ops == "native" else "reference"
     say(f"Finding {model.model} ...")
     alone = model.model_copy(update={"adapters": {}, "draft_model": None, "mmproj": None})
@@ -83,10 +91,17 @@ def prepare_model(model: ModelSettings, may_fall_back: bool, taken_bytes: int = 
     model = model.model_copy(update={"adapters": adapters})
     if model.mmproj:
         model = model.model_copy(update={"mmproj": fetch(model.mmproj)})
-    plan = plan_replica(model, checkpoint, available_memory() - taken_bytes)
+    ram = available_memory() - taken_bytes
+    topology = read_topology()
+    if fills_machine:
+        model = filling(model, checkpoint, ram, topology, len(others))
+    plan = plan_replica(model, checkpoint, ram)
     say(f"Model: {checkpoint.source}")
     for topic, line in describe_choices(replace(plan, tower=usable_tower(plan.tower, checkpoint))).items():
         say(f"{topic.capitalize()}: {line}")
+    if fills_machine:
+        flags = f"--replicas {model.replicas} --threads {model.threads} --step-tokens {plan.step_tokens}"
+        say(f"Layout: {flags}, for {topology.describe()}.")
     say(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, "
         f"up to {plan.cache_bytes >> 20} MiB of cache, a context of {plan.context} tokens, {kernels} kernels."

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
+from deployments.sizing import share_cores
 from gemma_engine.types import EngineOptions
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.cli.config_file import read_config
@@ -82,7 +83,11 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         nargs="+",
     )
     add_today(parser, "this machine's")
-    flag(ModelSettings, "replicas", "copies of the model")
+    parser.add_argument(
+        "--replicas",
+        metavar="N",
+        help="copies of the model (default: as `plan` would choose; with --threads, 1)",
+    )
     add_engine_options(parser, *EngineOptions.model_fields)
     flag(Settings, "max-queue", "requests that may wait beyond those running")
     flag(Settings, "request-timeout-s", "the longest that a request may take, waiting included")
@@ -134,16 +139,20 @@ def _serve(args: argparse.Namespace) -> None:
     if "api_key" in args:
         os.environ[KEY_VARIABLE] = args.api_key  # which Ray's processes inherit, and Ray never writes down
     has_keys = check_keys(settings)
+    fills_machine = not any(name in args for name in ("config", "replicas", "threads"))
+    if not fills_machine:
+        settings = share_cores(settings)
     # The small one first, since the other's cache may take all that is left.
     others: list[PreparedModel] = []
     for each in settings.models[1:]:
-        others.append(prepare_model(each, False, sum(other.memory_bytes for other in others)))
+        others.append(prepare_model(each, False, others))
     if "embedding_model" in args and any(other.task != "embeddings" for other in others):
         raise UsageError(f"{args.embedding_model} is not an embedding model")
     model, task, _ = prepare_model(
         settings.models[0],
         not ("model" in args or "config" in args),
-        sum(other.memory_bytes for other in others),
+        others,
+        fills_machine,
     )
     say("Starting Ray ...")
     with LocalCluster(

@@ -16,7 +16,7 @@ def test_what_is_served_passes(tmp_path, capsys):
     assert main(["audit", "-o", str(copy := tmp_path / "copy.py")]) == 0
     printed = capsys.readouterr().out
     assert hashlib.sha256(SOURCE.encode()).hexdigest() in printed
-    assert "*" not in printed and "from jax import Array" in printed and "def forward" not in printed
+    assert "*" not in printed and "import LayerSpec" in printed and "def forward" not in printed
     assert "post_ffn_norm" in SOURCE and "post_ffn_norm" not in copy.read_text()
 
 

@@ -117,7 +117,7 @@ class TextReply(Reply):
         if token in self._stop_tokens:
             event.finish_reason = "stop"
         elif self._constraint:
-            self._constraint.advance([token])
+            self._constraint.advance(token)
 
 
 def _bias(amounts: Mapping[int, float]) -> "tuple[array[int], array[float]] | None":

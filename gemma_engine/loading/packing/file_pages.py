@@ -3,12 +3,15 @@
 import ctypes
 import mmap
 import os
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
-_CHECKED_AT_ONCE = 1 << 24
+from gemma_engine.loading.packing.threads import in_threads
+
+_PART_BYTES = 1 << 24
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -23,8 +26,14 @@ def map_new(file: BinaryIO, size: int, spare: int = 0) -> np.ndarray:
 
 
 def release(mapped: np.ndarray) -> None:
-    """Only for a view of a mapped file, which keeps the contents. Any other memory would be wiped."""
+    """A mapped file keeps its contents. Any other memory is wiped, to the ends of its pages."""
     _advise(mapped, mmap.MADV_DONTNEED)
+
+
+def ask_for_huge_pages(memory: np.ndarray, wanted: bool = True) -> None:
+    """A request, which not every system grants."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _advise(memory, mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
 
 
 def expect_scattered_reads(mapped: np.ndarray) -> None:
@@ -33,12 +42,29 @@ def expect_scattered_reads(mapped: np.ndarray) -> None:
 
 def checksum(buffer: np.ndarray, sparse_bytes: int = 0) -> bytes:
     """The first `sparse_bytes` are of a mapped file, and are released as they are read."""
-    digest = xxhash.xxh3_128()
-    for part in np.split(buffer[:sparse_bytes], range(_CHECKED_AT_ONCE, sparse_bytes, _CHECKED_AT_ONCE)):
-        digest.update(part.data)
-        release(part)
-    digest.update(buffer[sparse_bytes:].data)
-    return digest.digest()
+
+    def digest(part: slice) -> bytes:
+        found = xxhash.xxh3_128()
+        found.update(buffer[part].data)
+        release(buffer[:sparse_bytes][part])
+        return found.digest()
+
+    return xxhash.xxh3_128_digest(b"".join(in_threads(partial(digest, part) for part in _parts(buffer))))
+
+
+def copy_mapped(source: np.ndarray, target: np.ndarray) -> None:
+    """Both are mapped files, and neither stays in this process's memory."""
+
+    def copy(part: slice) -> None:
+        target[part] = source[part]
+        release(source[part])
+        release(target[part])
+
+    in_threads(partial(copy, part) for part in _parts(source))
+
+
+def _parts(buffer: np.ndarray) -> list[slice]:
+    return [slice(first, first + _PART_BYTES) for first in range(0, len(buffer), _PART_BYTES)]
 
 
 def _advise(mapped: np.ndarray, advice: int) -> None:

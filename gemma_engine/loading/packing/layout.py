@@ -50,6 +50,7 @@ class Slot:
 class PackedLayout:
     storage: dict[str, Slot | MixedStack]  # of each array, in the order of the buffer
     shares_read: dict[str, float] = field(repr=False)  # of each stack, by one token
+    experts: dict[str, int] = field(repr=False)  # in each matrix of each stack
     has_bf16: bool  # besides the sensitive matrices
     # By GGUF's name for a quantised type that is not kept, the bytes that it takes beyond its own.
     widened: Counter[str] = field(default_factory=Counter, repr=False)
@@ -62,6 +63,12 @@ class PackedLayout:
             for name, each in self.storage.items()
             for slot in (each.stacks if isinstance(each, MixedStack) else [each])
         ]
+
+    @property
+    def placed_slots(self) -> list[tuple[str, Slot, int]]:
+        """And with its offset in the buffer."""
+        offsets = accumulate((slot.padded_bytes for _, slot in self.slots), initial=0)
+        return [(name, slot, offset) for (name, slot), offset in zip(self.slots, offsets, strict=False)]
 
     @property
     def key(self) -> str:
@@ -101,7 +108,7 @@ class PackedLayout:
 
     def arrays(self, buffer: np.ndarray) -> Arrays:
         """Views of `size` bytes."""
-        offsets = accumulate((slot.padded_bytes for _, slot in self.slots), initial=0)
+        offsets = (offset for _, _, offset in self.placed_slots)
 
         def view(slot: Slot) -> np.ndarray:
             return np.ndarray(slot.shape, slot.dtype, buffer, next(offsets))
@@ -174,7 +181,7 @@ def part_panels(weight: Weight, stack: np.ndarray | MixedStack, index: int) -> d
 def _lay_out(stacks: Mapping[str, Stack], types: Mapping[str, StackTypes]) -> PackedLayout:
     """Where all of a stack has one type, it is enough to give that once.
 
-    The order is part of the weights' digest, by which an unfinished lens fit knows its model.
+    The order is part of the weights' plain digest, by which an unfinished lens fit knows its model.
     """
     matrices: dict[str, Slot | MixedStack] = {}
     vectors: dict[str, Slot | MixedStack] = {}
@@ -188,7 +195,8 @@ def _lay_out(stacks: Mapping[str, Stack], types: Mapping[str, StackTypes]) -> Pa
     shares_read = {name: stack.weight.share_read for name, stack in stacks.items()}
     ordinary = [name for name in matrices if not stacks[name].weight.is_sensitive]
     has_bf16 = any("bf16" in part for name in ordinary for part in types[name])
-    return PackedLayout(matrices | vectors, shares_read, has_bf16)
+    experts = {name: stack.weight.experts for name, stack in stacks.items()}
+    return PackedLayout(matrices | vectors, shares_read, experts, has_bf16)
 
 
 def _packed_slot(count: int, shape: tuple[int, ...], type: WeightType) -> Slot:

@@ -35,6 +35,9 @@ from gemma_engine.types import Precision, WeightType
 SCALE_BYTES = 2 * PANEL_ROWS
 
 _CHUNK_WEIGHTS = 1 << 18  # a chunk's float32 temporaries stay in the processor's cache
+# Each holds the interpreter for about the same time. So they grow with the threads, or those would queue.
+_THREADS_PER_SIZE = 2
+_LARGEST_CHUNK = 16
 _SCREEN_LEVELS = (7.0, 7.5, 8.0, 8.6)  # where a block's largest weight may land, in steps of its scale
 
 
@@ -42,9 +45,10 @@ def packed_shape(rows: int, columns: int, type: WeightType) -> tuple[int, int, i
     return -(-rows // PANEL_ROWS), columns // stored_columns(type), BLOCKS[type].size
 
 
-def chunks(panels: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+def chunks(panels: np.ndarray, threads: int = 1) -> Iterator[tuple[slice, np.ndarray]]:
     """Cut a packed matrix into small runs of panels, each with the rows that it holds."""
-    step = max(1, _CHUNK_WEIGHTS // (panels.shape[1] * PANEL_ROWS * stored_columns(type_of(panels))))
+    weights = _CHUNK_WEIGHTS * min(max(1, threads // _THREADS_PER_SIZE), _LARGEST_CHUNK)
+    step = max(1, weights // (panels.shape[1] * PANEL_ROWS * stored_columns(type_of(panels))))
     for first in range(0, len(panels), step):
         run = panels[first : first + step]
         yield slice(first * PANEL_ROWS, (first + len(run)) * PANEL_ROWS), run

@@ -2,14 +2,16 @@
 
 import zlib
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from gemma_engine.kernels.layout import INT8_COLUMNS, stored_columns, type_of
 from gemma_engine.layers.architecture import LAYER_TABLE
-from gemma_engine.layers.weight import Stack
+from gemma_engine.layers.weight import Stack, Weight
 from gemma_engine.loading.packing.file_pages import release
 from gemma_engine.loading.packing.panels import chunks, scales_of
+from gemma_engine.loading.packing.threads import in_threads
 from gemma_engine.types import WeightType
 
 _VALUE_RMS: dict[WeightType, float] = {"q8": 73.9, "int8": 18.5, "q4": 4.64}  # of uniformly random values
@@ -18,19 +20,20 @@ _MANTISSA_RMS = 1.53  # of a uniformly random number from 1 to 2
 
 def fill_random(stacks: Mapping[str, Stack], arrays: dict[str, np.ndarray]) -> None:
     """Write all but the screen, from random bits. Every matrix roughly keeps the variance of its input."""
-    for name, stack in stacks.items():
-        weight = stack.weight
-        array = arrays[name]
-        if not weight.is_matrix:
-            array[...] = weight.typical
-            continue
-        bits = np.random.SFC64(zlib.crc32(name.encode()))
-        for _, panels in chunks(array.reshape(-1, *array.shape[2:])):
-            words = panels.view(np.uint64)
-            words[...] = bits.random_raw(words.shape)
-            _set_magnitudes(panels, type_of(array))
-            if name == LAYER_TABLE:
-                release(panels)
+    in_threads(partial(_fill_stack, name, stack.weight, arrays[name]) for name, stack in stacks.items())
+
+
+def _fill_stack(name: str, weight: Weight, array: np.ndarray) -> None:
+    if not weight.is_matrix:
+        array[...] = weight.typical
+        return
+    bits = np.random.SFC64(zlib.crc32(name.encode()))
+    for _, panels in chunks(array.reshape(-1, *array.shape[2:])):
+        words = panels.view(np.uint64)
+        words[...] = bits.random_raw(words.shape)
+        _set_magnitudes(panels, type_of(array))
+        if name == LAYER_TABLE:
+            release(panels)
 
 
 def _set_magnitudes(panels: np.ndarray, precision: WeightType) -> None:

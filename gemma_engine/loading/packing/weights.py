@@ -5,13 +5,13 @@ import logging
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, cast
 
 import numpy as np
+import xxhash
 
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import BLOCKS, PANEL_ROWS, type_of
@@ -20,7 +20,13 @@ from gemma_engine.layers.weight import Stack
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.loading.formats.tower import StoredTower
-from gemma_engine.loading.packing.file_pages import checksum, expect_scattered_reads, map_new, release
+from gemma_engine.loading.packing.file_pages import (
+    ask_for_huge_pages,
+    checksum,
+    expect_scattered_reads,
+    map_new,
+    release,
+)
 from gemma_engine.loading.packing.gguf_blocks import pack_blocks
 from gemma_engine.loading.packing.layout import (
     LAYOUT_VERSION,
@@ -31,14 +37,15 @@ from gemma_engine.loading.packing.layout import (
     plan_tower_layout,
 )
 from gemma_engine.loading.packing.panels import chunks, is_finite, pack_rows, pack_screen
+from gemma_engine.loading.packing.placement import FIRST_NODE, Placement, copy_to_nodes
 from gemma_engine.loading.packing.random_weights import fill_random
+from gemma_engine.loading.packing.threads import in_threads
 from gemma_engine.loading.packing.weight_cache import load_cached
 from gemma_engine.system.memory import release_free_memory
+from gemma_engine.system.topology import usable_cores
 from gemma_engine.types import PRECISIONS, Precision, WeightType
 
 logger = logging.getLogger(__name__)
-
-_MAX_THREADS = 4  # the chunks are small, so more threads would queue for the interpreter
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +61,11 @@ class Weights:
     precision: WeightType  # of most of the layers
     has_bf16: bool  # besides the sensitive matrices
     digest: str  # of the packed bytes
+    buffer: np.ndarray = field(repr=False)
+
+    def plain_digest(self) -> str:
+        """Slow, but the same in every release, so that a file may name the weights by it."""
+        return xxhash.xxh3_128_hexdigest(self.buffer.data)
 
     def release_rows(self) -> None:
         """Give back what was read of per-layer embeddings. The system may map a megabyte around each row."""
@@ -64,22 +76,24 @@ class Weights:
 def load_weights(
     checkpoint: Checkpoint,
     precision: Precision | Literal["auto"],
-    numa_node: int = 0,
+    placement: Placement = FIRST_NODE,
     *,
     uniform: bool = False,
 ) -> Weights:
     """Pack the weights, or map them from the cache, where each NUMA node has a copy of its own."""
     return _load(
-        checkpoint, plan_layout(checkpoint, precision, uniform), partial(_fill, checkpoint), numa_node
+        checkpoint, plan_layout(checkpoint, precision, uniform), partial(_fill, checkpoint), placement
     )
 
 
-def load_tower(tower: StoredTower, precision: Precision | Literal["auto"], numa_node: int = 0) -> Weights:
+def load_tower(
+    tower: StoredTower, precision: Precision | Literal["auto"], placement: Placement = FIRST_NODE
+) -> Weights:
     return _load(
         tower,
         plan_tower_layout(tower, precision),
         partial(_fill_stacks, tower.stacks, tower.tensors, tower.gain_offset),
-        numa_node,
+        placement,
     )
 
 
@@ -87,7 +101,7 @@ def _load(
     stored: Checkpoint | StoredTower,
     layout: PackedLayout,
     fill_arrays: Callable[[Arrays], None],
-    numa_node: int,
+    placement: Placement,
 ) -> Weights:
     def fill(buffer: np.ndarray) -> None:
         logger.info("Packing %s at %s (%.2f GiB)", stored.source, layout.precision, layout.size / 2**30)
@@ -98,7 +112,7 @@ def _load(
     cached = None
     if stored.tensors:
         key = f"{LAYOUT_VERSION} {os.path.realpath(stored.source)} {layout.key}"
-        cached = load_cached(key, numa_node, f"{stored.files} {stored.config}", layout, fill)
+        cached = load_cached(key, placement.nodes[0], f"{stored.files} {stored.config}", layout, fill)
     if cached:
         buffer, digest = cached
     else:
@@ -107,7 +121,14 @@ def _load(
         buffer.flags.writeable = False
         digest = checksum(buffer, layout.sparse_bytes)
     expect_scattered_reads(buffer[: layout.sparse_bytes])
-    return Weights(layout.arrays(buffer), layout.precision, layout.has_bf16, digest.hex())
+    arrays = layout.arrays(buffer)
+    if len(placement.nodes) > 1:
+        sparse = {name: arrays[name] for name in arrays.keys() & {LAYER_TABLE}}
+        source, buffer = buffer, _allocate(layout.size)
+        copy_to_nodes(layout, source, buffer, placement)
+        buffer.flags.writeable = False
+        arrays = layout.arrays(buffer) | sparse
+    return Weights(arrays, layout.precision, layout.has_bf16, digest.hex(), buffer)
 
 
 def _allocate(size: int) -> np.ndarray:
@@ -118,9 +139,9 @@ def _allocate(size: int) -> np.ndarray:
         raise ModelError(
             f"No memory for {size / 2**30:.1f} GiB of weights. Choose a smaller model or --precision."
         ) from error
-    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    buffer = np.frombuffer(memory, np.uint8)
+    ask_for_huge_pages(buffer)
+    return buffer
 
 
 def _allocate_in_file(size: int) -> np.ndarray:
@@ -148,18 +169,26 @@ def _fill_stacks(
 ) -> None:
     if not tensors:
         return fill_random(stacks, arrays)
-    # The tables come first: a format that must hold one whole does so while the rest takes no memory yet.
-    for name, (weight, layers) in stacks.items():
-        for index, layer in enumerate(layers):
-            parts = {role: tensors[role][layer] for role in weight.parts}
-            if weight.is_matrix:
+    threads = usable_cores()
+
+    def calls() -> Iterator[Callable[[], None]]:
+        # The tables come first: a format that must hold one whole does so while the rest takes no memory yet.
+        for name, (weight, layers) in stacks.items():
+            for index, layer in enumerate(layers):
+                parts = {role: tensors[role][layer] for role in weight.parts}
+                if not weight.is_matrix:
+                    offset = gain_offset if weight.is_gain else 0
+                    yield partial(_fill_vector, parts.values(), offset, arrays[name][index])
+                    continue
                 for role, matrix in part_panels(weight, arrays[name], index).items():
-                    _in_threads(
-                        _packer(parts[role], weight.parts[role][0], role == LAYER_TABLE), chunks(matrix)
-                    )
-            else:
-                vector = np.concatenate([_finite_vector(tensor) for tensor in parts.values()])
-                arrays[name][index] = vector.reshape(weight.shape) + (gain_offset if weight.is_gain else 0)
+                    pack = _packer(parts[role], weight.parts[role][0], role == LAYER_TABLE)
+                    yield from (partial(pack, *chunk) for chunk in chunks(matrix, threads))
+
+    in_threads(calls())
+
+
+def _fill_vector(parts: Iterable[Tensor], offset: float, out: np.ndarray) -> None:
+    out[...] = np.concatenate([_finite_vector(tensor) for tensor in parts]).reshape(out.shape) + offset
 
 
 def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -> None:
@@ -174,7 +203,7 @@ def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -
             pack(rows, q8 := np.empty((*panels.shape[:2], BLOCKS["q8"].size), np.uint8))
         pack_screen(q8, panels)
 
-    _in_threads(fill, chunks(screen))
+    in_threads(partial(fill, *chunk) for chunk in chunks(screen, usable_cores()))
 
 
 def _finite_vector(tensor: Tensor) -> np.ndarray:
@@ -202,11 +231,6 @@ def _packer(tensor: Tensor, row_count: int, releases: bool = False) -> Callable[
             release(panels)
 
     return pack
-
-
-def _in_threads(function: Callable[..., None], calls: Iterable[tuple]) -> None:
-    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-        list(pool.map(lambda arguments: function(*arguments), calls))
 
 
 def check_unchanged(checkpoint: Checkpoint | StoredTower) -> None:

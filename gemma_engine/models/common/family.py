@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gemma_engine import text
-from gemma_engine.layers import DecoderContext, PagedCache, Weight
+from gemma_engine.layers import DecoderContext, Lazy, PagedCache, Weight
 from gemma_engine.models.common.gguf_header import GgufHeader
 from gemma_engine.models.common.hf_settings import HfSettings
 from gemma_engine.models.common.tensor_names import TensorNames
@@ -20,9 +20,6 @@ from gemma_engine.text.chat import ChatFormat
 from gemma_engine.text.markup import Markup
 from gemma_engine.text.template import JinjaFormat
 from gemma_engine.types import Defaults, LayerSpec, ModelConfig, TowerConfig
-
-if TYPE_CHECKING:
-    from jax import Array
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class Family(ABC):
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]: ...
 
     @abstractmethod
-    def forward(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    def forward(self, ctx: DecoderContext, x: Lazy, cache: PagedCache) -> tuple[Lazy, PagedCache]:
         """The residual stream and the cache after one layer. A row's result must depend on no other row."""
 
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:

@@ -11,15 +11,16 @@ from gemma_engine.layers import (
     TowerContext,
     Weight,
     add_residual,
+    biased_linear,
     biased_weights,
     layer_norm,
-    linear,
     padded_weights,
 )
 from gemma_engine.layers.vision import add_positions, joined, signed
 from gemma_engine.models.common.config import UnsupportedError
 from gemma_engine.models.common.tensor_names import TensorNames
 from gemma_engine.models.common.vision import Vision
+from gemma_engine.ops import Lazy
 from gemma_engine.types import WHOLE_PROMPT, LayerSpec, ModelConfig, Rope, TowerConfig
 
 if TYPE_CHECKING:
@@ -153,15 +154,15 @@ class Siglip(Vision):
             ahead=WHOLE_PROMPT,
         )
 
-    def enter(self, ctx: TowerContext, pixels: Array) -> Array:
+    def enter(self, ctx: TowerContext, pixels: Array) -> Lazy:
         places = ctx.y_positions * ctx.config.positions + ctx.x_positions
-        return add_positions(ctx, linear(ctx, signed(pixels), "patches"), places)
+        return add_positions(ctx, biased_linear(ctx, signed(pixels), "patches"), places)
 
-    def before_attention(self, ctx: TowerContext, x: Array) -> Array:
-        x = layer_norm(ctx, x, "attention_norm")
-        return joined(*(linear(ctx, x, name) for name in ("query", "key", "value")))
+    def before_attention(self, ctx: TowerContext, x: Array) -> Lazy:
+        given = layer_norm(ctx, x, "attention_norm")
+        return joined(ctx, (biased_linear(ctx, given, name) for name in ("query", "key", "value")))
 
-    def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Array:
-        x = add_residual(ctx, x, linear(ctx, attended, "attention_out"))
-        hidden = linear(ctx, layer_norm(ctx, x, "ffn_norm"), "up", gelu=True)
-        return add_residual(ctx, x, linear(ctx, hidden, "down"))
+    def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Lazy:
+        stream = add_residual(ctx, x, biased_linear(ctx, attended, "attention_out"))
+        hidden = biased_linear(ctx, layer_norm(ctx, stream, "ffn_norm"), "up", gelu=True)
+        return add_residual(ctx, stream, biased_linear(ctx, hidden, "down"))

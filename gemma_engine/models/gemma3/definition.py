@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from gemma_engine.layers import (
     DecoderContext,
+    Lazy,
     PagedCache,
     Weight,
     add_residual,
@@ -20,9 +19,6 @@ from gemma_engine.layers import (
 )
 from gemma_engine.types import LayerSpec
 
-if TYPE_CHECKING:
-    from jax import Array
-
 
 # syft-restrict: obfuscate-start
 def layer_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
@@ -34,7 +30,7 @@ def layer_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
     )
 
 
-def forward(ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+def forward(ctx: DecoderContext, x: Lazy, cache: PagedCache) -> tuple[Lazy, PagedCache]:
     given = rms_norm(ctx, x, "attention_norm")
     attended, cache = attention(ctx, given, cache, norms=("query_norm", "key_norm"))
     ctx = outputs_only(ctx)

@@ -21,6 +21,7 @@ from gemma_engine.layers.vision import cell_sums
 from gemma_engine.models.common import siglip
 from gemma_engine.models.common.tensor_names import TensorNames
 from gemma_engine.models.common.vision import Layout, Shapes, Size
+from gemma_engine.ops import Lazy
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import Detail, ModelConfig, TowerConfig
 
@@ -91,10 +92,11 @@ class Gemma3Vision(siglip.Siglip):
             | padded_weights((width,), "projection_norm", is_gain=True)
         )
 
-    def pool(self, ctx: TowerContext, x: Array) -> Array:
-        return cell_sums(layer_norm(ctx, x, "final_norm"), ctx.config.cell) * ctx.config.cell**-2
+    def pool(self, ctx: TowerContext, x: Array) -> Lazy:
+        normalised = ctx.ops.evaluate(layer_norm(ctx, x, "final_norm"), ctx.rows)
+        return cell_sums(normalised, ctx.config.cell) * ctx.config.cell**-2
 
-    def project(self, ctx: TowerContext, cells: Array) -> Array:
+    def project(self, ctx: TowerContext, cells: Lazy) -> Lazy:
         return linear(ctx, rms_norm(ctx, cells, "projection_norm"), "projection")
 
     def layout(self, config: TowerConfig, size: Size, detail: Detail) -> Layout:

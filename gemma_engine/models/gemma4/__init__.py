@@ -6,10 +6,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gemma_engine.layers import (
     DecoderContext,
+    Lazy,
     PagedCache,
     Weight,
     add_residual,
@@ -48,9 +49,6 @@ from gemma_engine.text.template import JinjaFormat
 from gemma_engine.text.vocabulary import Vocabulary
 from gemma_engine.types import LayerSpec, ModelConfig
 
-if TYPE_CHECKING:
-    from jax import Array
-
 
 class Gemma4(Family):
     name = NAME
@@ -85,14 +83,14 @@ class Gemma4(Family):
             weights |= norm_weights(width, "post_embedding_norm")
         return weights
 
-    def forward(self, ctx: DecoderContext, x: Array, cache: PagedCache) -> tuple[Array, PagedCache]:
+    def forward(self, ctx: DecoderContext, x: Lazy, cache: PagedCache) -> tuple[Lazy, PagedCache]:
         key_norm = "query_norm" if ctx.spec.kv == "shared" else "key_norm"  # such a layer has no keys
         given = rms_norm(ctx, x, "attention_norm")
         attended, cache = attention(ctx, given, cache, ("query_norm", key_norm), normalises_values=True)
         ctx = outputs_only(ctx)
         x = add_residual(ctx, x, attended, norm="post_attention_norm")
 
-        update = gated_mlp(ctx, rms_norm(ctx, x, "ffn_norm"))
+        update: Lazy = gated_mlp(ctx, rms_norm(ctx, x, "ffn_norm"))
         if ctx.spec.experts:
             given = rms_norm(ctx, x, "experts_norm")
             routed_by = rms_norm(ctx, x, "router_norm")
@@ -102,7 +100,7 @@ class Gemma4(Family):
 
         if ctx.spec.per_layer_width:
             x = add_residual(ctx, x, per_layer_embedding(ctx, x), norm="post_embedding_norm")
-        return x * ctx.weights["output_scale"][ctx.layer], cache
+        return ctx.ops.multiply(x, ctx.weights["output_scale"], ctx.layer), cache
 
     def config_from_hf(self, settings: HfSettings) -> ModelConfig:
         return config_from_hf(settings)

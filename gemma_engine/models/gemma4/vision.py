@@ -14,6 +14,7 @@ from gemma_engine.layers import (
     TowerContext,
     Weight,
     add_residual,
+    biased_linear,
     biased_weights,
     layer_norm,
     linear,
@@ -25,6 +26,7 @@ from gemma_engine.models.common import UnsupportedError
 from gemma_engine.models.common.vision import Layout, Shapes, Size, Vision
 from gemma_engine.models.gemma4.config import is_edge_size
 from gemma_engine.models.gemma4.vision_names import BOUNDS, EMBEDDER_NAMES, TOWER_NAMES
+from gemma_engine.ops import Lazy, Turning
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import WHOLE_PROMPT, Detail, LayerSpec, ModelConfig, Rope, TowerConfig
 
@@ -66,7 +68,7 @@ class _Gemma4Vision(Vision):
         positions = padded_weights((Axis.of(2 * config.positions), width), "positions")
         return positions | padded_weights((Axis.of(config.output_width), width), "projection")
 
-    def project(self, ctx: TowerContext, cells: Array) -> Array:
+    def project(self, ctx: TowerContext, cells: Lazy) -> Lazy:
         return linear(ctx, rms_norm(ctx, cells), "projection")
 
 
@@ -158,39 +160,41 @@ class Gemma4Tower(_Gemma4Vision):
             heads, heads, size, config.ffn_width, _filled(config), Rope(ROPE_BASE), ahead=WHOLE_PROMPT
         )
 
-    def enter(self, ctx: TowerContext, pixels: Array) -> Array:
+    def enter(self, ctx: TowerContext, pixels: Array) -> Lazy:
         x = add_positions(ctx, linear(ctx, signed(pixels), "patches"), ctx.x_positions)
         return add_positions(ctx, x, ctx.config.positions + ctx.y_positions)
 
-    def before_attention(self, ctx: TowerContext, x: Array) -> Array:
+    def before_attention(self, ctx: TowerContext, x: Array) -> Lazy:
         config = ctx.config
-        x = rms_norm(ctx, x, "attention_norm")
+        given = rms_norm(ctx, x, "attention_norm")
+        qkv = ctx.ops.evaluate(
+            joined(ctx, (_clamped(ctx, given, name) for name in ("query", "key", "value"))), ctx.rows
+        )
+        gains = ctx.weights["query_norm"], ctx.weights["key_norm"]
+        turning = Turning(
+            _rotations(ctx), gains, normalises_values=True, eps=config.norm_eps * _filled(config)
+        )
         return ctx.ops.rotate(
-            joined(*(_clamped(ctx, x, name) for name in ("query", "key", "value"))),
-            _rotations(ctx),
-            (ctx.weights["query_norm"], ctx.weights["key_norm"]),
-            ctx.layer,
-            ctx.rows,
-            kv_heads=config.heads,
-            normalises_values=True,
-            eps=config.norm_eps * _filled(config),
+            qkv, turning, ctx.layer, ctx.rows, kv_heads=config.heads, head_dim=_head(config).size
         )
 
-    def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Array:
-        attended = _clamped(ctx, attended * _filled(ctx.config) ** 0.5, "attention_out")
-        x = add_residual(ctx, x, attended, norm="post_attention_norm")
-        given = rms_norm(ctx, x, "ffn_norm")
+    def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Lazy:
+        update = _clamped(ctx, ctx.ops.scale(attended, _filled(ctx.config) ** 0.5), "attention_out")
+        stream = add_residual(ctx, x, update, norm="post_attention_norm")
+        given = rms_norm(ctx, stream, "ffn_norm")
         gates = _clamped(ctx, given, "gate")
         ups = _clamped(ctx, given, "up")
-        gated = ctx.ops.gate(gates, ups, ctx.rows, activation="gelu")
-        return add_residual(ctx, x, _clamped(ctx, gated, "down"), norm="post_ffn_norm")
+        gated = ctx.ops.gate(gates, ups, activation="gelu")
+        return add_residual(ctx, stream, _clamped(ctx, gated, "down"), norm="post_ffn_norm")
 
-    def pool(self, ctx: TowerContext, x: Array) -> Array:
+    def pool(self, ctx: TowerContext, x: Array) -> Lazy:
         return cell_sums(x, ctx.config.cell) * (ctx.config.width**0.5 / ctx.config.cell**2)
 
-    def project(self, ctx: TowerContext, cells: Array) -> Array:
+    def project(self, ctx: TowerContext, cells: Lazy) -> Lazy:
         if ctx.config.standardises:
-            cells = ctx.ops.add_bias(cells, -ctx.weights["mean"], 0, ctx.rows) * ctx.weights["scale"]
+            cells = ctx.ops.multiply(
+                ctx.ops.add_bias(cells, -ctx.weights["mean"], 0), ctx.weights["scale"], 0
+            )
         return super().project(ctx, cells)
 
 
@@ -240,12 +244,12 @@ class Gemma4Embedder(_Gemma4Vision):
             | biased_weights((width,), "patch_norm", "final_norm")
         )
 
-    def enter(self, ctx: TowerContext, pixels: Array) -> Array:
-        x = linear(ctx, layer_norm(ctx, pixels * (1 / 255), "pixel_norm", _LAYER_NORM_EPS), "patches")
+    def enter(self, ctx: TowerContext, pixels: Array) -> Lazy:
+        x = biased_linear(ctx, layer_norm(ctx, pixels * (1 / 255), "pixel_norm", _LAYER_NORM_EPS), "patches")
         x = add_positions(ctx, layer_norm(ctx, x, "patch_norm", _LAYER_NORM_EPS), ctx.x_positions)
         return add_positions(ctx, x, ctx.config.positions + ctx.y_positions)
 
-    def pool(self, ctx: TowerContext, x: Array) -> Array:
+    def pool(self, ctx: TowerContext, x: Array) -> Lazy:
         return layer_norm(ctx, x, "final_norm", _LAYER_NORM_EPS)
 
 
@@ -290,11 +294,13 @@ def _rotations(ctx: TowerContext) -> Array:
     return arrays.where(np.arange(2 * half) % half < quarter, by_x, by_y)
 
 
-def _clamped(ctx: TowerContext, x: Array, name: str) -> Array:
+def _clamped(ctx: TowerContext, x: Lazy, name: str) -> Lazy:
     if not ctx.config.clamps:
         return linear(ctx, x, name)
-    bounds = [ctx.weights[f"{name}_{bound}"][ctx.layer] for bound in BOUNDS]
-    return linear(ctx, x.clip(*bounds[:2]), name).clip(*bounds[2:])
+    bounds = [ctx.weights[f"{name}_{bound}"] for bound in BOUNDS]
+    lowest_input, highest_input, lowest_output, highest_output = bounds
+    product = linear(ctx, ctx.ops.clip(x, lowest_input, highest_input, ctx.layer), name)
+    return ctx.ops.clip(product, lowest_output, highest_output, ctx.layer)
 
 
 TOWER = Gemma4Tower()

@@ -76,8 +76,10 @@ def test_qwen3_5_passes_unless_its_recurrence_is_wrong(capsys, hybrid_model, mon
 
 
 def test_a_fault_in_the_bf16_dots_alone_is_found_in_its_layer(capsys, tiny_model, monkeypatch):
-    linear = NativeOps.linear
-    monkeypatch.setattr(NativeOps, "linear", lambda ops, *a: linear(ops, *a) * (1.5 if ops._bf16_dots else 1))
+    mlp = NativeOps.gated_mlp
+    monkeypatch.setattr(
+        NativeOps, "gated_mlp", lambda ops, *a, **k: mlp(ops, *a, **k) * (1.5 if ops._bf16_dots else 1)
+    )
     assert first_off(capsys, tiny_model("qwen3"), "bf16") == ("prefill", 0)
 
 
@@ -137,11 +139,11 @@ def wrong_global_rope_base(patch):
 
 
 def window_off_by(error, patch):
-    attend = NativeOps.attend
+    attend = NativeOps.self_attention
     patch.setattr(
         NativeOps,
-        "attend",
-        lambda *a, spec: attend(*a, spec=replace(spec, window=spec.window and spec.window + error)),
+        "self_attention",
+        lambda *a, spec, **k: attend(*a, spec=replace(spec, window=spec.window and spec.window + error), **k),
     )
 
 

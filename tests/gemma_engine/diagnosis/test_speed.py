@@ -1,27 +1,21 @@
-import re
-
 import pytest
 
-from gemma_engine.diagnosis.speed import Sharing, Speed, best_sharing, sharings
+from gemma_engine.diagnosis.scaling import predict_seconds, typical
+from gemma_engine.kernels.pool import Job, Profile
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
-from serve_app.cli import main
-
-# One thread takes 4 s over a typical prompt and 1 s over a step. Four take half of that.
-SPEEDS = [Speed(1, 10, 100, 128, 2, 16), Speed(4, 20, 400, 256, 4, 32)]
 
 
-@pytest.mark.parametrize(
-    ("step_bytes", "most_replicas", "expected"),
-    [
-        (1, 9, Sharing(4, 1, 4 / (4 + 8))),
-        (10, 9, Sharing(4, 1, 4 / (4 + 16))),  # four replicas then take 2 s to read their weights
-        (1, 3, Sharing(3, 1, 3 / (4 + 8))),
-        (1, 2, Sharing(1, 4, 1 / (2 + 4))),  # a tie, and each client is twice as fast
-    ],
-)
-def test_the_best_sharing_by_hand(step_bytes, most_replicas, expected):
-    assert best_sharing(sharings(SPEEDS, step_bytes, most_replicas)) == pytest.approx(expected)
+def test_a_prediction_by_hand():
+    jobs = [Job(0, 1, 2, 2), Job(0, 10, 20, 3), Job(0, 4, 8, 5)]
+    profile = Profile(threads=4, seconds=31, jobs=jobs)
+    assert profile.serial_seconds == 1 + 2  # what lies between the jobs, and the job with one task
+    assert predict_seconds(profile) == pytest.approx(3 + 3 * 2 + 5 + 2 * 3e-6, abs=1e-9)
+
+
+def test_an_interrupt_in_one_step_does_not_pass_for_a_long_task():
+    calm, interrupted = Profile(4, 9, [Job(0, 8, 8, 1)]), Profile(4, 59, [Job(0, 8, 58, 51)])
+    assert typical([calm, interrupted, calm]) == calm
 
 
 def test_a_step_reads_the_screen_in_place_of_the_head():
@@ -29,11 +23,3 @@ def test_a_step_reads_the_screen_in_place_of_the_head():
     layout = plan_layout(open_checkpoint("random:270m"), "q8")
     assert layout.layer_weights == {"q8": layers}
     assert layout.step_bytes("embedding") == pytest.approx(layers * 34 / 32 + head * 18 / 32, rel=0.002)
-
-
-def test_the_command_times_each_thread_count_and_gives_flags(tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr("serve_app.cli.bench.usable_cores", lambda: 2)
-    assert main(["bench", "--model", str(tiny_model("qwen3")), "--precision", "q8"]) == 0
-    out = capsys.readouterr().out
-    assert re.findall(r"^ +(\d+) .*\|.*%$", out, re.MULTILINE) == ["1", "2"]
-    assert out.endswith(("--replicas 2 --threads 1\n", "--replicas 1 --threads 2\n"))

@@ -7,10 +7,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemma_engine.kernels.layout import page_shape
-from gemma_engine.ops import Batch, PagedCache
+from gemma_engine.kernels.pool import arrange_threads, take_profile
+from gemma_engine.ops import AttentionWeights, Batch, Linear, PagedCache, Turning
 from gemma_engine.ops.reference import ReferenceOps
-from gemma_engine.types import LayerSpec, Rope
-from tests.gemma_engine.ops.inputs import normal
+from gemma_engine.ops.unfused import Unfused
+from gemma_engine.types import LayerSpec, Rope, Seat
+from tests.gemma_engine.ops.inputs import normal, stack
 
 
 def attend(ops, qkv, kv_heads, window, steps, page_tables=None):
@@ -50,6 +52,62 @@ def test_attention_gives_the_same_bits_in_any_steps(native, heads, kv_heads, win
     whole = attend(native, *arguments, [600])
     assert_allclose(whole, attend(ReferenceOps(), *arguments, [600]), atol=1e-3)
     assert_array_equal(attend(native, *arguments, [1, 2, 299, 300, 597, 598, 599, 600]), whole)
+
+
+@pytest.mark.parametrize("threads", [1, 24])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 48), (2, 1, 256)])
+def test_attention_between_its_products_gives_the_bits_of_its_steps(
+    native, threads, heads, kv_heads, head_dim
+):
+    arrange_threads(native.name, [Seat(thread // 8) for thread in range(threads)])
+    spec = LayerSpec(heads, kv_heads, head_dim, 0, 0.3, Rope(1), 0)
+    outputs, found = (heads + 2 * kv_heads) * head_dim, heads * head_dim
+    qkv, output = Linear(stack(2, outputs, 64, "q8")), Linear(stack(2, 64, found, "int8"))
+    weights = AttentionWeights(qkv, output, jnp.asarray(normal(2, outputs)), normal(300, found))
+    turning = Turning(normal(300, 32), tuple(jnp.asarray(normal(2, 2, head_dim))), True, 1e-6)
+    positions = np.roll(np.arange(300, dtype=np.int32), 3)  # the last three come first, and only they attend
+
+    def run(self_attention):
+        pages = native.new_pages((1, 19, *page_shape(kv_heads, head_dim)))
+        cache = PagedCache(pages, jnp.arange(19)[None])
+        batch = Batch(positions, positions, 0 * positions, 300, 3)
+        out, pages = self_attention(
+            native, normal(300, 64), weights, turning, cache, batch, (1, 0), (300, 3), spec=spec
+        )
+        return np.asarray(out)[:3], np.asarray(pages)
+
+    np.testing.assert_equal(run(type(native).self_attention), run(Unfused.self_attention))
+
+
+def attend_at_depth(ops, spec, rows, depth):
+    """Every page of the context is one and the same, which has real keys and values."""
+    cache = PagedCache(ops.new_pages((1, 2, *page_shape(spec.kv_heads, spec.head_dim))), None)
+    qkv = normal(max(rows, 16), (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+    table = jnp.zeros((1, depth // 16), jnp.int32)
+    for first, count, wanted in [(0, 16, 0), (depth - rows, rows, rows)]:
+        positions = np.arange(first, first + len(qkv), dtype=np.int32)
+        batch = Batch(positions, positions, 0 * positions, count, wanted)
+        out, pages = ops.attend(qkv, cache._replace(page_tables=table), batch, 0, wanted, spec=spec)
+        cache = cache._replace(pages=pages)
+    return np.asarray(out)[:rows]
+
+
+def test_a_context_that_is_merged_in_waves_gives_the_bits_of_one_thread(native):
+    arguments = native, LayerSpec(32, 1, 256, 0, 0.05, Rope(1), 0), 1, 65_536
+    shared = attend_at_depth(*arguments)
+    profile = take_profile(native.name, 2, lambda: attend_at_depth(*arguments))
+    assert len(profile.jobs) == 1 + 5  # the first call only stores; a second wave is two jobs more
+    arrange_threads(native.name, [Seat()])
+    assert_array_equal(attend_at_depth(*arguments), shared)
+
+
+@pytest.mark.parametrize("threads", [16, 64, 128])
+def test_a_prompt_is_shared_by_its_queries_on_any_number_of_threads(native, threads):
+    spec = LayerSpec(32, 4, 16, 0, 0.3, Rope(1), 0)  # 31B's global heads, but narrow
+    *_, attending, _ = take_profile(
+        native.name, threads, lambda: attend_at_depth(native, spec, 256, 2048)
+    ).jobs
+    assert attending.tasks == {16: 88, 64: 128, 128: 256}[threads]  # 4 KV heads, in tiles of 12, 8 and 4 rows
 
 
 @pytest.mark.parametrize(

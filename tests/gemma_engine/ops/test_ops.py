@@ -13,7 +13,7 @@ from gemma_engine.kernels.layout import PackedLoras
 from gemma_engine.kernels.pool import arrange_threads
 from gemma_engine.loading.packing.gguf_blocks import pack_blocks
 from gemma_engine.loading.packing.panels import pack_matrix, packed_shape
-from gemma_engine.ops import Batch, Captures, Edits, Routes, RowLoras
+from gemma_engine.ops import Batch, Captures, Edits, Linear, Routes, RowLoras, Turning
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.types import Seat
@@ -84,13 +84,24 @@ def test_extreme_values_do_not_saturate(native, size, byte, weight):
         assert_array_equal(native.linear(x, weights, 0, rows)[:rows], (64 * weight * x[:rows, :16]))
 
 
-@precisions
+def gated_in_steps(ops, x, weights, activation):
+    rows = len(x)
+    both = (
+        np.asarray(ops.linear(x, weights, 1, rows)).reshape(rows, -1, 2, 16).swapaxes(1, 2).reshape(rows, -1)
+    )
+    return ops.gate(*np.split(both, 2, axis=1), activation=activation)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "q8", "int8", "q4"])
 @pytest.mark.parametrize("activation", ["gelu", "silu"])
-def test_gated_linear(native, precision, activation):
-    x = on_the_int8_grid(normal(7, 64) * np.logspace(-2, 2, 7, dtype=np.float32)[:, None])
-    arguments = x, stack(2, 96, 64, precision), 1, 7
-    got, expected = (ops.gated_linear(*arguments, activation=activation) for ops in (native, reference))
-    assert_allclose(got, expected, rtol=1e-3, atol=1e-5)
+@pytest.mark.parametrize("rows", [1, 150])
+def test_an_mlp_gives_the_bits_of_its_steps(native, precision, activation, rows):
+    x, gate_up, down = normal(rows, 128), stack(2, 768, 128, precision), stack(2, 128, 384, precision)
+    expected = native.linear(gated_in_steps(native, x, gate_up, activation), down, 1, rows)
+    arguments = x, Linear(gate_up), Linear(down), 1, rows
+    assert_array_equal(native.gated_mlp(*arguments, activation=activation), expected)
+    exact = reference.gated_mlp(*arguments, activation=activation)
+    assert np.linalg.norm(expected - exact) / np.linalg.norm(exact) < (1e-5 if precision == "bf16" else 0.025)
 
 
 def two_adapters(inputs):
@@ -118,13 +129,23 @@ def test_each_row_gets_its_own_adapter_and_the_bits_that_it_gets_alone(native):
     for row in range(0, 150, 7):
         own = loras._replace(adapters=adapters[row : row + 1])
         assert_array_equal(native.linear(x[row : row + 1], weights, 1, 1, own)[0], whole[row])
-    gated = (ops.gated_linear(x, weights, 1, 150, loras, activation="silu") for ops in (native, reference))
-    assert_allclose(*gated, rtol=1e-3, atol=1e-4)
+
+
+def test_adapters_on_both_matrices_of_an_mlp(native):
+    adapters = np.random.default_rng(0).integers(4, size=150, dtype=np.int32)
+    loras = RowLoras(jax.device_put(two_adapters(96)), adapters)
+    arguments = Linear(stack(2, 192, 96, "bf16"), loras), Linear(stack(2, 96, 96, "bf16"), loras), 1, 150
+    got, expected = (
+        ops.gated_mlp(normal(150, 96), *arguments, activation="silu") for ops in (native, reference)
+    )
+    assert_allclose(got, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_gate_and_soft_cap(native):
     x = normal(3, 48) * np.float32([[0.1], [10], [1000]])
-    got, expected = (ops.gate(x, x[::-1].copy(), 3, activation="gelu") for ops in (native, reference))
+    got, expected = (
+        ops.evaluate(ops.gate(x, x[::-1].copy(), activation="gelu"), 3) for ops in (native, reference)
+    )
     assert_allclose(got, expected, rtol=1e-3, atol=1e-4)
     x[0, :3] = -np.inf, np.inf, np.nan
     for ops in (native, reference):
@@ -182,20 +203,11 @@ def test_norms_residuals_and_rope(native, gains):
     positions, frequencies = np.array([0, 5, 70000], np.int32), np.abs(normal(32))
 
     def run(ops):
-        x = ops.add_residual(normal(3, 64), 1e5 * normal(4, 64)[1:], gains, 1, 3, eps=1e-6)
-        rotations = ops.rotations(positions, frequencies, 3)
+        x = ops.add(normal(3, 64), ops.rms_norm(1e5 * normal(4, 64)[1:], gains, 1, eps=1e-6))
         both = None if gains is None else (gains, 2 * gains)
-        rotated = ops.rotate(
-            normal(3, 7 * 64),
-            rotations,
-            both,
-            1,
-            3,
-            kv_heads=1,
-            normalises_values=gains is not None,
-            eps=1e-6,
-        )
-        return ops.rms_norm(x, jnp.asarray(normal(2, 64)), 1, 3, eps=1e-6), rotated
+        turning = Turning(ops.rotations(positions, frequencies, 3), both, gains is not None, 1e-6)
+        rotated = ops.rotate(normal(3, 7 * 64), turning, 1, 3, kv_heads=1, head_dim=64)
+        return ops.evaluate(ops.rms_norm(x, jnp.asarray(normal(2, 64)), 1, eps=1e-6), 3), rotated
 
     for got, expected in zip(run(native), run(reference), strict=True):
         assert_allclose(got, expected, atol=2e-5)
@@ -206,9 +218,28 @@ def test_layer_norm_and_bias(native, gelu):
     x, (gains, biases) = 3 * normal(4, 96) + 50, jnp.asarray(normal(2, 2, 96))
 
     def run(ops):
-        return ops.add_bias(ops.layer_norm(x, gains, biases, 1, 4, eps=0.1), biases, 0, 4, gelu=gelu)
+        return ops.evaluate(
+            ops.add_bias(ops.layer_norm(x, gains, biases, 1, eps=0.1), biases, 0, gelu=gelu), 4
+        )
 
     assert_allclose(run(native), run(reference), atol=2e-5)
+
+
+def test_a_formula_by_hand_and_as_the_input_of_a_product(native):
+    x, other = np.tile(np.float32([[-3, 1], [2, np.nan]]), 8), np.full((2, 16), 4, np.float32)
+    bounds = jnp.float32([[[9], [-1]], [[9], [1.5]]])
+    factors = jnp.float32([[0] * 16, [1, 10] * 8])
+    expected = np.hstack([np.tile([[-2, 20], [3, np.nan]], 8), np.tile([[-2, -4], [-4.5, np.nan]], 8)])
+    for ops in (native, reference):
+        left = ops.scale(ops.multiply(ops.clip(x, *bounds, 1), factors, 1), 2)
+        right = ops.multiply(
+            ops.add(other, ops.scale(ops.add(x, ops.scale(other, -0.25)), 0.5)), bounds[0], 1
+        )
+        assert_array_equal(ops.evaluate(ops.join(left, right), 2), expected)
+    formula, weights = native.join(other, native.scale(x, 2)), stack(1, 16, 32, "q8")
+    assert_array_equal(
+        native.linear(formula, weights, 0, 2), native.linear(np.hstack([other, 2 * x]), weights, 0, 2)
+    )
 
 
 @precisions
@@ -258,7 +289,9 @@ def test_capture(native):
         (lambda ops: ops.linear(normal(2, 64), stack(2, 16, 32, "q8"), 0, 2), "wrong width"),
         (lambda ops: ops.linear(normal(2, 32), np.zeros((1, 1, 1, 99), np.uint8), 0, 2), "not packed"),
         (lambda ops: ops.embed(stack(1, 16, 32, "q4"), np.array([16], np.int32), 1, scale=1), "token 16"),
-        (lambda ops: ops.rms_norm(normal(2, 32), normal(1, 64), 0, 2, eps=0), "wrong width"),
+        (lambda ops: ops.evaluate(ops.rms_norm(normal(2, 32), normal(1, 64), 0, eps=0), 2), "wrong width"),
+        (lambda ops: ops.evaluate(ops.add(normal(2, 32), normal(2, 64)), 2), "wrong width"),
+        (lambda ops: ops.evaluate(ops.add(normal(2, 32), normal(1, 32)), 2), "row count 2"),
         (
             lambda ops: ops.best_tokens(
                 normal(1, 32), stack(1, 16, 32, "q8"), None, np.ones((1, 2), np.uint16), 1, count=4

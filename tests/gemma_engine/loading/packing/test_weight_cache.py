@@ -11,6 +11,7 @@ import pytest
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import load_weights, open_checkpoint, packed_bytes
 from gemma_engine.loading.packing import weights
+from gemma_engine.loading.packing.placement import Placement
 from gemma_engine.system.paths import cache_dir
 from tests.gemma_engine.loading.writers import tiny_weights, write_gguf
 
@@ -82,7 +83,7 @@ def test_what_makes_another_entry(model, weight_cache, monkeypatch):
     assert load(model, "auto").digest == load(model, "bf16").digest
     assert len(entries(weight_cache)) == 1
     assert load(model, "q8").digest != load(model, "bf16").digest
-    assert load(model, numa_node=1).digest == load(model).digest
+    assert load(model, placement=Placement((1,))).digest == load(model).digest
     monkeypatch.setattr(weights, "LAYOUT_VERSION", 0)
     load(model)
     assert len(entries(weight_cache)) == 4
@@ -122,10 +123,10 @@ def test_a_damaged_entry_is_rebuilt(model, weight_cache, caplog, damage):
 def test_what_a_dead_writer_left_is_removed(model, weight_cache):
     load(model)
     (entry,) = entries(weight_cache)
-    partial = entry.rename(entry.with_suffix(".partial"))
+    entry.rename(entry.with_suffix(".partial"))
+    (weight_cache / "another.0.partial").write_bytes(b"half")
     load(model)
-    assert entry.exists()
-    assert not partial.exists()
+    assert list(weight_cache.glob("*.pa*")) == [entry]
 
 
 def test_replicas_that_start_together_pack_once(model, packings):
@@ -138,6 +139,42 @@ def test_replicas_that_start_together_pack_once(model, packings):
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(replica, range(4)))) == 1
     assert len(packings) == 1
+
+
+def test_nodes_that_start_together_pack_once_and_copy(model, packings, weight_cache):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda node: load(model, placement=Placement((node,))), range(4)))
+    assert len(packings) == 1
+    contents = [entry.read_bytes() for entry in entries(weight_cache)]
+    assert contents == contents[:1] * 4
+
+
+def test_another_nodes_damage_is_not_copied(model, packings, weight_cache):
+    digest = load(model).digest
+    (entry,) = entries(weight_cache)
+    with entry.open("r+b") as file:
+        file.write(b"damage")
+    assert load(model, placement=Placement((1,))).digest == digest
+    assert len(packings) == 2
+
+
+def test_one_model_is_packed_while_another_is(model, weight_cache, monkeypatch):
+    both_are_packing, fill = threading.Barrier(2), weights._fill
+    monkeypatch.setattr(weights, "_fill", lambda *arguments: (both_are_packing.wait(30), fill(*arguments)))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda precision: load(model, precision), ["q8", "bf16"]))
+    assert len(entries(weight_cache)) == 2
+
+
+@pytest.mark.parametrize("precision", ["q8", "int8", "q4"])
+def test_any_number_of_cores_packs_the_same_bytes(tiny_model, monkeypatch, precision):
+    monkeypatch.setenv(LIMIT, "0")
+    monkeypatch.setattr("gemma_engine.loading.packing.panels._CHUNK_WEIGHTS", 4096)
+    digests = set()
+    for cores in (1, 128):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _, cores=cores: range(cores))
+        digests.add(load(tiny_model("gemma-27b-like"), precision).digest)
+    assert len(digests) == 1
 
 
 def test_the_least_recently_used_entry_goes_first(model, weight_cache, monkeypatch, packings):
@@ -161,15 +198,15 @@ def test_the_copies_of_numa_nodes_do_not_evict_each_other(model, weight_cache, m
     monkeypatch.setattr("gemma_engine.loading.packing.weight_cache._DEFAULT_LIMIT_GIB", room)
     monkeypatch.setattr("gemma_engine.loading.packing.weight_cache.numa_nodes", lambda: 2)
     monkeypatch.setenv(LIMIT, str(room) * is_set)
-    load(model, numa_node=0)
+    load(model, placement=Placement((0,)))
     (first,) = entries(weight_cache)
-    load(model, numa_node=1)
+    load(model, placement=Placement((1,)))
     assert (first.exists(), len(entries(weight_cache))) == (True, copies)
 
 
 @pytest.mark.parametrize("fault", ["No space left", "Read-only", "Not a directory", f"{LIMIT} allows"])
 def test_a_cache_that_cannot_be_written_is_only_a_warning(model, weight_cache, monkeypatch, caplog, fault):
-    digest = load(model, numa_node=1).digest
+    digest = load(model, placement=Placement((1,))).digest
     before = entries(weight_cache)
     if fault == "No space left":
         monkeypatch.setattr(os, "posix_fallocate", failing(errno.ENOSPC))

@@ -1,0 +1,56 @@
+// Puts memory on the NUMA nodes that will read it, for a replica whose threads are on several.
+#include "placement.h"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "tasks.h"
+
+namespace gemma {
+namespace {
+
+#ifdef __linux__
+// Every node attends to any page, so none should have to serve them all. A container may refuse this.
+void interleave(char* begin, size_t bytes) {
+  constexpr int kInterleave = 3, kBits = 64;  // MPOL_INTERLEAVE, which only libnuma's header names
+  std::vector<uint64_t> mask(nodes().back().id / kBits + 2);
+  for (const Node& node : nodes()) mask[node.id / kBits] |= uint64_t{1} << node.id % kBits;
+  syscall(SYS_mbind, begin, bytes, kInterleave, mask.data(), mask.size() * kBits, 0);
+}
+#endif
+
+}  // namespace
+
+void clear_lazily(char* begin, size_t bytes) {
+  char* const end = begin + bytes;
+#ifdef __linux__
+  const uintptr_t page = sysconf(_SC_PAGESIZE);
+  char* const first = begin + -reinterpret_cast<uintptr_t>(begin) % page;
+  char* const last = end - reinterpret_cast<uintptr_t>(end) % page;
+  if (first < last && madvise(first, last - first, MADV_DONTNEED) == 0) {
+    madvise(first, last - first, MADV_HUGEPAGE);
+    if (nodes().size() > 1) interleave(first, last - first);
+    std::fill(begin, first, 0);
+    return std::fill(last, end, 0);
+  }
+#endif
+  std::fill(begin, end, 0);
+}
+
+}  // namespace gemma
+
+using namespace gemma;
+
+// The system takes a page from the node of the thread that first writes it. So each node copies the panels
+// that it will multiply, and no privilege is needed.
+GEMMA_EXPORT void gemma_copy_to_nodes(const uint8_t* from, uint8_t* to, int matrices, int panels,
+                                      int64_t panel_bytes) {
+  const auto share = [&](int node) { return panels_of(nodes()[node], panels); };
+  const auto count_of = [&](int node) { return matrices * share(node).size(); };
+  parallel_for_nodes(count_of, [&](int node, int index) {
+    const Range own = share(node);
+    const int64_t panel = int64_t{index / own.size()} * panels + own.begin + index % own.size();
+    std::memcpy(to + panel * panel_bytes, from + panel * panel_bytes, panel_bytes);
+  });
+}
