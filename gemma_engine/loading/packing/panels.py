@@ -34,10 +34,10 @@ from gemma_engine.types import Precision, WeightType
 
 SCALE_BYTES = 2 * PANEL_ROWS
 
-_CHUNK_WEIGHTS = 1 << 18  # a chunk's float32 temporaries stay in the processor's cache
-# Each holds the interpreter for about the same time. So they grow with the threads, or those would queue.
-_THREADS_PER_SIZE = 2
-_LARGEST_CHUNK = 16
+# Each chunk holds the interpreter for about 50 us. So chunks grow with the threads, or those would queue.
+_CHUNK_WEIGHTS = 1 << 20
+_THREADS_PER_SIZE = 4
+_LARGEST_CHUNK = 4  # times that size
 _SCREEN_LEVELS = (7.0, 7.5, 8.0, 8.6)  # where a block's largest weight may land, in steps of its scale
 
 

@@ -47,6 +47,10 @@ from gemma_engine.types import PRECISIONS, Precision, WeightType
 
 logger = logging.getLogger(__name__)
 
+_STRETCH_BYTES = 1 << 23
+
+Packer = Callable[[slice, np.ndarray], None]
+
 
 @dataclass(frozen=True, eq=False)
 class Weights:
@@ -169,7 +173,7 @@ def _fill_stacks(
 ) -> None:
     if not tensors:
         return fill_random(stacks, arrays)
-    threads = usable_cores()
+    threads = usable_cores()  # which takes milliseconds to count
 
     def calls() -> Iterator[Callable[[], None]]:
         # The tables come first: a format that must hold one whole does so while the rest takes no memory yet.
@@ -182,9 +186,23 @@ def _fill_stacks(
                     continue
                 for role, matrix in part_panels(weight, arrays[name], index).items():
                     pack = _packer(parts[role], weight.parts[role][0], role == LAYER_TABLE)
-                    yield from (partial(pack, *chunk) for chunk in chunks(matrix, threads))
+                    yield from _in_stretches(pack, matrix, threads)
 
     in_threads(calls())
+
+
+def _in_stretches(pack: Packer, matrix: np.ndarray, threads: int) -> Iterator[Callable[[], None]]:
+    """Each call packs neighbouring chunks, since threads in one huge page all wait for its fault."""
+
+    def pack_stretch(stretch: list[tuple[slice, np.ndarray]]) -> None:
+        for rows, panels in stretch:
+            pack(rows, panels)
+
+    all_chunks = list(chunks(matrix, threads))
+    each = max(1, _STRETCH_BYTES // all_chunks[0][1].nbytes)
+    return (
+        partial(pack_stretch, all_chunks[first : first + each]) for first in range(0, len(all_chunks), each)
+    )
 
 
 def _fill_vector(parts: Iterable[Tensor], offset: float, out: np.ndarray) -> None:
@@ -203,7 +221,7 @@ def _fill_screen(checkpoint: Checkpoint, head: np.ndarray, screen: np.ndarray) -
             pack(rows, q8 := np.empty((*panels.shape[:2], BLOCKS["q8"].size), np.uint8))
         pack_screen(q8, panels)
 
-    in_threads(partial(fill, *chunk) for chunk in chunks(screen, usable_cores()))
+    in_threads(_in_stretches(fill, screen, usable_cores()))
 
 
 def _finite_vector(tensor: Tensor) -> np.ndarray:
@@ -212,7 +230,7 @@ def _finite_vector(tensor: Tensor) -> np.ndarray:
     return vector
 
 
-def _packer(tensor: Tensor, row_count: int, releases: bool = False) -> Callable[[slice, np.ndarray], None]:
+def _packer(tensor: Tensor, row_count: int, releases: bool = False) -> Packer:
     """A function that packs some of the tensor's rows into the panels that it is given."""
     read = tensor.open()
 

@@ -124,8 +124,7 @@ def test_orbax_equals_safetensors(tmp_path, monkeypatch, options):
     assert_same_model(folder, tmp_path / "kaggle", "q4")
 
 
-def test_the_spare_rows_of_a_multimodal_embedding_are_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr(panels, "_CHUNK_WEIGHTS", 1 << 20)
+def test_the_spare_rows_of_a_multimodal_embedding_are_cut(tmp_path):
     weights = tiny_weights("gemma3", vocab=262_208)
     settings = hf_settings("gemma3")
     del settings["vocab_size"]
