@@ -10,15 +10,19 @@
 namespace gemma {
 namespace {
 
+enum Policy { kInterleave = 3, kLocal = 4 };  // Linux's, which only libnuma's header names
+
+// For whole pages. A container may refuse it, which costs only speed.
+void set_policy([[maybe_unused]] void* begin, [[maybe_unused]] size_t bytes, [[maybe_unused]] Policy policy) {
 #ifdef __linux__
-// Every node attends to any page, so none should have to serve them all. A container may refuse this.
-void interleave(char* begin, size_t bytes) {
-  constexpr int kInterleave = 3, kBits = 64;  // MPOL_INTERLEAVE, which only libnuma's header names
+  constexpr int kBits = 64;
   std::vector<uint64_t> mask(nodes().back().id / kBits + 2);
-  for (const Node& node : nodes()) mask[node.id / kBits] |= uint64_t{1} << node.id % kBits;
-  syscall(SYS_mbind, begin, bytes, kInterleave, mask.data(), mask.size() * kBits, 0);
-}
+  if (policy == kInterleave) {
+    for (const Node& node : nodes()) mask[node.id / kBits] |= uint64_t{1} << node.id % kBits;
+  }
+  syscall(SYS_mbind, begin, bytes, policy, mask.data(), mask.size() * kBits, 0);
 #endif
+}
 
 }  // namespace
 
@@ -30,7 +34,8 @@ void clear_lazily(char* begin, size_t bytes) {
   char* const last = end - reinterpret_cast<uintptr_t>(end) % page;
   if (first < last && madvise(first, last - first, MADV_DONTNEED) == 0) {
     madvise(first, last - first, MADV_HUGEPAGE);
-    if (nodes().size() > 1) interleave(first, last - first);
+    // Every node attends to any page, so none should have to serve them all.
+    if (nodes().size() > 1) set_policy(first, last - first, kInterleave);
     std::fill(begin, first, 0);
     return std::fill(last, end, 0);
   }
@@ -41,6 +46,9 @@ void clear_lazily(char* begin, size_t bytes) {
 }  // namespace gemma
 
 using namespace gemma;
+
+// Linux's NUMA balancing keeps unmapping pages to see who reads them, but spares those that have a policy.
+GEMMA_EXPORT void gemma_keep_in_place(void* begin, int64_t bytes) { set_policy(begin, bytes, kLocal); }
 
 // The system takes a page from the node of the thread that first writes it. So each node copies the panels
 // that it will multiply, and no privilege is needed.

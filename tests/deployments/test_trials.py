@@ -31,7 +31,7 @@ def test_a_replica_that_fails_ends_the_trial_with_its_own_error():
         run_trial("random:nothing", EngineOptions(), Layout(2, 1))
 
 
-@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(usable_cores() < 2, reason="this CPU has one core")
 def test_the_command_runs_each_layout_and_writes_its_report(tiny_model, tmp_path, capsys):
     model, report, before = tiny_model("qwen3"), tmp_path / "report.txt", os.sched_getaffinity(0)
     two_cores = {cpu for core in read_topology().cores[:2] for cpu in core.cpus}

@@ -25,7 +25,8 @@ FIRST_NODE = Placement()
 
 def copy_to_nodes(layout: PackedLayout, source: np.ndarray, target: np.ndarray, placement: Placement) -> None:
     """All but the sparse bytes, into memory that has never been written. The source is used up as it goes."""
-    copy = load_library(placement.variant).gemma_copy_to_nodes
+    library = load_library(placement.variant)
+    library.gemma_keep_in_place(ctypes.c_void_p(target.ctypes.data), ctypes.c_int64(target.nbytes))
     freed = -(-layout.sparse_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
     for name, slot, offset in layout.placed_slots:
         if offset < layout.sparse_bytes:
@@ -41,7 +42,7 @@ def copy_to_nodes(layout: PackedLayout, source: np.ndarray, target: np.ndarray, 
         ask_for_huge_pages(target[offset : offset + slot.padded_bytes], share >= HUGE_PAGE_SHARE)
         for first in range(offset, offset + layers * layer_bytes, layer_bytes):
             places = (ctypes.c_void_p(buffer[first:].ctypes.data) for buffer in (source, target))
-            copy(*places, experts, all_panels // experts, ctypes.c_int64(panel_bytes))
+            library.gemma_copy_to_nodes(*places, experts, all_panels // experts, ctypes.c_int64(panel_bytes))
             copied = (first + layer_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
             release(source[freed:copied])
             freed = max(freed, copied)
