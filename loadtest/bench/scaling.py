@@ -66,9 +66,8 @@ def report(size: str, precision: str, thread_counts: list[int]) -> None:
     preset = PRESETS[size]
     cut = replace(preset, config=replace(preset.config, layers=preset.config.layers[:LAYERS]))
     with patch.dict(PRESETS, {size: cut}):
-        engine = Engine.load(
-            f"random:{size}", precision=precision, max_context=1024, speculation=False, images=False
-        )
+        plain = dict.fromkeys(("speculation", "images", "prefix_cache"), False)
+        engine = Engine.load(f"random:{size}", precision=precision, max_context=1024, **plain)
     for name, steps, prepare in workloads(engine):
         for threads in thread_counts:
             profiles = []
