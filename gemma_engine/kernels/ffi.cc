@@ -9,6 +9,7 @@
 
 #include "arguments.h"
 #include "placement.h"
+#include "pool.h"
 
 namespace gemma {
 namespace {
@@ -295,6 +296,7 @@ void capture_op(FloatTable states, FloatTable x, IntTable places, Int captures, 
 // No exception may cross into XLA.
 template <class Call>
 ffi::Error guarded(const Call& call) try {
+  const auto kept = keep_threads();
   call();
   return ffi::Error::Success();
 } catch (const std::exception& error) {

@@ -8,12 +8,14 @@ constexpr int kChunk = 1 << 18;  // floats
 
 // This is dealt out as the reading is, so each page comes from the node that will read it.
 GEMMA_EXPORT void gemma_write_memory(float* data, int64_t bytes) {
+  const auto kept = keep_threads();
   parallel_for(bytes / sizeof(float) / kChunk,
                [&](int64_t chunk) { std::fill_n(data + chunk * kChunk, kChunk, 1.f); });
 }
 
 // Reads `bytes` once, on all threads.
 GEMMA_EXPORT void gemma_read_memory(const float* data, int64_t bytes) {
+  const auto kept = keep_threads();
   constexpr int kStreams = 4;  // a core reads several streams faster than one
   parallel_for(bytes / sizeof(float) / kChunk, [&](int64_t chunk) {
     Vec total = Vec::all(0);
@@ -30,6 +32,7 @@ GEMMA_EXPORT void gemma_read_memory(const float* data, int64_t bytes) {
 
 // Multiplies and adds in registers, on all threads, and returns how many times it did.
 GEMMA_EXPORT int64_t gemma_multiply_add(int tasks, float factor) {
+  const auto kept = keep_threads();
   constexpr int kRounds = 1 << 14;
   parallel_for(tasks, [&](int task) {
     Vec sums[isa::kTileSums];
@@ -51,6 +54,7 @@ GEMMA_EXPORT int64_t gemma_multiply_add(int tasks, float factor) {
 
 // Multiplies `rows` rows by a q8 matrix that the caches hold, and returns the multiply-adds.
 GEMMA_EXPORT int64_t gemma_multiply_q8(int rows) {
+  const auto kept = keep_threads();
   constexpr int kSize = 512;
   const std::vector<uint8_t> bytes(kSize / kPanel * kSize / kBlock * kQ8, 0x20);
   std::vector<float> x(rows * kSize, 1), out(rows * kSize);

@@ -54,6 +54,7 @@ GEMMA_EXPORT void gemma_keep_in_place(void* begin, int64_t bytes) { set_policy(b
 // that it will multiply, and no privilege is needed.
 GEMMA_EXPORT void gemma_copy_to_nodes(const uint8_t* from, uint8_t* to, int matrices, int panels,
                                       int64_t panel_bytes) {
+  const auto kept = keep_threads();
   const auto share = [&](int node) { return panels_of(nodes()[node], panels); };
   const auto count_of = [&](int node) { return matrices * share(node).size(); };
   parallel_for_nodes(count_of, [&](int node, int index) {

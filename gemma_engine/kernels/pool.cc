@@ -82,8 +82,10 @@ class Pool {
   int size() const { return nodes().back().threads.end; }
   const std::vector<Node>& nodes() const { return pretended_.empty() ? nodes_ : pretended_; }
 
+  std::shared_lock<std::shared_mutex> keep() { return std::shared_lock(arrangement_); }
+
   void arrange(std::vector<Node> nodes, std::vector<Core> cores) {
-    std::lock_guard one_caller(caller_);
+    std::lock_guard no_kernel(arrangement_);
     stopping_ = true;
     posted_.notify();
     for (auto& worker : workers_) worker.join();
@@ -204,7 +206,8 @@ class Pool {
     job.seconds = start - job.start;
   }
 
-  // Only the caller's.
+  // Only the callers'.
+  std::shared_mutex arrangement_;
   std::mutex caller_;
   uint64_t all_tasks_ = 0;
   std::vector<JobProfile> profile_;
@@ -240,6 +243,7 @@ alignas(kApart) std::atomic<bool> has_progressed{false};
 
 int threads() { return pool().size(); }
 const std::vector<Node>& nodes() { return pool().nodes(); }
+std::shared_lock<std::shared_mutex> keep_threads() { return pool().keep(); }
 void run_job(int count, RangeTask task, const void* closure) { pool().run(count, task, closure); }
 
 }  // namespace gemma

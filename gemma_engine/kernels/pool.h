@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <shared_mutex>
 #include <vector>
 
 namespace gemma {
@@ -28,6 +29,9 @@ struct Node {
 // Jobs are cut for these. While a profile is taken, they are the ones that it pretends to have.
 int threads();
 const std::vector<Node>& nodes();
+
+// Held for the whole of a kernel, since an engine that loads meanwhile may want other threads.
+[[nodiscard]] std::shared_lock<std::shared_mutex> keep_threads();
 
 // Set after each body and cleared by the watchdog, since a whole job may take minutes. It is written only
 // when clear, so the threads share its cache line.

@@ -255,4 +255,7 @@ void sample(SampledRow* rows, int count) {
 
 }  // namespace gemma
 
-GEMMA_EXPORT void gemma_sample(gemma::SampledRow* rows, int count) { gemma::sample(rows, count); }
+GEMMA_EXPORT void gemma_sample(gemma::SampledRow* rows, int count) {
+  const auto kept = gemma::keep_threads();
+  gemma::sample(rows, count);
+}

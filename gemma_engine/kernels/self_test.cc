@@ -7,6 +7,7 @@
 
 #include "isa/common.h"
 #include "kernels.h"
+#include "pool.h"
 #include "sampling.h"
 
 namespace gemma {
@@ -266,6 +267,7 @@ class SelfTest {
 // The results stay valid until the next call on this thread.
 GEMMA_EXPORT const float* gemma_self_test(bool bf16_dots, int64_t* count) {
   thread_local std::vector<float> results;
+  const auto kept = gemma::keep_threads();
   results = gemma::SelfTest().run(bf16_dots);
   *count = results.size();
   return results.data();

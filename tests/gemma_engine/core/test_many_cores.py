@@ -3,18 +3,20 @@
 import math
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import cycle, takewhile
 
 import numpy as np
 import pytest
 
 from gemma_engine import Engine
 from gemma_engine.core.loaded_model import load_model
-from gemma_engine.kernels.pool import take_profile
+from gemma_engine.kernels.pool import arrange_threads, take_profile
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.sampling.constraint import Constraint
 from gemma_engine.system.topology import Topology
-from gemma_engine.types import EngineOptions, Request
+from gemma_engine.types import EngineOptions, Request, Seat
 from tests.gemma_engine.core.test_determinism import REQUESTS
 from tests.gemma_engine.loading.writers import add_preset
 from tests.gemma_engine.running import answer, run
@@ -40,6 +42,16 @@ def test_the_same_bits_on_any_threads_and_nodes(model_of, name):
         engine = on_machine(model_of(name), cores, nodes, max_batch=8, introspection=False)
         results.append((engine.card.fingerprint, [answer(reply) for reply in run(engine, *requests)]))
     assert results == results[:1] * len(results)
+
+
+def test_an_engine_that_loads_with_other_threads_changes_no_reply_under_way(model_of):
+    engine = Engine.load(model_of("gemma-26b-like"), threads=1, prefix_cache=False)
+    expected = [answer(reply) for reply in run(engine, *REQUESTS)]
+    with ThreadPoolExecutor(1) as thread:
+        replies = thread.submit(run, engine, *REQUESTS)
+        for threads in takewhile(lambda _: not replies.done(), cycle([3, 1, 4])):
+            arrange_threads(engine.card.kernels, [Seat(node // 2) for node in range(threads)])
+    assert [answer(reply) for reply in replies.result()] == expected
 
 
 @pytest.mark.parametrize("cache_gib", ["0", "1"])

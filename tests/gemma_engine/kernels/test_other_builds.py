@@ -25,7 +25,9 @@ def build_self_test(folder, variant, flags, compiler="g++", emulator=()):
     for tool in (compiler, *emulator[:1]):
         if not shutil.which(tool):
             pytest.skip(f"{tool} is not installed")
-    sources = [path for path in SOURCES.glob("*.cc") if path.name not in ("arguments.cc", "ffi.cc", "limits.cc")]
+    sources = [
+        path for path in SOURCES.glob("*.cc") if path.name not in ("arguments.cc", "ffi.cc", "limits.cc")
+    ]
     command = [compiler, *OPTIONS.split(), *flags, f'-DGEMMA_ISA_HEADER="isa/{variant}.h"']
     halves = [HERE / "self_test_main.cc", *sorted(sources)[::2]], sorted(sources)[1::2]
     for compiling in [subprocess.Popen([*command, "-c", *half], cwd=folder) for half in halves]:
