@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from deployments.layouts import lay_out, useful_threads
+from deployments.layouts import Layout, lay_out, useful_threads
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
@@ -55,8 +55,7 @@ def plan_replica(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> Memo
 
 def plan_node(model: ModelSettings, checkpoint: Checkpoint, ram: int, topology: Topology) -> NodePlan:
     """As many replicas as both the cores and the memory allow, with no cache cut short for another."""
-    fitting = most_replicas(model, checkpoint, ram)
-    layout = lay_out(topology, useful_threads(checkpoint.config), fitting)
+    layout = _layout(model, checkpoint, ram, topology)
     return NodePlan(*layout, plan_replica(model.model_copy(update=layout._asdict()), checkpoint, ram))
 
 
@@ -64,7 +63,7 @@ def filling(
     model: ModelSettings, checkpoint: Checkpoint, ram: int, topology: Topology, neighbours: int = 0
 ) -> ModelSettings:
     """The replicas and threads that `plan` would give it here, less a replica's cores for each neighbour."""
-    replicas, threads, _ = plan_node(model, checkpoint, ram, topology)
+    replicas, threads = _layout(model, checkpoint, ram, topology)
     replicas = max(1, replicas - neighbours)
     threads = max(1, min(threads, topology.usable_cores // (replicas + neighbours)))
     # It takes all the cores that it can see, so pinning crowds other containers no more than running does.
@@ -95,6 +94,10 @@ def with_resources(model: ModelSettings) -> tuple[ModelSettings, dict[str, float
         return model, resources
     plan = _plan(*shape, UNLIMITED)
     return pinned(model, plan), resources | {"memory": plan.total_bytes}
+
+
+def _layout(model: ModelSettings, checkpoint: Checkpoint, ram: int, topology: Topology) -> Layout:
+    return lay_out(topology, useful_threads(checkpoint.config), most_replicas(model, checkpoint, ram))
 
 
 def _is_at_hand(name: str) -> bool:

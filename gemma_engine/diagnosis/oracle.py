@@ -15,7 +15,7 @@ from gemma_engine.kernels.layout import BLOCK_COLUMNS, INT8_COLUMNS, INT8_LONGES
 from gemma_engine.layers import Architecture, DecoderContext
 from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.layers.context import PerLayerInputs
-from gemma_engine.ops import DeltaWeights, Ops, PagedCache, Turning
+from gemma_engine.ops import Batch, DeltaWeights, Ops, PagedCache, Turning
 from gemma_engine.ops.unfused import Unfused
 from gemma_engine.ops.unpacking import int8_turn
 from gemma_engine.types import Activation, CacheSpec, LayerSpec, Recurrence
@@ -81,7 +81,7 @@ class Oracle:
             config=config,
             spec=spec,
             ops=cast(Ops, ops),
-            batch=unused,
+            batch=Batch(unused, unused, unused, len(x), len(x)),
             rotations=np.exp(1j * angles),
             weights=weights,
             layer=architecture.index_in_stack[index],

@@ -1,4 +1,4 @@
-// What formulas and products both do to a row.
+// Arithmetic on one row, which several kernels share.
 #pragma once
 
 #include <cmath>

@@ -30,25 +30,25 @@ class Attention {
 
  private:
   // Consecutive tokens of one sequence. With the query heads that share one KV head, they make a tile.
-  struct Span {
+  struct Passage {
     Range rows, segments;
     int first_partial = -1;  // if its segments are shared among threads
 
     bool is_shared() const { return first_partial >= 0; }
   };
 
-  void cut_spans();
-  void choose_shared_spans();
-  int segment_cost(const Span& span) const;
-  Range segments_in_wave(const Span& span) const;
-  Tile tile(const Span& span, int kv_head) const;
-  Partials partials(const Span& span, int kv_head, int segment) const;
+  void cut_passages();
+  void choose_shared_passages();
+  int segment_cost(const Passage& passage) const;
+  Range segments_in_wave(const Passage& passage) const;
+  Tile tile(const Passage& passage, int kv_head) const;
+  Partials partials(const Passage& passage, int kv_head, int segment) const;
   void attend_wave() const;
-  void attend_whole(const Span& span, int kv_head) const;
+  void attend_whole(const Passage& passage, int kv_head) const;
   void merge_wave() const;
-  const Span& span_of(int row) const;
-  Partials merged(const Span& span, int row, int head) const;
-  Softmax merge(const Span& span, int row, int head, Range columns) const;
+  const Passage& passage_of(int row) const;
+  Partials merged(const Passage& passage, int row, int head) const;
+  Softmax merge(const Passage& passage, int row, int head, Range columns) const;
 
   Heads heads_;
   const PagedCache& cache_;
@@ -58,10 +58,9 @@ class Attention {
   RowsOf<int16_t> queries_;  // by KV head, so that a tile's lie together
   float* query_scales_;
 
-  std::vector<Span> spans_;
+  std::vector<Passage> passages_;
   int shared_queries_ = 0;  // of each KV head
-  Range wave_{0, 1};        // of the shared spans' segments, counted from their first
-  int wave_size_ = 1;
+  Range wave_{0, 1};        // of the shared passages' segments, counted from their first
   Partials partials_{};
 };
 

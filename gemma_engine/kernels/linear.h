@@ -16,7 +16,6 @@ class Projection {
 
   Projection(const Linear& weights, const Runs& runs, Memory& memory, int experts = 1);
 
-  const Runs& runs() const { return runs_; }
   int inputs() const { return weights_.inputs(); }
 
   // As for a Product.

@@ -6,10 +6,10 @@
 // of the convolution as [position % taps][channel].
 #include <cmath>
 
+#include "activations.h"
 #include "elementary.h"
 #include "pool.h"
 #include "scratch.h"
-#include "vec.h"
 
 namespace gemma {
 namespace {
@@ -19,16 +19,9 @@ constexpr float kUnitEps = 1e-6f;
 
 float exp_of(float x) { return exp(Vec::all(x)).parts[0][0]; }
 float softplus(float x) { return x > 20 ? x : logarithm(1.0 + exp_of(x)); }
-Vec silu(Vec x) { return x / (Vec::all(1) + exp(x * -1.f)); }
-
-float squares(const float* x, int size) {
-  Vec total = Vec::all(0);
-  for (int i = 0; i < size; i += Vec::kSize) total = fma(Vec::load(x + i), Vec::load(x + i), total);
-  return sum(total);
-}
 
 void scale(float* x, int size, float factor) {
-  for (int i = 0; i < size; i += Vec::kSize) (Vec::load(x + i) * factor).store(x + i);
+  fill(x, size, [=](int i) { return Vec::load(x + i) * factor; });
 }
 
 // out = factors . (each row of some columns of S, as `row` gives it). Two sums hide the latency of adding.
@@ -60,8 +53,8 @@ class KeyHead {
     convolve(head * size, queries);
     convolve((net_.key_heads + head) * size, keys);
     for (int t = 0; t < count_; ++t) {
-      scale(queries[t], size, 1 / std::sqrt((squares(queries[t], size) + kUnitEps) * size));
-      scale(keys[t], size, 1 / std::sqrt(squares(keys[t], size) + kUnitEps));
+      scale(queries[t], size, 1 / std::sqrt((dot(queries[t], queries[t], size) + kUnitEps) * size));
+      scale(keys[t], size, 1 / std::sqrt(dot(keys[t], keys[t], size) + kUnitEps));
     }
     for (int sharer = 0; sharer < sharers; ++sharer) {
       const int own = net_.is_tiled ? sharer * net_.key_heads + head : head * sharers + sharer;
@@ -113,7 +106,7 @@ class KeyHead {
         for (int i = 0; i < size; i += Vec::kSize)
           fma(Vec::load(input + i), Vec::load(weights[tap] + i), Vec::load(out[t] + i)).store(out[t] + i);
       }
-      for (int i = 0; i < size; i += Vec::kSize) silu(Vec::load(out[t] + i)).store(out[t] + i);
+      fill(out[t], size, [&](int i) { return activate(Vec::load(out[t] + i), Activation::kSilu); });
       for (int tap = 0; tap < taps; ++tap) snapshot(t, offset(tap), size);
     }
   }
@@ -145,11 +138,10 @@ class KeyHead {
 
   void finish(const float* x, int first, int row, Rows out) const {
     const float* gates = mixed_[row] + net_.channels() + first;
-    const float factor = 1 / std::sqrt(squares(x, net_.value_size) / net_.value_size + net_.eps);
-    for (int i = 0; i < net_.value_size; i += Vec::kSize) {
-      const Vec normalised = Vec::load(x + i) * factor * Vec::load(net_.gain + i);
-      (normalised * silu(Vec::load(gates + i))).store(out[row] + first + i);
-    }
+    float* to = out[row] + first;
+    rms_norm(x, net_.value_size, net_.gain, net_.eps, to);
+    fill(to, net_.value_size,
+         [=](int i) { return Vec::load(to + i) * activate(Vec::load(gates + i), Activation::kSilu); });
   }
 
   ConstRows mixed_;

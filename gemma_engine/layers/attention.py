@@ -52,7 +52,7 @@ def attention(
         cache,
         ctx.batch,
         layers=(ctx.layer, ctx.layer_in_cache),
-        rows=(ctx.rows, ctx.output_rows),
+        rows=ctx.output_rows,
         spec=ctx.spec,
     )
     return attended, cache._replace(pages=pages)

@@ -233,13 +233,13 @@ class Ops(Protocol):
         cache: PagedCache,
         batch: Batch,
         layers: tuple[Int, Int],
-        rows: tuple[Int, Int],
+        rows: Int,
         *,
         spec: LayerSpec,
     ) -> tuple[Array, Array]:
         """`linear`, `rotate`, `attend` and `linear` again. Also gives the new pages.
 
-        `layers` are its index in the weights and in the cache. `rows` are those of the input and the output.
+        `layers` are its index in the weights and in the cache. `rows` attend, as in `attend`.
         """
 
     def recur(

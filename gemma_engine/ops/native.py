@@ -201,14 +201,13 @@ class NativeOps:
         cache: PagedCache,
         batch: Batch,
         layers: tuple[Int, Int],
-        rows: tuple[Int, Int],
+        rows: Int,
         *,
         spec: LayerSpec,
     ) -> tuple[Array, Array]:
         layer, layer_in_cache = layers
-        _, output_rows = rows  # the kernel knows the others from the batch
         call = Call()
-        call.add_cache(cache, batch, layer_in_cache, output_rows, spec)
+        call.add_cache(cache, batch, layer_in_cache, rows, spec)
         call.buffers.append(layer)
         call.add_linear(weights.qkv, self._bf16_dots)
         call.add_linear(weights.output, self._bf16_dots)

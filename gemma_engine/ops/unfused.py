@@ -43,18 +43,17 @@ class Unfused:
         cache: PagedCache,
         batch: Batch,
         layers: tuple[Int, Int],
-        rows: tuple[Int, Int],
+        rows: Int,
         *,
         spec: LayerSpec,
     ) -> tuple[Any, Any]:
         layer, layer_in_cache = layers
-        input_rows, output_rows = rows
+        kv_heads, input_rows = (0, rows) if spec.kv == "shared" else (spec.kv_heads, batch.rows)
         qkv = self.linear(x, weights.qkv.matrices, layer, input_rows, weights.qkv.loras)
         if weights.qkv_biases is not None:
             qkv = self.evaluate(self.add_bias(qkv, weights.qkv_biases, layer), input_rows)
-        kv_heads = 0 if spec.kv == "shared" else spec.kv_heads
         qkv = self.rotate(qkv, turning, layer, input_rows, kv_heads=kv_heads, head_dim=spec.head_dim)
-        found, pages = self.attend(qkv, cache, batch, layer_in_cache, output_rows, spec=spec)
+        found, pages = self.attend(qkv, cache, batch, layer_in_cache, rows, spec=spec)
         if weights.gates is not None:
             found = self.gate(weights.gates, found, activation="sigmoid")
-        return self.linear(found, weights.output.matrices, layer, output_rows, weights.output.loras), pages
+        return self.linear(found, weights.output.matrices, layer, rows, weights.output.loras), pages

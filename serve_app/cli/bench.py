@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
-from importlib.metadata import version
 from pathlib import Path
 from platform import release, system
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 from deployments.layouts import lay_out, useful_threads
 from deployments.settings import ModelSettings
 from deployments.sizing import most_replicas
+from gemma_engine import __version__
 from gemma_engine.kernels import select_variant
 from gemma_engine.kernels.limits import Limits, measure_limits
 from gemma_engine.loading import Checkpoint, fetch, open_checkpoint
@@ -72,7 +72,7 @@ def _report(model: ModelSettings, checkpoint: Checkpoint) -> Iterator[str]:
     limits = measure_limits(topology.seats(topology.usable_cores))
     precision = plan_layout(checkpoint, model.precision).precision
     yield f"Model:    {model.served_name} at {precision}, on the {select_variant()} kernels"
-    yield f"Software: gemma-serve {version('gemma-serve')} on {system()} {release()}"
+    yield f"Software: gemma-serve {__version__} on {system()} {release()}"
     yield f"Machine:  {processor_name()}, {topology.describe()}, {ram / GIB:.0f} GiB available"
     yield f"Limits:   {limits.bandwidth / 1e9:.1f} GB/s, {limits.arithmetic / 1e9:.0f} G multiply-adds/s\n"
     yield HEADING

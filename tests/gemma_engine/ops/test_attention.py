@@ -72,7 +72,7 @@ def test_attention_between_its_products_gives_the_bits_of_its_steps(
         cache = PagedCache(pages, jnp.arange(19)[None])
         batch = Batch(positions, positions, 0 * positions, 300, 3)
         out, pages = self_attention(
-            native, normal(300, 64), weights, turning, cache, batch, (1, 0), (300, 3), spec=spec
+            native, normal(300, 64), weights, turning, cache, batch, (1, 0), 3, spec=spec
         )
         return np.asarray(out)[:3], np.asarray(pages)
 
