@@ -8,6 +8,7 @@ from typing import Annotated, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -99,7 +100,8 @@ class Settings(Batching):
     routers: PositiveInt = 1
     spread_routers: bool = False  # at most one to a node, on any node; else all are on the head
     max_queue: NonNegativeInt = 4096  # HTTP requests that may wait, for each model, router and tier
-    max_queue_tokens: PositiveInt = 8_000_000  # and their prompts; a router holds 40 bytes for each token
+    max_queue_tokens: PositiveInt = 8_000_000  # of their prompts, that no replica has cached
+    max_queue_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(512 << 20)  # that the router holds for them
     request_timeout_s: PositiveFloat = 3600
     # Where the routers find API keys. Never the keys themselves: `serve config` prints all of this.
     api_key_file: Path | None = None

@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import ByteSize
+
 from deployments.layouts import Layout, lay_out, useful_threads
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.errors import ModelError
@@ -22,7 +24,8 @@ UNLIMITED = 1 << 60
 class NodePlan(NamedTuple):
     replicas: int
     threads: int
-    memory: MemoryPlan  # of each replica
+    memory_share: int | None  # these two of each replica
+    memory: MemoryPlan
 
 
 def share_cores(settings: Settings) -> Settings:
@@ -43,6 +46,14 @@ def known_shape(model: ModelSettings) -> tuple[ModelSettings, Checkpoint] | None
     return (model, checkpoint) if (checkpoint := _shape_at_hand(model.model)) else None
 
 
+def with_memory_share(model: ModelSettings, ram: int, cores: int) -> ModelSettings:
+    """A replica has as large a share of a node's memory as of its cores, unless it was given a size."""
+    if model.memory_share or model.cache_bytes:
+        return model
+    share = _left_for_replicas(ram) * min(model.threads or cores, cores) // cores
+    return model.model_copy(update={"memory_share": ByteSize(share) or None})
+
+
 def plan_replica(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> MemoryPlan:
     """One of `model.replicas` equal replicas that must share `ram` with each other and with Ray."""
     try:
@@ -56,7 +67,8 @@ def plan_replica(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> Memo
 def plan_node(model: ModelSettings, checkpoint: Checkpoint, ram: int, topology: Topology) -> NodePlan:
     """As many replicas as both the cores and the memory allow, with no cache cut short for another."""
     layout = _layout(model, checkpoint, ram, topology)
-    return NodePlan(*layout, plan_replica(model.model_copy(update=layout._asdict()), checkpoint, ram))
+    model = with_memory_share(model.model_copy(update=layout._asdict()), ram, topology.usable_cores)
+    return NodePlan(*layout, model.memory_share, plan_replica(model, checkpoint, ram))
 
 
 def filling(
@@ -93,7 +105,10 @@ def with_resources(model: ModelSettings) -> tuple[ModelSettings, dict[str, float
     if not (all(map(_is_at_hand, companions)) and (shape := known_shape(model))):
         return model, resources
     plan = _plan(*shape, UNLIMITED)
-    return pinned(model, plan), resources | {"memory": plan.total_bytes}
+    # The cache's size stays open, so that each replica can let it grow into its own node.
+    return pinned(model, plan).model_copy(update={"cache_bytes": model.cache_bytes}), resources | {
+        "memory": plan.total_bytes
+    }
 
 
 def _layout(model: ModelSettings, checkpoint: Checkpoint, ram: int, topology: Topology) -> Layout:

@@ -15,6 +15,7 @@ from deployments.autoscaling import Backlog
 from deployments.replica.engine_thread import EngineThread
 from deployments.router.dispatcher import Dispatcher
 from deployments.settings import Settings
+from gemma_engine.cache.prefix import marks_of
 from gemma_engine.core.card import ModelCard
 from gemma_engine.core.checks import check_prompt
 from gemma_engine.loading import open_checkpoint
@@ -46,6 +47,8 @@ class FakeEngine:
         self.crash = False  # the next step raises
         self.poison = None  # a token: every step raises while a prompt that holds it is running
         self.progress = self.preemptions = 0
+        self.prompt_progress = []
+        self.marks = set()  # of all the prompts that it has been given
         self.requests = []  # all that were ever added
         self.aborted = []
         self.running = {}
@@ -61,9 +64,13 @@ class FakeEngine:
     def stats(self):
         return EngineStats(len(self.running), 0, 1000, 1000 - len(self.running), self.preemptions)
 
+    def cached_marks(self):
+        return set(self.marks)
+
     def add(self, request):
         check_prompt(self.card, request.prompt, request.max_tokens)
         self.requests.append(request)
+        self.marks.update(marks_of(request))
         self.running[request.id] = (request, list(request.generated))
 
     def abort(self, request_id):
@@ -154,6 +161,9 @@ class FakeReplica:
 
     async def stats(self):
         return await self._unless_dead(self.thread.stats())
+
+    async def cached_marks(self):
+        return await self._unless_dead(self.thread.cached_marks())
 
     async def report_backlog(self, router_id, sequences):
         self.backlog.report(router_id, sequences)

@@ -1,9 +1,9 @@
 """Whatever the mix of features, load and faults, a reply is the one that its request gets alone.
 
 The crowd meets two real engines with small steps, too few pages, prefix caching and speculation, through the
-real router and API. One has a draft model, a pace to keep, and other kernels if the CPU has them. Their
-replicas are cut off in mid-stream, and some clients hang up. All runs in virtual time, so a seed decides
-every step, and a failure comes again.
+real router and API. One has a draft model, a pace to keep, and other kernels if the CPU has them. They share
+a prefix store. Their replicas are cut off in mid-stream, and some clients hang up. All runs in virtual time,
+so a seed decides every step, and a failure comes again.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 from gemma_engine import Engine, kernels, speculation
+from gemma_engine.core.budget import Pacer
 from gemma_engine.core.loaded_model import load_model
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.types import Defaults, EngineOptions, Penalties, Sampling
@@ -66,7 +67,11 @@ async def answer(api, route, body):
 
 @pytest.fixture(autouse=True)
 def crowded_conditions(monkeypatch):
-    monkeypatch.setattr("gemma_engine.core.preparation.ThreadPoolExecutor", InlineExecutor)
+    for module in ("core.preparation", "core.span_encoder", "cache.store.store"):
+        monkeypatch.setattr(f"gemma_engine.{module}.ThreadPoolExecutor", InlineExecutor)
+    # These prompts are too short for the store, and too quick to compute.
+    monkeypatch.setattr("gemma_engine.cache.sections.SECTION_PAGES", 2)
+    monkeypatch.setattr(Pacer, "seconds_to_read", lambda _, positions: len(positions))
     monkeypatch.setattr(speculation, "SPARE_ROWS", 64)  # or a crowd would leave no room for drafts
     monkeypatch.setattr("deployments.router.replica_set.RECONNECT_S", 0.01)
 
@@ -110,8 +115,9 @@ def models(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
     return calm, [first, second]
 
 
-def new_engine(model):
+def new_engine(model, store=None):
     """With an empty cache, and a clock that moves by a millisecond each time that it is read."""
+    model = replace(model, options=model.options.replace(prefix_store=store))
     return Engine(model, clock=itertools.count(step=0.001).__next__)
 
 
@@ -150,9 +156,9 @@ async def in_a_crowd(engines, requests, chance, seen):
 
 
 @in_virtual_time
-async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models, monkeypatch):
+async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models, monkeypatch, tmp_path):
     calm, busy = models
-    engines = [new_engine(model) for model in busy]
+    engines = [new_engine(model, tmp_path) for model in busy]
     seen = Counter()
     step = Engine.step
 
@@ -162,7 +168,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
         return events
 
     monkeypatch.setattr(Engine, "step", step_and_count)
-    wanted = {"hits", "preemptions", "resumes"}
+    wanted = {"hits", "loaded", "preemptions", "resumes"}
     wanted |= {"accepted_drafts", "images"} if calm.card.tower else set()
     wanted |= {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
     for seed in range(SEEDS + 20):  # more crowds come until each of those has happened
@@ -174,6 +180,8 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
             assert reply == own, (seed, request)
         seen.update(part for part in ("reasoning_content", "tool_calls") if f"'{part}':" in str(expected))
         seen["preemptions"] = sum(engine.stats.preemptions for engine in engines)
+        seen["loaded"] = min(engine.stats.loaded_tokens for engine in engines)
+        seen["store_faults"] = sum(engine.stats.store_faults for engine in engines)
         seen["images"] = min(engine.stats.encoded_spans for engine in engines)
         if seed + 1 >= SEEDS and set(+seen) == wanted:
             break
@@ -181,7 +189,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
 
 
 @pytest.mark.parametrize("models", ["gemma-e2b-like"], indirect=True)  # whose drafter remembers nothing
-def test_a_seed_decides_every_step(models, monkeypatch):
+def test_a_seed_decides_every_step(models, monkeypatch, tmp_path_factory):
     calm, busy = models
     run = ModelRunner.run
 
@@ -196,7 +204,8 @@ def test_a_seed_decides_every_step(models, monkeypatch):
         monkeypatch.setattr(ModelRunner, "run", record_and_run)
         chance = random.Random(seed)
         requests = [random_request(chance, calm.card) for _ in range(REQUESTS)]
-        await in_a_crowd([new_engine(model) for model in busy], requests, chance, Counter())
+        store = tmp_path_factory.mktemp("store")
+        await in_a_crowd([new_engine(model, store) for model in busy], requests, chance, Counter())
         return steps
 
     assert steps_of(0) == steps_of(0) != steps_of(1)

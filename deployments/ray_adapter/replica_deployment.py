@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from deployments.autoscaling import LOAD, Backlog
@@ -12,7 +13,9 @@ from deployments.replica.engine_thread import EngineThread
 from deployments.replica.retrying import keep_trying
 from deployments.replica.watchdog import exit_if_hung, exit_replica
 from deployments.settings import ModelSettings
+from deployments.sizing import with_memory_share
 from gemma_engine.core.card import ModelCard
+from gemma_engine.system.memory import total_memory
 from gemma_engine.system.topology import read_topology
 from gemma_engine.types import EngineStats
 
@@ -33,8 +36,10 @@ class Replica:
 
     async def __init__(self, settings: ModelSettings, load: EngineLoader) -> None:  # type: ignore[misc]
         def load_on_own_cores() -> "Engine":
-            threads, self._cores = pin_thread(settings.threads or 1, read_topology(), settings.pin_cores)
-            return keep_trying(lambda: load(settings.model_copy(update={"threads": threads})))
+            topology = read_topology()
+            threads, self._cores = pin_thread(settings.threads or 1, topology, settings.pin_cores)
+            own = settings.model_copy(update={"threads": threads})
+            return keep_trying(partial(load, with_memory_share(own, total_memory(), topology.usable_cores)))
 
         internals.listen_on_node_address()
         self._readers: dict[str, FrameReader] = {}  # by stream id
@@ -73,6 +78,9 @@ class Replica:
 
     async def stats(self, _replica_id: str) -> EngineStats:
         return await self._engine.stats()
+
+    async def cached_marks(self, _replica_id: str) -> set[int]:
+        return await self._engine.cached_marks()
 
     async def report_backlog(self, _replica_id: str, router_id: str, sequences: float) -> None:
         self._backlog.report(router_id, sequences)

@@ -11,8 +11,9 @@ from ray.serve.handle import DeploymentHandle
 from deployments.ray_adapter import internals
 from deployments.ray_adapter.frames import Frame, FrameReader, to_frames
 from deployments.router.dispatcher import Dispatcher
+from deployments.router.link import Message
 from gemma_engine.core.card import ModelCard
-from gemma_engine.types import EngineStats, Request, TokenEvent
+from gemma_engine.types import EngineStats, Request
 
 CALL_TIMEOUT_S = 60.0  # Serve lets a call to an absent replica wait for ever
 UNLISTED_TIMEOUT_S = 0.5  # enough for the answer to a call that had already arrived
@@ -58,8 +59,9 @@ class ServeLink:
         self._replica_id = replica_id
         self._describe = internals.method(handle, "describe", large=True)  # the card holds a tokenizer
         self._stream = internals.method(handle, "stream", stream=True)
-        self._submit, self._abort, self._stats, self._report_backlog = (
-            internals.method(handle, name) for name in ("submit", "abort", "stats", "report_backlog")
+        self._submit, self._abort, self._stats, self._cached_marks, self._report_backlog = (
+            internals.method(handle, name)
+            for name in ("submit", "abort", "stats", "cached_marks", "report_backlog")
         )
         self._timeout_s = CALL_TIMEOUT_S
         self._timeouts: set[asyncio.Timeout] = set()
@@ -74,9 +76,7 @@ class ServeLink:
     async def describe(self) -> ModelCard:
         return await self._call(self._describe)
 
-    async def stream(
-        self, stream_id: str, batch: Sequence[Request]
-    ) -> AsyncGenerator[list[TokenEvent], None]:
+    async def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[Message, None]:
         first, *others = to_frames(list(batch))
         frames: Any = call_unattached(self._stream.remote, self._replica_id, stream_id, first)
         try:
@@ -97,6 +97,9 @@ class ServeLink:
 
     async def stats(self) -> EngineStats:
         return await self._call(self._stats)
+
+    async def cached_marks(self) -> set[int]:
+        return await self._call(self._cached_marks)
 
     async def report_backlog(self, router_id: str, sequences: float) -> None:
         await self._call(self._report_backlog, router_id, sequences)
@@ -124,7 +127,7 @@ class ServeLink:
                 self._timeouts.remove(timeout)
 
 
-async def _read_message(frames: AsyncIterator[Frame]) -> list[TokenEvent]:
+async def _read_message(frames: AsyncIterator[Frame]) -> Message:
     reader = FrameReader()
     async for frame in frames:
         if (events := reader.read(frame)) is not None:

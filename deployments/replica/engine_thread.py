@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
+from deployments.router.link import Message
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.types import EngineStats, Request, TokenEvent
+from gemma_engine.types import EngineStats, PromptProgress, Request, TokenEvent
 
 if TYPE_CHECKING:
     from gemma_engine import Engine
@@ -27,7 +28,8 @@ HEARTBEAT_S = 3.0
 class _Outbox:
     """The events that one stream is owed. Only the engine thread touches it."""
 
-    post: Callable[[list[TokenEvent]], object]
+    post: Callable[[Message], object]
+    progress: dict[str, PromptProgress] = field(default_factory=dict)  # the latest of each request
     held: dict[str, TokenEvent] = field(default_factory=dict)
     unheard: set[str] = field(default_factory=set)  # requests that have had no event yet
     due: float = 0.0
@@ -41,8 +43,9 @@ class _Outbox:
             held.extend(event)
 
     def flush_if_due(self, now: float, coalesce_s: float) -> None:
-        if self.held and now >= self.due:
-            self.post(list(self.held.values()))
+        if (self.progress or self.held) and now >= self.due:
+            self.post([*self.progress.values(), *self.held.values()])
+            self.progress = {}
             self.held = {}
             self.due = now + coalesce_s
 
@@ -75,10 +78,8 @@ class EngineThread:
         """Wait until the engine has loaded, and raise whatever kept it from loading."""
         return await asyncio.shield(asyncio.wrap_future(self._card))
 
-    async def stream(
-        self, stream_id: str, batch: Sequence[Request]
-    ) -> AsyncGenerator[list[TokenEvent], None]:
-        messages: asyncio.Queue[list[TokenEvent]] = asyncio.Queue()
+    async def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[Message, None]:
+        messages: asyncio.Queue[Message] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         outbox = _Outbox(lambda events: loop.call_soon_threadsafe(messages.put_nowait, events))
         self._streams[stream_id] = outbox
@@ -86,7 +87,7 @@ class EngineThread:
             await self.submit(stream_id, batch)
             yield []
             while True:
-                events = []
+                events: Message = []
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):
                         events = await messages.get()
@@ -104,6 +105,11 @@ class EngineThread:
 
     async def stats(self) -> EngineStats:
         return self._stats
+
+    async def cached_marks(self) -> set[int]:
+        marks: Future[set[int]] = Future()
+        self._commands.put(lambda: marks.set_result(self._engine.cached_marks()))
+        return await asyncio.shield(asyncio.wrap_future(marks))
 
     def stalled_for(self, now: float) -> float:
         """How long the engine has had work, yet computed nothing. As exact as the calls are frequent."""
@@ -151,6 +157,8 @@ class EngineThread:
 
     def _publish(self, events: list[TokenEvent]) -> None:
         outboxes = set(self._owners.values())
+        for progress in self._engine.prompt_progress:
+            self._owners[progress.request_id].progress[progress.request_id] = progress
         for event in events:
             self._owners[event.request_id].add(event)
             if event.finish_reason:
@@ -173,6 +181,7 @@ class EngineThread:
         for request_id in request_ids:
             if outbox := self._owners.pop(request_id, None):
                 self._engine.abort(request_id)
+                outbox.progress.pop(request_id, None)
                 outbox.held.pop(request_id, None)
                 outbox.unheard.discard(request_id)
 

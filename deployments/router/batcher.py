@@ -33,7 +33,8 @@ class Batcher:
         self.limits = limits
         # What waits in each tier (flex or not), resumed jobs aside.
         self.tickets: Counter[bool] = Counter()
-        self.tokens: Counter[bool] = Counter()
+        self.tokens: Counter[bool] = Counter()  # that are not cached
+        self.bytes: Counter[bool] = Counter()
         self._resumed: dict[Job, None] = {}
         self._queues: dict[Ticket, OrderedDict[Job, None]] = {}
         self._count = 0
@@ -87,4 +88,5 @@ class Batcher:
 
     def _tally(self, job: Job, change: int) -> None:
         self._count += change
-        self.tokens[job.ticket.flex] += change * job.size
+        self.tokens[job.ticket.flex] += change * job.queued_tokens
+        self.bytes[job.ticket.flex] += change * job.held_bytes

@@ -21,8 +21,9 @@ from deployments.router.replica_client import ReplicaClient
 from deployments.router.replica_set import ReplicaSet
 from deployments.router.suspects import Suspects
 from deployments.settings import ModelSettings, Settings
+from gemma_engine.cache.sections import tokens_in
 from gemma_engine.core.card import ModelCard
-from gemma_engine.types import Request, TokenEvent
+from gemma_engine.types import PromptProgress, Request, TokenEvent
 
 logger = logging.getLogger("ray.serve")
 
@@ -83,6 +84,12 @@ class Dispatcher:
         if self._suspects.clear(job, has_ended=bool(event.finish_reason)):
             self.on_room()
 
+    def on_progress(self, job: Job, progress: PromptProgress) -> None:
+        is_new_attempt = job.progress is None or job.progress.request_id != progress.request_id
+        if job.attempts > 1 and is_new_attempt:
+            self.meter.recomputed_tokens.observe(max(0, job.num_computed - progress.cached))
+        job.ticket.report(job, progress)
+
     def on_room(self) -> None:
         """Dispatch, but not at once: all that arrives in one turn of the loop shares a batch."""
         if self._timer:
@@ -108,20 +115,34 @@ class Dispatcher:
 
     def _admit(self, ticket: Ticket) -> None:
         """Each tier has its own bounds, so that bulk work cannot fill the queue for people."""
-        most_requests = self._settings.max_queue
-        most_tokens = self._settings.max_queue_tokens
-        tokens = self.batcher.tokens[ticket.flex]
-        full = ""
-        if self.batcher.tickets[ticket.flex] >= most_requests + self.replicas.room:
-            full = f"{most_requests} requests"
-        elif tokens and tokens + sum(job.size for job in ticket.jobs) > most_tokens:
-            full = f"{most_tokens} tokens"
-        if full:
+        if full := self._exceeded_bound(ticket):
             self.meter.count_refusal(QueueFullError.code)
             raise QueueFullError(f"{self.name} has a full queue of {full}: try again later")
         for job in ticket.jobs:
             self.batcher.add(job)
         self.on_room()
+
+    def _exceeded_bound(self, ticket: Ticket) -> str | None:
+        """An empty queue admits a request of any size."""
+        settings = self._settings
+        tier = ticket.flex
+        if self.batcher.tickets[tier] >= settings.max_queue + self.replicas.room:
+            return f"{settings.max_queue} requests"
+        held = self.batcher.bytes[tier]
+        if held and held + sum(job.held_bytes for job in ticket.jobs) > settings.max_queue_bytes:
+            return settings.max_queue_bytes.human_readable()
+        for job in ticket.jobs:
+            job.queued_tokens = self._fewest_uncached_tokens(job)
+        tokens = self.batcher.tokens[tier]
+        if tokens and tokens + sum(job.queued_tokens for job in ticket.jobs) > settings.max_queue_tokens:
+            return f"{settings.max_queue_tokens} tokens"
+        return None
+
+    def _fewest_uncached_tokens(self, job: Job) -> int:
+        prompt_tokens = len(job.request.prompt)
+        if job.repeats_prompt:  # whose first choice will have cached all that can be
+            return prompt_tokens - tokens_in(len(job.marks))
+        return min((replica.uncached_tokens(job) for replica in self.replicas.ready), default=prompt_tokens)
 
     def _fail(self, ticket: Ticket, error: RouterError) -> None:
         logger.warning("request %s: %s", ticket.name, error)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from prometheus_client import Metric
 
 from deployments.router.dispatcher import Dispatcher
-from deployments.router.metrics import exposition, preemption_count, replica_gauges, waiting_gauge
+from deployments.router.metrics import exposition, replica_counters, replica_gauges, waiting_gauge
 from deployments.router.replica_client import ReplicaClient
 from gemma_engine.types import EngineStats
 
@@ -81,8 +81,8 @@ class Fleet:
     async def _ask_replicas(self, dispatcher: Dispatcher) -> list[Metric]:
         async def ask(replica: ReplicaClient) -> EngineStats:
             stats = await replica.link.stats()
-            if total := stats.preemptions:
-                counts = Counts(total, [preemption_count(dispatcher.name, total)])
+            if total := stats.preemptions + stats.loaded_tokens + stats.store_faults:
+                counts = Counts(total, replica_counters(dispatcher.name, stats))
                 self._merge({f"{dispatcher.name} {replica.id}": counts})
             return stats
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gemma_engine.types import Request, TokenEvent
+from gemma_engine.cache.prefix import marks_of
+from gemma_engine.types import PromptProgress, Request, TokenEvent
 
-PREFIX_BLOCK = 64  # tokens: the grain at which the router remembers which replica has read what
 BYTES_PER_TOKEN = 40  # in a tuple
 TYPICAL_REPLY = 512  # a chat's `max_tokens` is often the whole context, which says nothing of its length
 
@@ -25,8 +25,13 @@ class Job:
     attempts: int = 0
     crashes: int = 0  # replicas lost while they held it, since it last made headway: see `suspects`
     cleared_at: int = 0  # the length of reply that counts as headway
+    queued_tokens: int = field(init=False)  # of its prompt, those that no replica had cached when it came
     unread: int = 0  # tokens that its present replica must read before it says anything
+    progress: PromptProgress | None = None  # the latest, of any attempt
     last_event_at: float | None = None
+
+    def __post_init__(self) -> None:
+        self.queued_tokens = len(self.request.prompt)
 
     @property
     def is_suspect(self) -> bool:
@@ -40,22 +45,32 @@ class Job:
     def outstanding_tokens(self) -> int:
         return self.unread + min(TYPICAL_REPLY, self.request.max_tokens - len(self.generated))
 
+    @property
+    def num_computed(self) -> int:
+        """By its latest attempt, as far as the router has heard."""
+        if self.generated:
+            return len(self.request.prompt) + len(self.generated) - 1
+        return self.progress.processed if self.progress else 0
+
+    @property
+    def repeats_prompt(self) -> bool:
+        """Of the job before it, as a request's further choices do."""
+        return self.index > 0 and self.request.prompt is self.ticket.jobs[self.index - 1].request.prompt
+
     @cached_property
-    def prefixes(self) -> list[int]:
-        """A hash of the prompt up to the end of each whole block."""
-        prompt = self.request.prompt
-        hashes = [hash(self.request.adapter)]
-        digests = {span.start // PREFIX_BLOCK: span.digest for span in self.request.spans}
-        for block in range(len(prompt) // PREFIX_BLOCK):
-            tokens = prompt[block * PREFIX_BLOCK : (block + 1) * PREFIX_BLOCK]
-            hashes.append(hash((hashes[-1], tokens, digests.get(block))))
-        return hashes[1:]
+    def marks(self) -> list[int]:
+        """They name the prefixes of its prompt, as the replicas do."""
+        return self.ticket.jobs[self.index - 1].marks if self.repeats_prompt else marks_of(self.request)
+
+    @property
+    def held_bytes(self) -> int:
+        return 0 if self.repeats_prompt else self.size * BYTES_PER_TOKEN
 
     @cached_property
     def size(self) -> int:
-        """What it takes to hold, in tokens."""
-        pixel_bytes = sum(len(view.pixels) for view in self.request.media.values())
-        return len(self.request.prompt) + pixel_bytes // BYTES_PER_TOKEN
+        """What it takes to send, in tokens."""
+        media_bytes = sum(view.held_bytes for view in self.request.media.values())
+        return len(self.request.prompt) + media_bytes // BYTES_PER_TOKEN
 
     def next_attempt(self) -> Request:
         """Each attempt has its own id: an unreachable replica may not be dead, and may yet be heard from."""
@@ -85,6 +100,8 @@ class Ticket:
         self.tokenizer = ""  # the digest of the one that made the prompts
         self.fingerprint: str | None = None  # of its first replica; any other must have the same
         self.untaken_tokens = 0
+        self.wants_progress = False
+        self._progress: dict[int, PromptProgress] = {}  # not yet taken, by the index of its sequence
         self._events: list[tuple[int, TokenEvent]] = []
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
@@ -98,13 +115,25 @@ class Ticket:
         self._events.append((job.index, event))
         self._changed.set()
 
+    def report(self, job: Job, progress: PromptProgress) -> None:
+        job.progress = progress
+        job.unread = progress.total - progress.processed
+        if self.wants_progress and not job.generated:  # a reply that has begun hides its failovers
+            self._progress[job.index] = progress
+            self._changed.set()
+
+    def take_progress(self) -> dict[int, PromptProgress]:
+        progress = self._progress
+        self._progress = {}
+        return progress
+
     def fail(self, error: Exception) -> None:
         self._failure = error
         self._changed.set()
 
     async def receive(self) -> list[tuple[int, TokenEvent]]:
-        """Wait for events, and take all that have come, each with the index of its sequence."""
-        while not self._events:
+        """Wait for events or wanted progress. Takes all the events, each with its sequence's index."""
+        while not (self._events or self._progress):
             if self._failure:
                 raise self._failure
             self._changed.clear()

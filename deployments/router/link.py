@@ -4,7 +4,9 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
 from gemma_engine.core.card import ModelCard
-from gemma_engine.types import EngineStats, Request, TokenEvent
+from gemma_engine.types import EngineStats, PromptProgress, Request, TokenEvent
+
+Message = list[PromptProgress | TokenEvent]
 
 
 class ReplicaLink(Protocol):
@@ -12,7 +14,7 @@ class ReplicaLink(Protocol):
 
     async def describe(self) -> ModelCard: ...
 
-    def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[list[TokenEvent], None]:
+    def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[Message, None]:
         """Start a batch, and give its events and those of all later batches for this stream.
 
         The first message is empty, and says that `submit` may now be called. Later empty ones are
@@ -25,6 +27,9 @@ class ReplicaLink(Protocol):
     async def abort(self, request_ids: Sequence[str]) -> None: ...
 
     async def stats(self) -> EngineStats: ...
+
+    async def cached_marks(self) -> set[int]:
+        """What its prefix cache holds. The answer waits for the end of a step."""
 
     async def report_backlog(self, router_id: str, sequences: float) -> None:
         """This replica's share of what waits in one router, which the autoscaler could not otherwise see."""

@@ -12,6 +12,7 @@ from gemma_engine.types import EngineStats, TokenEvent
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, 3600)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+_TOKENS = (16, 64, 256, 512, 1024, 4096, 16384, 65536)
 _MODEL = "model_name"
 
 
@@ -29,6 +30,9 @@ class Meter:
             return Histogram(name, text, [_MODEL], registry=registry, buckets=buckets).labels(model)
 
         self.resumes = counter("gemma:resumes", "Sequences resumed after their replica was lost.")
+        self.recomputed_tokens = histogram(
+            "gemma:recomputed_tokens", "Tokens that a resumed sequence had to compute again.", _TOKENS
+        )
         self.batch_sizes = histogram("gemma:router_batch_size", "Prompts in one call to a replica.", _SIZES)
         self.queue_times = histogram("vllm:request_queue_time_seconds", "Time in the router's queue.")
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
@@ -66,13 +70,18 @@ class Meter:
         self._refusals.labels(self._model, reason).inc()
 
     def collect(self) -> list[Metric]:
-        return [*self._registry.collect(), preemption_count(self._model, 0)]  # replicas add theirs
+        zeros = replica_counters(self._model, EngineStats(0, 0, 0, 0, 0))  # replicas add theirs
+        return [*self._registry.collect(), *zeros]
 
 
-def preemption_count(model: str, count: int) -> Metric:
-    counter = CounterMetricFamily("vllm:num_preemptions", "For lack of pages.", labels=[_MODEL])
-    counter.add_metric([model], count)
-    return counter
+def replica_counters(model: str, stats: EngineStats) -> list[Metric]:
+    return [
+        _counter("vllm:num_preemptions", "For lack of pages.", model, stats.preemptions),
+        _counter(
+            "gemma:prefix_store_loaded_tokens", "Read from disk, not computed.", model, stats.loaded_tokens
+        ),
+        _counter("gemma:prefix_store_faults", "Reads and writes that failed.", model, stats.store_faults),
+    ]
 
 
 def replica_gauges(model: str, replicas: Sequence[EngineStats]) -> list[Metric]:
@@ -122,6 +131,12 @@ class _Collected:
 
 def waiting_gauge(model: str, count: int) -> Metric:
     return _gauge("vllm:num_requests_waiting", "Sequences waiting, in routers and replicas.", model, count)
+
+
+def _counter(name: str, text: str, model: str, value: float) -> Metric:
+    counter = CounterMetricFamily(name, text, labels=[_MODEL])
+    counter.add_metric([model], value)
+    return counter
 
 
 def _gauge(name: str, text: str, model: str, value: float) -> Metric:

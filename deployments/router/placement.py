@@ -32,9 +32,9 @@ def place(job: Job, replicas: Collection[ReplicaClient]) -> Placement | None:
         replica = min(candidates, key=lambda replica: replica.outstanding_tokens)
         return Placement(replica, list(replica.jobs.values()))
     if free := [replica for replica in candidates if replica.room]:
-        # The tokens ahead of the job, and those of its own that this replica has not seen.
+        # The tokens ahead of the job, and those of its own that this replica has not cached.
         return Placement(
-            min(free, key=lambda replica: replica.outstanding_tokens + replica.unseen_tokens(job)), []
+            min(free, key=lambda replica: replica.outstanding_tokens + replica.uncached_tokens(job)), []
         )
     yielding = [
         (other, replica) for replica in candidates for other in replica.jobs.values() if _yields(other, job)

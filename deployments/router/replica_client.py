@@ -4,28 +4,28 @@ import asyncio
 import contextvars
 import logging
 import uuid
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
-from itertools import takewhile
 from typing import Protocol
 
-from deployments.router.jobs import PREFIX_BLOCK, Job
-from deployments.router.link import ReplicaLink
+from deployments.router.jobs import Job
+from deployments.router.link import Message, ReplicaLink
+from deployments.router.warmth import Warmth
 from gemma_engine.core.card import ModelCard
-from gemma_engine.types import Request, TokenEvent
+from gemma_engine.types import PromptProgress, Request, TokenEvent
 
 logger = logging.getLogger("ray.serve")
 
 SILENCE_S = 15.0  # a replica speaks every few seconds, however long its step; a frozen one does not
-REMEMBERED_BLOCKS = 8192
 
 _Calls = asyncio.Queue[Callable[[], Awaitable[None]]]
 
 
 class ReplicaObserver(Protocol):
     def on_event(self, job: Job, event: TokenEvent) -> None: ...
+
+    def on_progress(self, job: Job, progress: PromptProgress) -> None: ...
 
     def on_room(self) -> None: ...
 
@@ -43,7 +43,7 @@ class ReplicaClient:
         self.lost = asyncio.Event()
         self._capacity = capacity
         self._observer = observer
-        self._prefixes: OrderedDict[int, None] = OrderedDict()  # sent here lately, so probably still cached
+        self._warmth = Warmth()
         self._unsent: dict[Job, Request] = {}
         self._stream_id = ""
         self._calls: _Calls = asyncio.Queue()
@@ -65,22 +65,22 @@ class ReplicaClient:
     def unsent(self) -> list[Job]:
         return list(self._unsent)
 
-    def unseen_tokens(self, job: Job) -> int:
-        seen = len(list(takewhile(self._prefixes.__contains__, job.prefixes)))
-        return len(job.request.prompt) + len(job.generated) - seen * PREFIX_BLOCK
+    def uncached_tokens(self, job: Job) -> int:
+        return len(job.request.prompt) + len(job.generated) - self._warmth.cached_tokens(job.marks)
+
+    async def follow_cache(self) -> None:
+        await self._warmth.follow(
+            self.link, lambda: (mark for job in self.jobs.values() for mark in job.marks)
+        )
 
     def assign(self, job: Job) -> None:
         """Take a job, to be sent with the next batch."""
         request = self._unsent[job] = job.next_attempt()
         self.jobs[request.id] = job
-        job.unread = self.unseen_tokens(job)
+        job.unread = self.uncached_tokens(job)
         job.ticket.running += 1
         job.ticket.fingerprint = self.card.of(job.ticket.adapter).fingerprint
-        for prefix in reversed(job.prefixes):
-            self._prefixes[prefix] = None
-            self._prefixes.move_to_end(prefix)
-        while len(self._prefixes) > REMEMBERED_BLOCKS:
-            self._prefixes.popitem(last=False)
+        self._warmth.expect(job.marks)
 
     def send(self, batch: Sequence[Job]) -> None:
         requests = [self._unsent.pop(job) for job in batch]
@@ -121,12 +121,16 @@ class ReplicaClient:
         with suppress(Exception):  # a draining replica takes no calls, yet still serves its other jobs
             await self.link.abort(request_ids)
 
-    def _deliver(self, events: list[TokenEvent]) -> None:
-        for event in events:
-            if job := self.jobs.get(event.request_id):
-                if event.finish_reason:
-                    self._release(event.request_id)
-                self._observer.on_event(job, event)
+    def _deliver(self, message: Message) -> None:
+        for event in message:
+            if not (job := self.jobs.get(event.request_id)):
+                continue
+            if isinstance(event, PromptProgress):
+                self._observer.on_progress(job, event)
+                continue
+            if event.finish_reason:
+                self._release(event.request_id)
+            self._observer.on_event(job, event)
 
     def _release(self, request_id: str) -> Job:
         job = self.jobs.pop(request_id)
@@ -139,7 +143,7 @@ class ReplicaClient:
         return job
 
 
-async def _next_message(messages: AsyncIterator[list[TokenEvent]]) -> list[TokenEvent]:
+async def _next_message(messages: AsyncIterator[Message]) -> Message:
     async with asyncio.timeout(SILENCE_S):
         return await anext(messages)
 

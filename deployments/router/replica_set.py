@@ -65,8 +65,10 @@ class ReplicaSet:
     async def _serve_until_lost(self, replica: ReplicaClient) -> None:
         self._serving.append(replica)
         self._on_ready()
+        following = asyncio.create_task(replica.follow_cache())
         try:
             await replica.lost.wait()
         finally:
+            following.cancel()
             self._serving.remove(replica)
             self._draining = [other for other in (*self._draining, replica) if other.jobs]

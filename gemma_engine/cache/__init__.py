@@ -1,1 +1,1 @@
-"""Who holds which page of the key-value cache. Integers only: the pages themselves are the runner's."""
+"""Who holds which page of the key-value cache. The pages are the runner's: only `store` reads their bytes."""

@@ -18,6 +18,7 @@ class CacheGroup(ABC):
     layout: GroupLayout
     allocator: PageAllocator
     can_rewind: bool  # whether a token that has been computed can be taken back, as a wrong draft must be
+    needs_whole_prefix: bool  # for a hit, or else only its end
 
     @abstractmethod
     def hits(self, sequence: CachedTokens, pages: int) -> Iterator[bool]:
@@ -50,3 +51,15 @@ class CacheGroup(ABC):
     @abstractmethod
     def release(self, sequence: CachedTokens) -> None:
         """Give back all that the sequence holds, if anything."""
+
+    @abstractmethod
+    def sections_for(self, sections: int) -> range:
+        """Those that a hit of that many sections needs."""
+
+    @abstractmethod
+    def kept_of(self, section: int) -> range:
+        """The indices of the keys under which it keeps a section."""
+
+    @abstractmethod
+    def remember(self, sequence: CachedTokens, index: int, page: int) -> None:
+        """Offer a page to others, under the sequence's key of that index."""

@@ -7,18 +7,23 @@ from gemma_engine.cache.allocator import PageAllocator
 from gemma_engine.cache.group import NO_PAGE, CacheGroup
 from gemma_engine.cache.layout import GroupLayout, most_pages, pages_for
 from gemma_engine.cache.prefix import CachedTokens
+from gemma_engine.cache.sections import pages_of, sections_in, tokens_in
 from gemma_engine.kernels.layout import PAGE_TOKENS
-from gemma_engine.types import EngineOptions
+from gemma_engine.types import USUAL_PREFIX_TOKENS, EngineOptions
+
+_FAVOURED_WINDOWS = 4  # a prefix as long as this many is worth more than its last window takes
 
 
 class KeyValueGroup(CacheGroup):
     """Layers that attend to every earlier token, so that a sequence holds all its pages to the end."""
 
     can_rewind = True  # the keys of a wrong draft are simply written over
+    needs_whole_prefix = True
 
     def __init__(self, layout: GroupLayout, options: EngineOptions) -> None:
         self.layout = layout
-        self.allocator = PageAllocator(layout.pages, pages_for(options.prefix_cache_tokens))
+        kept_tokens = options.prefix_cache_tokens
+        self.allocator = PageAllocator(layout.pages, kept_tokens and pages_for(kept_tokens))
         self._tables: dict[CachedTokens, array[int]] = {}  # entry i holds the positions from i * PAGE_TOKENS
 
     def hits(self, sequence: CachedTokens, pages: int) -> Iterator[bool]:
@@ -52,13 +57,25 @@ class KeyValueGroup(CacheGroup):
     def advance(self, sequence: CachedTokens, computed: int, is_shared: bool) -> None:
         if is_shared:
             for index in range(sequence.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
-                self.allocator.remember(self._tables[sequence][index], sequence.page_key(index))
+                self.remember(sequence, index, self._tables[sequence][index])
 
     def release(self, sequence: CachedTokens) -> None:
         # From the end, so that the start, which more prompts share, is evicted last.
         for page in reversed(self._tables.pop(sequence, ())):
             if page != NO_PAGE:
                 self.allocator.release(page)
+
+    def sections_for(self, sections: int) -> range:
+        return range(sections_in(self._first_page(tokens_in(sections)) * PAGE_TOKENS), sections)
+
+    def kept_of(self, section: int) -> range:
+        pages = pages_of(section)
+        return range(max(pages.start, self._first_page(tokens_in(section + 1))), pages.stop)
+
+    def remember(self, sequence: CachedTokens, index: int, page: int) -> None:
+        section = sections_in(index * PAGE_TOKENS)
+        mark = sequence.mark(section) if index == pages_of(section)[-1] else None
+        self.allocator.remember(page, sequence.page_key(index), mark)
 
     def _first_page(self, position: int) -> int:
         """That a query at this position reads."""
@@ -68,11 +85,13 @@ class KeyValueGroup(CacheGroup):
 class SlidingWindowGroup(KeyValueGroup):
     """Layers with a window. A sequence holds only that, and a prefix hit needs only its last one."""
 
+    needs_whole_prefix = False
+
     def __init__(self, layout: GroupLayout, options: EngineOptions, window: int) -> None:
         super().__init__(layout, options)
         self._window = window
         self._step_tokens = options.step_size
-        for_prefixes = min(layout.pages, pages_for(options.prefix_cache_tokens))
+        for_prefixes = min(layout.pages, pages_for(options.prefix_cache_tokens or USUAL_PREFIX_TOKENS))
         # A step's worth at least, which a prompt that waited for this one may need.
         self._kept_pages = max(for_prefixes // 4, pages_for(options.step_size) + 1)
 
@@ -100,6 +119,14 @@ class SlidingWindowGroup(KeyValueGroup):
             table[index] = NO_PAGE
         if is_shared:
             self._demote_middle(sequence, left_behind)
+
+    def release(self, sequence: CachedTokens) -> None:
+        """Without its last window a long prefix is worth nothing, so short ones must not push that out."""
+        super().release(sequence)
+        for end in (sequence.fork, sequence.given, sequence.computed) if sequence.shares_pages else ():
+            if _FAVOURED_WINDOWS * self._window <= end <= sequence.computed:
+                for index in self._window_before(end):
+                    self.allocator.favour(sequence.page_key(index))
 
     def _demote_middle(self, sequence: CachedTokens, left_behind: range) -> None:
         """Long work would cycle through the whole group, so the pages of its middle are the first to go.

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gemma_engine.kernels.layout import PAGE_TOKENS, page_shape
-from gemma_engine.types import MAX_GROUP_SIZE, CacheSpec, ModelConfig, StateSpec
+from gemma_engine.types import MAX_GROUP_SIZE, CacheSpec, KeyValueSpec, ModelConfig, StateSpec
 
 TYPICAL_TOKENS = 1024  # the length of sequence that a cache is sized for
+# Room for earlier prompts has one of each for so many of their tokens.
+TOKENS_PER_WINDOW = 8192
+TOKENS_PER_SNAPSHOT = 2048
 
 
 def pages_for(tokens: int) -> int:
@@ -31,13 +34,18 @@ class GroupLayout:
 
     spec: CacheSpec
     num_layers: int
-    pages: int
+    pages: int  # that it can count on
+    spare_pages: int = 0  # that it may take too, while the machine has memory free
+
+    @property
+    def all_pages(self) -> int:
+        return self.pages + self.spare_pages
 
     @property
     def shape(self) -> tuple[int, ...]:
         if isinstance(self.spec, StateSpec):
-            return self.num_layers, self.pages, self.spec.size
-        return self.num_layers, self.pages, *page_shape(self.spec.kv_heads, self.spec.head_dim)
+            return self.num_layers, self.all_pages, self.spec.size
+        return self.num_layers, self.all_pages, *page_shape(self.spec.kv_heads, self.spec.head_dim)
 
     @property
     def dtype(self) -> str:
@@ -58,9 +66,29 @@ class CacheLayout:
     def size_in_bytes(self) -> int:
         return sum(group.pages * group.page_bytes for group in self.groups)
 
+    @property
+    def spare_bytes(self) -> int:
+        return sum(group.spare_pages * group.page_bytes for group in self.groups)
+
+    @property
+    def prefix_tokens(self) -> int:
+        """Of long prompts, that it can keep while nothing runs. Short ones may run out of windows first."""
+        pages = [(g.spec.window, g.all_pages) for g in self.groups if isinstance(g.spec, KeyValueSpec)]
+        without_window = [count for window, count in pages if not window]
+        return PAGE_TOKENS * min(without_window or [count for _, count in pages])
+
+    def with_room(self, tokens: int) -> "CacheLayout":
+        """With pages for that many more tokens of long prompts."""
+        groups = (replace(each, pages=each.pages + _prefix_pages(each.spec, tokens)) for each in self.groups)
+        return replace(self, groups=tuple(groups))
+
+    def with_spare_room(self, tokens: int) -> "CacheLayout":
+        groups = (replace(each, spare_pages=_prefix_pages(each.spec, tokens)) for each in self.groups)
+        return replace(self, groups=tuple(groups))
+
     def sequences_of(self, tokens: int) -> int:
         """How many sequences of this length can decode at once."""
-        return min(group.pages // most_pages(group.spec, tokens, 1) for group in self.groups)
+        return min(group.all_pages // most_pages(group.spec, tokens, 1) for group in self.groups)
 
     def holds(self, lengths: Collection[int], step_tokens: int) -> bool:
         """Whether sequences of these lengths can be computed together, if nothing else is."""
@@ -89,3 +117,11 @@ def layout_for(config: ModelConfig, context: int, step_tokens: int, sequences: i
 
     groups = (GroupLayout(spec, count, pages(spec)) for spec, count in config.cache_groups.items())
     return CacheLayout(context, tuple(groups))
+
+
+def _prefix_pages(spec: CacheSpec, tokens: int) -> int:
+    if isinstance(spec, StateSpec):
+        return tokens // TOKENS_PER_SNAPSHOT
+    if spec.window:
+        return tokens // TOKENS_PER_WINDOW * most_pages(spec, tokens, PAGE_TOKENS)
+    return tokens // PAGE_TOKENS

@@ -45,6 +45,10 @@ class Pacer:
         """Of a step with so much, but no more than streams should wait."""
         return min(self._gap_s, self._seconds * (STEP_WORK + work))
 
+    def seconds_to_read(self, positions: range) -> float:
+        """Of a prompt, with nothing beside it."""
+        return self._seconds * len(positions) * self.work_at((positions.start + positions.stop) // 2)
+
     def work_at(self, position: int) -> float:
         keys = sum(each * min(position, window or position) for window, each in self._per_key.items())
         return 1 + ATTENTION_SLOWNESS * keys / self._per_token

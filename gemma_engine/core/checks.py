@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError, RequestError
-from gemma_engine.types import Request, Span, TowerConfig, View
+from gemma_engine.types import Request, Span, TowerConfig, UndecodedView, View
 
 
 def check_request(card: ModelCard, request: Request) -> None:
@@ -93,12 +93,13 @@ def _check_spans(card: ModelCard, request: Request, spans: Sequence[Span], promp
         end = span.stop
 
 
-def _check_view(tower: TowerConfig, view: View, num_tokens: int) -> None:
+def _check_view(tower: TowerConfig, view: View | UndecodedView, num_tokens: int) -> None:
     width, height = view.size
     side = tower.patch * tower.cell
     is_whole_cells = width % side == height % side == 0 and width * height == num_tokens * side**2
     fits = num_tokens <= tower.most_tokens and 0 < max(view.size) <= tower.positions * tower.patch
-    if not (is_whole_cells and fits and len(view.pixels) == 3 * width * height):
+    lacks_pixels = isinstance(view, View) and len(view.pixels) != 3 * width * height
+    if lacks_pixels or not (is_whole_cells and fits):
         raise RequestError(f"the tower makes no {num_tokens} tokens of {width} x {height} pixels")
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
 from typing import Any, overload
 
@@ -15,15 +17,27 @@ from gemma_engine.core.budget import Pacer
 from gemma_engine.core.checks import check_request
 from gemma_engine.core.generation import Generation, generate
 from gemma_engine.core.loaded_model import LoadedModel, load_model
-from gemma_engine.core.preparation import Preparer, is_slow_to_prepare
+from gemma_engine.core.preparation import IDLE_WAIT_S, Preparer, is_slow_to_prepare
 from gemma_engine.core.replies import Reply, make_reply
 from gemma_engine.core.scheduler import Drafts, Scheduler
 from gemma_engine.core.sequence import SequenceGroup
 from gemma_engine.core.span_encoder import SpanEncoder
+from gemma_engine.core.storing import open_store
 from gemma_engine.errors import RequestError
 from gemma_engine.loading.memory_plan import MAPPED_ROWS, kept_soft_tokens
 from gemma_engine.speculation import Drafter, DraftRequest, PromptLookup
-from gemma_engine.types import Chunk, EngineOptions, EngineStats, Request, StepPlan, TokenEvent
+from gemma_engine.system.memory import has_memory_to_spare
+from gemma_engine.types import (
+    Chunk,
+    EngineOptions,
+    EngineStats,
+    PromptProgress,
+    Request,
+    StepPlan,
+    TokenEvent,
+)
+
+MEMORY_PERIOD_S = 2.0  # between looks at what the machine has free
 
 
 class Engine:
@@ -33,20 +47,27 @@ class Engine:
         """The clock decides how much a step holds, and so when tokens come. It never decides which."""
         options = model.options
         self.card = model.card
+        self.prompt_progress: list[PromptProgress] = []  # that the latest step made
         self._model = model
         self._clock = clock
         self._cache = CacheManager(model.layout, options)
         self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000, model.weights.precision)
         self._scheduler = Scheduler(self._cache, options.max_batch, options.step_size, self._pacer)
         self._preparer = Preparer(partial(make_reply, model=model))
-        self._encoder = SpanEncoder(model.tower, kept_soft_tokens(options), clock) if model.tower else None
+        self._store = open_store(model, self._pacer, clock)
+        if self._store:
+            self._cache.attach(self._store, self._pacer.seconds_to_read)
+        self._encoder = model.tower and SpanEncoder(
+            model.tower, kept_soft_tokens(options), clock, self._store
+        )
         self._drafter: Drafter | None = None
         if options.speculation and self._cache.can_rewind:
             self._drafter = model.draft or PromptLookup()
         self._replies: dict[str, Reply] = {}  # those that the scheduler has
         self._step_seconds = 0.0  # of the last one
         self._num_mapped_rows = 0
-        self._reserve_unused_memory()
+        self._memory_seen_at = -math.inf
+        self._follow_memory(clock())
 
     @classmethod
     def load(cls, model: str, **options: Any) -> Engine:
@@ -70,12 +91,18 @@ class Engine:
             free_pages=self._cache.free_pages,
             preemptions=self._scheduler.preemptions,
             encoded_spans=self._encoder.num_encoded if self._encoder else 0,
+            loaded_tokens=self._cache.num_loaded_tokens,
+            store_faults=self._store.num_faults if self._store else 0,
         )
 
     @property
     def progress(self) -> int:
         """Changes all through a step, however long, unless it hangs. Any thread may read this one."""
         return self._model.ops.progress()
+
+    def cached_marks(self) -> set[int]:
+        """What the cache holds, as `marks_of` names a request's prefixes."""
+        return self._cache.marks()
 
     def add(self, request: Request) -> None:
         if request.id in self._replies or request.id in self._preparer.pending:
@@ -95,24 +122,12 @@ class Engine:
 
     def step(self) -> list[TokenEvent]:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
-        for reply in self._preparer.take_ready(is_idle=not self._replies):
-            self._enqueue(reply)
-        if self._encoder:
-            self._encoder.work(self._scheduler.running, self._seconds_for_encoding())
-
-        started = self._clock()
-        plan = self._scheduler.schedule(self._drafts())
-        if not plan:
-            self._step_seconds = 0.0
-            return []
-        hidden = self._run(plan)
-        events = self._read(plan, hidden)
-        self._update(plan, events)
-
-        self._step_seconds = self._clock() - started
-        self._pacer.learn(self._scheduler.work_planned, self._step_seconds)
-        self._reserve_unused_memory()
-        return events
+        try:
+            return self._step()
+        except BaseException:
+            if self._store:
+                self._store.close()
+            raise
 
     def run_until_idle(self) -> dict[str, TokenEvent]:
         """Gives each request's events, joined into one."""
@@ -124,6 +139,36 @@ class Engine:
                 else:
                     joined[event.request_id] = event
         return joined
+
+    def _step(self) -> list[TokenEvent]:
+        self.prompt_progress = []
+        for reply in self._preparer.take_ready(is_idle=not self._replies):
+            self._enqueue(reply)
+        if self._encoder:
+            self._encoder.work(self._scheduler.running, self._seconds_for_encoding())
+
+        started = self._clock()
+        plan = self._scheduler.schedule(self._drafts())
+        if not plan:
+            self._step_seconds = 0.0
+            self._wait_for_threads()
+            return []
+        hidden = self._run(plan)
+        events = self._read(plan, hidden)
+        ended = self._clock()
+        progress = (self._reply_of(chunk).progress_after(chunk, started, ended) for chunk in plan)
+        self.prompt_progress = list(filter(None, progress))
+        self._update(plan, events)
+
+        self._step_seconds = ended - started
+        self._pacer.learn(self._scheduler.work_planned, self._step_seconds)
+        self._follow_memory(ended)
+        return events
+
+    def _wait_for_threads(self) -> None:
+        """For a moment, so that a caller with nothing to compute does not spin."""
+        if futures := self._cache.futures + (self._encoder.futures if self._encoder else []):
+            wait(futures, IDLE_WAIT_S, FIRST_COMPLETED)
 
     def _enqueue(self, reply: Reply) -> None:
         request = reply.request
@@ -199,9 +244,13 @@ class Engine:
     def _reply_of(self, chunk: Chunk) -> Reply:
         return self._replies[chunk.sequence.request]
 
-    def _reserve_unused_memory(self) -> None:
+    def _follow_memory(self, now: float) -> None:
+        """Others are told what the cache counts on. Its spare pages are theirs first."""
         draft = self._model.draft
         self._model.reservation.resize(self._cache.unused_bytes + (draft.unused_bytes if draft else 0))
+        if self._model.options.memory_share and now >= self._memory_seen_at + MEMORY_PERIOD_S:
+            self._memory_seen_at = now
+            self._cache.allow_spare_pages(has_memory_to_spare())
 
     @overload
     def generate(self, prompts: str, **settings: Any) -> Generation: ...

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from gemma_engine.core.replies import Reply
 from gemma_engine.types import Request
 
-_IDLE_WAIT_S = 0.01  # short, since new requests are taken only between steps
+IDLE_WAIT_S = 0.01  # short, since new requests are taken only between steps
 
 
 def is_slow_to_prepare(request: Request) -> bool:
@@ -32,7 +32,7 @@ class Preparer:
     def take_ready(self, is_idle: bool) -> list[Reply]:
         """If the caller has nothing else to do, this waits a moment, so that it does not spin."""
         if is_idle and self.pending:
-            wait(self.pending.values(), timeout=_IDLE_WAIT_S, return_when=FIRST_COMPLETED)
+            wait(self.pending.values(), timeout=IDLE_WAIT_S, return_when=FIRST_COMPLETED)
         ready = [id for id, future in self.pending.items() if future.done()]
         return [self.pending.pop(id).result() for id in ready]
 

@@ -9,10 +9,10 @@ other a prompt.
 import bisect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter
 
-from gemma_engine.cache.manager import CacheManager
+from gemma_engine.cache.manager import Admission, CacheManager
 from gemma_engine.core.budget import Budget, Pacer
 from gemma_engine.core.sequence import Sequence, SequenceGroup
 from gemma_engine.types import SequenceId, StepPlan
@@ -74,6 +74,7 @@ class Scheduler:
     def schedule(self, drafts: Mapping[SequenceId, list[int]] = {}) -> StepPlan:
         """`drafts` are guesses at the next tokens of streams, for this step to check."""
         self._num_steps += 1
+        self._cache.collect_loads()
         self._step = _Step(Budget(self._step_tokens, self._pacer), drafts)
         streams = self._streams_in_turn()
         self._serve_ordinary_streams(streams)
@@ -167,20 +168,28 @@ class Scheduler:
 
     def _admit_at(self, place: int) -> None:
         """Start a waiting group at that place in the running order, if it belongs there and fits."""
-        for group in self.waiting:
+        for group in list(self.waiting):
             if place < len(self.running) and group.rank >= self.running[place].rank:
                 return
             if self._awaits_prefix(group):
                 continue
-            while len(self.running) >= self._max_batch or not self._cache.admit(group.sequences):
-                can_preempt = place < len(self.running) and self.running[-1].flex and not group.flex
-                if not can_preempt:
-                    return  # nobody overtakes it, or a long prompt might never find room
-                self._preempt_last()
-            self.waiting.remove(group)
-            self.running.insert(place, group)
-            self._unbegun.update(group.sequences[1:])
-            return
+            admission = self._admit(group, place)
+            if admission is Admission.STARTED:
+                self.waiting.remove(group)
+                self.running.insert(place, group)
+                self._unbegun.update(group.sequences[1:])
+            # Nobody overtakes one that lacks room, or a long prompt might never find any.
+            if admission is not Admission.LOADING:
+                return
+
+    def _admit(self, group: SequenceGroup, place: int) -> Admission:
+        while True:
+            has_place = len(self.running) < self._max_batch
+            admission = self._cache.admit(group.sequences) if has_place else Admission.NO_ROOM
+            can_preempt = place < len(self.running) and self.running[-1].flex and not group.flex
+            if admission is not Admission.NO_ROOM or not can_preempt:
+                return admission
+            self._preempt_last()
 
     def _awaits_prefix(self, group: SequenceGroup) -> bool:
         """Prompts that arrive together compute their common prefix once. An ordinary one awaits no flex."""
@@ -191,15 +200,23 @@ class Scheduler:
     def _holds_others_up(self, place: int) -> bool:
         """Whether the prompt at that place is long, and a short one of its own tier is behind it."""
         ours = self.running[place]
-        behind = chain(self.running[place + 1 :], self.waiting)
-        peers = (other for other in self._unserved(behind) if other.flex == ours.flex)
-        return self._is_long(ours) and not all(map(self._is_long, peers))
+        if not self._is_long(ours.cost):
+            return False
+        running = map(attrgetter("cost"), self._peers(ours, self.running[place + 1 :]))
+        ready = filterfalse(self._awaits_prefix, self._peers(ours, self.waiting))
+        return not all(map(self._is_long, chain(running, map(self._uncached_cost, ready))))
 
-    def _unserved(self, groups: Iterable[SequenceGroup]) -> Iterable[SequenceGroup]:
-        return (group for group in groups if self._last_served[group] < self._num_steps)
+    def _peers(self, ours: SequenceGroup, others: Iterable[SequenceGroup]) -> Iterable[SequenceGroup]:
+        """Those of its tier that this step has yet to serve."""
+        return (
+            each for each in others if each.flex == ours.flex and self._last_served[each] < self._num_steps
+        )
 
-    def _is_long(self, group: SequenceGroup) -> bool:
-        return group.cost > LONG_STEPS * self._step_tokens
+    def _uncached_cost(self, waiting: SequenceGroup) -> int:
+        return sum(each.cost(len(each.tokens), self._cache.expected_hit(each)) for each in waiting.sequences)
+
+    def _is_long(self, cost: int) -> bool:
+        return cost > LONG_STEPS * self._step_tokens
 
     def _preempt_last(self) -> SequenceGroup:
         group = self.running.pop()

@@ -33,12 +33,11 @@ class Sequence(CachedTokens):
         spans: SpanInputs | None = None,
         tap: Tap | None = None,
     ) -> None:
-        super().__init__(tokens, output_from, scope, tuple(spans.media) if spans else ())
+        super().__init__(tokens, output_from, scope, tuple(spans.media) if spans else (), adapter)
         self.id = id
         self.span_inputs = spans
         self._surcharge = surcharge
         self._blocks = blocks  # each is computed in one step
-        self._adapter = adapter
         self._tap = tap
 
     @property
@@ -55,9 +54,9 @@ class Sequence(CachedTokens):
             frontier = min(frontier, self._tap.frontier)
         return frontier
 
-    def cost(self, end: int) -> int:
-        """Of computing it that far, in tokens."""
-        positions = end - self.computed
+    def cost(self, end: int, cached: int = 0) -> int:
+        """Of computing it that far, in tokens. One that waits will skip those that are `cached`."""
+        positions = end - max(self.computed, cached)
         outputs = max(0, end - self._surcharged_from)
         return positions * (1 + self._surcharge.per_position) + outputs * self._surcharge.per_output
 
@@ -84,7 +83,7 @@ class Sequence(CachedTokens):
             page_tables=page_tables,
             blocks=self._blocks,
             soft_runs=self.span_inputs.soft_runs(start, end) if self.span_inputs else (),
-            adapter=self._adapter,
+            adapter=self.adapter,
             hooks=self._tap.hooks(start, end) if self._tap else None,
         )
 

@@ -3,13 +3,18 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from gemma_engine.cache.store import PrefixStore
+from gemma_engine.cache.store.soft_tokens import load_soft_tokens, save_soft_tokens
+from gemma_engine.cache.store.store import LEAST_PATIENCE_S
 from gemma_engine.core.sequence import SequenceGroup
 from gemma_engine.execution.tower_runner import Encoding, TowerRunner
-from gemma_engine.types import Span, View
+from gemma_engine.types import Span, UndecodedView, View
 
 _LEAST_SECONDS = 1e-6
 _MOST_SLICES = 8  # between two looks at the clock
@@ -19,24 +24,45 @@ class _Awaited(NamedTuple):
     """A span that a sequence has come to."""
 
     span: Span
-    view: View
+    view: View | UndecodedView
+    adapter: int
     flex: bool
     number: int  # among the spans of that sequence
 
 
+@dataclass
+class _Begun:
+    """A span is read from the store, or else decoded and then encoded. Other threads do the first two."""
+
+    stored: "Future[np.ndarray | None] | None" = None
+    deadline: float = 0.0  # for the store
+    decoded: "Future[View] | None" = None
+    encoding: Encoding | None = None
+
+
 class SpanEncoder:
-    def __init__(self, runner: TowerRunner, kept_tokens: int, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, runner: TowerRunner, kept_tokens: int, clock: Callable[[], float], store: PrefixStore | None
+    ) -> None:
         """Beyond those that are about to be read, it keeps that many soft tokens of earlier spans."""
         self.soft_tokens: OrderedDict[bytes, np.ndarray] = OrderedDict()  # by digest, the latest used last
         self.num_encoded = 0
         self._runner = runner
         self._kept_tokens = kept_tokens
         self._clock = clock
-        self._begun: dict[bytes, Encoding] = {}  # one at most, which bounds the memory
+        self._store = store
+        self._decoder = ThreadPoolExecutor(1, "images")
+        self._begun: dict[bytes, _Begun] = {}  # one at most, which bounds the memory
         self._slice_seconds = math.inf
 
+    @property
+    def futures(self) -> list[Future]:
+        """What it cannot go on without."""
+        begun = (each for each in self._begun.values() if not each.encoding)
+        return [future for each in begun if (future := each.stored or each.decoded)]
+
     def work(self, running: Collection[SequenceGroup], seconds: float) -> None:
-        """For about so long, and for one slice at least."""
+        """For about so long, and for one slice at least, unless it must wait for another thread."""
         self._evict(running)
         awaited = min(_awaited(running), key=self._turn, default=None)
         if awaited is None:
@@ -44,13 +70,52 @@ class SpanEncoder:
             return
         digest = awaited.span.digest
         if digest not in self._begun:
-            self._begun = {digest: Encoding(self._runner, awaited.view)}
-            self._slice_seconds = math.inf
-        soft_tokens = self._advance(self._begun[digest], seconds)
+            self._begun = {digest: self._begin(awaited)}
+        begun = self._begun[digest]
+        soft_tokens = self._take_stored(begun)
+        if soft_tokens is None and not begun.stored:
+            soft_tokens = self._encode(awaited, begun, seconds)
         if soft_tokens is not None:
             self.soft_tokens[digest] = soft_tokens
-            self.num_encoded += 1
             self._begun = {}
+
+    def _begin(self, awaited: _Awaited) -> _Begun:
+        if not self._store or self._store.is_resting:
+            return _Begun()
+        stored = load_soft_tokens(
+            self._store, awaited.adapter, awaited.span, self._runner.config.output_width
+        )
+        return _Begun(stored, self._clock() + LEAST_PATIENCE_S)
+
+    def _take_stored(self, begun: _Begun) -> np.ndarray | None:
+        if not (self._store and (stored := begun.stored)):
+            return None
+        if stored.done():
+            begun.stored = None
+            return stored.result()
+        if self._clock() > begun.deadline:
+            begun.stored = None
+            self._store.give_up_waiting()
+        return None
+
+    def _encode(self, awaited: _Awaited, begun: _Begun, seconds: float) -> np.ndarray | None:
+        if not begun.encoding:
+            if not (view := self._decoded(awaited.view, begun)):
+                return None
+            begun.encoding = Encoding(self._runner, view)
+            self._slice_seconds = math.inf
+        soft_tokens = self._advance(begun.encoding, seconds)
+        if soft_tokens is not None:
+            self.num_encoded += 1
+            if self._store:
+                save_soft_tokens(self._store, awaited.adapter, awaited.span, soft_tokens)
+        return soft_tokens
+
+    def _decoded(self, view: View | UndecodedView, begun: _Begun) -> View | None:
+        if isinstance(view, View):
+            return view
+        begun.decoded = begun.decoded or self._decoder.submit(view.decode)
+        return begun.decoded.result() if begun.decoded.done() else None
 
     def _turn(self, awaited: _Awaited) -> tuple[bool, bool, int]:
         """Sequences of a tier take turns by spans, so that one with dozens holds up no other for long."""
@@ -93,5 +158,6 @@ def _awaited(running: Collection[SequenceGroup]) -> list[_Awaited]:
                 and (span := inputs.next_unencoded(sequence.computed))
                 and span.start <= sequence.computed
             ):
-                awaited.append(_Awaited(span, inputs.media[span], group.flex, sequence.spans.index(span)))
+                number = sequence.spans.index(span)
+                awaited.append(_Awaited(span, inputs.media[span], sequence.adapter, group.flex, number))
     return awaited

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from gemma_engine.types import Request, SoftRun, Span, View
+from gemma_engine.types import Request, SoftRun, Span, UndecodedView, View
 
 SoftTokens = Mapping[bytes, np.ndarray]  # those of each span that is encoded by now, by its digest
 
@@ -12,11 +12,10 @@ SoftTokens = Mapping[bytes, np.ndarray]  # those of each span that is encoded by
 class SpanInputs:
     def __init__(self, spans: Iterable[Span], request: Request, soft_tokens: SoftTokens) -> None:
         self._soft_tokens = soft_tokens
-        self.media: dict[Span, View] = {}  # in order
-        for span in spans:
-            # How soon an answer comes must not tell which pictures another client has sent.
-            private = span._replace(digest=span.digest + request.cache_scope)
-            self.media[private] = request.media[span.digest]
+        # In order.
+        self.media: dict[Span, View | UndecodedView] = {
+            request.scoped(span): request.media[span.digest] for span in spans
+        }
 
     def next_unencoded(self, position: int) -> Span | None:
         """The first that a sequence would have to wait for, if it went on from there."""

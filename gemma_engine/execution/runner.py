@@ -1,5 +1,6 @@
 """Runs the decoder on a step's plan. Owns the cache's pages, and compiles only when it is built."""
 
+import ctypes
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -106,6 +107,18 @@ class ModelRunner:
             np.asarray(hidden)[: batch.output_rows],
             np.asarray(captured)[: batch.captures.real] if batch.captures else np.empty(0),
         )
+
+    def page_memory(self) -> list[np.ndarray]:
+        """The pages themselves, for other threads. The native ops write in place, so they never move.
+
+        JAX knows nothing of these arrays, or it would copy the cache at every step. A failed run frees them.
+        """
+        arrays = []
+        for pages in self.pages:
+            memory = (ctypes.c_byte * pages.nbytes).from_address(pages.unsafe_buffer_pointer())
+            memory.owner = self  # type: ignore[attr-defined]
+            arrays.append(np.frombuffer(memoryview(memory), pages.dtype).reshape(pages.shape))
+        return arrays
 
     def new_page_tables(self, sequences: int) -> tuple[np.ndarray, ...]:
         return tuple(aligned_zeros((sequences, self._longest_table), np.int32) for _ in self.pages)

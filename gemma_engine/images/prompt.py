@@ -4,15 +4,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from PIL import Image
-
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError, RequestError
-from gemma_engine.images.decoding import Picture, decode, read_size
+from gemma_engine.images.decoding import Picture, read_size
+from gemma_engine.images.views import views_of
 from gemma_engine.models import VISIONS
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE, SOFT_TOKENS
-from gemma_engine.types import Span, TowerConfig, View
+from gemma_engine.types import Span, TowerConfig, UndecodedView, View
 
 MAX_IMAGES = 64  # these two for one prompt
 MAX_TOTAL_PIXELS = 400_000_000
@@ -21,7 +20,7 @@ MAX_TOTAL_PIXELS = 400_000_000
 class ChatPrompt(NamedTuple):
     tokens: tuple[int, ...]
     spans: tuple[Span, ...] = ()
-    media: Mapping[bytes, View] = {}  # as in `Request`
+    media: Mapping[bytes, View | UndecodedView] = {}  # as in `Request`
 
 
 def encode_chat(
@@ -31,6 +30,7 @@ def encode_chat(
     options: ChatOptions,
     reply_so_far: Message | None = None,
     param: str = "messages",
+    cache_scope: bytes = b"",
 ) -> ChatPrompt:
     """The messages have `IMAGE` in the place of each picture. Whatever headers can tell is refused first."""
     tokenizer = card.tokenizer
@@ -46,11 +46,13 @@ def encode_chat(
             f"the model's chat template shows {len(rests)} of the {len(pictures)} images", param
         )
 
-    views: list[tuple[Image.Image, int]] = []
+    media: dict[bytes, View | UndecodedView] = {}
+    counts: list[tuple[bytes, int]] = []  # of soft tokens, after each view's digest
     for (name, picture), rest in zip(_named(pictures), rests, strict=True):
-        image = decode(picture, name, param)
-        layout = vision.layout(tower, image.size, picture.detail)
-        views += zip(vision.views(tower, image, picture.detail), layout.tokens, strict=True)
+        layout, views = views_of(tower, picture, cache_scope, name, param)
+        for (digest, view), count in zip(views, layout.tokens, strict=True):
+            media.setdefault(digest, view)
+            counts.append((digest, count))
         text += layout.text + rest
 
     placeholder = tokenizer.token_id(vision.placeholder) or 0
@@ -59,11 +61,7 @@ def encode_chat(
     first, *others = map(tokenizer.encode_rendered, text.split(SOFT_TOKENS))
     tokens = list(first)
     spans = []
-    media = {}
-    for (image, count), after in zip(views, others, strict=True):
-        view = View(image.size, image.tobytes())
-        digest = view.digest()
-        media[digest] = view
+    for (digest, count), after in zip(counts, others, strict=True):
         spans.append(Span(len(tokens), len(tokens) + count, digest))
         tokens += [placeholder] * count
         tokens += after

@@ -19,6 +19,16 @@ def describe_choices(plan: MemoryPlan) -> dict[str, str]:
     return lines
 
 
+def describe_prefixes(plan: MemoryPlan) -> str:
+    """How much of earlier prompts a replica can keep."""
+    tokens = f"up to {plan.layout.prefix_tokens:,} tokens"
+    if not plan.layout.spare_bytes:
+        return tokens
+    return (
+        f"{tokens}, for which the cache takes {plan.layout.spare_bytes / GIB:.2f} GiB more while that is free"
+    )
+
+
 def _images(plan: MemoryPlan) -> str:
     if isinstance(plan.tower, TextOnly):
         return plan.tower.warning or f"no: {plan.tower.reason}"

@@ -20,7 +20,15 @@ from gemma_engine.loading.packing.loras import lora_bytes
 from gemma_engine.loading.vision import TextOnly, choose_tower
 from gemma_engine.models import FAMILIES, architecture_of
 from gemma_engine.system.memory import GIB, available_memory
-from gemma_engine.types import USUAL_STEP_TOKENS, EngineOptions, ModelConfig, TowerConfig, WeightType
+from gemma_engine.types import (
+    MAX_GROUP_SIZE,
+    USUAL_PREFIX_TOKENS,
+    USUAL_STEP_TOKENS,
+    EngineOptions,
+    ModelConfig,
+    TowerConfig,
+    WeightType,
+)
 
 PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and a small tokenizer
 MAPPED_PER_ROW = 1 << 19  # what the system maps, on average, around a row that is read from a file
@@ -30,6 +38,7 @@ TOKENS_PER_THREAD = 8  # in a step
 EXPERTS_FACTOR = 4
 LARGEST_STEP_TOKENS = 1024
 SHORTEST_CONTEXT = 2048  # a context that has to shrink below this is an error instead
+CACHE_SHARE = 0.9  # of the memory that the rest of a replica leaves; the remainder is for other programs
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class MemoryPlan:
     layout: CacheLayout
     weight_bytes: int
     cache_bytes: int
-    total_bytes: int  # the expected peak of one replica, once its cache is full
+    total_bytes: int  # the expected peak of one replica, once its cache is full, spare pages aside
     precision: WeightType
     tower: StoredTower | TextOnly
     tower_bytes: int  # of the weights
@@ -107,7 +116,7 @@ def _plan_what_fits(
 
 
 def kept_soft_tokens(options: EngineOptions) -> int:
-    return options.prefix_cache_tokens // 8 if options.prefix_cache else 0
+    return (options.prefix_cache_tokens or USUAL_PREFIX_TOKENS) // 8 if options.prefix_cache else 0
 
 
 def _plan(
@@ -137,8 +146,7 @@ def _plan(
     fixed += len(other_endings) * GRAMMAR_BYTES_PER_TOKEN * config.vocab_size
     draft_bytes = _draft_bytes(draft, checkpoint, options) if isinstance(draft, Checkpoint) else 0
     fixed += draft_bytes
-    # Left to choose, leave a tenth of what remains to everything else on the machine.
-    room = options.cache_bytes or int(0.9 * (available - fixed))
+    room = options.cache_bytes or int(CACHE_SHARE * (available - fixed))
 
     def size(context: int, sequences: int) -> int:
         return layout_for(config, context, options.step_size, sequences).size_in_bytes
@@ -162,9 +170,14 @@ def _plan(
         )
 
     context = bisect.bisect(range(1, wanted + 1), room, key=lambda tokens: size(tokens, 1))
-    most = room if options.cache_bytes else options.max_batch
+    most = options.max_batch * (MAX_GROUP_SIZE if options.cache_bytes else 1)
     sequences = bisect.bisect(range(1, most + 1), room, key=lambda n: size(context, n))
     layout = layout_for(config, context, options.step_size, sequences)
+    if options.cache_bytes:
+        layout = layout.with_room(_fitting_tokens(layout, room))
+    if options.memory_share and _keeps_prefixes(checkpoint, options):
+        tokens = _fitting_tokens(layout, int(CACHE_SHARE * (min(options.memory_share, available) - fixed)))
+        layout = layout.with_spare_room(min(tokens, options.prefix_cache_tokens or tokens))
     packed = plan_layout(checkpoint, options.precision)
     return MemoryPlan(
         source=checkpoint.source,
@@ -180,6 +193,16 @@ def _plan(
         draft_bytes=draft_bytes,
         widened=packed.widened,
     )
+
+
+def _fitting_tokens(layout: CacheLayout, room: int) -> int:
+    """That can be added to it."""
+    return bisect.bisect(range(1, room), room, key=lambda tokens: layout.with_room(tokens).size_in_bytes)
+
+
+def _keeps_prefixes(checkpoint: Checkpoint, options: EngineOptions) -> bool:
+    """The reference ops would fill spare pages at once, and an embedding model's texts seldom come again."""
+    return options.prefix_cache and options.ops == "native" and not checkpoint.embedder
 
 
 def _draft_bytes(draft: Checkpoint, target: Checkpoint, options: EngineOptions) -> int:

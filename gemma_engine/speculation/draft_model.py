@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gemma_engine.cache.layout import CacheLayout
-from gemma_engine.cache.manager import CacheManager
+from gemma_engine.cache.manager import Admission, CacheManager
 from gemma_engine.cache.prefix import CachedTokens
 from gemma_engine.execution.head import Head
 from gemma_engine.execution.runner import ModelRunner
@@ -74,7 +74,7 @@ class DraftModel:
             return None
         if not draft:
             cached = CachedTokens(tokens, len(tokens) - 1, wanted.request.cache_scope)
-            if self.cache.admit([cached]):
+            if self.cache.admit([cached]) is Admission.STARTED:
                 self._drafts[id] = _Draft(id, cached, cached.computed)
             return self._drafts.get(id)
         right = draft.guesses.settle(new)

@@ -16,17 +16,27 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
+def memory_limit(root: Path = Path("/")) -> int | None:
+    """In bytes."""
+    return min((limit for limit, _ in _memory_limits(root)), default=None)
+
+
 def memory_left(root: Path = Path("/")) -> int | None:
     """In bytes. The page cache is not counted as used, since it gives way."""
     left = []
-    for folder in _folders("memory", root):
-        # Past `high` a process is not killed, but loses its mapped weights and is throttled.
-        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
-        if limits := [int(word) for name in names for word in _words(folder / name) if word.isdigit()]:
-            words = _words(folder / "memory.stat")
-            stat = dict(zip(words[::2], words[1::2], strict=False))
-            left.append(min(limits) - int(stat.get("anon") or stat.get("total_rss") or 0))
+    for limit, folder in _memory_limits(root):
+        words = _words(folder / "memory.stat")
+        stat = dict(zip(words[::2], words[1::2], strict=False))
+        left.append(limit - int(stat.get("anon") or stat.get("total_rss") or 0))
     return min(left, default=None)
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, Path]]:
+    # Past `high` a process is not killed, but loses its mapped weights and is throttled.
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    for folder in _folders("memory", root):
+        if limits := [int(word) for name in names for word in _words(folder / name) if word.isdigit()]:
+            yield min(limits), folder
 
 
 def _folders(controller: str, root: Path) -> Iterator[Path]:

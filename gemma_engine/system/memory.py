@@ -12,6 +12,16 @@ import psutil
 from gemma_engine.system import cgroup
 
 GIB = 2**30
+SCARCE = 0.1  # of all memory. Ray begins to kill at half of this
+
+
+def total_memory() -> int:
+    installed = psutil.virtual_memory().total
+    return min(installed, cgroup.memory_limit() or installed)
+
+
+def has_memory_to_spare() -> bool:
+    return available_memory() > SCARCE * total_memory()
 
 
 def available_memory() -> int:

@@ -1,7 +1,7 @@
 """Plain data that every package shares. None of it needs JAX."""
 
 from gemma_engine.types.engine import EngineStats
-from gemma_engine.types.events import Decision, FinishReason, Logprob, TokenEvent
+from gemma_engine.types.events import Decision, FinishReason, Logprob, PromptProgress, TokenEvent
 from gemma_engine.types.lens import (
     MAX_INTERVENTIONS,
     WORKSPACE_TOKENS,
@@ -27,7 +27,7 @@ from gemma_engine.types.model import (
     StateSpec,
     WeightType,
 )
-from gemma_engine.types.options import USUAL_STEP_TOKENS, EngineOptions
+from gemma_engine.types.options import USUAL_PREFIX_TOKENS, USUAL_STEP_TOKENS, EngineOptions
 from gemma_engine.types.request import Defaults, Guidance, Penalties, Question, Request, Sampling
 from gemma_engine.types.seat import Seat
 from gemma_engine.types.span import Span
@@ -41,13 +41,14 @@ from gemma_engine.types.step import (
     SoftRun,
     StepPlan,
 )
-from gemma_engine.types.vision import Detail, TowerConfig, View
+from gemma_engine.types.vision import Detail, TowerConfig, UndecodedView, View
 
 __all__ = [
     "BASE_MODEL",
     "MAX_GROUP_SIZE",
     "MAX_INTERVENTIONS",
     "PRECISIONS",
+    "USUAL_PREFIX_TOKENS",
     "USUAL_STEP_TOKENS",
     "WHOLE_PROMPT",
     "WORKSPACE_TOKENS",
@@ -74,6 +75,7 @@ __all__ = [
     "ModelConfig",
     "Penalties",
     "Precision",
+    "PromptProgress",
     "Question",
     "Recurrence",
     "Request",
@@ -87,6 +89,7 @@ __all__ = [
     "StepPlan",
     "TokenEvent",
     "TowerConfig",
+    "UndecodedView",
     "View",
     "Watch",
     "WeightType",

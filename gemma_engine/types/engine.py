@@ -13,3 +13,5 @@ class EngineStats:
     free_pages: int  # counts pages that only the prefix cache still remembers
     preemptions: int
     encoded_spans: int = 0
+    loaded_tokens: int = 0  # from the prefix store
+    store_faults: int = 0

@@ -24,6 +24,17 @@ class Logprob:
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first
 
 
+@dataclass(frozen=True)
+class PromptProgress:
+    """How far a step has taken a request's prompt. That of a resumed request includes its reply so far."""
+
+    request_id: str
+    total: int  # tokens
+    cached: int
+    processed: int  # the cached ones included
+    seconds: float  # since its first step began
+
+
 @dataclass
 class TokenEvent:
     """What one step did for one request. A stop token is reported like any other, with `stop`."""

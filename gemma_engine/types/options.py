@@ -2,14 +2,17 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
+    PositiveFloat,
     PositiveInt,
     ValidationError,
     model_validator,
@@ -19,6 +22,7 @@ from gemma_engine.errors import ModelError
 from gemma_engine.types.model import Precision
 
 USUAL_STEP_TOKENS = 256
+USUAL_PREFIX_TOKENS = 32_768  # for what is sized by the prefix cache, but should not grow with the machine
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ def _path_as_text(value: object) -> object:
 
 _Name = Annotated[str, Field(min_length=1)]
 _Place = Annotated[_Name, BeforeValidator(_path_as_text)]
+_Folder = Annotated[_Place, AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
+_Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class EngineOptions(BaseModel):
@@ -69,14 +75,29 @@ class EngineOptions(BaseModel):
         Flag("the longest that reading prompts should keep a stream waiting"),
     ] = 500
     cache_bytes: Annotated[
-        Annotated[ByteSize, Field(gt=0)] | None,
-        Flag("each replica's attention cache, such as 4GiB", "SIZE"),
+        _Size | None,
+        Flag("each replica's attention cache, such as 4GiB, which then grows no further", "SIZE"),
+    ] = None
+    memory_share: Annotated[
+        _Size | None,
+        Flag(
+            "that a replica may fill with earlier prompts, all told (default: as its share of cores)", "SIZE"
+        ),
     ] = None
     prefix_cache: Annotated[bool, Flag("do not reuse earlier prompts' cache")] = True
     prefix_cache_tokens: Annotated[
-        PositiveInt,
-        Flag("of earlier prompts, that the cache grows in order to keep"),
-    ] = 32_768
+        PositiveInt | None,
+        Flag("of earlier prompts, that the cache grows in order to keep (default: all that fit)"),
+    ] = None
+    prefix_store: Annotated[
+        _Folder | None,
+        Flag("keep the prefix cache in this folder too, for other replicas and later runs", "FOLDER"),
+    ] = None
+    prefix_store_bytes: Annotated[
+        _Size,
+        Flag("the most that all models may keep there (default: 64GiB)", "SIZE"),
+    ] = ByteSize(64 << 30)
+    prefix_store_days: Annotated[PositiveFloat, Flag("how long a prefix stays there after its last use")] = 7
     screened_head: Annotated[bool, Flag("always compute the whole output head")] = True
     speculation: Annotated[bool, Flag("do not guess ahead, from the prompt or with a drafter")] = True
     draft_model: Annotated[
@@ -109,11 +130,14 @@ class EngineOptions(BaseModel):
             ("A draft model", self.draft_model, "speculation"),
             ("An mmproj file", self.mmproj, "images"),
             ("A lens", self.lens, "introspection"),
+            ("A prefix store", self.prefix_store, "prefix_cache"),
         ):
             if given and not getattr(self, switch):
                 raise ValueError(
                     f"{thing} is of no use with {switch} switched off. Leave out one of the two."
                 )
+        if self.prefix_store and self.ops == "reference":
+            raise ValueError("A prefix store needs the same bits in every run, which the reference ops lack.")
         return self
 
     @property

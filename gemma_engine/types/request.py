@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gemma_engine.errors import RequestError
 from gemma_engine.types.lens import Intervention, Watch, WorkspaceOff
 from gemma_engine.types.span import Span
-from gemma_engine.types.vision import View
+from gemma_engine.types.vision import UndecodedView, View
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,8 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()  # besides the model's; `ignore_eos` does not apply to these
     embeds: bool = False  # asks for the prompt's vector, in place of a reply
     spans: tuple[Span, ...] = ()  # in the prompt, in order
-    media: Mapping[bytes, View] = field(default_factory=dict, compare=False)  # what spans name, by digest
+    # What the spans name, by digest.
+    media: Mapping[bytes, View | UndecodedView] = field(default_factory=dict, compare=False)
     workspace_off: WorkspaceOff | None = None  # acts before any interventions
 
     @property
@@ -118,3 +119,7 @@ class Request:
     def prefix_scope(self) -> bytes:
         """Requests share cached prefixes only if this is equal."""
         return repr((self.cache_scope, self.adapter)).encode()
+
+    def scoped(self, span: Span) -> Span:
+        """As the caches name it. How soon an answer comes must not tell which pictures others have sent."""
+        return span._replace(digest=span.digest + self.cache_scope)

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 from gemma_engine.types.model import LayerSpec, ModelConfig
 
@@ -46,7 +46,23 @@ class View:
     size: tuple[int, int]  # width and height
     pixels: bytes = field(repr=False)  # RGB, row by row
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self.pixels)
+
     def digest(self) -> bytes:
         digest = hashlib.sha256(repr(self.size).encode())
         digest.update(self.pixels)
         return digest.digest()
+
+
+class UndecodedView(Protocol):
+    """A view that is still a part of its file, since the cache will very likely spare its pixels."""
+
+    @property
+    def size(self) -> tuple[int, int]: ...
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    def decode(self) -> View: ...

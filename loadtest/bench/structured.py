@@ -36,7 +36,7 @@ def main() -> None:
     seconds = [0.0, 0.0]
     for schema in SCHEMAS:
         form = JsonFormat("schema", schema, strict=False, description="")
-        prompt = chat_prompt(card, Conversation([Turn("user", "Give an example.")]), form).tokens
+        prompt = chat_prompt(card, Conversation([Turn("user", "Give an example.")]), form, b"").tokens
         first = Request("", prompt, 64, card.defaults.sampling, grammar=f"start: {form.rule()}")
         run(engine, [replace(first, max_tokens=0, grammar=None)])  # both runs find the prompt cached
         requests = [replace(first, id=str(seed), seed=seed) for seed in range(args.replies)]

@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import random
 from typing import Any
 
 from PIL import Image
@@ -46,6 +47,13 @@ def mixed_requests(plain: Json, entry: Json, adapters: list[str]) -> list[Reques
     return [
         (route, body | {"model": next(names), "seed": seed}) for seed, (route, body) in enumerate(requests)
     ]
+
+
+def long_requests(plain: Json) -> list[Request]:
+    """Of 1,600 tokens, so that computing one again cannot go unnoticed."""
+    features: tuple[Json, ...] = ({}, {"n": 2, "temperature": 0.8}, {"logprobs": 2, "service_tier": "flex"})
+    prompts = (random.Random(seed).choices(range(10, 250), k=1600) for seed in itertools.count())
+    return [("/v1/completions", plain | feature | {"prompt": next(prompts)}) for feature in features]
 
 
 def _about(angle: int) -> Json:

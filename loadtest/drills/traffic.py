@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ class Traffic:
     model: str
     max_tokens: int
     mixed: list[Request] = field(default_factory=list)  # sent in place of plain completions
+    is_cold: bool = False  # each request has a salt of its own, and so finds nothing cached
     expected: list[str] = field(default_factory=list)
     identical: int = 0
     faults: list[str] = field(default_factory=list)
@@ -57,7 +59,8 @@ class Traffic:
 
     async def read(self, number: int) -> str:
         route, body = self.mixed[number] if self.mixed else ("/v1/completions", self.body(number))
-        async with self.http.post(route, json=body | {"stream": True}) as response:
+        salt = uuid.uuid4().hex if self.is_cold else ""
+        async with self.http.post(route, json=body | {"stream": True, "cache_salt": salt}) as response:
             text = await response.text()
         events = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
         if not events or not any(end in events[-1] for end in _ENDS):
@@ -112,11 +115,12 @@ class Traffic:
             for watcher in watchers:
                 watcher.cancel()
 
-    async def metric(self, name: str) -> float:
+    async def metric(self, name: str, **labels: str) -> float:
         async with self.http.get("/metrics", raise_for_status=True) as response:
             families = text_string_to_metric_families(await response.text())
         samples = (sample for family in families for sample in family.samples)
-        return sum(s.value for s in samples if s.name == name and s.labels["model_name"] == self.model)
+        wanted = (labels | {"model_name": self.model}).items()
+        return sum(each.value for each in samples if each.name == name and wanted <= each.labels.items())
 
     async def wait_for(self, name: str, value: float, seconds: float = 300) -> None:
         async with asyncio.timeout(seconds):

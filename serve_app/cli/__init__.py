@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from deployments.ray_adapter.local_cluster import ClusterError
 from gemma_engine import __version__
 from gemma_engine.errors import ModelError
-from serve_app.cli import audit, batch, bench, diagnose, execute, lens, plan, serve
+from serve_app.cli import audit, batch, bench, diagnose, execute, lens, plan, prefix_store, serve
 from serve_app.cli.console import INTERRUPTED, UsageError, say, show_engine_progress
 from serve_app.cli.other_servers import advice
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, batch, plan, bench, diagnose, lens, audit, execute):
+    for command in (serve, batch, plan, bench, diagnose, lens, prefix_store, audit, execute):
         command.add_parser(commands)
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     own = commands.choices.get(name, parser)

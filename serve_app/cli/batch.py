@@ -19,6 +19,7 @@ from tqdm import tqdm
 from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
+from gemma_engine.types import USUAL_PREFIX_TOKENS
 from serve_app.api.auth import KEY_VARIABLE
 from serve_app.batch import cells, format_1
 from serve_app.batch.errors import JobError
@@ -221,9 +222,9 @@ async def _served_model(service: Service, wanted: str | None) -> dict[str, Any]:
 def _own_settings(name: str | None, adapters: dict[str, str]) -> Settings:
     model = ModelSettings.model_validate({"model": name} if name else DEFAULT_MODEL)
     # The output remembers this name, so that no other pair can continue it.
-    model = model.model_copy(
-        update={"adapters": {f"{model.served_name}+{own}": adapters[own] for own in adapters}}
-    )
+    named = {f"{model.served_name}+{own}": adapters[own] for own in adapters}
+    # No row comes again, so it would be of no use to fill the machine with them.
+    model = model.model_copy(update={"adapters": named, "prefix_cache_tokens": USUAL_PREFIX_TOKENS})
     return Settings(models=[prepare_model(model, may_fall_back=not name, fills_machine=True).settings])
 
 

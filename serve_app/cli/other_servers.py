@@ -16,6 +16,8 @@ _OURS = {
     "--no-images": "--no-mmproj --language-model-only",
     "--replicas": "-dp --data-parallel-size",
     "--cache-bytes": "--kv-cache-memory-bytes --gpu-memory-utilization",
+    "--memory-share": "-cram --cache-ram",
+    "--prefix-store": "--slot-save-path",
     "--no-prefix-cache": "--no-enable-prefix-caching --no-cache-prompt",
     "--cors-origins": "--allowed-origins",
     "--max-tokens": "-n --predict --n-predict",

@@ -14,7 +14,7 @@ from deployments.sizing import NodePlan, known_shape, pinned, plan_node
 from gemma_engine.cache.layout import TYPICAL_TOKENS
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import fetch, open_checkpoint
-from gemma_engine.loading.choices import describe_choices
+from gemma_engine.loading.choices import describe_choices, describe_prefixes
 from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
 from gemma_engine.system.topology import Topology
@@ -165,6 +165,7 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
         "memory per replica": f"{memory.total_bytes / GIB:.2f} GiB",
         "context": f"{memory.context:,} tokens",
         "sequences per replica": f"{short} of {typical:,} tokens, or {full} of the full context",
+        "earlier prompts": describe_prefixes(memory),
     }
     name = model.served_name if model.model.lower() in PRESETS else model.model
     title = f"{name} on {args.nodes} x ({args.ram / GIB:.0f} GiB, {args.cores} cores)"
@@ -180,7 +181,9 @@ def _model_entry(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
         "max_batch": model.max_batch,
         "max_context": plan.memory.context,
         "cache_bytes": plan.memory.cache_bytes,
-    } | ({"lens": model.lens} if model.lens else {})
+    }
+    entry |= {"memory_share": int(plan.memory_share)} if plan.memory_share else {}
+    entry |= {"lens": model.lens} if model.lens else {}
     entry |= {"draft_model": _portable(model.draft_model)} if model.draft_model else {}
     entry |= {"mmproj": _portable(model.mmproj)} if model.mmproj else {}
     entry |= {part: False for part in _OPTIONAL if not getattr(pinned(model, plan.memory), part)}

@@ -8,12 +8,14 @@ from typing import Literal, NamedTuple
 
 from deployments.router.listener import bind
 from deployments.settings import Address, ModelSettings, Settings
-from deployments.sizing import filling, pinned, plan_replica
+from deployments.sizing import filling, pinned, plan_replica, with_memory_share
+from gemma_engine.cache.store import Folder
+from gemma_engine.cache.store.store import describe_fault
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.lens.file import open_lens
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
-from gemma_engine.loading.choices import describe_choices
+from gemma_engine.loading.choices import describe_choices, describe_prefixes
 from gemma_engine.loading.draft import open_draft
 from gemma_engine.loading.vision import usable_tower
 from gemma_engine.readouts.codes import find_codes, read_trained_head
@@ -95,6 +97,7 @@ def prepare_model(
     topology = read_topology()
     if fills_machine:
         model = filling(model, checkpoint, ram, topology, len(others))
+    model = with_memory_share(model, ram, topology.usable_cores)
     plan = plan_replica(model, checkpoint, ram)
     say(f"Model: {checkpoint.source}")
     for topic, line in describe_choices(replace(plan, tower=usable_tower(plan.tower, checkpoint))).items():
@@ -106,8 +109,23 @@ def prepare_model(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, "
         f"up to {plan.cache_bytes >> 20} MiB of cache, a context of {plan.context} tokens, {kernels} kernels."
     )
+    if model.prefix_cache and not (model.prefix_cache_tokens or checkpoint.embedder):
+        say(f"Earlier prompts: {describe_prefixes(plan)}.")
+    if model.prefix_store:
+        say(_describe_store(model))
     settings = pinned(model.model_copy(update={"model": source, "name": model.served_name}), plan)
     return PreparedModel(settings, task, plan.total_bytes * model.replicas)
+
+
+def _describe_store(model: ModelSettings) -> str:
+    """A folder that cannot be used stops nothing, since it may be back by the time that it is needed."""
+    folder = Folder.of(model)
+    try:
+        folder.create()
+    except OSError as error:
+        return describe_fault(folder, error.strerror or repr(error))
+    limits = f"up to {model.prefix_store_bytes.human_readable()}, for {model.prefix_store_days:g} days"
+    return f"Prefix store: {folder.path}, {limits}. Its files are as private as the prompts."
 
 
 def _task(checkpoint: Checkpoint) -> Task:

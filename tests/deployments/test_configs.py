@@ -116,7 +116,12 @@ def test_plan_27b(tmp_path, capsys):
     assert "2, with 32 threads each (6 in all)" in printed
     assert re.search(r"weights +51\.13 GiB", printed)  # 27,009,002,240 parameters of two bytes, and these:
     assert re.search(r"images +yes, with 0\.82 GiB", printed)
-    assert "64 of 1,024 tokens, or 1 of the full context" in printed
+    assert "64 of 1,024 tokens, or 2 of the full context" in printed
+    # Of the 121.1 GiB that are a replica's, its cache may take 62.2. The first 131,072 tokens and the 64
+    # windows have 36.8 of that. Each further 8,192 tokens take 0.63, and a window of 0.42.
+    assert int(re.search(r"earlier prompts +up to ([\d,]+)", printed)[1].replace(",", "")) == pytest.approx(
+        131_072 + (62.2 - 36.8) / 1.05 * 8192, rel=0.02
+    )
 
     replica = deployments_of(output.read_text())["model-gemma-3-27b-it"]
     assert (replica.num_replicas, replica.ray_actor_options["num_cpus"]) == (6, 32)

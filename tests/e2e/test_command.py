@@ -65,6 +65,7 @@ def test_flags_fill_the_settings(run, tiny_model):
         speculation=False,
         prefix_cache=False,
         cache_bytes=model.cache_bytes,
+        memory_share=model.memory_share,
         step_tokens=256,
     )
 

@@ -11,7 +11,7 @@ from gemma_engine.core.spans import SoftTokens, SpanInputs
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.tap import Tap
 from gemma_engine.sampling import Scores
-from gemma_engine.types import Chunk, Request, SequenceId, TokenEvent
+from gemma_engine.types import Chunk, PromptProgress, Request, SequenceId, TokenEvent
 
 
 class Reply(ABC):
@@ -28,6 +28,8 @@ class Reply(ABC):
             self.taps[self._own] = Tap(request.watch, self._edits, self._unsent_from)
         self._event = TokenEvent(request.id)
         self._num_cached_tokens: int | None = None
+        self._num_given_tokens = len(request.prompt) + len(request.generated)
+        self._began_at: float | None = None
 
     @property
     def most_drafts(self) -> int:
@@ -59,6 +61,18 @@ class Reply(ABC):
             event.columns = tap.take_columns()
         self._event = TokenEvent(event.request_id)
         return event
+
+    def progress_after(self, chunk: Chunk, began_at: float, ended_at: float) -> PromptProgress | None:
+        """Call after `end_step`, with the times of that step. None unless the chunk was of its prompt."""
+        total = self._num_given_tokens
+        if chunk.start >= total or chunk.sequence != self._own:
+            return None
+        if self._began_at is None:
+            self._began_at = began_at
+        cached = self._num_cached_tokens or 0
+        return PromptProgress(
+            self.request.id, total, cached, min(chunk.end, total), ended_at - self._began_at
+        )
 
     @property
     def _scope(self) -> bytes | None:

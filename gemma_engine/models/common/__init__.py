@@ -5,5 +5,15 @@ from gemma_engine.models.common.family import Family, Preset
 from gemma_engine.models.common.gguf_header import GgufHeader
 from gemma_engine.models.common.hf_settings import HfSettings
 from gemma_engine.models.common.tensor_names import Format, TensorNames
+from gemma_engine.models.common.vision import Layout
 
-__all__ = ["Family", "Format", "GgufHeader", "HfSettings", "Preset", "TensorNames", "UnsupportedError"]
+__all__ = [
+    "Family",
+    "Format",
+    "GgufHeader",
+    "HfSettings",
+    "Layout",
+    "Preset",
+    "TensorNames",
+    "UnsupportedError",
+]

@@ -11,7 +11,7 @@ from serve_app.api.core.conversation import chat_prompt
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import find_model
-from serve_app.api.core.requests import sampling_options
+from serve_app.api.core.requests import cache_scope, sampling_options
 
 PATH = "/v1/messages"
 
@@ -40,5 +40,8 @@ async def count_tokens(request: Request) -> dict[str, int]:
     body = await read_body(request, CountBody)
     card = find_model(request, body.model).card
     conversation = conversation_of(body, card, today_for(request, body.today))
-    prompt = await conversation.off_loop(lambda: chat_prompt(card, conversation, output_format_of(body)))
+    scope = cache_scope(request.state.client, body.cache_salt)
+    prompt = await conversation.off_loop(
+        lambda: chat_prompt(card, conversation, output_format_of(body), scope)
+    )
     return {"input_tokens": len(prompt.tokens)}

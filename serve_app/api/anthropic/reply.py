@@ -39,6 +39,9 @@ class MessageTranslator(BlockTranslator):
     def keep_alive(self) -> bytes:
         return self._send([{"type": "ping"}])
 
+    def reading(self, index: int, field: Payload) -> bytes:
+        return self._send([{"type": "ping", **field}])
+
     def stream_error(self, error: ApiError) -> bytes:
         return self._send([error_body(error)])
 

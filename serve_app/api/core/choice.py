@@ -127,9 +127,10 @@ async def chat_choices(card: ModelCard, conversation: Conversation, options: Opt
     toolset = conversation.toolset
 
     def prepare() -> list[Choice]:
-        prompt = chat_prompt(card, conversation, form)
-        is_guided = options.guidance_scale != 1
-        negative = chat_prompt(card, negative_conversation(conversation), form) if is_guided else None
+        prompt = chat_prompt(card, conversation, form, options.cache_scope)
+        negative = None
+        if options.guidance_scale != 1:
+            negative = chat_prompt(card, negative_conversation(conversation), form, options.cache_scope)
         grammar = reply_grammar(
             card.tokenizer, form, toolset, thought_after(card, conversation, form, prompt.tokens)
         )

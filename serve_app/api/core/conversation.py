@@ -53,7 +53,7 @@ class Conversation:
 
 
 def chat_prompt(
-    card: ModelCard, conversation: Conversation, output_format: OutputFormat | None
+    card: ModelCard, conversation: Conversation, output_format: OutputFormat | None, cache_scope: bytes
 ) -> ChatPrompt:
     toolset = conversation.toolset
     has_own_calls = card.tokenizer.calls is not None
@@ -79,7 +79,7 @@ def chat_prompt(
     variables = {**conversation.variables, **({} if thinking is None else {THINKING_SWITCH: thinking})}
     check_length(card, _characters(conversation, messages, declared), conversation.param)
     options = ChatOptions(declared, variables, conversation.today)
-    return encode_chat(card, messages, pictures, options, reply_so_far, conversation.param)
+    return encode_chat(card, messages, pictures, options, reply_so_far, conversation.param, cache_scope)
 
 
 def thought_after(

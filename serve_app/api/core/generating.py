@@ -40,6 +40,9 @@ class Translator(Protocol):
 
     def keep_alive(self) -> bytes: ...
 
+    def reading(self, index: int, field: dict[str, Any]) -> bytes:
+        """An event that adds nothing to that choice. The field says how much of its prompt is read."""
+
     def stream(self, progress: Progress) -> bytes:
         """Server-sent events; none, if there is nothing to tell yet."""
 
@@ -61,6 +64,7 @@ class GeneratingResponse(RunningResponse):
         self._translator = translator
         self._n = n
         self._streams = body.stream
+        self._tells_reading = body.return_progress
 
     async def _answer(self, send: Send) -> None:
         with self._submit([choice.request for choice in self._choices]) as ticket:
@@ -91,6 +95,7 @@ class GeneratingResponse(RunningResponse):
         """It opens at once and never falls silent, or clients would give up on a long prompt."""
         loop = asyncio.get_running_loop()
         translator = self._translator
+        ticket.wants_progress = self._tells_reading
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await _send_part(send, translator.start(self._usage()))
         speak_by = loop.time() + KEEP_ALIVE_S
@@ -102,7 +107,7 @@ class GeneratingResponse(RunningResponse):
                 except TimeoutError:
                     data = translator.keep_alive()
                 else:
-                    data = await _translate(translator.stream, progress)
+                    data = self._reading(ticket) + await _translate(translator.stream, progress)
                 if data:
                     await _send_part(send, data, is_last=not self._unfinished)
                     speak_by = loop.time() + KEEP_ALIVE_S
@@ -110,6 +115,14 @@ class GeneratingResponse(RunningResponse):
             await _send_part(send, translator.stream_error(as_api_error(error)), is_last=True)
             if not isinstance(error, EXPECTED):
                 raise
+
+    def _reading(self, ticket: Ticket) -> bytes:
+        events = []
+        for index, each in ticket.take_progress().items():
+            counts = {"total": each.total, "cache": each.cached, "processed": each.processed}
+            field = {"prompt_progress": counts | {"time_ms": round(1000 * each.seconds)}}
+            events.append(self._translator.reading(index, field))
+        return b"".join(events)
 
     def _usage(self) -> Usage:
         firsts = self._choices[:: self._n]

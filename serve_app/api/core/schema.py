@@ -68,3 +68,4 @@ class SamplingBody(WorkBody):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stream: bool = False
+    return_progress: bool = False  # in a stream, as llama-server does

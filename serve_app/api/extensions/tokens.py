@@ -11,7 +11,7 @@ from serve_app.api.core.body import documented, off_loop, read_body
 from serve_app.api.core.conversation import chat_prompt
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import find_model
-from serve_app.api.core.requests import INLINE_CHARACTERS
+from serve_app.api.core.requests import INLINE_CHARACTERS, cache_scope
 from serve_app.api.core.schema import ModelBody
 from serve_app.api.openai.chat import conversation_of
 from serve_app.api.openai.options import output_format_of
@@ -68,7 +68,10 @@ async def render_chat(request: Request) -> dict[str, Any]:
     body = await read_body(request, ChatBody)
     card = find_model(request, body.model).card
     conversation = conversation_of(body, card, today_for(request, body.today))
-    prompt = await conversation.off_loop(lambda: chat_prompt(card, conversation, output_format_of(body)))
+    scope = cache_scope(request.state.client, body.cache_salt)
+    prompt = await conversation.off_loop(
+        lambda: chat_prompt(card, conversation, output_format_of(body), scope)
+    )
     tokens = prompt.tokens
     return {
         "prompt": await off_loop(lambda: card.tokenizer.decode(tokens)),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import date
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
@@ -89,6 +89,7 @@ class ChatTranslator(ChoicesTranslator):
     id_prefix = "chatcmpl"
     object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    no_content: ClassVar = {"delta": {}}
 
     def __init__(self, model: ServedModel, body: ChatBody) -> None:
         super().__init__(model, body)

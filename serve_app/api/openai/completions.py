@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
@@ -68,6 +68,7 @@ class CompletionTranslator(ChoicesTranslator):
     id_prefix = "cmpl"
     object = "text_completion"
     chunk_object = "text_completion"
+    no_content: ClassVar = {"text": ""}
 
     def __init__(self, model: ServedModel, body: CompletionBody, prompts: Sequence[Prompt]) -> None:
         super().__init__(model, body)

@@ -4,7 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.events import End, Event, LensColumn, Progress, Usage
@@ -21,6 +21,7 @@ class ChoicesTranslator(ABC):
     id_prefix: str
     object: str
     chunk_object: str
+    no_content: ClassVar[dict[str, Any]]
 
     def __init__(self, model: ServedModel, body: GenerationBody) -> None:
         self._tokenizer = model.card.tokenizer
@@ -43,6 +44,10 @@ class ChoicesTranslator(ABC):
     def keep_alive(self) -> bytes:
         """A comment, since benchmarks take any chunk for the first token."""
         return b": keep-alive\n\n"
+
+    def reading(self, index: int, field: dict[str, Any]) -> bytes:
+        choice = {"index": index, **self.no_content, "logprobs": None, "finish_reason": None}
+        return server_sent({**self._head, "choices": [choice], **field})
 
     def stream(self, progress: Progress) -> bytes:
         asked = self._body.stream_options

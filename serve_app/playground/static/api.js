@@ -54,9 +54,9 @@ export async function check(fields) {
 
 const routeOf = (body) => (body.messages ? "v1/chat/completions" : "v1/completions");
 
-/** The chunks of a streamed reply, each with the usage so far. */
+/** The chunks of a streamed reply. Each has the usage so far, or else says how much of the prompt is read. */
 export async function* stream(body, signal) {
-  const streamed = { ...body, stream: true, stream_options: { continuous_usage_stats: true } };
+  const streamed = { ...body, stream: true, return_progress: true, stream_options: { continuous_usage_stats: true } };
   const response = await call(routeOf(body), { method: "POST", body: JSON.stringify(streamed), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   const next = () => reader.read().catch(unreachable);

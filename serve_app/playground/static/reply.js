@@ -7,6 +7,7 @@ const NOTHING = { text: "", thinking: "", calls: [], tokens: 0, promptTokens: 0,
 export class Reply {
   columns = [];
   work = ""; // "writing" or "rereading", while a request runs
+  reading; // how much of its prompt is read, while it is
   #stopper = new AbortController();
   #wantedLens; // asked for while it was writing
 
@@ -35,7 +36,12 @@ export class Reply {
     let first;
     await this.#run("writing", onChange, async (signal) => {
       try {
-        for await (const { choices: [choice], usage } of stream(body, signal)) {
+        for await (const { choices: [choice], usage, prompt_progress } of stream(body, signal)) {
+          this.reading = prompt_progress;
+          if (prompt_progress) {
+            onChange();
+            continue;
+          }
           if (!first) Object.assign(this, structuredClone(NOTHING), { columns: [] });
           first ??= { time: performance.now(), tokens: usage.completion_tokens };
           this.#take(choice, usage);
@@ -58,7 +64,8 @@ export class Reply {
       if (!body.lens) this.columns = [];
       if (!body.lens || !this.tokens) return;
       const [old, fresh] = [this.columns, []];
-      for await (const { choices } of stream({ ...body, max_tokens: this.tokens }, signal)) {
+      for await (const { choices, prompt_progress } of stream({ ...body, max_tokens: this.tokens }, signal)) {
+        if (prompt_progress) continue;
         fresh.push(...choices[0].lens);
         const stale = layersOf(fresh[0]) === layersOf(old[0]) ? old : [];
         this.columns = [...fresh, ...stale.filter((column) => column.position > fresh.at(-1).position)];
@@ -72,6 +79,7 @@ export class Reply {
     this.#stopper.abort();
     const stopper = (this.#stopper = new AbortController());
     this.work = work;
+    this.reading = undefined;
     onChange();
     try {
       await request(stopper.signal);

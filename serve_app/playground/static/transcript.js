@@ -10,8 +10,16 @@ export function describeEdit({ kind, source, target, alpha }) {
   return `${kind} ${[source, target].filter(Boolean).map(visible).join(" → ")} (${alpha})`;
 }
 
-function describeProgress({ work, tokens, speed, ending }) {
-  if (work === "writing" && (ending || !tokens)) return "reading the prompt";
+function describeReading({ total, cache, processed, time_ms }) {
+  const count = (tokens) => tokens.toLocaleString("en");
+  const seconds = Math.ceil(((total - processed) / (processed - cache)) * (time_ms / 1000));
+  const left = seconds > 90 ? `${Math.round(seconds / 60)} min` : `${seconds} s`;
+  const parts = [`${count(processed)} of ${count(total)} tokens`, cache && `${count(cache)} cached`, seconds && `about ${left} left`];
+  return `reading the prompt: ${parts.filter(Boolean).join(" · ")}`;
+}
+
+function describeProgress({ work, reading, tokens, speed, ending }) {
+  if (work === "writing" && (ending || !tokens)) return reading ? describeReading(reading) : "reading the prompt";
   const lens = work === "rereading" && "reading it again through the lens";
   return [`${tokens} tokens`, speed && `${speed.toFixed(1)} tokens/s`, ENDINGS[ending], lens].filter(Boolean).join(" · ");
 }

@@ -10,8 +10,8 @@ def request(name, max_tokens=4, prompt=(2, 10, 11)):
     return Request(name, prompt, max_tokens)
 
 
-def held_engine():
-    engine = FakeEngine()
+def held_engine(**card_fields):
+    engine = FakeEngine(**card_fields)
     engine.steps_left = 0
     return engine
 

@@ -108,24 +108,19 @@ async def test_a_removed_replica_finishes_its_work_and_gets_no_more():
 
 
 async def test_a_prompt_follows_its_prefix_unless_that_replica_is_much_busier():
-    prefix = tuple(range(200, 400))
-    async with fake_dispatcher(held_engine(), held_engine(), wait_s=0) as (dispatcher, replicas):
+    prefix = tuple(range(200, 464))
+    async with fake_dispatcher(held_engine(context=512), held_engine(context=512), wait_s=0) as (
+        dispatcher,
+        replicas,
+    ):
         with ExitStack() as clients:
             clients.enter_context(dispatcher.submit([request("busy", 50)]))
             replicas[1].engine.steps_left = 4
             await run(dispatcher, request("first", prompt=prefix))
-            for name, max_tokens in [
-                ("b", 40),
-                ("c", 40),
-                ("d", 40),
-                ("e", 40),
-                ("f", 40),
-                ("g", 40),
-                ("h", 40),
-            ]:
-                clients.enter_context(dispatcher.submit([request(name, max_tokens, (*prefix, 7))]))
+            for name in "bcdefgh":
+                clients.enter_context(dispatcher.submit([request(name, 55, (*prefix, 7))]))
             await until(lambda: sum(len(replica.engine.running) for replica in replicas) == 8)
-            # Each costs 9 + 40 where the prefix is known; the other replica starts 53 + 192 behind.
+            # Each costs 9 + 55 where the prefix is known; the other replica starts 53 + 256 behind.
             assert list(replicas[1].engine.running)[:5] == list("bcdef")
             assert list(replicas[0].engine.running)[:2] == ["busy", "g"]
 

@@ -29,6 +29,23 @@ def test_very_long_work_leaves_half_of_each_step_to_a_short_request_behind_it():
     ]
 
 
+def test_a_turn_that_is_nearly_all_cached_does_not_wait_for_a_long_cold_prompt():
+    world = Simulation(global_pages=1024, step_tokens=256)
+    world.add([7] * 4000, 1)
+    world.finish()
+    world.add([8] * 3000, 1)
+    world.step()
+    world.add([7] * 4000 + [9] * 50, 1)
+    assert world.step() == [("1", 128), ("2", 50)]
+
+
+def test_a_follower_costs_its_leader_nothing_and_starts_once_their_prefix_is_computed():
+    world = Simulation(global_pages=256)
+    world.add([7] * 320 + [8] * 640, 1)
+    world.add([7] * 320 + [9] * 4, 1)
+    assert [world.step() for _ in range(11)] == [[("0", 32)]] * 10 + [[("0", 16), ("1", 4)]]
+
+
 def test_a_surcharge_counts_against_the_budget():
     world = Simulation()
     world.add([1] * 30, 1, output_from=0, surcharge=Surcharge(per_output=3, outputs_from=20))
@@ -221,6 +238,17 @@ def test_a_long_prompt_leaves_the_prefixes_of_others_and_both_its_own_ends():
     again = [world.add(prompt, 1) for prompt in (chat, long[:129], long[:3137])]
     world.finish()
     assert [world.cached_tokens(id) for id in again] == [64, 128, 3136]
+
+
+def test_many_short_prompts_leave_a_long_chat_its_last_window():
+    world = Simulation(global_pages=512, windows={20: 40})
+    world.add([7] * 801, 1)
+    for token in range(30):
+        world.finish()
+        world.add([10 + token] * 49, 1)
+    next_turn = world.add([7] * 820, 1)
+    world.finish()
+    assert world.cached_tokens(next_turn) == 800
 
 
 def test_a_place_where_long_prompts_have_parted_is_kept():

@@ -13,7 +13,7 @@ from gemma_engine.images import Picture, encode_chat
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE
 from gemma_engine.text.template import JinjaFormat
-from gemma_engine.types import Request, Watch
+from gemma_engine.types import Request, View, Watch
 from tests.gemma_engine.running import GREEDY, answer, drain, run
 from tests.goldens import load_golden
 from tests.pictures import blobs, saved
@@ -47,6 +47,10 @@ def prompt_for(card, turns, detail="low"):
 def ask(engine, *parts, id="a", **fields):
     tokens, spans, media = prompt_for(engine.card, [parts])
     return Request(id, tokens, 4, GREEDY, ignore_eos=True, logprobs=2, spans=spans, media=media, **fields)
+
+
+def decoded(view):
+    return view if isinstance(view, View) else view.decode()
 
 
 def errors_against(golden, engine, prompt):
@@ -183,7 +187,9 @@ def test_a_span_that_the_tower_cannot_fill_is_refused(engine_for, change):
     if change.keys() <= {"start", "stop"}:
         request = replace(request, spans=(span._replace(**change),))
     else:
-        request = replace(request, media={span.digest: replace(request.media[span.digest], **change)})
+        request = replace(
+            request, media={span.digest: replace(decoded(request.media[span.digest]), **change)}
+        )
     with pytest.raises(RequestError, match=r"the tower makes no|must be in order"):
         engine_for(GEMMA3).add(request)
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from gemma_engine import Engine
-from gemma_engine.images import prompt
+from gemma_engine.images import views
 from tests.fake_engine import FakeEngine, fake_dispatcher, until
 from tests.goldens import load_golden
 from tests.pictures import blobs, data_url, disc, in_base64, saved, user
@@ -146,7 +146,7 @@ async def test_base64_as_tools_write_it(api):
     ids=range(10),
 )
 async def test_bad_input_is_refused_before_anything_is_decoded(api, monkeypatch, messages, cause):
-    monkeypatch.delattr(prompt, "decode")
+    monkeypatch.delattr(views, "decode")
     status, reply = await api.post(CHAT, {"messages": messages})
     assert status == 400 and cause in reply["error"]["message"]
 
@@ -158,13 +158,34 @@ async def test_a_text_model_says_so():
 
 
 async def test_text_is_answered_while_every_decoder_is_busy(api, monkeypatch):
-    may_go, begun, decode = threading.Event(), [], prompt.decode
+    may_go, begun, decode = threading.Event(), [], views.decode
     monkeypatch.setattr(
-        prompt, "decode", lambda *given: (begun.append(1), may_go.wait(30), decode(*given))[-1]
+        views, "decode", lambda *given: (begun.append(1), may_go.wait(30), decode(*given))[-1]
     )
-    body = {"messages": [user(PICTURE, detail="low")], "max_tokens": 1}
+    body = {"messages": [user(PICTURE, detail="low")], "max_tokens": 1, "cache_salt": "unseen"}
     pictured = asyncio.gather(*(api.ok(CHAT, body) for _ in range(40)))
     await until(lambda: len(begun) == 2)
     await api.ok(CHAT, {"messages": [user(" " * 5000 + "long enough for a thread")], "max_tokens": 1})
     may_go.set()
     await pictured
+
+
+async def test_a_historys_pictures_are_decoded_once_for_each_key_and_again_only_if_evicted(
+    seeing_model, monkeypatch
+):
+    decoded = []
+    monkeypatch.setattr("PIL.ImageOps.exif_transpose", lambda image, **_: decoded.append(image.size))
+    history = {"messages": [user(*(blobs(0, 50 + n, 40) for n in range(8)), "So?", detail="low")]}
+    body = history | {"max_tokens": 4, "seed": 0, "logprobs": True}
+    options = {"max_batch": 1, "introspection": False}
+    answers = []
+    counts = []
+    for salts in ("aab", "a"):  # the second engine has nothing cached
+        engine = Engine.load(seeing_model("gemma-e2b-like"), **options)
+        async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
+            for salt in salts:
+                answers.append((await api.ok(CHAT, body | {"cache_salt": salt}))["choices"])
+                counts.append(len(decoded))
+                decoded.clear()
+    assert counts == [8, 0, 8, 8]
+    assert answers == answers[:1] * 4

@@ -7,6 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from gemma_engine import Engine
+from gemma_engine.types import PromptProgress
 from serve_app.cli import main
 from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
 from tests.goldens import FOLDER
@@ -181,3 +182,21 @@ async def test_work_on_pins_and_edits_shows_and_stops(engine):
         assert (
             json.dumps({"workspace_off": "heavy"})[1:-1] in await page.get_by_label("Command").input_value()
         )
+
+
+async def test_a_long_prompt_shows_how_much_is_read_and_the_time_left():
+    engine = FakeEngine(context=1024)
+    engine.say("Fine.", EOS)
+    engine.steps_left = 0
+    async with playground(engine) as page:
+        await say(page, "A long one")
+        await until(lambda: engine.running)
+        (id,) = engine.running
+        # 2,000 tokens took 40 s, and 12,000 are left.
+        engine.prompt_progress = [PromptProgress(id, total=16_000, cached=2000, processed=4000, seconds=40)]
+        hint = page.locator(".reply .hint")
+        await expect(hint).to_contain_text("4,000 of 16,000 tokens · 2,000 cached · about 4 min left")
+        engine.prompt_progress = []
+        engine.steps_left = 99
+        await expect(page.locator(".reply .text")).to_have_text("Fine.")
+        await expect(hint).not_to_contain_text("reading")

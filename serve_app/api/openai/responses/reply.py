@@ -47,6 +47,9 @@ class ResponseTranslator(BlockTranslator):
         """Codex does not count a comment as a sign of life."""
         return self._send([_event("in_progress", response=self._opening)])
 
+    def reading(self, index: int, field: Payload) -> bytes:
+        return self._send([_event("in_progress", response=self._opening, **field)])
+
     def stream_error(self, error: ApiError) -> bytes:
         """The official clients raise on the first of these, and Codex reads the second."""
         cause = {"code": error.code or "server_error", "message": error.message}

@@ -27,7 +27,9 @@ GOLDEN = load_golden("chats")
 
 def prompt(card, messages, tools=(), variables=None, **fields):
     body = {"messages": messages, "tools": list(tools), "chat_template_kwargs": variables} | fields
-    return chat_prompt(card, conversation_of(ChatBody.model_validate(body), card, date.today()), None).tokens
+    return chat_prompt(
+        card, conversation_of(ChatBody.model_validate(body), card, date.today()), None, b""
+    ).tokens
 
 
 def text(card, *arguments, **fields):

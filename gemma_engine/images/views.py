@@ -1,0 +1,82 @@
+"""From a picture to its views. A chat sends all its pictures at every turn, but each is decoded only once.
+
+After that only its views' digests are needed, to find their pages in the cache. A replica that lacks those
+decodes the file itself.
+"""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from gemma_engine.images.decoding import Picture, decode
+from gemma_engine.models import VISIONS
+from gemma_engine.models.common import Layout
+from gemma_engine.types import TowerConfig, UndecodedView, View
+
+REMEMBERED_PICTURES = 16_384  # at about a kilobyte each
+
+
+class Views(NamedTuple):
+    layout: Layout
+    views: list[tuple[bytes, View | UndecodedView]]  # each after its digest
+
+
+@dataclass(frozen=True)
+class _ViewInFile:
+    size: tuple[int, int]
+    held_bytes: int  # its share of the file
+    tower: TowerConfig
+    picture: Picture
+    number: int  # among the picture's views
+
+    def decode(self) -> View:
+        return _latest_views(self.tower, self.picture)[self.number]
+
+
+class _Outline(NamedTuple):
+    layout: Layout
+    views: list[tuple[bytes, tuple[int, int]]]  # the digest and size of each
+
+
+_outlines: OrderedDict[tuple, _Outline] = OrderedDict()  # the latest used last
+_lock = threading.Lock()
+
+
+def views_of(tower: TowerConfig, picture: Picture, scope: bytes, name: str, param: str) -> Views:
+    """It remembers within one cache scope, or its speed would tell who else has sent the picture."""
+    key = scope, tower, picture.detail, hashlib.sha256(picture.data).digest()
+    with _lock:
+        if outline := _outlines.get(key):
+            _outlines.move_to_end(key)
+    if outline:
+        share = len(picture.data) // len(outline.views)
+        numbered = enumerate(outline.views)
+        return Views(
+            outline.layout,
+            [
+                (digest, _ViewInFile(size, share, tower, picture, number))
+                for number, (digest, size) in numbered
+            ],
+        )
+    layout, views = _decode(tower, picture, name, param)
+    decoded = Views(layout, [(view.digest(), view) for view in views])
+    with _lock:
+        _outlines[key] = _Outline(layout, [(digest, view.size) for digest, view in decoded.views])
+        if len(_outlines) > REMEMBERED_PICTURES:
+            _outlines.popitem(last=False)
+    return decoded
+
+
+def _decode(tower: TowerConfig, picture: Picture, name: str, param: str) -> tuple[Layout, list[View]]:
+    vision = VISIONS[tower.kind]
+    image = decode(picture, name, param)
+    views = [View(each.size, each.tobytes()) for each in vision.views(tower, image, picture.detail)]
+    return vision.layout(tower, image.size, picture.detail), views
+
+
+@lru_cache(1)  # since a picture's views are asked for one after another
+def _latest_views(tower: TowerConfig, picture: Picture) -> list[View]:
+    return _decode(tower, picture, "an image", "messages")[1]
