@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # A message costs milliseconds of CPU on its way to the client, about as much for one token as for hundreds.
 COALESCE_S = 0.1
+PROGRESS_SLOWNESS = 10  # a message with nothing but progress waits so many times as long
 HEARTBEAT_S = 3.0
 
 
@@ -33,6 +34,7 @@ class _Outbox:
     held: dict[str, TokenEvent] = field(default_factory=dict)
     unheard: set[str] = field(default_factory=set)  # requests that have had no event yet
     due: float = 0.0
+    progress_due: float = 0.0
 
     def add(self, event: TokenEvent) -> None:
         if event.finish_reason or event.request_id in self.unheard:
@@ -43,11 +45,12 @@ class _Outbox:
             held.extend(event)
 
     def flush_if_due(self, now: float, coalesce_s: float) -> None:
-        if (self.progress or self.held) and now >= self.due:
+        if (self.held and now >= self.due) or (self.progress and now >= self.progress_due):
             self.post([*self.progress.values(), *self.held.values()])
             self.progress = {}
             self.held = {}
             self.due = now + coalesce_s
+            self.progress_due = now + PROGRESS_SLOWNESS * coalesce_s
 
 
 class EngineThread:

@@ -115,14 +115,19 @@ class PageAllocator:
         return self._reuses[sighting.page] == sighting.reuses
 
     def _should_grow(self) -> bool:
-        has_blank = bool(self._free) and next(iter(self._free)) not in self._key_by_page
         num_kept = len(self._free) + len(self._free_favourites)
         keeps_enough = self._prefix_pages is not None and num_kept > self._prefix_pages
-        return self.used < self._size and not (has_blank or keeps_enough)
+        return self.used < self._size and not (self._has_blank() or keeps_enough)
 
     def _next_queue(self) -> OrderedDict[int, None]:
         has_too_many = len(self._free_favourites) > FAVOURITES_SHARE * self.used
-        return self._free_favourites if has_too_many or not self._free else self._free
+        if not self._free or (has_too_many and not self._has_blank()):
+            return self._free_favourites
+        return self._free
+
+    def _has_blank(self) -> bool:
+        """A free page that nobody can find."""
+        return bool(self._free) and next(iter(self._free)) not in self._key_by_page
 
     def _queue_of(self, page: int) -> OrderedDict[int, None]:
         return self._free_favourites if page in self._favourites else self._free

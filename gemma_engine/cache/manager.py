@@ -156,13 +156,18 @@ class CacheManager:
 
     def _load_instead(self, sequences: Sequence[CachedTokens]) -> bool:
         """If the store has more for any of those that were just started, they wait again while it is read."""
-        if not (self._loader and (stored := list(filter(self._loader.should_load, sequences)))):
+        if not (loader := self._loader):
+            return False
+        # A prefix that was in memory when it came may have been evicted since, so a search can still be due.
+        sharing = filter(self._shares, sequences)
+        is_searching = any(loader.holds_back(each, each.computed) for each in sharing)
+        stored = next(filter(loader.should_load, sequences), None)
+        if not (is_searching or stored):
             return False
         for sequence in sequences:
             self._give_back(sequence)
-        self._loader.load(
-            stored[0]
-        )  # the others' turn will come, and may find their prefix in memory by then
+        if stored and not is_searching:
+            loader.load(stored)  # another's turn will come, and may find its prefix in memory by then
         return True
 
     def _give_back(self, sequence: CachedTokens) -> None:

@@ -98,16 +98,18 @@ def measure_ours(model: str, first: Json, second: Json, logs: Path) -> list[list
 def measure_llama(program: str, model: str, first: list[int], second: list[int], logs: Path) -> None:
     (slots := logs / "slots").mkdir()
     sizes = "--parallel", "1", "--ctx-size", str(len(second) + 256), "--threads", str(usable_cores())
-    launch = Launch(LLAMA, (program, "--model", model, *sizes, "--slot-save-path", str(slots), "--offline"))
+    # Without --swa-full, it reads all of a restored prompt again if the model has windows.
+    restoring = "--slot-save-path", str(slots), "--swa-full"
+    launch = Launch(LLAMA, (program, "--model", model, *sizes, *restoring, "--offline"))
     with started(launch, logs) as server:
         _, reading = call(f"{server.url}/v1/completions", {"prompt": first, "max_tokens": 1})
         call(f"{server.url}/slots/0?action=save", {"filename": "chat"})
     print(f"llama-server read the first turn in {reading:.0f} s. {leave_on_disk(slots) >> 20} MiB stored.")
     with started(launch, logs) as server:
         warm_up(server.url)
-        _, restoring = call(f"{server.url}/slots/0?action=restore", {"filename": "chat"})
+        _, seconds = call(f"{server.url}/slots/0?action=restore", {"filename": "chat"})
         reply = stream(f"{server.url}/v1/completions", {"prompt": second})
-    print(f"llama-server: {restoring:.2f} s to restore, and then {reply.seconds:.2f} s")
+    print(f"llama-server: {seconds:.2f} s to restore, and then {reply.seconds:.2f} s")
 
 
 def main() -> None:

@@ -145,8 +145,7 @@ class Loader:
             self._release(fetch)
 
     def _search(self, fetch: _Fetch, most: int) -> None:
-        lengths = range(sections_in(fetch.cached_tokens) + 1, most + 1)
-        fetch.search = self._store.search(partial(self._find, fetch.prefix, lengths))
+        fetch.search = self._store.search(partial(self._find, fetch.prefix, most))
         self._wait_at_most(fetch, SEARCH_SHARE * self._seconds_to_compute(fetch, most))
 
     def _seconds_to_compute(self, fetch: _Fetch, sections: int) -> float:
@@ -159,7 +158,7 @@ class Loader:
     def _wait_at_most(self, fetch: _Fetch, seconds: float) -> None:
         fetch.deadline = self._store.clock() + max(seconds, LEAST_PATIENCE_S)
 
-    def _find(self, prefix: Prefix, lengths: range) -> Found:
+    def _find(self, prefix: Prefix, most: int) -> Found:
         """On another thread. A prompt that is new costs one look at the disk."""
 
         @cache
@@ -168,9 +167,9 @@ class Loader:
 
         whole = [number for number, group in enumerate(self._groups) if group.needs_whole_prefix]
         known = 0
-        while known + 1 < lengths.stop and all(is_there(Part(number, known)) for number in whole):
+        while known < most and all(is_there(Part(number, known)) for number in whole):
             known += 1
-        usable = (n for n in range(known, lengths.start - 1, -1) if all(map(is_there, prefix.parts_for(n))))
+        usable = (n for n in range(known, 0, -1) if all(map(is_there, prefix.parts_for(n))))
         return Found(next(usable, 0), known)
 
     def _read(self, prefix: Prefix, read: _Read) -> bool:
@@ -196,12 +195,13 @@ class Loader:
                 failed.append(read.part.section)
         self._call_off(fetch)
         self._release(fetch)
+        sequence.cached_pages = None
         if not failed:
             self.num_loaded_tokens += tokens_in(fetch.found.usable) - fetch.cached_tokens
-        elif not self._store.is_resting:  # an earlier window may serve
+            return
+        fetch.found = Found()
+        if not self._store.is_resting:  # an earlier window may serve
             self._search(fetch, min(failed))
-        fetch.found = fetch.found._replace(usable=0)
-        sequence.cached_pages = None
 
     def _call_off(self, fetch: _Fetch) -> None:
         for future, read in fetch.reads.items():

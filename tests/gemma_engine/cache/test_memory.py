@@ -22,6 +22,25 @@ def test_fresh_pages_are_taken_only_to_spare_the_allowed_prefixes():
     assert sorted(allocator.allocate() for _ in range(allocator.free)) == list(range(9))
 
 
+def test_favourites_outlast_other_prefixes_but_leave_them_a_quarter():
+    allocator = PageAllocator(size=8)
+
+    def cache(key, is_favourite=False):
+        allocator.remember(page := allocator.allocate(), key)
+        allocator.release(page)
+        if is_favourite:
+            allocator.favour(key)
+
+    for key in "abcdefg":
+        cache(key, is_favourite=True)
+    for _ in range(3):  # a page that nobody can find is reused before any of them
+        allocator.release(allocator.allocate())
+    assert allocator.find("a") == 0
+    for key in "wxyz":
+        cache(key)
+    assert [key for key in "abcdefgwxyz" if allocator.find(key) is not None] == list("bcdefgyz")
+
+
 def test_a_large_cache_is_not_resident_but_is_reserved(tiny_model, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     process = psutil.Process()

@@ -111,6 +111,17 @@ def test_a_guided_request_and_the_choices_of_one_prompt_load_it_once(start):
     assert engine.stats.loaded_tokens == 768
 
 
+def test_a_prefix_that_is_evicted_while_its_request_waits_is_loaded(start):
+    run_in_step_with_the_writer(engine := start(PLAIN), CHAT)
+    crowd = [replace(CHAT, id=str(n), prompt=(n,) * 100, max_tokens=900, priority=-1) for n in range(4)]
+    engine.add(CHAT)
+    assert not engine._cache.awaits(engine._scheduler.waiting[0].sequences[0], [])  # all of it is in memory
+    for request in crowd:
+        engine.add(request)
+    assert drain(engine)["a"].cached_tokens == 768
+    assert engine.stats.loaded_tokens > 0
+
+
 def test_pictures_before_and_after_the_hit_need_no_tower(start):
     engine = start()
     pictures = [Picture(saved(blobs(seed, 40, 30))) for seed in (0, 1, 2)]
