@@ -11,6 +11,7 @@
 #include <array>
 #include <cmath>
 
+#include "tasks.h"
 #include "vec.h"
 
 namespace gemma {
@@ -109,30 +110,37 @@ class Int8VectorTile {
   template <int kPanels>
   GEMMA_INLINE void accumulate(const Blocks<kPanels>& blocks, InputRows<Input> x, float* sums) const {
     constexpr int kVecs = std::min(kPanels, isa::kTileVecs);
+    const int turns = std::min(kMostTurns, divide_up(x.rows, isa::kDotRows));
+    const int stride = divide_up(64, turns);
     for (int panel = 0; panel < kPanels; panel += kVecs) {
       for_row_tiles<isa::kDotRows>(x.rows, [&](auto rows, int first) GEMMA_INLINE_LAMBDA {
-        (first == 0 ? tile<rows, kVecs, true> : tile<rows, kVecs, false>)(blocks.at + panel, blocks.ahead,
-                                                                          &x.at(0, first),
-                                                                          sums + sum_offset(panel, first));
+        const int turn = first / isa::kDotRows;
+        const auto multiply = turn < turns ? tile<rows, kVecs, true> : tile<rows, kVecs, false>;
+        const int64_t ahead = blocks.ahead + turn * kInt8Steps * stride;
+        multiply(blocks.at + panel, ahead, stride, &x.at(0, first), sums + sum_offset(panel, first));
       });
     }
   }
 
  private:
-  // Prefetches are spread through the first tile's work, since a burst of them stalls it.
+  // The first tiles take turns to prefetch, so that memory is busy while they compute. If one did it all,
+  // it would stall, and on Ice Lake a product of 16 rows would take 40% longer.
+  static constexpr int kMostTurns = 8;
+
+  // Prefetching starts `ahead` of each panel's block, and moves on by `stride` bytes at each step.
   template <int kRows, int kVecs, bool kPrefetches>
-  static __attribute__((noinline)) void tile(const uint8_t* const* panels, int64_t ahead, const Input* x,
-                                             float* sums) {
+  static __attribute__((noinline)) void tile(const uint8_t* const* panels, int64_t ahead, int64_t stride,
+                                             const Input* x, float* sums) {
     constexpr int kWidth = kVecs * Vec::kParts;
     isa::Words dots[kRows][kWidth];
     isa::int8_dots(dots, x, [&](int step, int i) GEMMA_INLINE_LAMBDA {
-      const uint8_t* line = panels[i / Vec::kParts] + step * 64;
-      if (kPrefetches && i % Vec::kParts == 0) prefetch<64, kSecondLevel>(line, ahead);
-      return read<isa::Words>(line + i % Vec::kParts * sizeof(isa::Words));
+      const uint8_t* block = panels[i / Vec::kParts];
+      if (kPrefetches && i % Vec::kParts == 0) prefetch<64, kSecondLevel>(block, ahead + step * stride);
+      return read<isa::Words>(block + step * 64 + i % Vec::kParts * sizeof(isa::Words));
     });
     GEMMA_UNROLL
     for (int vec = 0; vec < kVecs; ++vec) {
-      if (kPrefetches) prefetch<64, kSecondLevel>(panels[vec] + kInt8Scales, ahead);
+      if (kPrefetches) prefetch<64, kSecondLevel>(panels[vec], ahead + kInt8Steps * stride);
       const Vec scales = Vec::load(reinterpret_cast<const float*>(panels[vec] + kInt8Scales));
       GEMMA_UNROLL
       for (int row = 0; row < kRows; ++row) {

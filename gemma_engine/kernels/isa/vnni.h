@@ -30,7 +30,7 @@ template <int kRows, int kWidth, class Input, class Load>
 GEMMA_INLINE void int8_dots(Words (&dots)[kRows][kWidth], const Input* x, const Load& load) {
   GEMMA_UNROLL
   for (int i = 0; i < kRows * kWidth; ++i) dots[i / kWidth][i % kWidth] = splat(&x[i / kWidth].start);
-  _Pragma("GCC unroll 4")
+  GEMMA_UNROLL
   for (int step = 0; step < kInt8Steps; ++step) {
     Words weights[kWidth];
     GEMMA_UNROLL
@@ -60,6 +60,7 @@ class VnniTile {
  private:
   static constexpr int kGroups = Input::kGroups, kGroupSteps = Format::kGroup / 4;
   static constexpr int kMost = kGroups > 1 ? 1 : 4;  // rows whose dots fit beside the weights
+  static constexpr int kInputsAhead = 512;  // bytes: a long run's inputs come from the second-level cache
 
   struct Weights {
     Words values[kSteps];
@@ -81,6 +82,7 @@ class VnniTile {
 
   template <int kRows>
   static GEMMA_INLINE void tile(const Weights* weights, const Input* x, float* sums) {
+    prefetch<kRows * sizeof(Input)>(x, kInputsAhead);
     Floats totals[kRows][2];
     GEMMA_UNROLL
     for (int group = 0; group < kGroups; ++group) {
