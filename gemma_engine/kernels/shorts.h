@@ -113,12 +113,18 @@ __attribute__((noinline)) void multiply_squares(RowsOf<const int16_t> x, int fir
   constexpr int kWidth = kVecs * Vec::kParts;
   isa::Words dots[kRows][kWidth] = {};
   const int16_t* factors = x[first];
-  // The tiles take turns to prefetch, so that memory is busy all the while.
+  // The tiles take turns to prefetch a square, so that memory is busy all the while.
   const int tiles = (x.count + isa::kDotRows - 1) / isa::kDotRows;
   int square = 0, own_turn = first / isa::kDotRows;
   do {
-    const auto at = matrix.at[square], later = square == own_turn ? matrix.later[square] : at;
-    if (square == own_turn) own_turn += tiles;
+    const auto at = matrix.at[square];
+    auto later = at;
+    GEMMA_UNROLL
+    for (int vec = 0; vec < kVecs; ++vec) {
+      if (square * kVecs + vec != own_turn) continue;
+      later[vec] = matrix.later[square][vec];
+      own_turn += tiles;
+    }
     GEMMA_UNROLL
     for (int pair = 0; pair < Vec::kSize / 2; ++pair, factors += 2) {
       isa::Words entries[kWidth];
