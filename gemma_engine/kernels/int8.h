@@ -11,7 +11,6 @@
 #include <array>
 #include <cmath>
 
-#include "tasks.h"
 #include "vec.h"
 
 namespace gemma {

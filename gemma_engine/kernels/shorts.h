@@ -114,7 +114,7 @@ __attribute__((noinline)) void multiply_squares(RowsOf<const int16_t> x, int fir
   isa::Words dots[kRows][kWidth] = {};
   const int16_t* factors = x[first];
   // The tiles take turns to prefetch a square, so that memory is busy all the while.
-  const int tiles = (x.count + isa::kDotRows - 1) / isa::kDotRows;
+  const int tiles = divide_up(x.count, isa::kDotRows);
   int square = 0, own_turn = first / isa::kDotRows;
   do {
     const auto at = matrix.at[square];

@@ -13,8 +13,6 @@ namespace gemma {
 constexpr int kTaskPanels =
     8;  // take turns at the same activations, while those are in the second-level cache
 
-inline int divide_up(int count, int size) { return (count + size - 1) / size; }
-
 // The panels of a matrix that a node holds and multiplies. They start at an even one.
 inline Range panels_of(const Node& node, int panels) {
   const Range pairs = Range{0, divide_up(panels, 2)}.cut(node.threads.begin, node.threads.end, threads());

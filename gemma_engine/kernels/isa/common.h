@@ -53,6 +53,8 @@ constexpr int kRunRows = 128;  // their sums for a pair of panels, 16 KiB, stay 
 constexpr int kPairStride = (kRunRows + 1) * kPairSums;  // not a multiple of 4 KiB, which would alias
 constexpr int kFewRows = 16;                             // with more, a product is bound by arithmetic
 
+inline int divide_up(int count, int size) { return (count + size - 1) / size; }
+
 constexpr int sum_offset(int panel, int row) {
   return panel / 2 * kPairStride + row * kPairSums + panel % 2 * kPanel;
 }
