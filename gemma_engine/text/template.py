@@ -18,9 +18,7 @@ from jinja2.utils import Namespace
 
 from gemma_engine.errors import RequestError
 from gemma_engine.text.chat import FIXED_DATE, IMAGE, ChatOptions, Message, take_turns
-
-# For each message, Gemma 4's template loops over all the later ones. This allows it about 2,000.
-MOST_LOOP_STEPS = 1 << 21
+from gemma_engine.text.template_loops import FILTERS, STEPS_VARIABLE, Calls, Steps, rewrite_loops
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class JinjaFormat:
         variables: dict[str, Any] = {
             "tools": list(options.tools) or None,
             "documents": None,
-            "range": _Ranges(),
+            STEPS_VARIABLE: Steps(),
         }
         variables |= {"add_generation_prompt": True, **self.variables}
         if taken := options.variables.keys() & {"messages", *variables}:
@@ -49,7 +47,7 @@ class JinjaFormat:
             except Exception as error:  # a template is a program, and can fail in any way
                 text = None
                 problem = str(error).encode(errors="ignore").decode()
-            if text is not None and all(instruction in text for instruction in instructions):
+            if text is not None and _shows_all(text, instructions):
                 break
         if text is None:
             raise RequestError(
@@ -74,9 +72,19 @@ class JinjaFormat:
     def _try(self, content: object) -> str:
         with suppress(Exception):
             messages = [{"role": "user", "content": content}]
-            variables = _date_variables(FIXED_DATE) | dict(self.variables)
-            return _compile(self.source).render(variables, messages=messages, range=_Ranges())
+            variables = _date_variables(FIXED_DATE) | dict(self.variables) | {STEPS_VARIABLE: Steps()}
+            return _compile(self.source).render(variables, messages=messages)
         return ""
+
+
+def _shows_all(text: str, instructions: Sequence[str]) -> bool:
+    """Each is looked for after the one before it, so that the text is read once."""
+    position = 0
+    for instruction in dict.fromkeys(instructions):
+        position = text.find(instruction, position)
+        if position < 0:
+            return False
+    return True
 
 
 def _date_variables(today: date) -> dict[str, Any]:
@@ -112,28 +120,13 @@ def _fields(message: Message) -> dict[str, Any]:
     if message.thinking:
         fields["reasoning_content"] = message.thinking
     if message.calls:
-        fields["tool_calls"] = [
+        fields["tool_calls"] = Calls(
             {"id": f"call_{number}", "type": "function", "function": vars(call)}
             for number, call in enumerate(message.calls)
-        ]
+        )
     if message.role == "tool":
         fields["tool_call_id"] = f"call_{message.answers}"
     return fields
-
-
-class _Ranges:
-    """`range`, up to a total length for one conversation."""
-
-    def __init__(self) -> None:
-        self._left = MOST_LOOP_STEPS
-
-    def __call__(self, *bounds: int) -> range:
-        self._left -= len(steps := range(*bounds))
-        if self._left < 0:
-            raise RequestError(
-                "there are more messages than the model's chat template can render in time", "messages"
-            )
-        return steps
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -167,6 +160,8 @@ def _compile(source: str) -> jinja2.Template:
 
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     environment.globals["raise_exception"] = raise_exception
-    environment.filters["tojson"] = tojson
+    environment.filters |= {"tojson": tojson, **FILTERS}
     del environment.globals["lipsum"], environment.filters["random"]
-    return environment.from_string(source)
+    template = environment.parse(source)
+    rewrite_loops(template)
+    return environment.from_string(template.set_environment(environment))  # type: ignore[arg-type]

@@ -16,6 +16,9 @@ from serve_app.api.core.output_format import compiled, enforcing, literal
 from serve_app.api.core.schema import JsonSchema
 
 MAX_RULES = 1 << 14
+# Each branch of a union is merged with all that stands beside it, which can square a schema's size.
+MOST_GROWTH = 64  # times that size, which is also how deep a schema may be
+SMALL_SCHEMA = 4096  # characters; a smaller one may grow as much as one of this size
 
 _TYPES = ("object", "array", "string", "number", "boolean", "null")
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -65,6 +68,7 @@ class _RuleWriter:
         self._named: dict[str, str] = {}  # a rule for each distinct schema, which also ends recursion
         self._unwritten: list[tuple[str, Any, Path]] = []
         self._path: Path = ()
+        self._characters_left = MOST_GROWTH * max(len(json.dumps(root)), SMALL_SCHEMA)
 
     def write(self) -> dict[str, str]:
         self._rules[self._name] = self._rule_for(self._root)
@@ -73,8 +77,6 @@ class _RuleWriter:
             self._rules[rule] = " | ".join(self._choices({} if schema is True else schema))
             if self._rules[rule] in ("", rule):
                 raise self.refusal("no value fits it")
-            if len(self._rules) > MAX_RULES:
-                raise self.refusal("it has too many combinations")
         return self._rules
 
     def refusal(self, reason: str) -> RequestError:
@@ -82,13 +84,22 @@ class _RuleWriter:
         return RequestError(f"{self._param} cannot be enforced{place}: {reason}", self._param)
 
     def _rule_for(self, schema: Any, *path: str) -> str:
-        key = json.dumps(schema)
+        key = self._spelt(schema)
         if key not in self._named:
             self._named[key] = self._add("")
             self._unwritten.append((self._named[key], schema, self._path + path))
         return self._named[key]
 
+    def _spelt(self, schema: Any) -> str:
+        text = json.dumps(schema)
+        self._characters_left -= len(text)
+        if self._characters_left < 0:
+            raise self.refusal("it has too many combinations")
+        return text
+
     def _add(self, expression: str, is_terminal: bool = False) -> str:
+        if len(self._rules) == MAX_RULES:
+            raise self.refusal("it has too many combinations")
         name = f"{self._name}_{len(self._rules)}"
         self._rules[name := name.upper() if is_terminal else name] = expression
         return name
@@ -115,7 +126,7 @@ class _RuleWriter:
         if keyword == "$ref":
             yield self._rule_for(self._merged(rest, self._referred(schema["$ref"])))
         elif keyword == "allOf":
-            yield self._rule_for(reduce(self._merged, schema["allOf"], rest))
+            yield self._rule_for(self._merged_all([rest, *schema["allOf"]]))
         else:
             if keyword == "oneOf":
                 self._give_up_on("oneOf (unlike anyOf)")
@@ -129,6 +140,13 @@ class _RuleWriter:
         return reduce(
             lambda part, step: part[int(step) if isinstance(part, list) else step], steps, self._root
         )
+
+    def _merged_all(self, parts: list[Any]) -> JsonSchema:
+        """By halves, so that no part is copied once for each that follows it."""
+        if len(parts) <= 3:
+            return reduce(self._merged, parts, {})
+        half = len(parts) // 2
+        return self._merged(self._merged_all(parts[:half]), self._merged_all(parts[half:]))
 
     def _merged(self, first: JsonSchema, second: Any) -> JsonSchema:
         """What fits both, as far as their keywords do not clash."""
@@ -202,9 +220,11 @@ class _RuleWriter:
             if properties[key] is False and key not in required:
                 continue
             member = f"{self._key(key)} {self._rule_for(properties[key], 'properties', key)}"
-            first = [f"{member} {rest}", *([] if key in required else first)]
+            if key in required:
+                first.clear()
+            first.append(f"{member} {rest}")
             rest = self._add(f'("," {member}){"" if key in required else "?"} {rest}')
-        members = f"({' | '.join(first)}){'' if required else '?'}" if first else ""
+        members = f"({' | '.join(reversed(first))}){'' if required else '?'}" if first else ""
         return f'"{{" {members} "}}"'
 
     def _array(self, schema: JsonSchema) -> str:

@@ -24,7 +24,8 @@ _KEYWORDS = {
     *("type", "enum", "const", "properties", "required", "$ref", "not", "if", "contains", "uniqueItems"),
     *("propertyNames", "dependentRequired", *_NESTED, *chain(*_CONSTRAINTS.values())),
 }
-_NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions"}
+_REMARKS = ("title", "description", "default", "examples", "$comment")
+_NOTES = {*_REMARKS, "$schema", "$id", "$defs", "definitions"}
 _VALUE_TYPES = {"pattern": str, "format": str, "patternProperties": dict}
 
 
@@ -57,7 +58,10 @@ def checked(schema: JsonSchema, param: str) -> JsonSchema:
         raise RequestError(f"{param} is nested beyond the limit of {MAX_SCHEMA_DEPTH} levels", param)
     if json.dumps(schema).count('"$ref"') > MAX_SCHEMA_REFERENCES:
         raise RequestError(f"{param} has more than the limit of {MAX_SCHEMA_REFERENCES} references", param)
-    return _closed(schema)
+    schema = copy.deepcopy(schema)
+    _drop_remarks(schema)
+    _close_objects(schema)
+    return schema
 
 
 def constraints(schema: JsonSchema) -> Iterator[tuple[tuple[str, ...], JsonSchema, str, JsonSchema]]:
@@ -86,9 +90,15 @@ def blamed_field(schema: JsonSchema, complaint: str) -> str | None:
     return None
 
 
-def _closed(schema: JsonSchema) -> JsonSchema:
-    """A copy whose objects admit no undeclared key, unless they say that they do, or may need one."""
-    schema = copy.deepcopy(schema)
+def _drop_remarks(schema: JsonSchema) -> None:
+    """They allow and forbid nothing, yet would be copied into each branch of a union beside them."""
+    for _, part in _parts(schema):
+        for keyword in _REMARKS:
+            part.pop(keyword, None)
+
+
+def _close_objects(schema: JsonSchema) -> None:
+    """Make them admit no undeclared key, unless they say that they do, or may need one."""
     for path, part in _parts(schema):
         declared = part.get("properties")
         required = part.get("required", [])
@@ -101,7 +111,6 @@ def _closed(schema: JsonSchema) -> JsonSchema:
         }
         if is_whole and isinstance(declared, dict) and isinstance(required, list):
             part.setdefault("additionalProperties", not declared.keys() >= set(map(str, required)))
-    return schema
 
 
 def _parts(schema: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], JsonSchema]]:

@@ -110,6 +110,20 @@ def enforcing(write: Callable[[JsonSchema], T], schema: JsonSchema, strict: bool
     return write(schema)
 
 
+class GrammarSize:
+    """Refuses a grammar of many parts as soon as they pass the limit, and not once all are compiled."""
+
+    def __init__(self, param: str) -> None:
+        self._param = param
+        self._characters = 0
+
+    def add(self, part: str) -> str:
+        self._characters += len(part)
+        if self._characters > MAX_GRAMMAR_BYTES:
+            raise _too_large(self._param)
+        return part
+
+
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 

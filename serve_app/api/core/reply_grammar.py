@@ -5,7 +5,7 @@ from typing import Literal
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.markup import CallSyntax
 from serve_app.api.core.bare_notation import bare_rules
-from serve_app.api.core.output_format import OutputFormat, compiled, json_rule, lark, literal
+from serve_app.api.core.output_format import GrammarSize, OutputFormat, compiled, json_rule, lark, literal
 from serve_app.api.core.tagged_notation import tagged_rules
 from serve_app.api.core.tools import OUR_CALLS, Tool, Toolset
 
@@ -53,8 +53,11 @@ def _answer_or_calls(
     )
     rules: dict[str, str] = {}
     calls = []
+    size = GrammarSize("tools")
     for number, tool in enumerate(toolset.callable):
-        rules |= _arguments(tokenizer, syntax, tool, f"tool{number}")
+        own = _arguments(tokenizer, syntax, tool, f"tool{number}")
+        size.add("".join(own.values()))
+        rules |= own
         calls.append(f"{literal(syntax.before_name + tool.name + syntax.after_name)} tool{number}")
     more = f" ({_text(syntax.separator)} {opening} call){{0,{MAX_CALLS - 1}}}" if toolset.parallel else ""
     rules |= {

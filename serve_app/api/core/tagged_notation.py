@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from gemma_engine.errors import RequestError
 from gemma_engine.text.markup import PARAMETER
 from serve_app.api.core.json_schemas import checked
-from serve_app.api.core.output_format import json_rule, literal
+from serve_app.api.core.output_format import GrammarSize, json_rule, literal
 from serve_app.api.core.schema import JsonSchema
 
 _AS_PYTHON_WRITES = {"True": True, "False": False, "None": None}  # which is how the template shows them
@@ -27,6 +27,8 @@ def tagged_rules(name: str, schema: JsonSchema, strict: bool, param: str) -> dic
     definitions: JsonSchema = {key: root[key] for key in ("$defs", "definitions") if key in root}
     rules = {"TEXT": r"/(.|\n)*/", "tagged_text[lazy]": f"TEXT {end}"}
     members = []
+    size = GrammarSize(param)
+    required = set(root.get("required", ()))
     if strict and (combined := root.keys() & {"$ref", "allOf", "anyOf", "oneOf"}):
         raise RequestError(
             f"{param} cannot be enforced: this model's calls take no {min(combined)} there", param
@@ -41,11 +43,11 @@ def tagged_rules(name: str, schema: JsonSchema, strict: bool, param: str) -> dic
             rules[rule] = "tagged_text"
         elif branches:
             choices = (choice for each in branches for choice in _choices(each, definitions, strict, param))
-            rules[rule] = f"({' | '.join(choices)}) {end}"
+            rules[rule] = f"({' | '.join(map(size.add, choices))}) {end}"
         else:
             continue
         tag = literal(PARAMETER.open + key + PARAMETER.after_key)
-        members.append(f"({tag} {rule}){'' if key in root.get('required', ()) else '?'}")
+        members.append(f"({tag} {rule}){'' if key in required else '?'}")
     if not members and root.get("additionalProperties", True):
         members = [f"({literal(PARAMETER.open)} /[^>\\n]+/ {literal(PARAMETER.after_key)} tagged_text)*"]
     return rules | {name: " ".join(members) or '""'}
@@ -110,7 +112,10 @@ def _branches(schema: Any, root: JsonSchema) -> Iterator[JsonSchema]:
             (key for key in ("anyOf", "oneOf") if key in each), len(each.get("allOf", ())) == 1 and "allOf"
         ):
             rest = {key: value for key, value in each.items() if key != keyword}
-            pending += [rest | branch if isinstance(branch, dict) else branch for branch in each[keyword]]
+            pending += [
+                rest | branch if isinstance(branch, dict) else branch
+                for branch in each[keyword][: _MOST_BRANCHES - len(pending)]
+            ]
         else:
             yield each
 

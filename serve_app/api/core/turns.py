@@ -1,6 +1,6 @@
 """The turns of a conversation, and how the results of tools are joined to their calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,45 +21,51 @@ class Turn:
     pictures: Sequence[Picture] = ()  # one for each `IMAGE` in the text
 
 
+class _Exchange:
+    """A turn, and the results of its calls."""
+
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+        self._results: dict[int, list[Turn]] = {}  # by the number of their call
+        numbers: dict[str | None, list[int]] = {None: list(range(len(turn.calls)))}
+        for number, call in enumerate(turn.calls):
+            numbers.setdefault(call.id, []).append(number)
+        self._numbers = numbers
+        self._unseen: dict[str | None, Iterator[int]] = {id: iter(each) for id, each in numbers.items()}
+
+    def answer(self, call_id: str | None, result: Turn) -> None:
+        """The first call with that id, or with any, that has no result yet. If all have one, the last."""
+        unanswered = (number for number in self._unseen[call_id] if number not in self._results)
+        number = next(unanswered, self._numbers[call_id][-1])
+        self._results.setdefault(number, []).append(result)
+
+    @property
+    def results(self) -> list[Turn]:
+        count = max(self._results, default=-1) + 1
+        return [_joined(self._results.get(number, [Turn("tool", NO_RESULT)])) for number in range(count)]
+
+
 def with_results(turns: Sequence[Turn], param: str) -> list[tuple[Turn, list[Turn]]]:
     """The other turns, each with the results of its calls in their order, by which a model pairs them."""
-    joined: list[tuple[Turn, dict[int, list[Turn]]]] = []
-    named: dict[
-        str, tuple[list[int], dict[int, list[Turn]]]
-    ] = {}  # by id: its calls, and their turn's results
-    latest: tuple[Sequence[ToolCall], dict[int, list[Turn]]] = (), {}
+    exchanges = []
+    by_call_id: dict[str, _Exchange] = {}
+    latest: _Exchange | None = None  # that has calls
     for turn in turns:
         if turn.role != "tool":
-            results: dict[int, list[Turn]] = {}
-            joined.append((turn, results))
-            latest = (turn.calls, results) if turn.calls else latest
-            own: dict[str, list[int]] = {}
-            for number, call in enumerate(turn.calls):
-                named[call.id] = own.setdefault(call.id, []), results
-                own[call.id].append(number)
-            continue
-        if turn.call_id and turn.call_id in named:
-            numbers, results = named[turn.call_id]
-        elif latest[0] and not (turn.call_id and latest[0][-1].id):  # a client that keeps no ids
-            numbers = list(range(len(latest[0])))
-            results = latest[1]
+            exchange = _Exchange(turn)
+            exchanges.append(exchange)
+            by_call_id |= {call.id: exchange for call in turn.calls}
+            latest = exchange if turn.calls else latest
+        elif turn.call_id and turn.call_id in by_call_id:
+            by_call_id[turn.call_id].answer(turn.call_id, turn)
+        elif latest and not (turn.call_id and latest.turn.calls[-1].id):  # a client that keeps no ids
+            latest.answer(None, turn)
         else:
             raise RequestError(
                 f"the tool result {turn.call_id[:200]!r} answers no call: send that call before it",
                 param,
             )
-        number = next((each for each in numbers if each not in results), numbers[-1])
-        results.setdefault(number, []).append(turn)
-    return [
-        (
-            turn,
-            [
-                _joined(results.get(number, [Turn("tool", NO_RESULT)]))
-                for number in range(max(results, default=-1) + 1)
-            ],
-        )
-        for turn, results in joined
-    ]
+    return [(exchange.turn, exchange.results) for exchange in exchanges]
 
 
 def _joined(results: list[Turn]) -> Turn:

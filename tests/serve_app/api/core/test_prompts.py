@@ -210,9 +210,3 @@ def test_gemma_3s_published_template_gives_what_the_built_in_format_does(tiny_mo
     for chat in ("one turn", "system", "two replies"):
         assert prompt(own, *CHATS[chat]) == prompt(built_in, *CHATS[chat])
     assert "model\nHello<end_of_turn>" in text(own, [say("assistant", "Hello"), ASK])
-
-
-def test_too_many_messages_for_a_quadratic_template_are_refused(templates):
-    card = qwen_card(templates["gemma4_v10"])
-    with pytest.raises(RequestError, match="more messages than the model's chat template can render"):
-        prompt(card, [say("user", "")] * 16_000)
