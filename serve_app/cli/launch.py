@@ -2,7 +2,9 @@
 
 import asyncio
 import http.client
+import os
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -32,10 +34,40 @@ def signals_interrupt() -> Iterator[None]:
         number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)
     }
     try:
-        yield
+        with _signals_wake_this_thread():
+            yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def _signals_wake_this_thread() -> Iterator[None]:
+    """Python runs its handlers only on the main thread, and only once that has stopped waiting.
+
+    Linux gives a signal to any thread, and to another than the main one if that has one pending already. A
+    main thread that waits for a pipe would then never hear of either. So each is followed by one that is
+    harmless, and sent to this thread alone.
+    """
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    main = threading.get_ident()
+
+    def pass_on() -> None:
+        with os.fdopen(reading, "rb", buffering=0) as numbers:
+            while number := numbers.read(1):
+                if number[0] != signal.SIGURG:
+                    signal.pthread_kill(main, signal.SIGURG)
+
+    handler = signal.signal(signal.SIGURG, lambda *_: None)
+    wakeup = signal.set_wakeup_fd(writing)
+    threading.Thread(target=pass_on, name="signals", daemon=True).start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(wakeup)
+        os.close(writing)
+        signal.signal(signal.SIGURG, handler)
 
 
 def base_url(address: Address) -> str:
