@@ -24,6 +24,8 @@ from gemma_engine.loading.hubs.sources import short_name
 from gemma_engine.models import PRESETS
 from gemma_engine.types import EngineOptions
 
+LEAST_ROUTER_BYTES = 512 << 20
+
 _Text = Annotated[str, Field(min_length=1)]
 _Origin = Annotated[_Text, AfterValidator(lambda text: text.lower().rstrip("/"))]  # as browsers send it
 _Model = Annotated[_Text, AfterValidator(short_name)]
@@ -101,7 +103,7 @@ class Settings(Batching):
     spread_routers: bool = False  # at most one to a node, on any node; else all are on the head
     max_queue: NonNegativeInt = 4096  # HTTP requests that may wait, for each model, router and tier
     max_queue_tokens: PositiveInt = 8_000_000  # of their prompts, that no replica has cached
-    max_queue_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(512 << 20)  # that the router holds for them
+    router_bytes: Annotated[ByteSize, Field(ge=LEAST_ROUTER_BYTES)] | None = None  # for all its requests
     request_timeout_s: PositiveFloat = 3600
     # Where the routers find API keys. Never the keys themselves: `serve config` prints all of this.
     api_key_file: Path | None = None

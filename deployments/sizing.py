@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic import ByteSize
 
 from deployments.layouts import Layout, lay_out, useful_threads
-from deployments.settings import ModelSettings, Settings
+from deployments.settings import LEAST_ROUTER_BYTES, ModelSettings, Settings
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
 from gemma_engine.loading.draft import NoDraft
@@ -16,7 +16,9 @@ from gemma_engine.loading.vision import TextOnly
 from gemma_engine.models import PRESETS
 from gemma_engine.system.topology import Topology, usable_cores
 
-RAY_BYTES = 1 << 30  # Ray's own processes, a small object store and the router
+RAY_BYTES = 1 << 30  # Ray's own processes, a small object store and an idle router
+ROUTER_SHARE = 1 / 8  # of a node's memory, for a router's requests
+USUAL_ROUTER_BYTES = 2 << 30  # at most. It holds a request at any of the stated limits
 RAY_KILLS_ABOVE = 0.95  # of a node's memory
 UNLIMITED = 1 << 60
 
@@ -26,6 +28,11 @@ class NodePlan(NamedTuple):
     threads: int
     memory_share: int | None  # these two of each replica
     memory: MemoryPlan
+
+
+def router_bytes(ram: int) -> int:
+    """What a router's requests may take by default, on a node with that much."""
+    return min(max(LEAST_ROUTER_BYTES, int(ram * ROUTER_SHARE)), USUAL_ROUTER_BYTES)
 
 
 def share_cores(settings: Settings) -> Settings:
@@ -133,4 +140,4 @@ def _plan(model: ModelSettings, checkpoint: Checkpoint, available: int) -> Memor
 
 
 def _left_for_replicas(ram: int) -> int:
-    return max(0, int(ram * RAY_KILLS_ABOVE) - RAY_BYTES)
+    return max(0, int(ram * RAY_KILLS_ABOVE) - RAY_BYTES - router_bytes(ram))

@@ -123,6 +123,7 @@ class FakeReplica:
     def __init__(self, engine, coalesce_s=0.0):
         self.engine = engine
         self.batches = []
+        self.uploads = []
         self.open_streams = 0
         self.dead = False
         self.backlog = Backlog()
@@ -155,6 +156,13 @@ class FakeReplica:
     async def submit(self, stream_id, batch):
         self.batches.append(batch)
         await self._unless_dead(self.thread.submit(stream_id, batch))
+
+    async def upload(self, stream_id, parcels):
+        self.uploads += filter(None, parcels.values())
+        await self._unless_dead(self.thread.upload(stream_id, parcels))
+
+    async def isolate(self, stream_id, is_wanted):
+        return await self._unless_dead(self.thread.isolate(stream_id, is_wanted))
 
     async def abort(self, request_ids):
         await self._unless_dead(self.thread.abort(request_ids))

@@ -2,8 +2,8 @@
 
 The crowd meets two real engines with small steps, too few pages, prefix caching and speculation, through the
 real router and API. One has a draft model, a pace to keep, and other kernels if the CPU has them. They share
-a prefix store. Their replicas are cut off in mid-stream, and some clients hang up. All runs in virtual time,
-so a seed decides every step, and a failure comes again.
+a prefix store. Three keys take turns, the replicas are cut off in mid-stream, and some clients hang up. All
+runs in virtual time, so a seed decides every step, and a failure comes again.
 """
 
 import asyncio
@@ -34,6 +34,7 @@ from tests.virtual_time import InlineExecutor, in_virtual_time
 SEEDS = int(os.environ.get("GEMMA_SERVE_TEST_SEEDS", 2))
 REQUESTS = 24
 TODAY = "2026-01-02"
+KEYS = ("busy", "busy", "busy", "calm", "rare")  # that a request may have
 DRAFTERS = {
     "gemma-27b-like": "gemma-27b-like",
     "gemma-e2b-like": ASSISTANT,
@@ -56,8 +57,8 @@ CACHE_BYTES = {
 }
 
 
-async def answer(api, route, body):
-    reply = await api.ok(route, body)
+async def answer(api, route, body, key=None):
+    reply = await api.ok(route, body, key)
     if "choices" not in reply:  # the rest has random ids, and says how much was cached
         items = [item | {"id": None} for item in reply.get("output", ())]
         return reply.get("answers") or (items, reply.get("content"), reply["usage"]["output_tokens"])
@@ -74,6 +75,8 @@ def crowded_conditions(monkeypatch):
     monkeypatch.setattr(Pacer, "seconds_to_read", lambda _, positions: len(positions))
     monkeypatch.setattr(speculation, "SPARE_ROWS", 64)  # or a crowd would leave no room for drafts
     monkeypatch.setattr("deployments.router.replica_set.RECONNECT_S", 0.01)
+    monkeypatch.setattr("deployments.router.placement.TURN_TOKENS", 8)
+    monkeypatch.setenv("CROWD_KEYS", "\n".join(KEYS))
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -129,7 +132,7 @@ async def alone(model, requests):
 async def in_a_crowd(engines, requests, chance, seen):
     async with (
         fake_dispatcher(*engines, max_batch=8) as (dispatcher, replicas),
-        serving(dispatcher, today=TODAY) as api,
+        serving(dispatcher, today=TODAY, api_key_env="CROWD_KEYS") as api,
     ):
 
         def count(name):
@@ -145,9 +148,9 @@ async def in_a_crowd(engines, requests, chance, seen):
 
         async def hang_up(request):
             with suppress(TimeoutError):
-                await asyncio.wait_for(api.post(*request), chance.uniform(0, 0.2))
+                await asyncio.wait_for(api.post(*request, KEYS[0]), chance.uniform(0, 0.2))
 
-        answers = asyncio.gather(*(answer(api, *request) for request in requests))
+        answers = asyncio.gather(*(answer(api, *request, chance.choice(KEYS)) for request in requests))
         kills = (kill(replica, chance.randrange(300)) for replica in replicas)
         await asyncio.gather(answers, *kills, *map(hang_up, requests[:4]))
         await until(lambda: all(not e.busy and e.stats.free_pages == e.stats.pages for e in engines))

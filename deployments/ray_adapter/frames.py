@@ -1,4 +1,4 @@
-"""Serve's gRPC transport refuses messages over 4 MiB. Batches and events can be larger."""
+"""Serve's gRPC transport refuses messages over 4 MiB. Batches, pictures and events can be larger."""
 
 import pickle
 from typing import Any

@@ -21,7 +21,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter
 from starlette.types import Send
 
-OBJECT_STORE_BYTES = 256 << 20  # holds little but tokenizers; Ray's default is 30% of the machine
+OBJECT_STORE_BYTES = 256 << 20  # holds next to nothing; Ray's default is 30% of the machine
 ON_HEAD_NODE = {"node:__internal_head__": 0.001}  # as an actor's resources
 
 
@@ -107,11 +107,13 @@ def route_on_this_loop(handle: DeploymentHandle) -> None:
     handle._init(_run_router_in_separate_loop=False)
 
 
-def method(
-    handle: DeploymentHandle, name: str, *, stream: bool = False, large: bool = False
-) -> DeploymentHandle:
-    """gRPC costs far less than an object reference for each message, but cannot carry a `large` one."""
-    return handle.options(method_name=name, stream=stream, _by_reference=large)
+def method(handle: DeploymentHandle, name: str, *, stream: bool = False) -> DeploymentHandle:
+    """Over gRPC, which costs far less than an object reference for each message.
+
+    A reference is not safe either. If a call is given up, and its answer then comes and is large, a check in
+    Ray's core fails and ends the caller's process.
+    """
+    return handle.options(method_name=name, stream=stream, _by_reference=False)
 
 
 def deployment_of(router: RequestRouter) -> Hashable:

@@ -14,7 +14,6 @@ from deployments.replica.retrying import keep_trying
 from deployments.replica.watchdog import exit_if_hung, exit_replica
 from deployments.settings import ModelSettings
 from deployments.sizing import with_memory_share
-from gemma_engine.core.card import ModelCard
 from gemma_engine.system.memory import total_memory
 from gemma_engine.system.topology import read_topology
 from gemma_engine.types import EngineStats
@@ -42,7 +41,8 @@ class Replica:
             return keep_trying(partial(load, with_memory_share(own, total_memory(), topology.usable_cores)))
 
         internals.listen_on_node_address()
-        self._readers: dict[str, FrameReader] = {}  # by stream id
+        self._batch_readers: dict[str, FrameReader] = {}  # both by stream id
+        self._parcel_readers: dict[str, FrameReader] = {}
         self._backlog = Backlog()
         self._engine = EngineThread(load_on_own_cores, on_failure=exit_replica)
         await self._engine.describe()
@@ -55,23 +55,32 @@ class Replica:
         stats = await self._engine.stats()
         return {LOAD: stats.running + stats.waiting + self._backlog.total()}
 
-    async def describe(self, _replica_id: str) -> ModelCard:
-        return await self._engine.describe()
+    async def describe(self, _replica_id: str) -> AsyncIterator[Frame]:
+        for frame in to_frames([await self._engine.describe()]):
+            yield frame
 
     async def stream(self, _replica_id: str, stream_id: str, frame: Frame) -> AsyncIterator[Frame]:
         """Any further frames of the first batch come through `submit`."""
-        reader = self._readers[stream_id] = FrameReader()
+        reader = self._batch_readers[stream_id] = FrameReader()
+        self._parcel_readers[stream_id] = FrameReader()
         try:
             async with aclosing(self._engine.stream(stream_id, reader.read(frame) or [])) as messages:
                 async for events in messages:
                     for part in to_frames(events):
                         yield part
         finally:
-            del self._readers[stream_id]
+            del self._batch_readers[stream_id], self._parcel_readers[stream_id]
 
     async def submit(self, _replica_id: str, stream_id: str, frame: Frame) -> None:
-        if (reader := self._readers.get(stream_id)) and (batch := reader.read(frame)):
+        if (reader := self._batch_readers.get(stream_id)) and (batch := reader.read(frame)):
             await self._engine.submit(stream_id, batch)
+
+    async def upload(self, _replica_id: str, stream_id: str, frame: Frame) -> None:
+        if (reader := self._parcel_readers.get(stream_id)) and (parcels := reader.read(frame)):
+            await self._engine.upload(stream_id, dict(parcels))
+
+    async def isolate(self, _replica_id: str, stream_id: str, is_wanted: bool) -> bool:
+        return await self._engine.isolate(stream_id, is_wanted)
 
     async def abort(self, _replica_id: str, request_ids: Sequence[str]) -> None:
         await self._engine.abort(request_ids)

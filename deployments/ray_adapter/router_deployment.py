@@ -1,7 +1,10 @@
 """The router deployment: the HTTP ingress, which knows no route and no model."""
 
 import asyncio
-from collections.abc import Callable
+import gc
+import math
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ray import serve
@@ -11,6 +14,7 @@ from starlette.types import ASGIApp
 from deployments.ray_adapter import internals
 from deployments.ray_adapter.backpressure import Backpressure
 from deployments.ray_adapter.serve_link import call_unattached, follow_replicas
+from deployments.router.accounts import Key, Use
 from deployments.router.batcher import BatchLimits
 from deployments.router.dispatcher import Dispatcher
 from deployments.router.fleet import ANSWER_TIMEOUT_S, Fleet, Ledger, Report
@@ -18,6 +22,11 @@ from deployments.router.listener import Listener, bind
 from deployments.settings import Batching, Settings
 
 AppFactory = Callable[[Fleet, Settings], ASGIApp]
+
+SWITCH_INTERVAL_S = 0.001  # the longest that the loop waits for a worker thread, each time it needs the GIL
+ABANDON_S = 600.0  # by when Serve has long replaced a router that does not answer
+
+_broadcasts: set[asyncio.Task[list[object]]] = set()
 
 
 @serve.ingress()
@@ -27,6 +36,7 @@ class Router:
     ) -> None:
         """`handles` has one deployment for each of `settings.models`."""
         internals.listen_on_node_address()
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         self._settings = settings
         self._create_app = create_app
         self._listener: Listener | None = None
@@ -37,11 +47,15 @@ class Router:
             follow_replicas(handle, dispatcher)
             if model.autoscaling:
                 self._reporters.append(asyncio.create_task(self._fleet.report_backlog(dispatcher)))
+        if settings.routers > 1:
+            self._reporters.append(asyncio.create_task(self._fleet.share_use(self._tell_use)))
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         app = self._create_app(self._fleet, self._settings)
         if self._settings.listen:
-            self._listener = Listener(app, bind(self._settings.listen))
+            draining_s = math.ceil(self._settings.request_timeout_s)
+            self._listener = Listener(app, bind(self._settings.listen), draining_s)
+        gc.freeze()  # a large request sets off full collections, which need not go through all of Ray
         return Backpressure(app)
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
@@ -55,6 +69,9 @@ class Router:
     async def exchange(self, ledger: Ledger) -> Report:
         return self._fleet.exchange(ledger)
 
+    async def hear_use(self, router_id: str, uses: Mapping[Key, Use]) -> None:
+        self._fleet.hear_use(router_id, uses)
+
     async def drain(self) -> None:
         """Stop listening, and finish what has been admitted. Behind Serve's proxy, Serve does this."""
         if self._listener:
@@ -64,11 +81,26 @@ class Router:
         await self.drain()
 
     async def _tell_routers(self, ledger: Ledger) -> list[Report]:
-        me = serve.get_replica_context()
-        routers = serve.get_deployment_handle(me.deployment, me.app_name)
-        answers = call_unattached(routers.broadcast, "exchange", ledger)
-        try:
-            reports = await answers.results_async(timeout_s=ANSWER_TIMEOUT_S, return_exceptions=True)
-        except TimeoutError:  # one is frozen or cut off, so the ledger is a little behind
-            return []
-        return [report for report in reports if isinstance(report, Report)]
+        return [report for report in await _broadcast("exchange", ledger) if isinstance(report, Report)]
+
+    async def _tell_use(self, router_id: str, uses: Mapping[Key, Use]) -> None:
+        await _broadcast("hear_use", router_id, uses)
+
+
+async def _broadcast(method: str, *arguments: object) -> list[object]:
+    """To every router. An answer may be an exception."""
+    me = serve.get_replica_context()
+    routers = serve.get_deployment_handle(me.deployment, me.app_name)
+    answers = call_unattached(routers.broadcast, method, *arguments)
+    # One may be frozen or cut off. The call is then left to end by itself: `internals.method` says why.
+    call = asyncio.create_task(answers.results_async(timeout_s=ABANDON_S, return_exceptions=True))
+    _broadcasts.add(call)
+    call.add_done_callback(_forget)
+    await asyncio.wait([call], timeout=ANSWER_TIMEOUT_S)
+    return call.result() if call.done() else []
+
+
+def _forget(call: asyncio.Task[list[object]]) -> None:
+    _broadcasts.remove(call)
+    if not call.cancelled():
+        call.exception()  # or asyncio would log it

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from deployments.ray_adapter import internals
 from deployments.ray_adapter.frames import Frame, FrameReader, to_frames
 from deployments.router.dispatcher import Dispatcher
 from deployments.router.link import Message
+from deployments.router.parcels import Parcel, ParcelName
 from gemma_engine.core.card import ModelCard
 from gemma_engine.types import EngineStats, Request
 
@@ -57,12 +58,15 @@ class ServeLink:
 
     def __init__(self, handle: DeploymentHandle, replica_id: str) -> None:
         self._replica_id = replica_id
-        self._describe = internals.method(handle, "describe", large=True)  # the card holds a tokenizer
+        self._describe = internals.method(handle, "describe", stream=True)  # a tokenizer takes many frames
         self._stream = internals.method(handle, "stream", stream=True)
-        self._submit, self._abort, self._stats, self._cached_marks, self._report_backlog = (
-            internals.method(handle, name)
-            for name in ("submit", "abort", "stats", "cached_marks", "report_backlog")
-        )
+        self._submit = internals.method(handle, "submit")
+        self._upload = internals.method(handle, "upload")
+        self._isolate = internals.method(handle, "isolate")
+        self._abort = internals.method(handle, "abort")
+        self._stats = internals.method(handle, "stats")
+        self._cached_marks = internals.method(handle, "cached_marks")
+        self._report_backlog = internals.method(handle, "report_backlog")
         self._timeout_s = CALL_TIMEOUT_S
         self._timeouts: set[asyncio.Timeout] = set()
 
@@ -74,7 +78,13 @@ class ServeLink:
                 timeout.reschedule(asyncio.get_running_loop().time() + UNLISTED_TIMEOUT_S)
 
     async def describe(self) -> ModelCard:
-        return await self._call(self._describe)
+        frames: Any = call_unattached(self._describe.remote, self._replica_id)
+        try:
+            async with self._deadline():
+                (card,) = await _read_message(frames)
+        finally:
+            frames.cancel()
+        return card
 
     async def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[Message, None]:
         first, *others = to_frames(list(batch))
@@ -82,7 +92,7 @@ class ServeLink:
         try:
             async with self._deadline():
                 opening = await _read_message(frames)
-            await self._send(stream_id, others)
+            await self._send(self._submit, stream_id, others)
             yield opening
             while True:
                 yield await _read_message(frames)
@@ -90,7 +100,13 @@ class ServeLink:
             frames.cancel()
 
     async def submit(self, stream_id: str, batch: Sequence[Request]) -> None:
-        await self._send(stream_id, to_frames(list(batch)))
+        await self._send(self._submit, stream_id, to_frames(list(batch)))
+
+    async def upload(self, stream_id: str, parcels: Mapping[ParcelName, Parcel | None]) -> None:
+        await self._send(self._upload, stream_id, to_frames(list(parcels.items())))
+
+    async def isolate(self, stream_id: str, is_wanted: bool) -> bool:
+        return await self._call(self._isolate, stream_id, is_wanted)
 
     async def abort(self, request_ids: Sequence[str]) -> None:
         await self._call(self._abort, request_ids)
@@ -104,9 +120,9 @@ class ServeLink:
     async def report_backlog(self, router_id: str, sequences: float) -> None:
         await self._call(self._report_backlog, router_id, sequences)
 
-    async def _send(self, stream_id: str, frames: list[Frame]) -> None:
+    async def _send(self, method: DeploymentHandle, stream_id: str, frames: list[Frame]) -> None:
         for frame in frames:
-            await self._call(self._submit, stream_id, frame)
+            await self._call(method, stream_id, frame)
 
     async def _call(self, method: DeploymentHandle, *args: object) -> Any:
         response: Any = call_unattached(method.remote, self._replica_id, *args)
@@ -127,7 +143,7 @@ class ServeLink:
                 self._timeouts.remove(timeout)
 
 
-async def _read_message(frames: AsyncIterator[Frame]) -> Message:
+async def _read_message(frames: AsyncIterator[Frame]) -> list[Any]:
     reader = FrameReader()
     async for frame in frames:
         if (events := reader.read(frame)) is not None:

@@ -4,14 +4,15 @@ import asyncio
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from deployments.router.link import Message
+from deployments.router.link import Message, Returned
+from deployments.router.parcels import Parcel, ParcelName, with_media
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.types import EngineStats, PromptProgress, Request, TokenEvent
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 COALESCE_S = 0.1
 PROGRESS_SLOWNESS = 10  # a message with nothing but progress waits so many times as long
 HEARTBEAT_S = 3.0
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -69,8 +72,10 @@ class EngineThread:
         self._coalesce_s = coalesce_s
         self._card: Future[ModelCard] = Future()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._streams: dict[str, _Outbox] = {}  # the loop's
+        self._streams: dict[str, _Outbox] = {}  # these two are the loop's
+        self._parcels: dict[str, dict[ParcelName, Parcel]] = {}  # by stream id
         self._owners: dict[str, _Outbox] = {}  # the thread's, by request id
+        self._isolated: _Outbox | None = None  # the thread's too: the only stream that is served
         self._stats = EngineStats(0, 0, 0, 0, 0)
         self._turns = 0  # of the thread's loop
         self._waiting_for_work = False
@@ -86,6 +91,7 @@ class EngineThread:
         loop = asyncio.get_running_loop()
         outbox = _Outbox(lambda events: loop.call_soon_threadsafe(messages.put_nowait, events))
         self._streams[stream_id] = outbox
+        self._parcels[stream_id] = {}
         try:
             await self.submit(stream_id, batch)
             yield []
@@ -96,12 +102,24 @@ class EngineThread:
                         events = await messages.get()
                 yield events
         finally:
-            del self._streams[stream_id]
+            del self._streams[stream_id], self._parcels[stream_id]
             self._commands.put(partial(self._abandon, outbox))
 
     async def submit(self, stream_id: str, batch: Sequence[Request]) -> None:
         if outbox := self._streams.get(stream_id):  # else it was closed while this call was on its way
-            self._commands.put(partial(self._add, outbox, batch))
+            self._commands.put(partial(self._add, outbox, with_media(batch, self._parcels[stream_id])))
+
+    async def upload(self, stream_id: str, parcels: Mapping[ParcelName, Parcel | None]) -> None:
+        held = self._parcels.get(stream_id, {})
+        for name, parcel in parcels.items():
+            if parcel:
+                held[name] = parcel
+            else:
+                held.pop(name, None)
+
+    async def isolate(self, stream_id: str, is_wanted: bool) -> bool:
+        outbox = self._streams.get(stream_id)
+        return outbox is not None and await self._ask(partial(self._isolate, outbox, is_wanted))
 
     async def abort(self, request_ids: Sequence[str]) -> None:
         self._commands.put(partial(self._abort, request_ids))
@@ -110,9 +128,7 @@ class EngineThread:
         return self._stats
 
     async def cached_marks(self) -> set[int]:
-        marks: Future[set[int]] = Future()
-        self._commands.put(lambda: marks.set_result(self._engine.cached_marks()))
-        return await asyncio.shield(asyncio.wrap_future(marks))
+        return await self._ask(lambda: self._engine.cached_marks())
 
     def stalled_for(self, now: float) -> float:
         """How long the engine has had work, yet computed nothing. As exact as the calls are frequent."""
@@ -123,6 +139,12 @@ class EngineThread:
 
     def stop(self) -> None:
         self._commands.put(None)
+
+    async def _ask(self, question: Callable[[], T]) -> T:
+        """On the engine's thread, between two steps."""
+        answer: Future[T] = Future()
+        self._commands.put(lambda: answer.set_result(question()))
+        return await asyncio.shield(asyncio.wrap_future(answer))
 
     def _start(self, load: Callable[[], "Engine"]) -> None:
         threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
@@ -166,11 +188,15 @@ class EngineThread:
             self._owners[event.request_id].add(event)
             if event.finish_reason:
                 del self._owners[event.request_id]
+                self._isolated = None  # so that a router that has frozen does not keep this replica
         now = time.monotonic()
         for outbox in outboxes:
             outbox.flush_if_due(now, self._coalesce_s)
 
     def _add(self, outbox: _Outbox, batch: Sequence[Request]) -> None:
+        if self._isolated not in (None, outbox):
+            outbox.post([Returned(request.id) for request in batch])
+            return
         for request in batch:
             try:
                 self._engine.add(request)
@@ -188,5 +214,16 @@ class EngineThread:
                 outbox.held.pop(request_id, None)
                 outbox.unheard.discard(request_id)
 
+    def _isolate(self, outbox: _Outbox, is_wanted: bool) -> bool:
+        if self._isolated not in (None, outbox):
+            return not is_wanted
+        self._isolated = outbox if is_wanted else None
+        for request_id, owner in list(self._owners.items()):
+            if is_wanted and owner is not outbox:
+                self._abort([request_id])
+                owner.post([Returned(request_id)])
+        return True
+
     def _abandon(self, outbox: _Outbox) -> None:
+        self._isolate(outbox, is_wanted=False)
         self._abort([request_id for request_id, owner in self._owners.items() if owner is outbox])

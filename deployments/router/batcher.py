@@ -2,10 +2,11 @@
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from deployments.router.jobs import Job, Ticket
+from deployments.router.jobs import Job, Lane, Ticket
+from gemma_engine.core.turns import Turns
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,11 @@ class BatchLimits:
         batch: list[Job] = []
         tokens = 0
         for job in jobs:
-            tokens += job.size
+            tokens += len(job.request.prompt)
             if batch and (len(batch) == self.size or tokens > self.tokens):
                 yield batch
                 batch = []
-                tokens = job.size
+                tokens = len(job.request.prompt)
             batch.append(job)
         if batch:
             yield batch
@@ -31,12 +32,12 @@ class BatchLimits:
 class Batcher:
     def __init__(self, limits: BatchLimits) -> None:
         self.limits = limits
-        # What waits in each tier (flex or not), resumed jobs aside.
-        self.tickets: Counter[bool] = Counter()
-        self.tokens: Counter[bool] = Counter()  # that are not cached
-        self.bytes: Counter[bool] = Counter()
+        # What waits in each lane, resumed jobs aside.
+        self.tickets: Counter[Lane] = Counter()
+        self.tokens: Counter[Lane] = Counter()  # that are not cached
         self._resumed: dict[Job, None] = {}
-        self._queues: dict[Ticket, OrderedDict[Job, None]] = {}
+        self._lanes: dict[Lane, dict[Ticket, OrderedDict[Job, None]]] = {}
+        self._turns = Turns()
         self._count = 0
 
     def __len__(self) -> int:
@@ -44,11 +45,11 @@ class Batcher:
 
     def add(self, job: Job) -> None:
         """A job that has run before goes ahead of its ticket's others."""
-        if job.ticket not in self._queues:
-            self._queues[job.ticket] = OrderedDict()
-            self.tickets[job.ticket.flex] += 1
-        self._queues[job.ticket][job] = None
-        self._queues[job.ticket].move_to_end(job, last=not job.attempts)
+        ticket = job.ticket
+        queues = self._lanes.setdefault(ticket.lane, {})
+        queue = queues.setdefault(ticket, OrderedDict())
+        queue[job] = None
+        queue.move_to_end(job, last=not job.attempts)
         self._tally(job, +1)
 
     def resume(self, job: Job) -> None:
@@ -57,36 +58,61 @@ class Batcher:
 
     def discard(self, job: Job) -> None:
         self._resumed.pop(job, None)
-        if (queue := self._queues.get(job.ticket)) and job in queue:
-            del queue[job]
+        if self._is_queued(job):
+            queues = self._lanes[job.ticket.lane]
+            del queues[job.ticket][job]
+            if not queues[job.ticket]:
+                del queues[job.ticket]
             self._tally(job, -1)
-            if not queue:
-                del self._queues[job.ticket]
-                self.tickets[job.ticket.flex] -= 1
+
+    def charge(self, job: Job) -> None:
+        """Its key has been given a place for it."""
+        self._turns.charge(job.owner, job.outstanding_tokens)
 
     def closes_at(self, room: int) -> float:
         """When the waiting jobs should go to replicas that have this much room, and other work meanwhile."""
         full = len(self) >= min(room, self.limits.size) or self.tokens.total() >= self.limits.tokens
-        if full or self._resumed or not self._queues:
+        if full or self._resumed or not self._lanes:
             return 0
-        return min(ticket.arrived for ticket in self._queues) + self.limits.wait_s
+        tickets = (ticket for queues in self._lanes.values() for ticket in queues)
+        return min(ticket.arrived for ticket in tickets) + self.limits.wait_s
 
-    def in_turn(self) -> Iterator[Job]:
-        """Resumed jobs; then by tier, one at a time from the ticket that has the fewest running.
+    def in_turn(self, places: Mapping[Lane, int] = {}) -> Iterator[Job]:
+        """Resumed jobs; then by tier, from the key that has the fewest `places`, or else the least work.
 
         The caller discards each job that it places. A ticket whose job it leaves is passed over.
         """
         yield from (job for job in list(self._resumed) if job in self._resumed)
-        turns = [(t.flex, t.running, t.arrived, order, t) for order, t in enumerate(self._queues)]
+        jobs = {lane: self._in_turn_within(lane) for lane in self._lanes}
+        turns = [(lane.flex, places.get(lane, 0), self._turns.had(lane.key_name), lane) for lane in jobs]
         heapq.heapify(turns)
         while turns:
-            flex, running, arrived, order, ticket = heapq.heappop(turns)
-            if queue := self._queues.get(ticket):
-                yield (job := next(iter(queue)))
+            flex, held, _, lane = heapq.heappop(turns)
+            if job := next(jobs[lane], None):
+                yield job
+                held += not self._is_queued(job)
+                heapq.heappush(turns, (flex, held, self._turns.had(lane.key_name), lane))
+
+    def _in_turn_within(self, lane: Lane) -> Iterator[Job]:
+        """One at a time from the ticket that has the fewest running."""
+        queues = self._lanes.get(lane, {})
+        turns = [(ticket.running, ticket.arrived, order, ticket) for order, ticket in enumerate(queues)]
+        heapq.heapify(turns)
+        while turns:
+            running, arrived, order, ticket = heapq.heappop(turns)
+            if queue := queues.get(ticket):
+                job = next(iter(queue))
+                yield job
                 if job not in queue:
-                    heapq.heappush(turns, (flex, running + 1, arrived, order, ticket))
+                    heapq.heappush(turns, (running + 1, arrived, order, ticket))
+
+    def _is_queued(self, job: Job) -> bool:
+        return job in self._lanes.get(job.ticket.lane, {}).get(job.ticket, ())
 
     def _tally(self, job: Job, change: int) -> None:
+        lane = job.ticket.lane
         self._count += change
-        self.tokens[job.ticket.flex] += change * job.queued_tokens
-        self.bytes[job.ticket.flex] += change * job.held_bytes
+        self.tickets[lane] = len(self._lanes[lane])
+        self.tokens[lane] += change * job.queued_tokens
+        if not self.tickets[lane]:
+            del self._lanes[lane], self.tickets[lane], self.tokens[lane]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,9 +15,9 @@ from deployments.router.errors import (
     StalledReaderError,
     UnavailableError,
 )
-from deployments.router.jobs import Job, Ticket
+from deployments.router.jobs import NOBODY, Client, Job, Lane, Ticket
 from deployments.router.metrics import Meter
-from deployments.router.placement import can_run, place
+from deployments.router.placement import can_run, has_had_its_turn, place, places_held
 from deployments.router.replica_client import ReplicaClient
 from deployments.router.replica_set import ReplicaSet
 from deployments.router.suspects import Suspects
@@ -34,13 +35,15 @@ class Dispatcher:
     def __init__(self, model: ModelSettings, settings: Settings) -> None:
         self.name = model.served_name
         self.adapters = tuple(model.adapters)
-        self.timeout_s = settings.request_timeout_s
         self.batcher = Batcher(BatchLimits(settings.batch_size, settings.batch_wait_ms / 1000))
         self.replicas = ReplicaSet(
-            lambda id, link, card: ReplicaClient(id, link, card, model.max_batch, self), self.on_room
+            lambda id, link, card: ReplicaClient(id, link, card, model.max_batch, settings.routers, self),
+            self.on_room,
         )
         self.meter = Meter(self.name)
         self._suspects = Suspects()
+        self._expected: dict[Client, Lane] = {}  # requests that are still being prepared
+        self._num_expected: Counter[Lane] = Counter()
         self._model = model
         self._settings = settings
         self._loop = asyncio.get_running_loop()
@@ -54,14 +57,39 @@ class Dispatcher:
             )
         return card.of(adapter)
 
+    def expect(self, client: Client, flex: bool) -> None:
+        """Keep a place in the queue for a request, before any work is spent on preparing it."""
+        if client in self._expected:
+            return
+        lane = Lane(flex, client.key_name)
+        most = self._settings.max_queue
+        waiting = _in_tier(self.batcher.tickets + self._num_expected, lane)
+        if waiting.total() >= most + self.replicas.room and waiting[lane] >= most / len(waiting):
+            raise self._full_of(f"{most} requests")
+        self._expected[client] = lane
+        self._num_expected[lane] += 1
+
+    def stop_expecting(self, client: Client) -> None:
+        if lane := self._expected.pop(client, None):
+            self._num_expected[lane] -= 1
+
     @contextmanager
-    def submit(self, requests: Sequence[Request], name: str = "", flex: bool = False) -> Iterator[Ticket]:
+    def submit(
+        self,
+        requests: Sequence[Request],
+        client: Client = NOBODY,
+        flex: bool = False,
+        marks: Sequence[list[int]] = (),
+    ) -> Iterator[Ticket]:
         """Queue one HTTP request's sequences. Leaving the block stops those that have not finished."""
-        ticket = Ticket(requests, self._loop.time(), name, flex)
+        self.expect(client, flex)
+        self.stop_expecting(client)
+        ticket = Ticket(requests, self._loop.time(), client, flex, marks)
         ticket.tokenizer = self.card_of(ticket.adapter).tokenizer.digest
-        self._admit(ticket)
-        late = DeadlineError(f"the request was not finished within the limit of {self.timeout_s:g} s")
-        deadline = self._loop.call_later(self.timeout_s, self._fail, ticket, late)
+        self._enqueue(ticket)
+        timeout_s = self._settings.request_timeout_s
+        late = DeadlineError(f"the request was not finished within the limit of {timeout_s:g} s")
+        deadline = self._loop.call_later(timeout_s, self._fail, ticket, late)
         try:
             yield ticket
         finally:
@@ -76,12 +104,18 @@ class Dispatcher:
     def on_event(self, job: Job, event: TokenEvent) -> None:
         now = self._loop.time()
         self.meter.count_event(job, event, now)
-        job.last_event_at = now
-        if job.ticket.untaken_tokens > MOST_UNTAKEN_TOKENS:
-            self._fail(job.ticket, StalledReaderError("the client stopped reading this stream"))
+        had_its_turn = has_had_its_turn(job)
+        try:
+            job.ticket.client.on_event(job, event)
+            if job.ticket.untaken_tokens > MOST_UNTAKEN_TOKENS:
+                raise StalledReaderError("the client stopped reading this stream")
+        except RouterError as error:
+            self._fail(job.ticket, error)
         else:
             job.ticket.deliver(job, event)
-        if self._suspects.clear(job, has_ended=bool(event.finish_reason)):
+        job.last_event_at = now
+        is_cleared = self._suspects.clear(job, has_ended=bool(event.finish_reason))
+        if is_cleared or had_its_turn != has_had_its_turn(job):
             self.on_room()
 
     def on_progress(self, job: Job, progress: PromptProgress) -> None:
@@ -96,47 +130,43 @@ class Dispatcher:
             self._timer.cancel()
         self._timer = self._loop.call_soon(self._dispatch)
 
-    def on_lost(self, jobs: list[Job]) -> None:
+    def on_returned(self, job: Job) -> None:
+        self.batcher.resume(job)
+        ticket = job.ticket
+        if not ticket.running and all(other.last_event_at is None for other in ticket.jobs):
+            ticket.fingerprint = None  # nothing has been said yet, so any replica may say it
+
+    def on_lost(self, jobs: list[Job], was_isolated: bool) -> None:
         # The shortest first: they are the soonest back, and so cleared.
         for job in sorted(jobs, key=lambda job: len(job.request.prompt) + len(job.generated)):
-            ticket = job.ticket
-            if job.runs_alone:
+            if job.runs_alone and was_isolated:
                 message = (
                     "this request crashed four replicas, the last with nothing else to run: do not repeat it"
                 )
-                self._fail(ticket, CrashLoopError(message))
+                self._fail(job.ticket, CrashLoopError(message))
                 continue
-            logger.warning("request %s: resuming after %d tokens", ticket.name, len(job.generated))
+            request_id = job.ticket.client.request_id
+            logger.warning("request %s: resuming after %d tokens", request_id, len(job.generated))
             self.meter.resumes.inc()
             self._suspects.accuse(job)
-            self.batcher.resume(job)
-            if not ticket.running and all(other.last_event_at is None for other in ticket.jobs):
-                ticket.fingerprint = None  # nothing has been said yet, so any replica may say it
+            self.on_returned(job)
 
-    def _admit(self, ticket: Ticket) -> None:
-        """Each tier has its own bounds, so that bulk work cannot fill the queue for people."""
-        if full := self._exceeded_bound(ticket):
-            self.meter.count_refusal(QueueFullError.code)
-            raise QueueFullError(f"{self.name} has a full queue of {full}: try again later")
+    def _enqueue(self, ticket: Ticket) -> None:
+        """A key with nothing in the queue is admitted with a request of any size."""
+        for job in ticket.jobs:
+            job.queued_tokens = self._fewest_uncached_tokens(job)
+        most = self._settings.max_queue_tokens
+        waiting = _in_tier(self.batcher.tokens, ticket.lane)
+        if waiting[ticket.lane]:
+            waiting[ticket.lane] += sum(job.queued_tokens for job in ticket.jobs)
+            if waiting.total() > most and waiting[ticket.lane] > most / len(waiting):
+                raise self._full_of(f"{most} tokens")
         for job in ticket.jobs:
             self.batcher.add(job)
         self.on_room()
 
-    def _exceeded_bound(self, ticket: Ticket) -> str | None:
-        """An empty queue admits a request of any size."""
-        settings = self._settings
-        tier = ticket.flex
-        if self.batcher.tickets[tier] >= settings.max_queue + self.replicas.room:
-            return f"{settings.max_queue} requests"
-        held = self.batcher.bytes[tier]
-        if held and held + sum(job.held_bytes for job in ticket.jobs) > settings.max_queue_bytes:
-            return settings.max_queue_bytes.human_readable()
-        for job in ticket.jobs:
-            job.queued_tokens = self._fewest_uncached_tokens(job)
-        tokens = self.batcher.tokens[tier]
-        if tokens and tokens + sum(job.queued_tokens for job in ticket.jobs) > settings.max_queue_tokens:
-            return f"{settings.max_queue_tokens} tokens"
-        return None
+    def _full_of(self, what: str) -> QueueFullError:
+        return QueueFullError(f"{self.name} has a full queue of {what}: try again later")
 
     def _fewest_uncached_tokens(self, job: Job) -> int:
         prompt_tokens = len(job.request.prompt)
@@ -145,8 +175,8 @@ class Dispatcher:
         return min((replica.uncached_tokens(job) for replica in self.replicas.ready), default=prompt_tokens)
 
     def _fail(self, ticket: Ticket, error: RouterError) -> None:
-        logger.warning("request %s: %s", ticket.name, error)
-        self.meter.count_refusal(error.code)
+        logger.warning("request %s: %s", ticket.client.request_id, error)
+        ticket.client.on_failure(error)
         self._withdraw(ticket.jobs)
         ticket.fail(error)
 
@@ -165,7 +195,7 @@ class Dispatcher:
         if all(replica.jobs for replica in replicas) and self._loop.time() < closes_at:
             self._timer = self._loop.call_at(closes_at, self._dispatch)
             return
-        for job in self.batcher.in_turn():
+        for job in self.batcher.in_turn(places_held(replicas)):
             if not self._place(job, replicas) and not job.crashes and not self.replicas.room:
                 break
         for replica in replicas:
@@ -184,6 +214,7 @@ class Dispatcher:
             if not job.attempts:
                 self.meter.queue_times.observe(self._loop.time() - job.ticket.arrived)
             placement.replica.assign(job)
+            self.batcher.charge(job)
         elif len(replicas) >= self._model.replicas and not any(can_run(replica, job) for replica in replicas):
             # No replica is missing, so none that could give the same text is on its way.
             message = (
@@ -191,3 +222,12 @@ class Dispatcher:
             )
             self._fail(job.ticket, UnavailableError(message))
         return placement is not None
+
+
+def _in_tier(waiting: Counter[Lane], lane: Lane) -> Counter[Lane]:
+    """That lane, and the others of its tier in which something waits.
+
+    Each tier has its own bounds, so that bulk work cannot fill the queue for people. Nor can one key fill it
+    for another: a full queue refuses only the keys that have their equal share of it.
+    """
+    return Counter({lane: 0} | {other: count for other, count in waiting.items() if other.flex == lane.flex})

@@ -5,8 +5,28 @@ class RouterError(Exception):
     code: str  # names the cause to clients, and in metrics
 
 
-class QueueFullError(RouterError):
+class BusyError(RouterError):
+    """The same request may be taken later."""
+
+    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class QueueFullError(BusyError):
     code = "queue_full"
+
+
+class RateLimitError(BusyError):
+    """Its key has reached a limit of its own."""
+
+    code = "rate_limit_exceeded"
+
+
+class TooLargeError(RouterError):
+    """It would not fit in the router's memory even alone."""
+
+    code = "request_too_large"
 
 
 class UnavailableError(RouterError):

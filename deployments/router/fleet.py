@@ -2,19 +2,28 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from itertools import chain, count
 from typing import NamedTuple, TypeVar
 
 from prometheus_client import Metric
 
+from deployments.router.accounts import Accounts, Key, Use
 from deployments.router.dispatcher import Dispatcher
-from deployments.router.metrics import exposition, replica_counters, replica_gauges, waiting_gauge
+from deployments.router.metrics import (
+    KeyMeter,
+    exposition,
+    replica_counters,
+    replica_gauges,
+    stale_keys_gauge,
+    waiting_gauge,
+)
 from deployments.router.replica_client import ReplicaClient
 from gemma_engine.types import EngineStats
 
 ANSWER_TIMEOUT_S = 3.0  # a frozen replica must not hold up a scrape
 BACKLOG_PERIOD_S = 1.0
+USE_PERIOD_S = 1.0
 
 T = TypeVar("T")
 
@@ -44,20 +53,35 @@ class Fleet:
         tell_routers: Callable[[Ledger], Awaitable[list[Report]]] | None = None,
     ) -> None:
         self.dispatchers = {dispatcher.name: dispatcher for dispatcher in dispatchers}
+        self.accounts = Accounts()
+        self.key_meter = KeyMeter()
+        self._has_stale_keys = False
         self._tell_routers = tell_routers
         self._id = uuid.uuid4().hex
         self._ledger: Ledger = {}
         self._versions = count()
 
+    def note_keys(self, is_stale: bool) -> None:
+        self._has_stale_keys = is_stale
+
     def exchange(self, ledger: Ledger) -> Report:
         dispatchers = self.dispatchers.values()
-        own = Counts(
-            next(self._versions), [family for each in dispatchers for family in each.meter.collect()]
-        )
+        families = [family for each in dispatchers for family in each.meter.collect()]
+        own = Counts(next(self._versions), families + self.key_meter.collect())
         self._merge(ledger | {self._id: own})
-        return Report(
-            dict(self._ledger), [waiting_gauge(each.name, len(each.batcher)) for each in dispatchers]
-        )
+        waiting = [waiting_gauge(each.name, len(each.batcher)) for each in dispatchers]
+        return Report(dict(self._ledger), [*waiting, stale_keys_gauge(self._has_stale_keys)])
+
+    async def share_use(self, tell_routers: Callable[[str, Mapping[Key, Use]], Awaitable[object]]) -> None:
+        """For ever. `tell_routers` calls `hear_use` on every router, so that a key's limits hold over all."""
+        while True:
+            await asyncio.sleep(USE_PERIOD_S)
+            if uses := self.accounts.tell():
+                await _answers([tell_routers(self._id, uses)])
+
+    def hear_use(self, router_id: str, uses: Mapping[Key, Use]) -> None:
+        if router_id != self._id:
+            self.accounts.hear(router_id, uses)
 
     async def metrics(self) -> bytes:
         of_replicas = await asyncio.gather(*map(self._ask_replicas, self.dispatchers.values()))

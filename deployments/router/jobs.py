@@ -6,12 +6,39 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
+from deployments.router.errors import RouterError
+from deployments.router.parcels import Parcel, ParcelName, parcels_of
 from gemma_engine.cache.prefix import marks_of
+from gemma_engine.loading.memory_plan import PROMPT_BYTES_PER_TOKEN
 from gemma_engine.types import PromptProgress, Request, TokenEvent
 
-BYTES_PER_TOKEN = 40  # in a tuple
+BYTES_PER_LOGPROB = 200
 TYPICAL_REPLY = 512  # a chat's `max_tokens` is often the whole context, which says nothing of its length
+
+
+class Client:
+    """Whoever sent one HTTP request. It is told what becomes of that, even while it reads nothing."""
+
+    request_id = ""
+    key_name = ""
+
+    def on_event(self, job: Job, event: TokenEvent) -> None:
+        """Before the job has it. A `RouterError` fails the request."""
+
+    def on_failure(self, error: RouterError) -> None:
+        pass
+
+
+NOBODY = Client()
+
+
+class Lane(NamedTuple):
+    """One key's requests in one tier."""
+
+    flex: bool
+    key_name: str
 
 
 @dataclass(eq=False)
@@ -21,8 +48,10 @@ class Job:
     request: Request
     ticket: Ticket
     index: int  # among the ticket's jobs
+    marks: list[int]  # they name the prefixes of its prompt, as the replicas do
     generated: list[int] = field(default_factory=list)
     attempts: int = 0
+    resumed_from: int = 0  # the length of its reply when its present attempt began
     crashes: int = 0  # replicas lost while they held it, since it last made headway: see `suspects`
     cleared_at: int = 0  # the length of reply that counts as headway
     queued_tokens: int = field(init=False)  # of its prompt, those that no replica had cached when it came
@@ -32,6 +61,10 @@ class Job:
 
     def __post_init__(self) -> None:
         self.queued_tokens = len(self.request.prompt)
+
+    @property
+    def owner(self) -> str:
+        return self.ticket.lane.key_name
 
     @property
     def is_suspect(self) -> bool:
@@ -58,25 +91,22 @@ class Job:
         return self.index > 0 and self.request.prompt is self.ticket.jobs[self.index - 1].request.prompt
 
     @cached_property
-    def marks(self) -> list[int]:
-        """They name the prefixes of its prompt, as the replicas do."""
-        return self.ticket.jobs[self.index - 1].marks if self.repeats_prompt else marks_of(self.request)
-
-    @property
-    def held_bytes(self) -> int:
-        return 0 if self.repeats_prompt else self.size * BYTES_PER_TOKEN
+    def parcels(self) -> dict[ParcelName, Parcel]:
+        first = self.ticket.jobs[0]
+        shares_media = self is not first and self.request.media is first.request.media
+        return first.parcels if shares_media else parcels_of(self.request)
 
     @cached_property
-    def size(self) -> int:
-        """What it takes to send, in tokens."""
-        media_bytes = sum(view.held_bytes for view in self.request.media.values())
-        return len(self.request.prompt) + media_bytes // BYTES_PER_TOKEN
+    def prompt_bytes(self) -> int:
+        """In a replica."""
+        return sum(self.request.prompt_lengths) * PROMPT_BYTES_PER_TOKEN + scores_bytes(self.request)
 
     def next_attempt(self) -> Request:
         """Each attempt has its own id: an unreachable replica may not be dead, and may yet be heard from."""
         request = self.request
         ticket = self.ticket
         self.attempts += 1
+        self.resumed_from = len(self.generated)
         return replace(
             request,
             id=request.id if self.attempts == 1 else f"{request.id}.{self.attempts}",
@@ -84,18 +114,44 @@ class Job:
             # Resumed work, then a request's first sequence, then its others.
             priority=0 if self.crashes else 1 + (ticket.running > 0),
             flex=ticket.flex,
+            owner=self.owner,
+            media={},  # which travel as its parcels
         )
+
+
+def scores_bytes(request: Request) -> int:
+    """Of its prompt's logprobs, which come all at once."""
+    count = len(request.prompt) * (1 + (request.logprobs or 0)) if request.prompt_logprobs else 0
+    return count * BYTES_PER_LOGPROB
+
+
+def marks_for(requests: Sequence[Request]) -> list[list[int]]:
+    """Of each. This hashes every prompt, so those of a large request are best made on another thread."""
+    marks: list[list[int]] = []
+    for index, request in enumerate(requests):
+        repeats_prompt = index > 0 and request.prompt is requests[index - 1].prompt
+        marks.append(marks[-1] if repeats_prompt else marks_of(request))
+    return marks
 
 
 class Ticket:
     """The sequences of one HTTP request, which are admitted together and answered together."""
 
-    def __init__(self, requests: Sequence[Request], now: float, name: str = "", flex: bool = False) -> None:
-        self.jobs = [Job(request, self, index) for index, request in enumerate(requests)]
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        now: float,
+        client: Client = NOBODY,
+        flex: bool = False,
+        marks: Sequence[list[int]] = (),
+    ) -> None:
+        marks = marks or marks_for(requests)
+        self.jobs = [Job(request, self, index, marks[index]) for index, request in enumerate(requests)]
         self.adapter = requests[0].adapter
         self.arrived = now
-        self.name = name  # for logs
+        self.client = client
         self.flex = flex  # yields to requests that are not
+        self.lane = Lane(flex, client.key_name)
         self.running = 0  # jobs that replicas hold
         self.tokenizer = ""  # the digest of the one that made the prompts
         self.fingerprint: str | None = None  # of its first replica; any other must have the same

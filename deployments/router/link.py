@@ -1,12 +1,20 @@
 """All that the router asks of a replica."""
 
-from collections.abc import AsyncGenerator, Sequence
-from typing import Protocol
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
+from deployments.router.parcels import Parcel, ParcelName
 from gemma_engine.core.card import ModelCard
 from gemma_engine.types import EngineStats, PromptProgress, Request, TokenEvent
 
-Message = list[PromptProgress | TokenEvent]
+
+class Returned(NamedTuple):
+    """The replica has given this request back, because another router has isolated it."""
+
+    request_id: str
+
+
+Message = list[PromptProgress | TokenEvent | Returned]
 
 
 class ReplicaLink(Protocol):
@@ -23,6 +31,12 @@ class ReplicaLink(Protocol):
         """
 
     async def submit(self, stream_id: str, batch: Sequence[Request]) -> None: ...
+
+    async def upload(self, stream_id: str, parcels: Mapping[ParcelName, Parcel | None]) -> None:
+        """For this stream's requests, which come without their media. None drops a parcel."""
+
+    async def isolate(self, stream_id: str, is_wanted: bool) -> bool:
+        """Run only this stream's next request, or stop that. False if another stream has the replica."""
 
     async def abort(self, request_ids: Sequence[str]) -> None: ...
 

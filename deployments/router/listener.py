@@ -20,7 +20,9 @@ _UNASSIGNED_PORTS = range(20_000, 32_768)  # above those of Ray's workers, and b
 
 def bind(address: Address) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    return socket.create_server((address.host, address.port), family=family, backlog=4096)
+    sock = socket.create_server((address.host, address.port), family=family, backlog=4096)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or a client that vanished keeps its socket
+    return sock
 
 
 def free_port() -> int:
@@ -32,7 +34,8 @@ def free_port() -> int:
 
 
 class Listener:
-    def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, sock: socket.socket, draining_s: int | None = None) -> None:
+        """After `draining_s`, `close` no longer waits for a client to take the end of its reply."""
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -41,6 +44,7 @@ class Listener:
             log_config=None,
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=draining_s,
         )
         self._server = uvicorn.Server(config)
         self._task = asyncio.create_task(self._server.serve([sock]))

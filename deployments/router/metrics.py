@@ -14,6 +14,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 _TOKENS = (16, 64, 256, 512, 1024, 4096, 16384, 65536)
 _MODEL = "model_name"
+_KEY = "key_name"
 
 
 class Meter:
@@ -47,9 +48,6 @@ class Meter:
         self._endings = Counter(
             "vllm:request_success", "Sequences finished.", [_MODEL, "finished_reason"], registry=registry
         )
-        self._refusals = Counter(
-            "gemma:refusals", "Requests that the router failed.", [_MODEL, "reason"], registry=registry
-        )
 
     def count_event(self, job: Job, event: TokenEvent, now: float) -> None:
         if job.last_event_at is None:
@@ -66,12 +64,32 @@ class Meter:
         self._endings.labels(self._model, reason).inc()
         self._latency.observe(now - job.ticket.arrived)
 
-    def count_refusal(self, reason: str) -> None:
-        self._refusals.labels(self._model, reason).inc()
-
     def collect(self) -> list[Metric]:
         zeros = replica_counters(self._model, EngineStats(0, 0, 0, 0, 0))  # replicas add theirs
         return [*self._registry.collect(), *zeros]
+
+
+class KeyMeter:
+    """One router's counts by key and model. A request here is one HTTP request."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, [_KEY, _MODEL, *labels], registry=self._registry)
+
+        self.prompt_tokens = counter("gemma:key_prompt_tokens", "Prompt tokens, cached ones included.")
+        self.cached_tokens = counter("gemma:key_cached_tokens", "Prompt tokens that were cached.")
+        self.generation_tokens = counter("gemma:key_generation_tokens", "Generated tokens.")
+        self.refusals = counter("gemma:refusals", "Requests that were refused, or failed.", "reason")
+
+    def collect(self) -> list[Metric]:
+        return list(self._registry.collect())
+
+
+def stale_keys_gauge(is_stale: bool) -> Metric:
+    text = "Routers that cannot read their file of keys, and use its last good contents."
+    return GaugeMetricFamily("gemma:stale_key_files", text, is_stale)
 
 
 def replica_counters(model: str, stats: EngineStats) -> list[Metric]:

@@ -1,10 +1,13 @@
 """Which replica gets a job, and which running jobs make way for it."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from deployments.router.jobs import Job
+from deployments.router.jobs import Job, Lane
 from deployments.router.replica_client import ReplicaClient
+
+TURN_TOKENS = 256  # of a reply, after which its key's only place may go to a key that has none
 
 
 class Placement(NamedTuple):
@@ -22,6 +25,14 @@ def can_run(replica: ReplicaClient, job: Job) -> bool:
     return card.tokenizer.digest == ticket.tokenizer and ticket.fingerprint in (None, card.fingerprint)
 
 
+def places_held(replicas: Collection[ReplicaClient]) -> Counter[Lane]:
+    return Counter(job.ticket.lane for replica in replicas for job in replica.jobs.values())
+
+
+def has_had_its_turn(job: Job) -> bool:
+    return len(job.generated) - job.resumed_from >= TURN_TOKENS
+
+
 def place(job: Job, replicas: Collection[ReplicaClient]) -> Placement | None:
     candidates = [replica for replica in replicas if can_run(replica, job) and not replica.is_isolating]
     if not candidates:
@@ -31,26 +42,32 @@ def place(job: Job, replicas: Collection[ReplicaClient]) -> Placement | None:
             return None  # one suspect at a time, so that the other replicas keep serving
         replica = min(candidates, key=lambda replica: replica.outstanding_tokens)
         return Placement(replica, list(replica.jobs.values()))
+    candidates = [replica for replica in candidates if replica.cargo.fits(job)]
     if free := [replica for replica in candidates if replica.room]:
         # The tokens ahead of the job, and those of its own that this replica has not cached.
         return Placement(
             min(free, key=lambda replica: replica.outstanding_tokens + replica.uncached_tokens(job)), []
         )
-    yielding = [
-        (other, replica) for replica in candidates for other in replica.jobs.values() if _yields(other, job)
-    ]
+    places = places_held(replicas)
+    running = ((other, replica) for replica in candidates for other in replica.jobs.values())
+    yielding = [(other, replica) for other, replica in running if _yields(other, job, places)]
     if not yielding:
         return None
-    other, replica = max(yielding, key=lambda pair: _expendability(pair[0]))
+    other, replica = max(yielding, key=lambda pair: _expendability(pair[0], places))
     return Placement(replica, [other])
 
 
-def _yields(running: Job, waiting: Job) -> bool:
-    """Flex yields to all else; within a tier, a request with several places yields to one with none."""
-    if running.ticket.flex != waiting.ticket.flex:
-        return running.ticket.flex
-    return running.ticket.running > 1 and waiting.ticket.running == 0
+def _yields(running: Job, waiting: Job, places: Counter[Lane]) -> bool:
+    """Flex yields to all else. Within a tier, keys get equal numbers of places, and each request gets one."""
+    ours = waiting.ticket.lane
+    theirs = running.ticket.lane
+    if theirs.flex != ours.flex:
+        return theirs.flex
+    if theirs == ours:
+        return running.ticket.running > 1 and waiting.ticket.running == 0
+    return places[theirs] > places[ours] + 1 or (not places[ours] and has_had_its_turn(running))
 
 
-def _expendability(job: Job) -> tuple[bool, int, int]:
-    return job.ticket.flex, job.ticket.running, -len(job.generated)
+def _expendability(job: Job, places: Counter[Lane]) -> tuple[bool, int, int, int]:
+    ticket = job.ticket
+    return ticket.flex, places[ticket.lane], ticket.running, -len(job.generated)

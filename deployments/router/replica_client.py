@@ -1,25 +1,22 @@
-"""The router's side of one replica: the jobs that it holds, and the stream that is open while it has any."""
+"""The router's side of one replica: the jobs that it holds, and the channel that is open while it has any."""
 
 import asyncio
-import contextvars
 import logging
-import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import aclosing, suppress
-from functools import partial
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from deployments.router.cargo import Cargo
+from deployments.router.channel import Channel, Order
 from deployments.router.jobs import Job
-from deployments.router.link import Message, ReplicaLink
+from deployments.router.link import Message, ReplicaLink, Returned
 from deployments.router.warmth import Warmth
 from gemma_engine.core.card import ModelCard
+from gemma_engine.loading.memory_plan import requests_bytes
 from gemma_engine.types import PromptProgress, Request, TokenEvent
 
 logger = logging.getLogger("ray.serve")
 
-SILENCE_S = 15.0  # a replica speaks every few seconds, however long its step; a frozen one does not
-
-_Calls = asyncio.Queue[Callable[[], Awaitable[None]]]
+RESERVED_S = 1.0  # before a replica that another router has to itself is tried again
 
 
 class ReplicaObserver(Protocol):
@@ -29,29 +26,40 @@ class ReplicaObserver(Protocol):
 
     def on_room(self) -> None: ...
 
-    def on_lost(self, jobs: list[Job]) -> None: ...
+    def on_returned(self, job: Job) -> None:
+        """Through no fault of its own."""
+
+    def on_lost(self, jobs: list[Job], was_isolated: bool) -> None: ...
 
 
 class ReplicaClient:
     def __init__(
-        self, id: str, link: ReplicaLink, card: ModelCard, capacity: int, observer: ReplicaObserver
+        self,
+        id: str,
+        link: ReplicaLink,
+        card: ModelCard,
+        capacity: int,
+        routers: int,
+        observer: ReplicaObserver,
     ) -> None:
+        """So many `routers` share the memory that the replica has for requests."""
         self.id = id
         self.link = link
         self.card = card
         self.jobs: dict[str, Job] = {}  # by the id of their present attempt
-        self.lost = asyncio.Event()
+        self.cargo = Cargo(requests_bytes(card.context, capacity, bool(card.tower)) // routers, capacity)
+        self.lost = asyncio.Event()  # to new jobs. Those that it has may yet finish
         self._capacity = capacity
         self._observer = observer
         self._warmth = Warmth()
         self._unsent: dict[Job, Request] = {}
-        self._stream_id = ""
-        self._calls: _Calls = asyncio.Queue()
-        self._task: asyncio.Task[None] | None = None
+        self._channel: Channel | None = None
+        self._is_reserved = False
 
     @property
     def is_isolating(self) -> bool:
-        return len(self.jobs) == 1 and all(job.runs_alone for job in self.jobs.values())
+        """For this router or for another."""
+        return self._is_reserved or self._has_lone_suspect
 
     @property
     def room(self) -> int:
@@ -77,79 +85,74 @@ class ReplicaClient:
         """Take a job, to be sent with the next batch."""
         request = self._unsent[job] = job.next_attempt()
         self.jobs[request.id] = job
+        self.cargo.add(job)
         job.unread = self.uncached_tokens(job)
         job.ticket.running += 1
         job.ticket.fingerprint = self.card.of(job.ticket.adapter).fingerprint
         self._warmth.expect(job.marks)
 
     def send(self, batch: Sequence[Job]) -> None:
-        requests = [self._unsent.pop(job) for job in batch]
-        if self._task:
-            self._calls.put_nowait(partial(self.link.submit, self._stream_id, requests))
-            return
-        self._stream_id = uuid.uuid4().hex
-        self._calls = asyncio.Queue()
-        # In a context of its own, or its log lines would carry the id of whichever request came first.
-        running = self._run_stream(self._stream_id, requests, self._calls)
-        self._task = asyncio.create_task(running, context=contextvars.Context())
+        self._channel = self._channel or Channel(self.link, self.cargo.parcels, self)
+        self._channel.isolate(self._has_lone_suspect)
+        self._channel.send([Order(self._unsent.pop(job), job.parcels) for job in batch])
 
     def withdraw(self, jobs: Collection[Job]) -> None:
         """Stop those of `jobs` that run here."""
-        if request_ids := [request_id for request_id, job in self.jobs.items() if job in jobs]:
-            self._calls.put_nowait(partial(self._abort, request_ids))
-            for request_id in request_ids:
-                self._release(request_id)
+        for request_id in [request_id for request_id, job in self.jobs.items() if job in jobs]:
+            if self._channel:
+                self._channel.abort(request_id)
+            self._release(request_id)
 
-    async def _run_stream(self, stream_id: str, first_batch: list[Request], calls: _Calls) -> None:
-        try:
-            async with (
-                aclosing(self.link.stream(stream_id, first_batch)) as messages,
-                asyncio.TaskGroup() as group,
-            ):
-                await _next_message(messages)
-                group.create_task(_call_in_order(calls))
-                while True:
-                    self._deliver(await _next_message(messages))
-        except Exception as error:
-            if self._task is asyncio.current_task():  # else the stream had been closed already
-                logger.warning("Lost a replica that held %d sequences: %r", len(self.jobs), error)
-                self._task = None
-                self.lost.set()
-                self._observer.on_lost([self._release(request_id) for request_id in list(self.jobs)])
-
-    async def _abort(self, request_ids: list[str]) -> None:
-        with suppress(Exception):  # a draining replica takes no calls, yet still serves its other jobs
-            await self.link.abort(request_ids)
-
-    def _deliver(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         for event in message:
             if not (job := self.jobs.get(event.request_id)):
                 continue
-            if isinstance(event, PromptProgress):
-                self._observer.on_progress(job, event)
-                continue
-            if event.finish_reason:
-                self._release(event.request_id)
-            self._observer.on_event(job, event)
+            match event:
+                case PromptProgress():
+                    self._observer.on_progress(job, event)
+                case Returned():
+                    self.on_undelivered([event.request_id])
+                case TokenEvent():
+                    if event.finish_reason:
+                        self._release(event.request_id)
+                    self._observer.on_event(job, event)
+        if self._channel:
+            self._channel.isolate(self._has_lone_suspect)
+
+    def on_call_failed(self) -> None:
+        self.lost.set()
+
+    def on_undelivered(self, request_ids: list[str]) -> None:
+        if not self._is_reserved:
+            self._is_reserved = True
+            asyncio.get_running_loop().call_later(RESERVED_S, self._try_again)
+        for request_id in filter(self.jobs.__contains__, request_ids):
+            self._observer.on_returned(self._release(request_id))
+
+    def on_broken(self, error: Exception) -> None:
+        logger.warning("Lost a replica that held %d sequences: %r", len(self.jobs), error)
+        was_isolated = bool(self._channel and self._channel.is_isolated)
+        self._channel = None
+        self.lost.set()
+        self._observer.on_lost([self._release(request_id) for request_id in list(self.jobs)], was_isolated)
+
+    @property
+    def _has_lone_suspect(self) -> bool:
+        return len(self.jobs) == 1 and all(job.runs_alone for job in self.jobs.values())
+
+    def _try_again(self) -> None:
+        self._is_reserved = False
+        self._observer.on_room()
 
     def _release(self, request_id: str) -> Job:
         job = self.jobs.pop(request_id)
         job.ticket.running -= 1
+        self.cargo.remove(job)
         self._unsent.pop(job, None)
-        if self._task and not self.jobs:  # an open stream would keep the replica from draining
-            self._task.cancel()
-            self._task = None
+        if self._channel and not self.jobs:  # an open stream would keep the replica from draining
+            self._channel.close()
+            self._channel = None
+        elif self._channel and job.parcels:
+            self._channel.drop_unused_parcels()
         self._observer.on_room()
         return job
-
-
-async def _next_message(messages: AsyncIterator[Message]) -> Message:
-    async with asyncio.timeout(SILENCE_S):
-        return await anext(messages)
-
-
-async def _call_in_order(calls: _Calls) -> None:
-    """One call at a time, so that an abort cannot overtake the batch that it refers to."""
-    while True:
-        call = await calls.get()
-        await call()

@@ -2,7 +2,8 @@
 
 A reply is the same every time, so such a request cannot get past the token at which it crashed. One that
 does is innocent. Those that see two crashes before that go back a few at a time, beside ordinary work.
-After a third a request runs alone, and a fourth is its own fault.
+After a third a request runs alone: the replica gives back what other routers have sent it, and says so. A
+fourth crash is then its own fault.
 """
 
 from collections.abc import Iterable

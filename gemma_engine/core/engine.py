@@ -174,7 +174,7 @@ class Engine:
         request = reply.request
         sequences = reply.sequences(self._encoder.soft_tokens if self._encoder else {})
         self._replies[request.id] = reply
-        self._scheduler.add(SequenceGroup(sequences, request.priority, request.flex))
+        self._scheduler.add(SequenceGroup(sequences, request.priority, request.flex, request.owner))
 
     def _seconds_for_encoding(self) -> float:
         """What the last step left of a full one. If steps are full, the encoder gets a third of the time."""

@@ -7,19 +7,22 @@ other a prompt.
 """
 
 import bisect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse
 from operator import attrgetter
 
 from gemma_engine.cache.manager import Admission, CacheManager
 from gemma_engine.core.budget import Budget, Pacer
+from gemma_engine.core.giving_way import first_to_go, in_places, in_tokens, makes_way_for
 from gemma_engine.core.sequence import Sequence, SequenceGroup
+from gemma_engine.core.turns import Turns
 from gemma_engine.types import SequenceId, StepPlan
 
 LONG_STEPS = 4  # a prompt of more steps than this is long
 LONG_PROMPT_SHARE = 1 / 2  # of what is left of a step, while a short prompt waits behind it
 FLEX_STREAMS_SHARE = 1 / 4  # likewise, while an ordinary prompt wants the rest
+OTHERS_STREAMS_SHARE = 3 / 4  # of a step, while an owner with no stream has a prompt to be read
 
 Drafts = Mapping[SequenceId, list[int]]
 
@@ -33,7 +36,7 @@ class _Step:
     budget: Budget
     drafts: Drafts = field(default_factory=dict)
     tokens: dict[Sequence, tuple[int, ...]] = field(default_factory=dict)  # that each is to compute
-    has_preempted: bool = False
+    is_closed: bool = False  # to waiting groups
 
 
 class Scheduler:
@@ -50,6 +53,7 @@ class Scheduler:
         self._groups: dict[str, SequenceGroup] = {}
         self._unbegun: set[Sequence] = set()  # admitted behind another of their group, and not yet computed
         self._last_served: dict[SequenceGroup, int] = {}  # by the number of the step
+        self._turns = Turns()  # by the work of their prompts
         self._num_steps = 0
         self._step = _Step(Budget(step_tokens))
 
@@ -108,8 +112,11 @@ class Scheduler:
 
     def _serve_ordinary_streams(self, streams: list[SequenceGroup]) -> None:
         """They will wait for the rest of the step, so that is then cut down to their pace."""
-        for group in streams:
-            if not group.flex:
+        ordinary = [group for group in streams if not group.flex]
+        owners = {group.owner for group in chain(self.running, self.waiting) if not group.flex}
+        is_contested = owners != {group.owner for group in ordinary}
+        with self._step.budget.share(OTHERS_STREAMS_SHARE if is_contested else 1):
+            for group in ordinary:
                 self._serve(group)
         if self._step.tokens:
             self._step.budget.keep_pace()
@@ -125,18 +132,38 @@ class Scheduler:
                 self._serve(group)
 
     def _serve_prompts(self, streams: set[SequenceGroup]) -> None:
-        """Goes down the running order, and admits each waiting group when it comes to that group's place."""
+        """Tier by tier, the owner who has had least goes first, and takes all that it can use."""
+        prompts = [group for group in chain(self.running, self.waiting) if group not in streams]
+        lanes: dict[tuple[bool, str], list[SequenceGroup]] = {}
+        for group in sorted(prompts, key=_rank):
+            lanes.setdefault((group.flex, group.owner), []).append(group)
+        has_room = True  # for all the ordinary ones so far
+        for flex, owner in sorted(lanes, key=lambda lane: (lane[0], self._turns.had(lane[1]))):
+            if flex and not has_room:
+                self._step.is_closed = True
+            before = self._step.budget.spent
+            has_room &= self._serve_lane(lanes[flex, owner]) or flex
+            if work := self._step.budget.spent - before:
+                self._turns.charge(owner, work)
+
+    def _serve_lane(self, prompts: list[SequenceGroup]) -> bool:
+        """One owner's, of one tier, admitting those that wait. Gives whether there was room for them."""
         step = self._step
-        for place in range(self._max_batch):
+        has_room = True
+        for index, group in enumerate(prompts):
             if not step.budget:
-                return
-            if not step.has_preempted:  # else pages are short, and the newcomer would only be preempted too
-                self._admit_at(place)
-            if place >= len(self.running):
-                return
-            if self.running[place] not in streams:
-                with step.budget.share(LONG_PROMPT_SHARE if self._holds_others_up(place) else 1):
-                    self._serve(self.running[place])
+                break
+            # None of them overtakes one that lacks room, or a long prompt might never find any.
+            if group not in self.running and has_room and not (step.is_closed or self._awaits_prefix(group)):
+                has_room = self._admit(group) is not Admission.NO_ROOM
+            if group in self.running:
+                is_in_the_way = self._holds_others_up(group, prompts[index + 1 :])
+                with step.budget.share(LONG_PROMPT_SHARE if is_in_the_way else 1):
+                    self._serve(group)
+        # Nor does anyone else's, if this owner has nothing running that could end and make that room.
+        if not has_room and all(group.owner != prompts[0].owner for group in self.running):
+            step.is_closed = True
+        return has_room
 
     def _serve(self, group: SequenceGroup) -> None:
         for sequence in group.sequences:
@@ -162,34 +189,26 @@ class Scheduler:
         if self._cache.reserve(sequence, start + len(drafted)):
             return drafted
         while not self._cache.reserve(sequence, start + len(known)):
-            if self._preempt_last() is group:
+            victim = first_to_go(self.running)
+            self._preempt(victim)
+            if victim is group:
                 return ()
         return known
 
-    def _admit_at(self, place: int) -> None:
-        """Start a waiting group at that place in the running order, if it belongs there and fits."""
-        for group in list(self.waiting):
-            if place < len(self.running) and group.rank >= self.running[place].rank:
-                return
-            if self._awaits_prefix(group):
-                continue
-            admission = self._admit(group, place)
-            if admission is Admission.STARTED:
-                self.waiting.remove(group)
-                self.running.insert(place, group)
-                self._unbegun.update(group.sequences[1:])
-            # Nobody overtakes one that lacks room, or a long prompt might never find any.
-            if admission is not Admission.LOADING:
-                return
-
-    def _admit(self, group: SequenceGroup, place: int) -> Admission:
+    def _admit(self, group: SequenceGroup) -> Admission:
         while True:
             has_place = len(self.running) < self._max_batch
             admission = self._cache.admit(group.sequences) if has_place else Admission.NO_ROOM
-            can_preempt = place < len(self.running) and self.running[-1].flex and not group.flex
-            if admission is not Admission.NO_ROOM or not can_preempt:
+            if admission is Admission.STARTED:
+                self.waiting.remove(group)
+                bisect.insort_right(self.running, group, key=_rank)
+                self._unbegun.update(group.sequences[1:])
+            if admission is not Admission.NO_ROOM:
                 return admission
-            self._preempt_last()
+            victim = makes_way_for(group, self.running, in_tokens if has_place else in_places)
+            if victim is None:
+                return admission
+            self._preempt(victim)
 
     def _awaits_prefix(self, group: SequenceGroup) -> bool:
         """Prompts that arrive together compute their common prefix once. An ordinary one awaits no flex."""
@@ -197,20 +216,14 @@ class Scheduler:
         leaders = [sequence for other in leading for sequence in other.sequences]
         return any(self._cache.awaits(sequence, leaders) for sequence in group.sequences)
 
-    def _holds_others_up(self, place: int) -> bool:
-        """Whether the prompt at that place is long, and a short one of its own tier is behind it."""
-        ours = self.running[place]
+    def _holds_others_up(self, ours: SequenceGroup, behind: list[SequenceGroup]) -> bool:
+        """Whether that prompt is long, and a short one is behind it."""
         if not self._is_long(ours.cost):
             return False
-        running = map(attrgetter("cost"), self._peers(ours, self.running[place + 1 :]))
-        ready = filterfalse(self._awaits_prefix, self._peers(ours, self.waiting))
+        running = (group.cost for group in behind if group in self.running)
+        waiting = (group for group in behind if group not in self.running)
+        ready = filterfalse(self._awaits_prefix, waiting)
         return not all(map(self._is_long, chain(running, map(self._uncached_cost, ready))))
-
-    def _peers(self, ours: SequenceGroup, others: Iterable[SequenceGroup]) -> Iterable[SequenceGroup]:
-        """Those of its tier that this step has yet to serve."""
-        return (
-            each for each in others if each.flex == ours.flex and self._last_served[each] < self._num_steps
-        )
 
     def _uncached_cost(self, waiting: SequenceGroup) -> int:
         return sum(each.cost(len(each.tokens), self._cache.expected_hit(each)) for each in waiting.sequences)
@@ -218,15 +231,14 @@ class Scheduler:
     def _is_long(self, cost: int) -> bool:
         return cost > LONG_STEPS * self._step_tokens
 
-    def _preempt_last(self) -> SequenceGroup:
-        group = self.running.pop()
+    def _preempt(self, group: SequenceGroup) -> None:
+        self.running.remove(group)
         for sequence in group.sequences:
             self._step.tokens.pop(sequence, None)
         self._release(group)
         bisect.insort_left(self.waiting, group, key=_rank)
-        self._step.has_preempted = True
+        self._step.is_closed = True  # pages are short, so a newcomer would only be preempted too
         self.preemptions += 1
-        return group
 
     def _release(self, group: SequenceGroup) -> None:
         for sequence in group.sequences:

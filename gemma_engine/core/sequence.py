@@ -102,6 +102,7 @@ class SequenceGroup:
     sequences: tuple[Sequence, ...]
     priority: int = 0
     flex: bool = False
+    owner: str = ""
 
     @property
     def id(self) -> str:

@@ -13,6 +13,7 @@ from gemma_engine.cache.store import PrefixStore
 from gemma_engine.cache.store.soft_tokens import load_soft_tokens, save_soft_tokens
 from gemma_engine.cache.store.store import LEAST_PATIENCE_S
 from gemma_engine.core.sequence import SequenceGroup
+from gemma_engine.core.turns import Turns
 from gemma_engine.execution.tower_runner import Encoding, TowerRunner
 from gemma_engine.types import Span, UndecodedView, View
 
@@ -27,6 +28,7 @@ class _Awaited(NamedTuple):
     view: View | UndecodedView
     adapter: int
     flex: bool
+    owner: str
     number: int  # among the spans of that sequence
 
 
@@ -54,6 +56,7 @@ class SpanEncoder:
         self._decoder = ThreadPoolExecutor(1, "images")
         self._begun: dict[bytes, _Begun] = {}  # one at most, which bounds the memory
         self._slice_seconds = math.inf
+        self._turns = Turns()  # by soft tokens
 
     @property
     def futures(self) -> list[Future]:
@@ -71,6 +74,7 @@ class SpanEncoder:
         digest = awaited.span.digest
         if digest not in self._begun:
             self._begun = {digest: self._begin(awaited)}
+            self._turns.charge(awaited.owner, awaited.span.stop - awaited.span.start)
         begun = self._begun[digest]
         soft_tokens = self._take_stored(begun)
         if soft_tokens is None and not begun.stored:
@@ -117,9 +121,10 @@ class SpanEncoder:
         begun.decoded = begun.decoded or self._decoder.submit(view.decode)
         return begun.decoded.result() if begun.decoded.done() else None
 
-    def _turn(self, awaited: _Awaited) -> tuple[bool, bool, int]:
-        """Sequences of a tier take turns by spans, so that one with dozens holds up no other for long."""
-        return awaited.flex, awaited.span.digest not in self._begun, awaited.number
+    def _turn(self, awaited: _Awaited) -> tuple[bool, bool, float, int]:
+        """Owners, and then sequences, take turns by spans, so that one with dozens holds up no other."""
+        is_new = awaited.span.digest not in self._begun
+        return awaited.flex, is_new, self._turns.had(awaited.owner), awaited.number
 
     def _advance(self, encoding: Encoding, seconds: float) -> np.ndarray | None:
         now = self._clock()
@@ -159,5 +164,6 @@ def _awaited(running: Collection[SequenceGroup]) -> list[_Awaited]:
                 and span.start <= sequence.computed
             ):
                 number = sequence.spans.index(span)
-                awaited.append(_Awaited(span, inputs.media[span], sequence.adapter, group.flex, number))
+                view = inputs.media[span]
+                awaited.append(_Awaited(span, view, sequence.adapter, group.flex, group.owner, number))
     return awaited

@@ -1,20 +1,22 @@
 """A chat's prompt, with a span for each view of each of its images."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError, RequestError
-from gemma_engine.images.decoding import Picture, read_size
+from gemma_engine.images.decoding import Picture, read_header
 from gemma_engine.images.views import views_of
 from gemma_engine.models import VISIONS
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE, SOFT_TOKENS
-from gemma_engine.types import Span, TowerConfig, UndecodedView, View
+from gemma_engine.types import Span, UndecodedView, View
 
 MAX_IMAGES = 64  # these two for one prompt
 MAX_TOTAL_PIXELS = 400_000_000
+# A prompt keeps so many bytes of pixels. Its later pictures stay in their files, for a replica to decode.
+PIXEL_BYTES = 32 << 20
 
 
 class ChatPrompt(NamedTuple):
@@ -31,14 +33,18 @@ def encode_chat(
     reply_so_far: Message | None = None,
     param: str = "messages",
     cache_scope: bytes = b"",
+    hold: Callable[[int], None] = lambda _: None,
 ) -> ChatPrompt:
-    """The messages have `IMAGE` in the place of each picture. Whatever headers can tell is refused first."""
+    """The messages have `IMAGE` in the place of each picture. Whatever headers can tell is refused first.
+
+    After each picture, `hold` is told the bytes of pixels that are kept. It may raise, to stop the work.
+    """
     tokenizer = card.tokenizer
     if not pictures:
         return ChatPrompt(tokenizer.encode_chat(messages, options, reply_so_far))
     tower = card.require_tower(param)
     vision = VISIONS[tower.kind]
-    _check_headers(card, tower, pictures, param)
+    check_pictures(card, pictures, param)
     rendered = tokenizer.render_chat(messages, options, reply_so_far)
     text, *rests = rendered.replace(vision.marker, IMAGE).split(IMAGE)
     if len(rests) != len(pictures):
@@ -48,8 +54,12 @@ def encode_chat(
 
     media: dict[bytes, View | UndecodedView] = {}
     counts: list[tuple[bytes, int]] = []  # of soft tokens, after each view's digest
+    pixel_bytes = 0
     for (name, picture), rest in zip(_named(pictures), rests, strict=True):
-        layout, views = views_of(tower, picture, cache_scope, name, param)
+        layout, views = views_of(tower, picture, cache_scope, name, param, PIXEL_BYTES - pixel_bytes)
+        kept = sum(len(view.data) for digest, view in views if isinstance(view, View) and digest not in media)
+        hold(kept)
+        pixel_bytes += kept
         for (digest, view), count in zip(views, layout.tokens, strict=True):
             media.setdefault(digest, view)
             counts.append((digest, count))
@@ -68,10 +78,13 @@ def encode_chat(
     return ChatPrompt(tuple(tokens), tuple(spans), media)
 
 
-def _check_headers(card: ModelCard, tower: TowerConfig, pictures: Sequence[Picture], param: str) -> None:
+def check_pictures(card: ModelCard, pictures: Sequence[Picture], param: str) -> int:
+    """From their headers alone. Gives the most memory that decoding any of them takes."""
+    tower = card.require_tower(param)
     if len(pictures) > MAX_IMAGES:
         raise RequestError(f"there are {len(pictures)} images, and the limit is {MAX_IMAGES}", param)
-    sizes = [read_size(picture, name, param) for name, picture in _named(pictures)]
+    headers = [read_header(picture, name, param) for name, picture in _named(pictures)]
+    sizes = [header.size for header in headers]
     if sum(map(math.prod, sizes)) > MAX_TOTAL_PIXELS:
         message = (
             f"the images have more than the limit of {MAX_TOTAL_PIXELS:,} pixels in all: scale them down"
@@ -87,6 +100,7 @@ def _check_headers(card: ModelCard, tower: TowerConfig, pictures: Sequence[Pictu
             "send fewer, or a lower detail"
         )
         raise ContextError(message, param, tokens, card.context)
+    return max(header.decoding_bytes for header in headers)
 
 
 def _named(pictures: Sequence[Picture]) -> Iterator[tuple[str, Picture]]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from gemma_engine.images.decoding import Picture, decode
+from gemma_engine.images.decoding import Picture, decode, read_header
+from gemma_engine.loading.memory_plan import DECODING_BYTES
 from gemma_engine.models import VISIONS
 from gemma_engine.models.common import Layout
 from gemma_engine.types import TowerConfig, UndecodedView, View
@@ -27,10 +28,13 @@ class Views(NamedTuple):
 @dataclass(frozen=True)
 class _ViewInFile:
     size: tuple[int, int]
-    held_bytes: int  # its share of the file
     tower: TowerConfig
     picture: Picture
     number: int  # among the picture's views
+
+    @property
+    def data(self) -> bytes:
+        return self.picture.data
 
     def decode(self) -> View:
         return _latest_views(self.tower, self.picture)[self.number]
@@ -45,29 +49,38 @@ _outlines: OrderedDict[tuple, _Outline] = OrderedDict()  # the latest used last
 _lock = threading.Lock()
 
 
-def views_of(tower: TowerConfig, picture: Picture, scope: bytes, name: str, param: str) -> Views:
-    """It remembers within one cache scope, or its speed would tell who else has sent the picture."""
+def views_of(
+    tower: TowerConfig, picture: Picture, scope: bytes, name: str, param: str, pixel_bytes: float
+) -> Views:
+    """Its views stay in its file if it is known, or if they take more than `pixel_bytes`.
+
+    A picture is remembered within one cache scope, or the speed would tell who else has sent it.
+    """
     key = scope, tower, picture.detail, hashlib.sha256(picture.data).digest()
+    # A replica's plan has room to decode a photo, but not the very largest pictures.
+    may_stay_in_file = read_header(picture, name, param).decoding_bytes <= DECODING_BYTES
     with _lock:
         if outline := _outlines.get(key):
             _outlines.move_to_end(key)
-    if outline:
-        share = len(picture.data) // len(outline.views)
-        numbered = enumerate(outline.views)
-        return Views(
-            outline.layout,
-            [
-                (digest, _ViewInFile(size, share, tower, picture, number))
-                for number, (digest, size) in numbered
-            ],
-        )
+    if outline and may_stay_in_file:
+        return _in_file(tower, picture, outline)
+
     layout, views = _decode(tower, picture, name, param)
     decoded = Views(layout, [(view.digest(), view) for view in views])
+    outline = _Outline(layout, [(digest, view.size) for digest, view in decoded.views])
     with _lock:
-        _outlines[key] = _Outline(layout, [(digest, view.size) for digest, view in decoded.views])
+        _outlines[key] = outline
         if len(_outlines) > REMEMBERED_PICTURES:
             _outlines.popitem(last=False)
+    if may_stay_in_file and sum(len(view.pixels) for view in views) > pixel_bytes:
+        return _in_file(tower, picture, outline)
     return decoded
+
+
+def _in_file(tower: TowerConfig, picture: Picture, outline: _Outline) -> Views:
+    numbered = enumerate(outline.views)
+    views = [(digest, _ViewInFile(size, tower, picture, number)) for number, (digest, size) in numbered]
+    return Views(outline.layout, [*views])
 
 
 def _decode(tower: TowerConfig, picture: Picture, name: str, param: str) -> tuple[Layout, list[View]]:

@@ -34,6 +34,10 @@ PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and a small tokenizer
 MAPPED_PER_ROW = 1 << 19  # what the system maps, on average, around a row that is read from a file
 MAPPED_ROWS = 64  # of those, that may wait to be given back
 GRAMMAR_BYTES_PER_TOKEN = 400  # for each set of stop tokens
+PROMPT_BYTES_PER_TOKEN = 44  # as a Python number in a tuple, and again in an array
+LEAST_REQUESTS_BYTES = 64 << 20  # that routers may send a replica to hold: prompts, pictures and files
+MOST_REQUESTS_BYTES = 256 << 20
+DECODING_BYTES = 320 << 20  # for a picture that comes as its file. A photo of 25 million pixels fits
 TOKENS_PER_THREAD = 8  # in a step
 EXPERTS_FACTOR = 4
 LARGEST_STEP_TOKENS = 1024
@@ -119,6 +123,12 @@ def kept_soft_tokens(options: EngineOptions) -> int:
     return (options.prefix_cache_tokens or USUAL_PREFIX_TOKENS) // 8 if options.prefix_cache else 0
 
 
+def requests_bytes(context: int, max_batch: int, has_tower: bool) -> int:
+    """What a replica's requests may take, besides their pages."""
+    of_text = max_batch * context * MAX_GROUP_SIZE * PROMPT_BYTES_PER_TOKEN
+    return MOST_REQUESTS_BYTES if has_tower else min(max(LEAST_REQUESTS_BYTES, of_text), MOST_REQUESTS_BYTES)
+
+
 def _plan(
     checkpoint: Checkpoint,
     options: EngineOptions,
@@ -133,7 +143,7 @@ def _plan(
     if isinstance(tower, StoredTower):
         config = tower.config.applied_to(config)
         tower_bytes = plan_tower_layout(tower, options.precision).size
-        for_images = _encoding_bytes(tower.config, options)
+        for_images = DECODING_BYTES + _encoding_bytes(tower.config, options)
     weights = packed_bytes(checkpoint, options.precision) + tower_bytes
     weights += sum(map(lora_bytes, (checkpoint, *adapters)))
     if config.target_width:
@@ -142,6 +152,7 @@ def _plan(
             "Give it as --draft-model, and the model that it assists as --model."
         )
     fixed = weights + for_images + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
+    fixed += requests_bytes(options.max_context or config.context, options.max_batch, bool(tower_bytes))
     other_endings = {adapter.stop_tokens for adapter in adapters} - {checkpoint.stop_tokens}
     fixed += len(other_endings) * GRAMMAR_BYTES_PER_TOKEN * config.vocab_size
     draft_bytes = _draft_bytes(draft, checkpoint, options) if isinstance(draft, Checkpoint) else 0

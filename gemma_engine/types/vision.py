@@ -47,8 +47,8 @@ class View:
     pixels: bytes = field(repr=False)  # RGB, row by row
 
     @property
-    def held_bytes(self) -> int:
-        return len(self.pixels)
+    def data(self) -> bytes:
+        return self.pixels
 
     def digest(self) -> bytes:
         digest = hashlib.sha256(repr(self.size).encode())
@@ -57,12 +57,13 @@ class View:
 
 
 class UndecodedView(Protocol):
-    """A view that is still a part of its file, since the cache will very likely spare its pixels."""
+    """A view that is still a part of its file: the cache will likely spare its pixels, or they are many."""
 
     @property
     def size(self) -> tuple[int, int]: ...
 
     @property
-    def held_bytes(self) -> int: ...
+    def data(self) -> bytes:
+        """The file, which the other views of its picture share."""
 
     def decode(self) -> View: ...

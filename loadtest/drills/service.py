@@ -43,6 +43,6 @@ async def service(model: str, flags: str, max_tokens: int) -> AsyncIterator[tupl
             if not (server.stdout and server.stdout.readline()):  # it prints a curl line once it is ready
                 raise SystemExit("the service did not start")
             async with session(port) as http:
-                yield psutil.Process(server.pid), Traffic(http, "drill", max_tokens)
+                yield psutil.Process(server.pid), Traffic(http, "drill", max_tokens, port)
         finally:
             server.terminate()

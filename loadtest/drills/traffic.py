@@ -32,6 +32,7 @@ class Traffic:
     http: aiohttp.ClientSession
     model: str
     max_tokens: int
+    port: int = 0
     mixed: list[Request] = field(default_factory=list)  # sent in place of plain completions
     is_cold: bool = False  # each request has a salt of its own, and so finds nothing cached
     expected: list[str] = field(default_factory=list)

@@ -9,10 +9,12 @@ from deployments.settings import Settings
 from gemma_engine import __version__
 from serve_app import playground
 from serve_app.api import anthropic, extensions, openai
-from serve_app.api.auth import RequireKey, read_keys
+from serve_app.api.auth import RequireKey
 from serve_app.api.core.body import DOCUMENTED
 from serve_app.api.errors import install_handlers
+from serve_app.api.intake import Intake
 from serve_app.api.keyless import RefuseStrangers
+from serve_app.api.keyring import Keyring
 from serve_app.api.request_log import RequestLog
 
 
@@ -35,11 +37,13 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
 
     # The last added is the first to see a request.
-    if keys := read_keys(settings):
-        app.add_middleware(RequireKey, keys, open_paths={"/health", *playground.PATHS})
+    app.add_middleware(Intake, fleet, settings)
+    keyring = Keyring(settings, fleet.note_keys)
+    if keyring.is_locked:
+        app.add_middleware(RequireKey, keyring, open_paths={"/health", *playground.PATHS})
     else:
         app.add_middleware(RefuseStrangers, settings, open_paths={"/health"})
-    app.add_middleware(RequestLog, adds_header=settings.listen is not None)
+    app.add_middleware(RequestLog, fleet.key_meter, adds_header=settings.listen is not None)
     if settings.cors_origins:
         app.add_middleware(CORSMiddleware, settings.cors_origins, allow_methods=["*"], allow_headers=["*"])
     return app

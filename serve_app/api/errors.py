@@ -17,6 +17,8 @@ def install_handlers(app: FastAPI) -> None:
 
 def error_response(error: Exception, scope: Scope) -> JSONResponse:
     failure = as_api_error(error)
+    if scope["method"] == "POST":
+        scope["state"]["record"].refuse(failure.reason)
     error_body = (
         anthropic_errors.error_body
         if route_of(scope).startswith(anthropic.PATH)

@@ -8,10 +8,12 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deployments.router.accounts import Key
 from deployments.settings import Settings
-from serve_app.api.auth import KEY_VARIABLE
+from serve_app.api.auth import let_in
 from serve_app.api.core.errors import ApiError
-from serve_app.api.errors import error_response, route_of
+from serve_app.api.errors import route_of
+from serve_app.api.keyring import KEY_VARIABLE
 
 HOW_TO_OPEN = (
     f"To let others in, start it with a key in {KEY_VARIABLE} or --api-key-file; "
@@ -35,8 +37,8 @@ class RefuseStrangers:
         if scope["type"] == "http" and route_of(scope) not in self._open_paths:
             headers = Headers(scope=scope)
             if refusal := self._check_machine(scope, headers) or self._check_page(headers):
-                return await error_response(refusal, scope)(scope, receive, send)
-            scope["state"]["client"] = b""  # with no keys to tell clients apart, all share one cache
+                raise refusal
+            let_in(scope, b"", Key("anonymous"))  # with no keys to tell clients apart, all share one cache
         await self._app(scope, receive, send)
 
     def _check_machine(self, scope: Scope, headers: Headers) -> ApiError | None:

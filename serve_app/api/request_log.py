@@ -1,5 +1,6 @@
-"""An id for every request, in a header and in the log. Nothing else that the client sent is logged."""
+"""An id for every request, and a line in the log for every POST. No text that the client sent is logged."""
 
+import asyncio
 import logging
 import re
 import time
@@ -9,7 +10,10 @@ import uuid
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api.errors import error_response
+from deployments.router.metrics import KeyMeter
+from serve_app.api.core.admission import Record
+from serve_app.api.core.errors import EXPECTED, as_api_error
+from serve_app.api.errors import error_response, route_of
 
 logger = logging.getLogger("ray.serve")
 
@@ -19,8 +23,9 @@ _PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 class RequestLog:
     """Serve's proxy adds the header by itself, so `adds_header` is for when there is no proxy."""
 
-    def __init__(self, app: ASGIApp, adds_header: bool) -> None:
+    def __init__(self, app: ASGIApp, meter: KeyMeter, adds_header: bool) -> None:
         self._app = app
+        self._meter = meter
         self._adds_header = adds_header
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -28,8 +33,7 @@ class RequestLog:
             return await self._app(scope, receive, send)
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
-        scope.setdefault("state", {})["request_id"] = request_id
-        started = time.monotonic()
+        record = scope.setdefault("state", {})["record"] = Record(request_id, self._meter)
         status = "unanswered"
 
         async def send_with_id(message: Message) -> None:
@@ -42,15 +46,24 @@ class RequestLog:
 
         try:
             await self._app(scope, receive, send_with_id)
+        except asyncio.CancelledError:  # which is how Serve's proxy tells that the client has left
+            record.refuse("client_left")
+            raise
         except Exception as error:
-            # Where it happened, but not its message, which may quote a prompt.
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("request %s: %s\n%s", request_id, type(error).__name__, frames)
+            if not isinstance(error, EXPECTED):
+                # Where it happened, but not its message, which may quote a prompt.
+                frames = "".join(traceback.format_tb(error.__traceback__))
+                logger.error("request %s: %s\n%s", request_id, type(error).__name__, frames)
             if status == "unanswered":
                 await error_response(error, scope)(scope, receive, send_with_id)
+            else:
+                record.refuse(as_api_error(error).reason)
         finally:
             if scope["method"] == "POST":
-                route = getattr(scope.get("route"), "path", "(no route)")
+                route = (
+                    route_of(scope) if route_of(scope) in scope["app"].openapi()["paths"] else "(no route)"
+                )
+                seconds = time.monotonic() - record.arrived_at
                 logger.info(
-                    "request %s: %s %s in %.3f s", request_id, route, status, time.monotonic() - started
+                    "request %s: %s %s in %.3f s, %s", request_id, route, status, seconds, record.summary()
                 )

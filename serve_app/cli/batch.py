@@ -20,7 +20,7 @@ from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.router.listener import free_port
 from deployments.settings import Address, ModelSettings, Settings
 from gemma_engine.types import USUAL_PREFIX_TOKENS
-from serve_app.api.auth import KEY_VARIABLE
+from serve_app.api.keyring import KEY_VARIABLE
 from serve_app.batch import cells, format_1
 from serve_app.batch.errors import JobError
 from serve_app.batch.job import check_images, identify, run_job

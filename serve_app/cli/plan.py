@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from deployments.settings import ModelSettings
-from deployments.sizing import NodePlan, known_shape, pinned, plan_node
+from deployments.sizing import NodePlan, known_shape, pinned, plan_node, router_bytes
 from gemma_engine.cache.layout import TYPICAL_TOKENS
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import fetch, open_checkpoint
@@ -163,6 +163,7 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
         **describe_choices(memory),
         "cache": f"{memory.cache_bytes / GIB:.2f} GiB",
         "memory per replica": f"{memory.total_bytes / GIB:.2f} GiB",
+        "memory per router": f"{router_bytes(args.ram) / GIB:.2f} GiB, for the requests that it holds",
         "context": f"{memory.context:,} tokens",
         "sequences per replica": f"{short} of {typical:,} tokens, or {full} of the full context",
         "earlier prompts": describe_prefixes(memory),

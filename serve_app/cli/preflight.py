@@ -22,8 +22,8 @@ from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.memory import available_memory
 from gemma_engine.system.topology import read_topology
 from gemma_engine.text import Message
-from serve_app.api.auth import read_keys
 from serve_app.api.keyless import HOW_TO_OPEN, is_loopback
+from serve_app.api.keyring import Keyring
 from serve_app.cli.console import UsageError, say
 
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,12 +53,12 @@ def check_address(address: Address) -> None:
 def check_keys(settings: Settings) -> bool:
     """Whether clients will need a key."""
     try:
-        keys = read_keys(settings)
+        is_locked = Keyring(settings).is_locked
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if not (keys or settings.no_auth) and settings.listen and not is_loopback(settings.listen.host):
+    if not (is_locked or settings.no_auth) and settings.listen and not is_loopback(settings.listen.host):
         say(f"With no API key, the service answers only this machine. {HOW_TO_OPEN}.")
-    return bool(keys)
+    return is_locked
 
 
 def prepare_model(
@@ -66,9 +66,10 @@ def prepare_model(
     may_fall_back: bool,
     others: Sequence[PreparedModel] = (),
     fills_machine: bool = False,
+    taken_bytes: int = 0,
 ) -> PreparedModel:
-    """Fetch and check a model, which must leave room for the `others`."""
-    taken_bytes = sum(other.memory_bytes for other in others)
+    """Fetch and check a model, which must leave room for the `others`, and `taken_bytes` more."""
+    taken_bytes += sum(other.memory_bytes for other in others)
     kernels = select_variant() if model.ops == "native" else "reference"
     say(f"Finding {model.model} ...")
     alone = model.model_copy(update={"adapters": {}, "draft_model": None, "mmproj": None})

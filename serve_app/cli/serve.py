@@ -11,13 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ByteSize, ValidationError
 
 from deployments.ray_adapter.local_cluster import LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
-from deployments.sizing import share_cores
+from deployments.sizing import router_bytes, share_cores
+from gemma_engine.system.memory import available_memory
 from gemma_engine.types import EngineOptions
-from serve_app.api.auth import KEY_VARIABLE
+from serve_app.api.keyring import KEY_VARIABLE
 from serve_app.cli.config_file import read_config
 from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_engine_options, add_today, explain, given_fields
@@ -68,7 +69,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(
         Settings,
         "api-key-file",
-        "require one of the keys in this file, one to a line",
+        "require one of the keys in this file, each on a line with any name and limits of its own",
         metavar="FILE",
         type=os.path.abspath,
     )
@@ -90,6 +91,12 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     add_engine_options(parser, *EngineOptions.model_fields)
     flag(Settings, "max-queue", "requests that may wait beyond those running")
+    flag(
+        Settings,
+        "router-bytes",
+        "memory for the requests in the router (default: an eighth of the machine's, from 512MiB to 2GiB)",
+        metavar="SIZE",
+    )
     flag(Settings, "request-timeout-s", "the longest that a request may take, waiting included")
     flag(Settings, "batch-size", "prompts that the router sends to a replica at once")
     flag(Settings, "batch-wait-ms", "how long a batch stays open while no replica is idle")
@@ -142,10 +149,13 @@ def _serve(args: argparse.Namespace) -> None:
     fills_machine = not any(name in args for name in ("config", "replicas", "threads"))
     if not fills_machine:
         settings = share_cores(settings)
+    usual = router_bytes(available_memory())  # which every plan leaves room for
+    settings = settings.model_copy(update={"router_bytes": settings.router_bytes or ByteSize(usual)})
+    beyond_usual = max(0, (settings.router_bytes or usual) - usual)
     # The small one first, since the other's cache may take all that is left.
     others: list[PreparedModel] = []
     for each in settings.models[1:]:
-        others.append(prepare_model(each, False, others))
+        others.append(prepare_model(each, False, others, taken_bytes=beyond_usual))
     if "embedding_model" in args and any(other.task != "embeddings" for other in others):
         raise UsageError(f"{args.embedding_model} is not an embedding model")
     model, task, _ = prepare_model(
@@ -153,6 +163,7 @@ def _serve(args: argparse.Namespace) -> None:
         not ("model" in args or "config" in args),
         others,
         fills_machine,
+        beyond_usual,
     )
     say("Starting Ray ...")
     with LocalCluster(

@@ -13,7 +13,7 @@ from ray.serve._private.build_app import build_app
 from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.ray_adapter.environment import quiet_environment
-from deployments.router.metrics import Meter, replica_gauges
+from deployments.router.metrics import KeyMeter, Meter, replica_gauges, stale_keys_gauge
 from deployments.settings import Batching, Settings
 from gemma_engine.models import PRESETS
 from serve_app.app import build
@@ -95,7 +95,12 @@ def test_the_image_gives_ray_the_environment_that_exec_does(tmp_path, monkeypatc
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist():
-    families = [*Meter("m").collect(), *replica_gauges("m", [])]
+    families = [
+        *Meter("m").collect(),
+        *replica_gauges("m", []),
+        *KeyMeter().collect(),
+        stale_keys_gauge(False),
+    ]
     suffixes = {"counter": ["_total"], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}
     known = {family.name + suffix for family in families for suffix in suffixes[family.type]}
     panels = json.loads((FOLDER / "grafana-dashboard.json").read_text())["panels"]
@@ -117,10 +122,10 @@ def test_plan_27b(tmp_path, capsys):
     assert re.search(r"weights +51\.13 GiB", printed)  # 27,009,002,240 parameters of two bytes, and these:
     assert re.search(r"images +yes, with 0\.82 GiB", printed)
     assert "64 of 1,024 tokens, or 2 of the full context" in printed
-    # Of the 121.1 GiB that are a replica's, its cache may take 62.2. The first 131,072 tokens and the 64
+    # Of the 120.1 GiB that are a replica's, its cache may take 60.8. The first 131,072 tokens and the 64
     # windows have 36.8 of that. Each further 8,192 tokens take 0.63, and a window of 0.42.
     assert int(re.search(r"earlier prompts +up to ([\d,]+)", printed)[1].replace(",", "")) == pytest.approx(
-        131_072 + (62.2 - 36.8) / 1.05 * 8192, rel=0.02
+        131_072 + (60.8 - 36.8) / 1.05 * 8192, rel=0.02
     )
 
     replica = deployments_of(output.read_text())["model-gemma-3-27b-it"]

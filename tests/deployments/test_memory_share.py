@@ -48,7 +48,9 @@ def planned(gib=128, cores=32, **settings):
     return model, checkpoint, plan_replica(model, checkpoint, gib * GIB)
 
 
-@pytest.mark.parametrize(("threads", "share"), [(32, 120.6), (16, 60.3)])  # of 0.95 * 128 - 1
+@pytest.mark.parametrize(
+    ("threads", "share"), [(32, 118.6), (16, 59.3)]
+)  # of 0.95 * 128, less Ray and a router
 def test_a_replica_has_as_much_of_the_memory_as_of_the_cores(threads, share):
     *_, plan = planned(threads=threads)
     left = share * GIB - (plan.total_bytes - plan.cache_bytes)
@@ -73,7 +75,7 @@ def test_a_replacement_starts_on_a_machine_that_has_filled_up_since():
 
 def test_a_deployed_replica_is_left_to_find_its_own_share():
     model, _ = with_resources(ModelSettings(model="1b", threads=8))
-    assert with_memory_share(model, 60 * GIB, 32).memory_share == 14 * GIB
+    assert with_memory_share(model, 60 * GIB, 32).memory_share == 13.5 * GIB
 
 
 @pytest.mark.parametrize(("is_free", "cached"), [(True, 496), (False, 0)])

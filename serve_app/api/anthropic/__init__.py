@@ -1,16 +1,19 @@
 """Anthropic's protocol. Each route only translates to and from `core`."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from serve_app.api.anthropic.reply import MessageTranslator
 from serve_app.api.anthropic.request import conversation_of, output_format_of
 from serve_app.api.anthropic.schemas import CountBody, MessagesBody
+from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
-from serve_app.api.core.conversation import chat_prompt
+from serve_app.api.core.conversation import chat_prompt, work_on
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
-from serve_app.api.core.models import find_model
+from serve_app.api.core.models import find_model, queue_for
 from serve_app.api.core.requests import cache_scope, sampling_options
 
 PATH = "/v1/messages"
@@ -21,7 +24,7 @@ routes = APIRouter()
 @routes.post(PATH, openapi_extra=documented(MessagesBody))
 async def create_message(request: Request) -> Response:
     body = await read_body(request, MessagesBody)
-    model = find_model(request, body.model)
+    model = queue_for(request, body)
     options = sampling_options(
         body,
         request.state.client,
@@ -29,8 +32,10 @@ async def create_message(request: Request) -> Response:
         stop=body.stop_sequences,
         output_format=output_format_of(body),
     )
-    conversation = conversation_of(body, model.card, today_for(request, body.today))
-    choices = await chat_choices(model.card, conversation, options)
+    admission = admission_of(request)
+    today = today_for(request, body.today)
+    conversation = await admission.run(lambda: conversation_of(body, model.card, today))
+    choices = await chat_choices(admission, model.card, conversation, options)
     translator = MessageTranslator(model.name, is_clamped=choices[0].request.max_tokens < body.max_tokens)
     return GeneratingResponse(model, choices, translator, body)
 
@@ -39,9 +44,10 @@ async def create_message(request: Request) -> Response:
 async def count_tokens(request: Request) -> dict[str, int]:
     body = await read_body(request, CountBody)
     card = find_model(request, body.model).card
-    conversation = conversation_of(body, card, today_for(request, body.today))
+    admission = admission_of(request)
+    today = today_for(request, body.today)
+    conversation = await admission.run(lambda: conversation_of(body, card, today))
     scope = cache_scope(request.state.client, body.cache_salt)
-    prompt = await conversation.off_loop(
-        lambda: chat_prompt(card, conversation, output_format_of(body), scope)
-    )
+    render = partial(chat_prompt, card, conversation, output_format_of(body), scope, admission.hold)
+    prompt = await work_on(admission, card, conversation, render, is_long=True)
     return {"input_tokens": len(prompt.tokens)}

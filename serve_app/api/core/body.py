@@ -1,24 +1,30 @@
 """From the bytes of a request to a validated schema."""
 
-import asyncio
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from gemma_engine.errors import RequestError
+from serve_app.api.core.admission import admission_of
 from serve_app.api.core.errors import ApiError
 
-MAX_BODY_BYTES = 32 << 20
 MAX_VALUES = 4_000_000
-INLINE_BYTES = 1 << 14  # parsed faster than a thread could be handed the work
+MAX_CONTAINERS = 1 << 18
+BYTES_PER_VALUE = 64  # once it is parsed, besides its text
+BYTES_PER_CONTAINER = 1000  # as a dictionary, and again as a part of a schema
 DOCUMENTED: set[type[BaseModel]] = set()
 
 Body = TypeVar("Body", bound=BaseModel)
-T = TypeVar("T")
+
+
+class _Shape(NamedTuple):
+    values: int
+    containers: int  # objects and arrays
+    text_bytes: int
 
 
 def documented(schema: type[BaseModel]) -> dict[str, Any]:
@@ -29,23 +35,34 @@ def documented(schema: type[BaseModel]) -> dict[str, Any]:
 
 
 async def read_body(request: Request, schema: type[Body]) -> Body:
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-    return await off_loop(lambda: _parse(data, schema), len(data) > INLINE_BYTES)
+    """Parsing holds the GIL, and `{},` then takes 300 times its length. So the body is measured first."""
+    admission = admission_of(request)
+    data = admission.body
+    admission.body = bytearray()
+    shape = await admission.run(lambda: _measure(data), size=5 * len(data))
+    if shape.values > MAX_VALUES:
+        raise ApiError(413, f"the body has more than the limit of {MAX_VALUES:,} values")
+    if shape.containers > MAX_CONTAINERS:
+        raise ApiError(413, f"the body has more than the limit of {MAX_CONTAINERS:,} objects and arrays")
+    parsed_bytes = shape.text_bytes + BYTES_PER_VALUE * shape.values + BYTES_PER_CONTAINER * shape.containers
+    admission.hold(parsed_bytes)
+    body = await admission.run(lambda: _parse(data, schema), size=parsed_bytes + 3 * shape.text_bytes)
+    admission.release(len(data))
+    return body
 
 
-async def off_loop(work: Callable[[], T], is_long: bool = True) -> T:
-    """Do long work on a thread, so that other clients' streams keep flowing."""
-    return await asyncio.to_thread(work) if is_long else work()
+def _measure(data: bytearray) -> _Shape:
+    """Of JSON, without parsing it. Commas and brackets inside strings do not count."""
+    unescaped = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_in_string = np.bitwise_xor.accumulate(unescaped == ord('"'))
+    outside = unescaped[~is_in_string]
+    commas, braces, brackets = (int(np.count_nonzero(outside == mark)) for mark in b",{[")
+    # One emoji makes Python keep each character of its string in four bytes.
+    is_narrow = data.isascii() and b"\\u" not in data
+    return _Shape(commas, braces + brackets, len(data) * (1 if is_narrow else 4))
 
 
 def _parse(data: bytearray, schema: type[Body]) -> Body:
-    # Parsing holds the GIL, and `[],` takes twenty times its length in memory.
-    if len(data) > MAX_VALUES and data.count(b",") > MAX_VALUES:
-        raise ApiError(413, f"the body has more than the limit of {MAX_VALUES:,} values, counted by commas")
     try:
         # Unlike `json.loads`, this refuses lone surrogates and nesting beyond 200 levels.
         value = from_json(data, allow_inf_nan=False, cache_strings="keys")

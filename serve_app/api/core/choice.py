@@ -8,13 +8,20 @@ from gemma_engine.core.card import ModelCard
 from gemma_engine.images import ChatPrompt
 from gemma_engine.text import Transcript
 from gemma_engine.types import FinishReason, Request, TokenEvent
+from serve_app.api.core.admission import Admission
 from serve_app.api.core.call_reader import CallReader
-from serve_app.api.core.conversation import Conversation, chat_prompt, negative_conversation, thought_after
+from serve_app.api.core.conversation import (
+    Conversation,
+    chat_prompt,
+    negative_conversation,
+    thought_after,
+    work_on,
+)
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.events import End, Event, LensColumn, ScoredPrompt, ScoredToken, Text, Thinking
 from serve_app.api.core.options import Options
 from serve_app.api.core.reply_grammar import reply_grammar
-from serve_app.api.core.requests import INLINE_CHARACTERS, make_requests
+from serve_app.api.core.requests import make_requests
 
 
 class Choice:
@@ -122,28 +129,23 @@ def text_choices(
     return [Choice(each, card, options) for each in requests]
 
 
-async def chat_choices(card: ModelCard, conversation: Conversation, options: Options) -> list[Choice]:
+async def chat_choices(
+    admission: Admission, card: ModelCard, conversation: Conversation, options: Options
+) -> list[Choice]:
     form = options.output_format
-    toolset = conversation.toolset
+
+    def prompt_for(chat: Conversation) -> ChatPrompt:
+        prompt = chat_prompt(card, chat, form, options.cache_scope, admission.hold)
+        admission.hold_tokens(min(len(prompt.tokens), card.context))  # a longer one is about to be refused
+        return prompt
 
     def prepare() -> list[Choice]:
-        prompt = chat_prompt(card, conversation, form, options.cache_scope)
-        negative = None
-        if options.guidance_scale != 1:
-            negative = chat_prompt(card, negative_conversation(conversation), form, options.cache_scope)
-        grammar = reply_grammar(
-            card.tokenizer, form, toolset, thought_after(card, conversation, form, prompt.tokens)
-        )
+        prompt = prompt_for(conversation)
+        negative = prompt_for(negative_conversation(conversation)) if options.guidance_scale != 1 else None
+        thought = thought_after(card, conversation, form, prompt.tokens)
+        grammar = reply_grammar(card.tokenizer, form, conversation.toolset, thought)
+        admission.hold(len(grammar or ""))
         requests = make_requests(card, options, [prompt], negative, grammar)
         return [Choice(each, card, options, conversation) for each in requests]
 
-    turns = conversation.turns
-    is_plain = not (
-        form
-        or toolset
-        or conversation.negative_turns
-        or conversation.variables
-        or any(turn.calls for turn in turns)
-    )
-    characters = sum(len(turn.text) + len(turn.thinking) + 64 for turn in turns)
-    return await conversation.off_loop(prepare, not is_plain or characters > INLINE_CHARACTERS)
+    return await work_on(admission, card, conversation, prepare, is_long=form is not None)

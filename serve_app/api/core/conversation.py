@@ -1,10 +1,8 @@
 """A conversation in no protocol's words, and the prompt that the model reads for it."""
 
-import asyncio
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -15,21 +13,20 @@ from pydantic_core import from_json
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.images import ChatPrompt, encode_chat
+from gemma_engine.images import ChatPrompt, check_pictures, encode_chat
 from gemma_engine.text import Call, ChatOptions, Message
 from gemma_engine.text.chat import IMAGE, THINKING_SWITCH
 from gemma_engine.text.thoughts import leaves_thought_open
 from serve_app.api.core import tools
-from serve_app.api.core.body import off_loop
+from serve_app.api.core.admission import WORK_BYTES_PER_CHARACTER, Admission
 from serve_app.api.core.output_format import JsonFormat, OutputFormat
 from serve_app.api.core.reply_grammar import Thought
-from serve_app.api.core.requests import check_length
+from serve_app.api.core.requests import INLINE_CHARACTERS, check_length
 from serve_app.api.core.tools import Toolset
 from serve_app.api.core.turns import Turn, with_results
 
 T = TypeVar("T")
 
-_IMAGE_THREADS = ThreadPoolExecutor(2, "images")
 # Claude Code starts its system message with one that changes in every request, which would defeat the cache.
 _CLIENT_HEADERS = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+")
 
@@ -45,20 +42,42 @@ class Conversation:
     param: str = "messages"  # what the protocol calls the turns
     today: date | None = None  # for the chat template; None reads the clock
 
-    async def off_loop(self, work: Callable[[], T], is_long: bool = True) -> T:
-        """Images take long and much memory, so they have threads of their own, which text never needs."""
-        if any(turn.pictures for turn in (*self.turns, *(self.negative_turns or ()))):
-            return await asyncio.get_running_loop().run_in_executor(_IMAGE_THREADS, work)
-        return await off_loop(work, is_long)
+
+async def work_on(
+    admission: Admission, card: ModelCard, conversation: Conversation, work: Callable[[], T], is_long: bool
+) -> T:
+    """Work that makes its prompt. A few bytes can hold a huge picture, so the headers say what that takes."""
+    turns = [*conversation.turns, *(conversation.negative_turns or ())]
+    pictures = [picture for turn in turns for picture in turn.pictures]
+    if not pictures:
+        is_plain = not (conversation.toolset or conversation.variables or any(turn.calls for turn in turns))
+        characters = sum(len(turn.text) + len(turn.thinking) + 64 for turn in turns)
+        return await admission.run(work, is_long or not is_plain or characters > INLINE_CHARACTERS)
+
+    def largest_decoding() -> int:
+        chats = conversation.turns, conversation.negative_turns or ()
+        groups = ([picture for turn in chat for picture in turn.pictures] for chat in chats)
+        return max(check_pictures(card, group, conversation.param) for group in groups if group)
+
+    _check_speakers(conversation)
+    decoding_bytes = await admission.run(largest_decoding, is_long=True, size=admission.body_bytes)
+    admission.check_work(decoding_bytes, "decoding an image")
+    text_bytes = admission.body_bytes - sum(len(picture.data) for picture in pictures) * 4 // 3
+    size = max(decoding_bytes, text_bytes * WORK_BYTES_PER_CHARACTER)
+    return await admission.run(work, is_long=True, size=size)
 
 
 def chat_prompt(
-    card: ModelCard, conversation: Conversation, output_format: OutputFormat | None, cache_scope: bytes
+    card: ModelCard,
+    conversation: Conversation,
+    output_format: OutputFormat | None,
+    cache_scope: bytes,
+    hold: Callable[[int], None] = lambda _: None,
 ) -> ChatPrompt:
+    """`hold` is told the bytes of pixels that it keeps."""
     toolset = conversation.toolset
     has_own_calls = card.tokenizer.calls is not None
-    if any(turn.pictures for turn in conversation.turns if turn.role in ("system", "assistant")):
-        raise RequestError("images can go only in the messages of users and tools", conversation.param)
+    _check_speakers(conversation)
     turns = with_results(conversation.turns, conversation.param)
     messages = list(_messages(turns, has_own_calls))
     pictures = [picture for turn, results in turns for each in (turn, *results) for picture in each.pictures]
@@ -79,7 +98,7 @@ def chat_prompt(
     variables = {**conversation.variables, **({} if thinking is None else {THINKING_SWITCH: thinking})}
     check_length(card, _characters(conversation, messages, declared), conversation.param)
     options = ChatOptions(declared, variables, conversation.today)
-    return encode_chat(card, messages, pictures, options, reply_so_far, conversation.param, cache_scope)
+    return encode_chat(card, messages, pictures, options, reply_so_far, conversation.param, cache_scope, hold)
 
 
 def thought_after(
@@ -155,6 +174,11 @@ def _characters(conversation: Conversation, messages: list[Message], declared: S
     if conversation.continues:
         texts.append(conversation.turns[-1].text)
     return sum(len(text) + 1 for text in texts)
+
+
+def _check_speakers(conversation: Conversation) -> None:
+    if any(turn.pictures for turn in conversation.turns if turn.role in ("system", "assistant")):
+        raise RequestError("images can go only in the messages of users and tools", conversation.param)
 
 
 def _check_continuable(

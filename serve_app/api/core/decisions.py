@@ -14,9 +14,9 @@ from gemma_engine.core.card import ModelCard
 from gemma_engine.core.checks import check_request
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Message, without_thinking
-from serve_app.api.core.body import off_loop
+from serve_app.api.core.admission import admission_of
 from serve_app.api.core.dates import today_for
-from serve_app.api.core.models import find_model
+from serve_app.api.core.models import queue_for
 from serve_app.api.core.readouts import ReadoutResponse
 from serve_app.api.core.requests import cache_scope, check_length
 from serve_app.api.core.schema import WorkBody
@@ -125,7 +125,8 @@ async def decide(
     questions: list[Question],
     render: Callable[[Outcome], dict[str, Any]],
 ) -> Response:
-    model = find_model(request, body.model)
+    admission = admission_of(request)
+    model = queue_for(request, body)
     card = model.card
     count = 2 if body.average_orders else 1
     # The d3 models learnt to find "no" first.
@@ -152,13 +153,15 @@ async def decide(
             check_request(card, sequence)
         except RequestError as error:
             raise RequestError(f"{question.param}: {error}", question.param, error.code) from None
+        admission.hold_tokens(len(sequence.prompt))
         return sequence
 
-    sequences = await off_loop(
-        lambda: [
+    def ask_all() -> list[types.Request]:
+        return [
             ask(question, order) for question, own in zip(questions, orders, strict=True) for order in own
         ]
-    )
+
+    sequences = await admission.run(ask_all, is_long=True)
 
     def conclude(events: list[types.TokenEvent]) -> dict[str, Any]:
         decisions = [event.decision for event in events if event.decision]
@@ -168,7 +171,7 @@ async def decide(
         cached = sum(event.cached_tokens for event in events)
         return render(Outcome(answers, sum(len(sequence.prompt) for sequence in sequences) - cached, cached))
 
-    return ReadoutResponse(model, sequences, body.service_tier == "flex", conclude)
+    return ReadoutResponse(model, sequences, body.is_flex, conclude)
 
 
 def _average(decisions: list[types.Decision], orders: Sequence[int]) -> Answer:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.router.errors import CrashLoopError, DeadlineError, QueueFullError, RouterError
+from deployments.router.errors import BusyError, CrashLoopError, DeadlineError, RouterError, TooLargeError
 from gemma_engine.errors import RequestError
 
 
@@ -19,6 +19,11 @@ class ApiError(Exception):
     headers: Mapping[str, str] = field(default_factory=dict)
     cause: RequestError | None = None
 
+    @property
+    def reason(self) -> str:
+        """In metrics and in the log."""
+        return self.code or f"status_{self.status}"
+
 
 def as_api_error(error: Exception) -> ApiError:
     match error:
@@ -26,8 +31,12 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case RequestError():
             return ApiError(400, str(error), error.param, error.code, cause=error)
-        case QueueFullError():
-            return ApiError(429, str(error), code=error.code, headers={"retry-after": "1"})
+        case BusyError():
+            return ApiError(
+                429, str(error), code=error.code, headers={"retry-after": str(error.retry_after_s)}
+            )
+        case TooLargeError():
+            return ApiError(413, str(error), code=error.code)
         case CrashLoopError():  # clients retry every 5xx
             return ApiError(422, str(error), code=error.code)
         case RouterError():
@@ -35,7 +44,9 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers or {})
         case ClientDisconnect():
-            return ApiError(400, "the connection closed before the whole body had arrived")
+            return ApiError(
+                499, "the client closed its connection", code="client_left"
+            )  # nginx's status for it
     return ApiError(500, "the server failed; its log has the cause")
 
 

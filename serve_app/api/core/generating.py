@@ -1,27 +1,25 @@
 """The response that runs a request's choices, and sends what a protocol makes of their events."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, Protocol
 
 from pydantic_core import to_json
 from starlette.types import Send
 
-from deployments.router.jobs import Ticket
-from serve_app.api.core.body import off_loop
+from deployments.router.jobs import Ticket, scores_bytes
+from serve_app.api.core.admission import unsent_bytes
 from serve_app.api.core.choice import Choice
 from serve_app.api.core.errors import EXPECTED, ApiError, as_api_error
-from serve_app.api.core.events import Event, LensColumn, Progress, Usage
+from serve_app.api.core.events import Event, Progress, Usage
 from serve_app.api.core.models import ServedModel
-from serve_app.api.core.running import RunningResponse, send_json
+from serve_app.api.core.running import RunningResponse
 from serve_app.api.core.schema import SamplingBody
-
-T = TypeVar("T")
 
 KEEP_ALIVE_S = 10.0
 
-_INLINE_COLUMNS = 32  # of the lens: translated in a few milliseconds
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -58,16 +56,17 @@ class GeneratingResponse(RunningResponse):
         body: SamplingBody,
         n: int = 1,
     ) -> None:
-        super().__init__(model, body.service_tier == "flex")
+        super().__init__(model, body.is_flex)
         self._unfinished = len(choices)
         self._choices = choices
         self._translator = translator
         self._n = n
         self._streams = body.stream
         self._tells_reading = body.return_progress
+        self._unsent_bytes = 0  # of the events that have been read
 
     async def _answer(self, send: Send) -> None:
-        with self._submit([choice.request for choice in self._choices]) as ticket:
+        async with self._submit([choice.request for choice in self._choices]) as ticket:
             await (self._stream if self._streams else self._send_whole)(ticket, send)
 
     async def _progress(self, ticket: Ticket) -> Progress:
@@ -75,6 +74,8 @@ class GeneratingResponse(RunningResponse):
         events: dict[int, list[Event]] = {}
         for index, event in await ticket.receive():
             choice = self._choices[index]
+            self._unsent_bytes += unsent_bytes([event])
+            self._unsent_bytes += scores_bytes(choice.request) if event.prompt_logprobs else 0
             if choice.finish_reason:  # tokens that were on their way when a stop string matched
                 continue
             events.setdefault(index, []).extend(choice.read(event))
@@ -89,7 +90,8 @@ class GeneratingResponse(RunningResponse):
             progress = await self._progress(ticket)
             for index, new in progress.events.items():
                 events[index] += new
-        await send_json(send, await _translate(self._translator.whole, replace(progress, events=events)))
+        whole = partial(self._translator.whole, replace(progress, events=events))
+        await self._send_json(send, whole, self._unsent_bytes)
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
         """It opens at once and never falls silent, or clients would give up on a long prompt."""
@@ -107,12 +109,17 @@ class GeneratingResponse(RunningResponse):
                 except TimeoutError:
                     data = translator.keep_alive()
                 else:
-                    data = self._reading(ticket) + await _translate(translator.stream, progress)
+                    data = self._reading(ticket)
+                    data += await self._write(partial(translator.stream, progress), self._unsent_bytes)
                 if data:
                     await _send_part(send, data, is_last=not self._unfinished)
                     speak_by = loop.time() + KEEP_ALIVE_S
+                self._admission.release(self._unsent_bytes)
+                self._unsent_bytes = 0
         except Exception as error:  # clients take a stream that merely closes for a success
-            await _send_part(send, translator.stream_error(as_api_error(error)), is_last=True)
+            failure = as_api_error(error)
+            self._admission.record.refuse(failure.reason)
+            await _send_part(send, translator.stream_error(failure), is_last=True)
             if not isinstance(error, EXPECTED):
                 raise
 
@@ -143,8 +150,3 @@ def server_sent(payload: dict[str, Any], name: str = "") -> bytes:
 
 async def _send_part(send: Send, data: bytes, is_last: bool = False) -> None:
     await send({"type": "http.response.body", "body": data, "more_body": not is_last})
-
-
-async def _translate(translate: Callable[[Progress], T], progress: Progress) -> T:
-    columns = sum(isinstance(event, LensColumn) for events in progress.events.values() for event in events)
-    return await off_loop(lambda: translate(progress), columns > _INLINE_COLUMNS)

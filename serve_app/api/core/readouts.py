@@ -6,12 +6,10 @@ from typing import Any
 from starlette.types import Send
 
 from gemma_engine.types import Request, TokenEvent
-from serve_app.api.core.body import off_loop
+from serve_app.api.core.admission import unsent_bytes
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.models import ServedModel
-from serve_app.api.core.running import RunningResponse, send_json
-
-_INLINE_EVENTS = 16
+from serve_app.api.core.running import SEQUENCE_BYTES, RunningResponse
 
 
 class ReadoutResponse(RunningResponse):
@@ -29,14 +27,14 @@ class ReadoutResponse(RunningResponse):
 
     async def _answer(self, send: Send) -> None:
         events: dict[int, TokenEvent] = {}
-        with self._submit(self._sequences) as ticket:
+        async with self._submit(self._sequences) as ticket:
             while len(events) < len(self._sequences):
                 for index, event in await ticket.receive():
                     if event.error:
                         raise ApiError(500, event.error, code="generation_failed")
                     events[index] = event
                     self._model.dispatcher.finish(ticket.jobs[index], "stop")
-        body = await off_loop(
-            lambda: self._render([events[i] for i in sorted(events)]), len(events) > _INLINE_EVENTS
-        )
-        await send_json(send, {"model": self._model.name, "system_fingerprint": ticket.fingerprint} | body)
+        in_order = [events[index] for index in sorted(events)]
+        head = {"model": self._model.name, "system_fingerprint": ticket.fingerprint}
+        size = SEQUENCE_BYTES * len(in_order) + unsent_bytes(in_order)
+        await self._send_json(send, lambda: head | self._render(in_order), size)

@@ -1,18 +1,23 @@
-"""A response that runs work in a dispatcher for as long as its client stays."""
+"""A response that runs work in a dispatcher."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from deployments.router.jobs import Ticket
+from deployments.router.jobs import Ticket, marks_for, scores_bytes
 from gemma_engine.types import Request
+from serve_app.api.core.admission import Admission
 from serve_app.api.core.models import ServedModel
+
+T = TypeVar("T")
+
+SEQUENCE_BYTES = 4096  # besides its prompt
+INLINE_REPLY_BYTES = 1 << 20  # in memory: so much is written out in a few milliseconds
 
 
 class RunningResponse(Response, ABC):
@@ -22,39 +27,33 @@ class RunningResponse(Response, ABC):
         super().__init__()
         self._model = model
         self._flex = flex
-        self._name = ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._name = scope["state"]["request_id"]
-        answering = asyncio.create_task(self._answer(send))
-        leaving = asyncio.create_task(_wait_for_disconnect(receive))
-        try:
-            # Past the deadline, only a client that does not even read its error keeps us waiting.
-            done, _ = await asyncio.wait(
-                (answering, leaving),
-                timeout=self._model.dispatcher.timeout_s + 10,
-                return_when=asyncio.FIRST_COMPLETED,
-            )
-        finally:
-            answering.cancel()
-            leaving.cancel()
-        if answering in done:
-            answering.result()
+        self._admission: Admission = scope["state"]["admission"]
+        await self._answer(send)
 
     @abstractmethod
     async def _answer(self, send: Send) -> None: ...
 
-    def _submit(self, requests: Sequence[Request]) -> AbstractContextManager[Ticket]:
-        return self._model.dispatcher.submit(requests, self._name, self._flex)
+    @asynccontextmanager
+    async def _submit(self, requests: Sequence[Request]) -> AsyncIterator[Ticket]:
+        """Their prompts are held already."""
+        admission = self._admission
+        admission.hold(sum(SEQUENCE_BYTES + scores_bytes(request) for request in requests))
+        marks = await admission.run(lambda: marks_for(requests), is_long=len(requests) > 128, size=0)
+        admission.check_tokens()
+        with self._model.dispatcher.submit(requests, admission, self._flex, marks) as ticket:
+            admission.on_queued(ticket)
+            yield ticket
 
+    async def _write(self, write: Callable[[], T], size: int) -> T:
+        """For a part of the reply that takes `size` in memory."""
+        if size <= INLINE_REPLY_BYTES:
+            return write()
+        return await self._admission.run(write, is_long=True, size=2 * size)
 
-async def send_json(send: Send, payload: dict[str, Any]) -> None:
-    data = to_json(payload, inf_nan_mode="null")
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": data})
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    async def _send_json(self, send: Send, payload: Callable[[], dict[str, Any]], size: int) -> None:
+        data = await self._write(lambda: to_json(payload(), inf_nan_mode="null"), size)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": data})

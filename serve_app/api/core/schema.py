@@ -55,6 +55,10 @@ class WorkBody(ModelBody):
     service_tier: str = "auto"  # "flex" yields to other work; the rest are all alike
     today: Date | None = None  # for the chat template
 
+    @property
+    def is_flex(self) -> bool:
+        return self.service_tier == "flex"
+
 
 class SamplingBody(WorkBody):
     """What every protocol's request for a reply may have, by these names."""

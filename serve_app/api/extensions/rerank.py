@@ -12,9 +12,10 @@ from gemma_engine import types
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Message, Tokenizer, without_thinking
-from serve_app.api.core.body import documented, off_loop, read_body
+from serve_app.api.core.admission import Admission, admission_of
+from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.dates import today_for
-from serve_app.api.core.models import find_model
+from serve_app.api.core.models import queue_for
 from serve_app.api.core.readouts import ReadoutResponse
 from serve_app.api.core.requests import cache_scope, check_length, fitting_prompt
 from serve_app.api.core.schema import MAX_PROMPTS, WorkBody
@@ -49,10 +50,12 @@ class RerankBody(WorkBody):
 @routes.post("/v2/rerank", openapi_extra=documented(RerankBody))
 async def rerank(request: Request) -> Response:
     body = await read_body(request, RerankBody)
-    model = find_model(request, body.model)
+    model = queue_for(request, body)
     question = types.Question(2, tokens=_answers(model.card.tokenizer))
     scope = cache_scope(request.state.client, body.cache_salt)
-    prompts = await off_loop(partial(_prompts, model.card, body, today_for(request, body.today)))
+    admission = admission_of(request)
+    today = today_for(request, body.today)
+    prompts = await admission.run(partial(_prompts, admission, model.card, body, today), is_long=True)
     sequences = [
         types.Request(uuid.uuid4().hex, each, 0, question=question, cache_scope=scope, adapter=model.adapter)
         for each in prompts
@@ -70,7 +73,7 @@ async def rerank(request: Request) -> Response:
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts))),
         }
 
-    return ReadoutResponse(model, sequences, body.service_tier == "flex", render)
+    return ReadoutResponse(model, sequences, body.is_flex, render)
 
 
 def _answers(tokenizer: Tokenizer) -> tuple[int, int]:
@@ -83,7 +86,7 @@ def _answers(tokenizer: Tokenizer) -> tuple[int, int]:
     return yes, no
 
 
-def _prompts(card: ModelCard, body: RerankBody, today: date) -> list[tuple[int, ...]]:
+def _prompts(admission: Admission, card: ModelCard, body: RerankBody, today: date) -> list[tuple[int, ...]]:
     tokenizer = card.tokenizer
     shared = len(body.query) + len(body.instruction)
     check_length(card, shared, "query")
@@ -109,7 +112,8 @@ def _prompts(card: ModelCard, body: RerankBody, today: date) -> list[tuple[int, 
         return tokenizer.encode_chat(messages, without_thinking(today))
 
     most = body.truncate_prompt_tokens or (-1 if body.max_tokens_per_doc else None)
-    return [
-        fitting_prompt(card, encode, each, most, f"documents[{index}]")
-        for index, each in enumerate(body.documents)
-    ]
+    prompts = []
+    for index, document in enumerate(body.documents):
+        prompts.append(fitting_prompt(card, encode, document, most, f"documents[{index}]"))
+        admission.hold_tokens(len(prompts[-1]))
+    return prompts

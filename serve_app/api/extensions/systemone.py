@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from gemma_engine.errors import RequestError
+from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.decisions import (
     MAX_QUESTIONS,
@@ -46,8 +47,12 @@ async def system_one(request: Request) -> Response:
         usage = {"input_tokens": outcome.computed_tokens + outcome.cached_tokens, "output_tokens": 0}
         return {"answers": dict(zip(body.questions, answers, strict=True)), "usage": usage}
 
-    questions = [_question(f"questions.{name[:100]}", asked) for name, asked in body.questions.items()]
-    return await decide(request, body, as_text(body.state), questions, render)
+    def read() -> tuple[str, list[Question]]:
+        questions = [_question(f"questions.{name[:100]}", asked) for name, asked in body.questions.items()]
+        return as_text(body.state), questions
+
+    state, questions = await admission_of(request).run(read)
+    return await decide(request, body, state, questions, render)
 
 
 def _question(param: str, asked: SystemOneQuestion) -> Question:

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from pydantic_core import to_json
 
 from gemma_engine.core.checks import check_tokens
 from gemma_engine.errors import RequestError
-from serve_app.api.core.body import documented, off_loop, read_body
-from serve_app.api.core.conversation import chat_prompt
+from serve_app.api.core.admission import Admission, admission_of
+from serve_app.api.core.body import documented, read_body
+from serve_app.api.core.conversation import chat_prompt, work_on
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import find_model
 from serve_app.api.core.requests import INLINE_CHARACTERS, cache_scope
@@ -42,39 +44,53 @@ async def tokenizer_info(request: Request, model: str | None = None) -> dict[str
 
 
 @routes.post("/tokenize", openapi_extra=documented(TokenizeBody))
-async def tokenize(request: Request) -> dict[str, Any]:
+async def tokenize(request: Request) -> Response:
     body = await read_body(request, TokenizeBody)
     card = find_model(request, body.model, embeds=None).card
     if len(body.prompt) > MAX_CHARACTERS:
         raise RequestError(f"prompt is longer than the limit of {MAX_CHARACTERS:,} characters", "prompt")
-    tokens, _ = await off_loop(
-        lambda: card.tokenizer.encode_prompt(body.prompt, body.add_special_tokens),
-        len(body.prompt) > INLINE_CHARACTERS,
-    )
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": card.context}
+    admission = admission_of(request)
+
+    def answer() -> Response:
+        tokens, _ = card.tokenizer.encode_prompt(body.prompt, body.add_special_tokens)
+        return _reply(admission, {"tokens": tokens, "count": len(tokens), "max_model_len": card.context})
+
+    return await admission.run(answer, len(body.prompt) > INLINE_CHARACTERS)
 
 
 @routes.post("/detokenize", openapi_extra=documented(DetokenizeBody))
-async def detokenize(request: Request) -> dict[str, Any]:
+async def detokenize(request: Request) -> Response:
     body = await read_body(request, DetokenizeBody)
     card = find_model(request, body.model, embeds=None).card
-    check_tokens(card, body.tokens, "tokens")
-    return {"prompt": await off_loop(lambda: card.tokenizer.decode(body.tokens), len(body.tokens) > 1024)}
+    admission = admission_of(request)
+
+    def answer() -> Response:
+        check_tokens(card, body.tokens, "tokens")
+        return _reply(admission, {"prompt": card.tokenizer.decode(body.tokens)})
+
+    return await admission.run(answer, len(body.tokens) > 1024)
 
 
 @routes.post("/v1/chat/render", openapi_extra=documented(ChatBody))
-async def render_chat(request: Request) -> dict[str, Any]:
+async def render_chat(request: Request) -> Response:
     """The prompt that this body would give /v1/chat/completions."""
     body = await read_body(request, ChatBody)
     card = find_model(request, body.model).card
-    conversation = conversation_of(body, card, today_for(request, body.today))
+    admission = admission_of(request)
+    today = today_for(request, body.today)
+    conversation = await admission.run(lambda: conversation_of(body, card, today))
     scope = cache_scope(request.state.client, body.cache_salt)
-    prompt = await conversation.off_loop(
-        lambda: chat_prompt(card, conversation, output_format_of(body), scope)
-    )
-    tokens = prompt.tokens
-    return {
-        "prompt": await off_loop(lambda: card.tokenizer.decode(tokens)),
-        "tokens": tokens,
-        "count": len(tokens),
-    }
+
+    def answer() -> Response:
+        tokens = chat_prompt(card, conversation, output_format_of(body), scope, admission.hold).tokens
+        fields = {"prompt": card.tokenizer.decode(tokens), "tokens": tokens, "count": len(tokens)}
+        return _reply(admission, fields)
+
+    return await work_on(admission, card, conversation, answer, is_long=True)
+
+
+def _reply(admission: Admission, fields: dict[str, Any]) -> Response:
+    """Written where the work was done. FastAPI would go through every token on the loop."""
+    data = to_json(fields)
+    admission.hold(len(data))
+    return Response(data, media_type="application/json")

@@ -9,13 +9,14 @@ from fastapi import APIRouter, Request, Response
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.text.chat import THINKING_SWITCH
+from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
 from serve_app.api.core.conversation import Conversation
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.events import CallArguments, CallStart, End, Event, ScoredToken, Text, Thinking
 from serve_app.api.core.generating import GeneratingResponse
-from serve_app.api.core.models import ServedModel, find_model
+from serve_app.api.core.models import ServedModel, queue_for
 from serve_app.api.core.tools import Tool, ToolCall, offer
 from serve_app.api.core.turns import Turn
 from serve_app.api.openai.logprobs import chat_logprob
@@ -29,7 +30,7 @@ routes = APIRouter()
 @routes.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def chat(request: Request) -> Response:
     body = await read_body(request, ChatBody)
-    model = find_model(request, body.model)
+    model = queue_for(request, body)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     options = options_of(
@@ -38,8 +39,10 @@ async def chat(request: Request) -> Response:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    conversation = conversation_of(body, model.card, today_for(request, body.today))
-    choices = await chat_choices(model.card, conversation, options)
+    admission = admission_of(request)
+    today = today_for(request, body.today)
+    conversation = await admission.run(lambda: conversation_of(body, model.card, today))
+    choices = await chat_choices(admission, model.card, conversation, options)
     return GeneratingResponse(model, choices, ChatTranslator(model, body), body, body.n)
 
 

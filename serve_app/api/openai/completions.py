@@ -8,11 +8,12 @@ from fastapi import APIRouter, Request, Response
 
 from gemma_engine.errors import RequestError
 from gemma_engine.text import Prompt
-from serve_app.api.core.body import documented, off_loop, read_body
+from serve_app.api.core.admission import Admission, admission_of
+from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import text_choices
 from serve_app.api.core.events import Event, ScoredPrompt, ScoredToken, Text
 from serve_app.api.core.generating import GeneratingResponse
-from serve_app.api.core.models import ServedModel, find_model
+from serve_app.api.core.models import ServedModel, queue_for
 from serve_app.api.core.options import Options
 from serve_app.api.core.requests import INLINE_CHARACTERS, check_length
 from serve_app.api.core.schema import MAX_PROMPTS
@@ -30,7 +31,7 @@ MAX_PROMPT_LOGPROBS = 4_000_000  # alternatives included: each takes about 200 b
 @routes.post("/v1/completions", openapi_extra=documented(CompletionBody))
 async def complete(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
-    model = find_model(request, body.model)
+    model = queue_for(request, body)
     if len(body.prompt) * body.n > MAX_PROMPTS:
         raise RequestError(f"prompts times n is over the limit of {MAX_PROMPTS}", "n")
     options = options_of(
@@ -43,19 +44,25 @@ async def complete(request: Request) -> Response:
     )
     size = sum(map(len, [*body.prompt, body.negative_prompt])) * body.n
     is_long = options.output_format is not None or size > INLINE_CHARACTERS
-    return await off_loop(partial(_prepare, model, body, options), is_long)
+    admission = admission_of(request)
+    return await admission.run(partial(_prepare, admission, model, body, options), is_long)
 
 
-def _prepare(model: ServedModel, body: CompletionBody, options: Options) -> Response:
+def _prepare(admission: Admission, model: ServedModel, body: CompletionBody, options: Options) -> Response:
     card = model.card
 
     def encode(sent: str | list[int], param: str) -> Prompt:
         if isinstance(sent, str):
             check_length(card, len(sent), param)
-        return card.tokenizer.encode_prompt(sent, body.add_special_tokens)
+        prompt = card.tokenizer.encode_prompt(sent, body.add_special_tokens)
+        admission.hold_tokens(min(len(prompt.tokens), card.context))  # a longer one is about to be refused
+        return prompt
 
     prompts = [encode(sent, "prompt") for sent in body.prompt]
     negative = encode(body.negative_prompt, "negative_prompt").tokens if body.guidance_scale != 1 else None
+    if body.echo:
+        admission.hold_tokens(body.n * sum(len(prompt.tokens) for prompt in prompts))
+    admission.hold_tokens(len(negative or ()) * (len(prompts) - 1))  # it is checked and sent with each
     choices = text_choices(card, [prompt.tokens for prompt in prompts], negative, options)
     scored = sum(len(choice.request.prompt) for choice in choices) if options.prompt_logprobs else 0
     if scored * (1 + (body.logprobs or 0)) > MAX_PROMPT_LOGPROBS:

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
 
 from gemma_engine.errors import RequestError
+from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.decisions import (
     MAX_QUESTIONS,
@@ -96,7 +97,9 @@ async def decisions(request: Request) -> Response:
             },
         }
 
-    questions = [_question(f"questions[{index}]", asked) for index, asked in enumerate(body.questions)]
+    questions = await admission_of(request).run(
+        lambda: [_question(f"questions[{index}]", asked) for index, asked in enumerate(body.questions)]
+    )
     return await decide(request, body, body.input, questions, render)
 
 

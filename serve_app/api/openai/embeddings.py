@@ -13,8 +13,9 @@ from gemma_engine import types
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.readouts.vectors import encode_text, named_prompt, unit_vector
-from serve_app.api.core.body import documented, off_loop, read_body
-from serve_app.api.core.models import find_model
+from serve_app.api.core.admission import Admission, admission_of
+from serve_app.api.core.body import documented, read_body
+from serve_app.api.core.models import queue_for
 from serve_app.api.core.readouts import ReadoutResponse
 from serve_app.api.core.requests import cache_scope, check_fits, fitting_prompt, truncated_length
 from serve_app.api.core.schema import WorkBody
@@ -35,8 +36,9 @@ class EmbeddingBody(WorkBody):
 @routes.post("/v1/embeddings", openapi_extra=documented(EmbeddingBody))
 async def embed(request: Request) -> Response:
     body = await read_body(request, EmbeddingBody)
-    model = find_model(request, body.model, embeds=True)
-    prompts = await off_loop(partial(_prompts, model.card, body))
+    model = queue_for(request, body, embeds=True)
+    admission = admission_of(request)
+    prompts = await admission.run(partial(_prompts, admission, model.card, body), is_long=True)
     scope = cache_scope(request.state.client, body.cache_salt)
     sequences = [
         types.Request(uuid.uuid4().hex, each, 0, cache_scope=scope, adapter=model.adapter, embeds=True)
@@ -54,10 +56,10 @@ async def embed(request: Request) -> Response:
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts))),
         }
 
-    return ReadoutResponse(model, sequences, body.service_tier == "flex", render)
+    return ReadoutResponse(model, sequences, body.is_flex, render)
 
 
-def _prompts(card: ModelCard, body: EmbeddingBody) -> list[tuple[int, ...]]:
+def _prompts(admission: Admission, card: ModelCard, body: EmbeddingBody) -> list[tuple[int, ...]]:
     assert card.embedder
     if (body.dimensions or 0) > card.embedder.dimensions:
         raise RequestError(f"dimensions can be at most the model's {card.embedder.dimensions}", "dimensions")
@@ -73,6 +75,7 @@ def _prompts(card: ModelCard, body: EmbeddingBody) -> list[tuple[int, ...]]:
             prompts.append(_given_tokens(card, body, given, param))
         else:
             prompts.append(fitting_prompt(card, encode, given, body.truncate_prompt_tokens, param))
+        admission.hold_tokens(len(prompts[-1]))
     return prompts
 
 

@@ -2,12 +2,19 @@
 
 import asyncio
 
+from deployments.router.jobs import Client
 from gemma_engine.types import Request
 from tests.fake_engine import FakeEngine
 
 
 def request(name, max_tokens=4, prompt=(2, 10, 11)):
     return Request(name, prompt, max_tokens)
+
+
+def client_of(key_name):
+    client = Client()
+    client.key_name = key_name
+    return client
 
 
 def held_engine(**card_fields):

@@ -52,9 +52,9 @@ def test_a_ticket_waits_for_as_long_as_any_of_its_jobs():
     first, second = queue(batcher, 3, 4)
     batcher.discard(first)
     batcher.discard(first)
-    assert (len(batcher), batcher.tickets[False], batcher.tokens[False]) == (1, 1, 4)
+    assert (len(batcher), batcher.tickets.total(), batcher.tokens.total()) == (1, 1, 4)
     batcher.discard(second)
-    assert (len(batcher), batcher.tickets[False], batcher.tokens[False]) == (0, 0, 0)
+    assert (len(batcher), batcher.tickets.total(), batcher.tokens.total()) == (0, 0, 0)
 
 
 @settings(derandomize=True)

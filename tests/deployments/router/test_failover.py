@@ -1,13 +1,15 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
-from deployments.router import replica_client, replica_set
+from deployments.router import channel, replica_set
 from deployments.router.errors import CrashLoopError, UnavailableError
 from gemma_engine.cache.layout import CacheLayout, GroupLayout
-from gemma_engine.types import Guidance, KeyValueSpec, Request
+from gemma_engine.types import Guidance, KeyValueSpec, Request, Span, View
 from tests.deployments.router.clients import held_engine, names, request, run, tokens_of
 from tests.fake_engine import FakeEngine, FakeReplica, fake_dispatcher, until
+from tests.virtual_time import in_virtual_time
 
 
 async def run_a_little(engine, ticket, steps):
@@ -63,7 +65,7 @@ async def test_a_replica_that_was_only_unreachable_is_used_again(monkeypatch):
 
 
 async def test_a_silent_replica_is_given_up(monkeypatch):
-    monkeypatch.setattr(replica_client, "SILENCE_S", 0.5)
+    monkeypatch.setattr(channel, "SILENCE_S", 0.5)
     async with fake_dispatcher(held_engine(), FakeEngine()) as (dispatcher, [_, healthy]):
         assert await run(dispatcher, request("a")) == [10, 11, 10, 11]
         assert names(healthy) == [["a.2"]]
@@ -149,3 +151,46 @@ async def test_three_kills_in_a_row_fail_nobody():
         for successor in (held_engine(), held_engine(), FakeEngine()):
             await crash(dispatcher, replicas, successor)
         assert await innocent == [[10, 11] * 50] * 8
+
+
+@pytest.mark.parametrize("call", ["submit", "upload"])
+@in_virtual_time
+async def test_a_call_that_comes_too_late_for_a_draining_replica_is_no_crash(call):
+    old = held_engine()
+    async with fake_dispatcher(old) as (dispatcher, [draining]):
+
+        async def unanswered(*_):
+            dispatcher.replicas.remove("0")
+            dispatcher.replicas.add("1", FakeReplica(FakeEngine(fingerprint="other")))
+            raise TimeoutError
+
+        with dispatcher.submit([request("long", 8)]) as long:
+            await run_a_little(old, long, 2)
+            setattr(draining, call, unanswered)
+            picture = {"spans": (Span(1, 2, b"a"),), "media": {b"a": View((1, 1), b"rgb")}}
+            assert await run(dispatcher, replace(request("late"), **picture)) == [10, 11, 10, 11]
+            old.steps_left = 6
+            assert await tokens_of(long) == [10, 11] * 4
+            assert long.jobs[0].attempts == 1
+
+
+@in_virtual_time
+async def test_of_two_routers_only_the_one_with_the_request_that_crashes_replicas_blames_it():
+    async with fake_dispatcher() as (first, _), fake_dispatcher() as (second, _):
+        replies = None
+        for number in range(10):
+            engine = FakeEngine()
+            engine.poison = 66
+            replica = FakeReplica(engine)
+            for router in (first, second):
+                router.replicas.add(str(number), replica)
+            await until(lambda: first.replicas.card and second.replicas.card)
+            replies = replies or asyncio.gather(
+                run(first, request("innocent", 100)),
+                run(second, request("poison", prompt=(2, 66))),
+                return_exceptions=True,
+            )
+            await until(lambda replica=replica, replies=replies: replica.dead or replies.done())
+        innocent, poison = await replies
+    assert innocent == [10, 11] * 50
+    assert isinstance(poison, CrashLoopError)

@@ -50,10 +50,9 @@ async def test_a_prompt_that_is_still_being_read_stays_warm_but_only_for_its_own
 
 
 @in_virtual_time
-async def test_the_queue_counts_work_by_what_is_not_cached_and_memory_by_all():
+async def test_the_queue_counts_work_by_what_is_not_cached():
     engine = held_engine(context=8192)
-    limits = {"max_queue_tokens": 1000, "max_queue_bytes": 4 * 4050 * 40}
-    async with fake_dispatcher(engine, max_batch=1, **limits) as (dispatcher, _):
+    async with fake_dispatcher(engine, max_batch=1, max_queue_tokens=1000) as (dispatcher, _):
         with ExitStack() as clients:
             clients.enter_context(dispatcher.submit([CHAT]))
             await until(lambda: engine.running)
@@ -62,8 +61,6 @@ async def test_the_queue_counts_work_by_what_is_not_cached_and_memory_by_all():
             with pytest.raises(QueueFullError, match="1000 tokens"):
                 await run(dispatcher, request("cold", prompt=(8,) * 400))
             clients.enter_context(dispatcher.submit([replace(CHAT, id="d")]))
-            with pytest.raises(QueueFullError, match=r"632\.8KiB"):
-                await run(dispatcher, request("small"))
 
 
 @pytest.mark.parametrize("name", ["gemma-27b-like", "hybrid"])

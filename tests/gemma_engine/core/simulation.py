@@ -62,7 +62,7 @@ class Simulation:
         self.num_steps = 0
         self.num_computed = Counter()  # known tokens, by request: drafts are spare rows
 
-    def add(self, prompt, new_tokens, priority=0, flex=False, negative=None, **fields):
+    def add(self, prompt, new_tokens, priority=0, flex=False, negative=None, owner="", **fields):
         id = str(len(self.clients))
         prompts = [prompt, negative] if negative else [prompt]
         self.clients[id] = Client(prompts, new_tokens)
@@ -70,7 +70,7 @@ class Simulation:
             Sequence(SequenceId(id, branch), tokens, **{"output_from": len(tokens) - 1} | fields)
             for branch, tokens in enumerate(prompts)
         )
-        self.scheduler.add(SequenceGroup(sequences, priority, flex))
+        self.scheduler.add(SequenceGroup(sequences, priority, flex, owner))
         return id
 
     @property

@@ -20,6 +20,7 @@ requests = st.fixed_dictionaries(
         "priority": st.integers(0, 2),
         "flex": st.booleans(),
         "negative": st.none() | prompts,
+        "owner": st.sampled_from("aaab"),
     }
 )
 actions = st.one_of(
@@ -37,26 +38,30 @@ class Audited(Simulation):
         self.steps_waited = Counter()  # by each ordinary stream, since it was last served
         self.num_lost = Counter()  # tokens that each request had in the cache when it was preempted
         self.num_preemptions = Counter()
-        preempt = self.scheduler._preempt_last
+        preempt = self.scheduler._preempt
 
-        def preempt_and_count():
-            group = self.scheduler.running[-1]
+        def preempt_and_count(group):
             assert len(self.scheduler.running) > 1 or group.flex, "the first in line must always go on"
             self.num_lost[group.id] += sum(sequence.computed for sequence in group.sequences)
             self.num_preemptions[group.id] += 1
-            return preempt()
+            preempt(group)
 
-        self.scheduler._preempt_last = preempt_and_count
+        self.scheduler._preempt = preempt_and_count
 
     def step(self, guesses=()):
         streams = {
             group.id: group.cost for group in self.scheduler.running if group.is_decoding and not group.flex
         }
+        groups = [group for group in (*self.scheduler.running, *self.scheduler.waiting) if not group.flex]
+        is_contested = {each.owner for each in groups} != {
+            each.owner for each in groups if each.id in streams
+        }
+        room = self.step_tokens - (round(self.step_tokens / 4) if is_contested else 0)
         chunks = super().step(guesses)
         served = {id for id, _ in chunks}
         passed_over = streams.keys() & {group.id for group in self.scheduler.running} - served
         self.steps_waited = Counter({id: self.steps_waited[id] + 1 for id in passed_over})
-        if sum(streams.values()) <= self.step_tokens and not guesses:
+        if sum(streams.values()) <= room and not guesses:
             assert not passed_over
         assert all(steps < len(streams) for steps in self.steps_waited.values())
         return chunks

@@ -1,6 +1,8 @@
 """Photos as people have them give the picture that people see."""
 
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms
 
 from gemma_engine.errors import RequestError
-from gemma_engine.images.decoding import Picture, decode, read_size
+from gemma_engine.images.decoding import Picture, decode, read_header
 from tests.pictures import blobs, saved
 
 UPRIGHT = blobs(0, 45, 28)
@@ -125,7 +127,7 @@ def claiming(width, height):
 )
 def test_the_header_is_enough_to_refuse(data, cause):
     with pytest.raises(RequestError, match=f"image 2 .*{cause}"):
-        read_size(Picture(data), "image 2", "messages")
+        read_header(Picture(data), "image 2", "messages")
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "GIF", "WEBP"])
@@ -133,3 +135,44 @@ def test_half_a_file_is_damaged(format):
     data = saved(blobs(0, 300, 300), format)
     with pytest.raises(RequestError, match="image 1 is damaged"):
         pixels(data[: len(data) // 2])
+
+
+def test_a_thin_picture_is_refused_by_its_length():
+    with pytest.raises(RequestError, match="a side of more than the limit of 65,535"):
+        read_header(Picture(claiming(1, 70_000_000)), "image 1", "messages")
+
+
+def test_strips_give_what_the_whole_picture_would(monkeypatch):
+    image = UPRIGHT.copy()
+    image.putalpha(blobs(1, *image.size).convert("L"))
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    monkeypatch.setattr("gemma_engine.images.decoding._STRIP_PIXELS", 5 * image.width)
+    assert np.array_equal(pixels(saved(image)), expected)
+
+
+MEASURE_DECODING = """
+import re, sys
+from pathlib import Path
+from gemma_engine.images.decoding import Picture, decode
+
+def status(name):
+    return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+picture = Picture(sys.stdin.buffer.read())
+before = status("VmRSS")
+decode(picture, "", "").resize((896, 896))
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("RGBA", "PNG"), ("I;16", "PNG"), ("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "WEBP")],
+)
+def test_decoding_takes_no_more_memory_than_the_header_tells(mode, format):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    options = {"exif": exif, "progressive": True, "subsampling": 0, "compress_level": 1, "method": 0}
+    data = saved(Image.new(mode, (5000, 4000)), format, **options)
+    taken = int(subprocess.check_output([sys.executable, "-c", MEASURE_DECODING], input=data))
+    told = read_header(Picture(data), "image 1", "messages").decoding_bytes
+    assert told / 3 < taken < told

@@ -8,10 +8,20 @@ from dataclasses import dataclass
 import aiohttp
 import openai
 
+from deployments.router.accounts import Accounts, Key
 from deployments.router.fleet import Fleet
 from deployments.router.listener import Listener, bind
+from deployments.router.metrics import KeyMeter
 from deployments.settings import Address, Settings
 from serve_app.api import create_app
+from serve_app.api.core.admission import Admission, Record, Resources
+
+RESOURCES = Resources(1 << 40)
+
+
+def admission():
+    """For tests of what a route calls."""
+    return Admission(RESOURCES, Accounts().of(Key("test")), Record("test", KeyMeter()))
 
 
 @dataclass
@@ -19,6 +29,7 @@ class Api:
     url: str
     http: aiohttp.ClientSession
     openai: openai.AsyncOpenAI
+    listener: Listener
 
     def anthropic(self, **keys):
         import anthropic  # slow, and few tests need it
@@ -29,19 +40,21 @@ class Api:
         async with self.http.get(path) as response:
             return response.status, await response.json()
 
-    async def post(self, path, body):
+    async def post(self, path, body, key=None):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        async with self.http.post(path, data=io.BytesIO(data)) as response:
+        headers = {"x-api-key": key} if key else {}
+        async with self.http.post(path, data=io.BytesIO(data), headers=headers) as response:
             return response.status, await response.json()
 
-    async def ok(self, path, body):
-        status, reply = await self.post(path, body)
+    async def ok(self, path, body, key=None):
+        status, reply = await self.post(path, body, key)
         assert status == 200, reply
         return reply
 
-    async def events(self, path, body):
+    async def events(self, path, body, key=None):
         """The payloads of a streamed reply: dicts, and the string "[DONE]"."""
-        async with self.http.post(path, json=body | {"stream": True}) as response:
+        headers = {"x-api-key": key} if key else {}
+        async with self.http.post(path, json=body | {"stream": True}, headers=headers) as response:
             assert (response.status, response.content_type) == (200, "text/event-stream")
             blocks = (await response.text()).removesuffix("\n\n").split("\n\n")
         payloads = [block.partition("data: ")[2] for block in blocks if not block.startswith(":")]
@@ -52,14 +65,13 @@ class Api:
 async def serving(*dispatchers, **settings):
     sock = bind(Address.model_construct(host="127.0.0.1", port=0))
     url = f"http://127.0.0.1:{sock.getsockname()[1]}"
-    listener = Listener(
-        create_app(Fleet(dispatchers), Settings(models=[{"model": "fake"}], listen={}, **settings)), sock
-    )
+    app = create_app(Fleet(dispatchers), Settings(models=[{"model": "fake"}], listen={}, **settings))
+    listener = Listener(app, sock)
     try:
         async with (
             aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(120)) as http,
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120) as client,
         ):
-            yield Api(url, http, client)
+            yield Api(url, http, client, listener)
     finally:
         await listener.close()

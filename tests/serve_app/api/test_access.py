@@ -5,8 +5,6 @@ import logging
 import openai
 import pytest
 
-from deployments.settings import Settings
-from serve_app.api.auth import KEY_VARIABLE, read_keys
 from tests.fake_engine import TOKENIZER, fake_dispatcher
 from tests.serve_app.api.client import serving
 
@@ -64,30 +62,6 @@ async def test_without_cors_origins_no_page_is_let_in(api):
         "/v1/completions", json=BODY, headers={"origin": "http://page.test"}
     ) as response:
         assert "access-control-allow-origin" not in response.headers
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_key_file_as_people_save_it(tmp_path, monkeypatch, encoding):
-    monkeypatch.setenv(KEY_VARIABLE, "third")
-    (tmp_path / "keys").write_bytes("first \r\n\r\n# retired\r\nsecond".encode(encoding))
-    assert read_keys(Settings(models=[{"model": "m"}], api_key_file=tmp_path / "keys")) == [
-        "first",
-        "second",
-        "third",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("fields", "words"),
-    [
-        ({"api_key_env": "UNSET_VARIABLE"}, "UNSET_VARIABLE holds no API key"),
-        ({"api_key_file": "/no/such/file"}, "cannot read"),
-        ({"api_key": "secret"}, "Extra inputs"),
-    ],
-)
-def test_a_missing_key_never_leaves_the_service_open(fields, words):
-    with pytest.raises(ValueError, match=words):
-        read_keys(Settings(models=[{"model": "m"}], **fields))
 
 
 async def test_a_bug_is_logged_without_its_message(api, caplog, monkeypatch):

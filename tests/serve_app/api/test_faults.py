@@ -141,8 +141,8 @@ async def test_metrics(engine):
         ("vllm:inter_token_latency_seconds_count",): 8,
         ("vllm:num_requests_waiting",): 3,
         ("gemma:router_batch_size_sum",): 4,
-        ("gemma:refusals_total", "queue_full"): 1,
     }
     of_replicas = {("vllm:num_requests_running",): 2, ("vllm:kv_cache_usage_perc",): 0.002}
     assert found.items() >= (expected | of_replicas).items()
+    assert found["gemma:refusals_total", "anonymous", "queue_full"] == 1
     assert summed.items() >= ({key: 2 * value for key, value in expected.items()} | of_replicas).items()

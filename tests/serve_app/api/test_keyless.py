@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestServer
 from deployments.router.fleet import Fleet
 from deployments.settings import Settings
 from serve_app.api import create_app
-from serve_app.api.auth import KEY_VARIABLE
+from serve_app.api.keyring import KEY_VARIABLE
 from tests.fake_engine import fake_dispatcher
 from tests.serve_app.api.client import serving
 from tests.serve_app.playground.browser import browser_page, needs_chromium

@@ -17,7 +17,7 @@ from gemma_engine.text.template import JinjaFormat
 from serve_app.api.extensions.rerank import INSTRUCTION, SYSTEM, RerankBody, _prompts
 from tests.fake_engine import FakeEngine, fake_dispatcher, until
 from tests.goldens import load_golden
-from tests.serve_app.api.client import serving
+from tests.serve_app.api.client import admission, serving
 from tests.tiny_embedders import EMBEDDERS, PROMPTS, TEXTS, write_embedding_gemma_gguf, write_tiny_embedder
 from tests.tiny_models import write_tiny_model
 
@@ -232,5 +232,7 @@ def test_a_template_made_for_reranking_gets_its_own_roles(reranker):
     source = "{% for m in messages if m.role != 'user' %}{{ m.role }}={{ m.content }};{% endfor %}"
     source += "{{ date_string }}"
     card = replace(reranker.card, tokenizer=reranker.card.tokenizer.with_format(JinjaFormat(source, {})))
-    (prompt,) = _prompts(card, RerankBody(query="q", documents=["d"], instruction="i"), date(2026, 3, 4))
+    (prompt,) = _prompts(
+        admission(), card, RerankBody(query="q", documents=["d"], instruction="i"), date(2026, 3, 4)
+    )
     assert card.tokenizer.decode(prompt) == "system=i;query=q;document=d;04 Mar 2026"

@@ -2,11 +2,12 @@
 
 from fastapi import APIRouter, Request, Response
 
+from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
-from serve_app.api.core.models import find_model
+from serve_app.api.core.models import queue_for
 from serve_app.api.core.requests import sampling_options
 from serve_app.api.openai.responses.reply import ResponseTranslator
 from serve_app.api.openai.responses.request import conversation_of, output_format_of
@@ -18,10 +19,12 @@ routes = APIRouter()
 @routes.post("/v1/responses", openapi_extra=documented(ResponseBody))
 async def respond(request: Request) -> Response:
     body = await read_body(request, ResponseBody)
-    model = find_model(request, body.model)
+    model = queue_for(request, body)
     options = sampling_options(
         body, request.state.client, max_tokens=body.max_output_tokens, output_format=output_format_of(body)
     )
-    conversation = conversation_of(body, model.card, today_for(request, body.today))
-    choices = await chat_choices(model.card, conversation, options)
+    admission = admission_of(request)
+    today = today_for(request, body.today)
+    conversation = await admission.run(lambda: conversation_of(body, model.card, today))
+    choices = await chat_choices(admission, model.card, conversation, options)
     return GeneratingResponse(model, choices, ResponseTranslator(model.name, body, choices[0].request), body)

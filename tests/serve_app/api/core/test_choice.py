@@ -9,12 +9,13 @@ from serve_app.api.core.events import CallArguments, End, ScoredToken, Text
 from serve_app.api.core.options import Options
 from serve_app.api.core.tools import Tool, Toolset
 from tests.fake_engine import CARD, END_OF_TURN, TOKENIZER
+from tests.serve_app.api.client import admission
 
 ASKED = Conversation([Turn("user", "Time?")], Toolset([Tool("time", "Tells it", {}, False, {})]))
 
 
 async def events_for(conversation, reply, **options):
-    [choice] = await chat_choices(CARD, conversation, Options(cache_scope=b"", **options))
+    [choice] = await chat_choices(admission(), CARD, conversation, Options(cache_scope=b"", **options))
     tokens = [*TOKENIZER.encode(reply), END_OF_TURN]
     logprobs = [Logprob(-1.0)] * len(tokens) if "logprobs" in options else []
     return list(choice.read(TokenEvent("", tokens, logprobs, finish_reason="stop")))

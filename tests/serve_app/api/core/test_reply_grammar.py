@@ -20,6 +20,7 @@ from serve_app.api.openai.options import options_of
 from serve_app.api.openai.schemas import ChatBody
 from tests.conversations import ASK, TOOLS, calling, result
 from tests.fake_engine import CARD
+from tests.serve_app.api.client import admission
 from tests.serve_app.api.families import gemma4_card, qwen_card
 
 GEMMA = gemma4_card()
@@ -74,7 +75,11 @@ SCHEMAS = [
 
 async def choice_for(card, **fields):
     body = ChatBody.model_validate({"messages": [ASK]} | fields)
-    return (await chat_choices(card, conversation_of(body, card, date.today()), options_of(body, b"")))[0]
+    return (
+        await chat_choices(
+            admission(), card, conversation_of(body, card, date.today()), options_of(body, b"")
+        )
+    )[0]
 
 
 def matcher_for(card, choice):

@@ -16,6 +16,7 @@ from serve_app.api.core.events import CallArguments, Text
 from serve_app.api.openai.chat import conversation_of
 from serve_app.api.openai.options import options_of
 from serve_app.api.openai.schemas import ChatBody
+from tests.serve_app.api.client import admission
 from tests.serve_app.api.families import card_with
 
 DEFINITIONS = {
@@ -48,7 +49,9 @@ async def choice_for(card, schema, strict=False):
     }
     tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
     body = ChatBody.model_validate({"messages": [{"role": "user", "content": "?"}], "tools": tools})
-    (choice,) = await chat_choices(card, conversation_of(body, card, date.today()), options_of(body, b""))
+    (choice,) = await chat_choices(
+        admission(), card, conversation_of(body, card, date.today()), options_of(body, b"")
+    )
     return choice
 
 

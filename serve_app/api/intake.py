@@ -1,0 +1,90 @@
+"""Admits a POST by its headers, reads its body, and serves it for as long as its client stays."""
+
+import asyncio
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.router.errors import DeadlineError
+from deployments.router.fleet import Fleet
+from deployments.settings import Settings
+from deployments.sizing import router_bytes
+from gemma_engine.system.memory import total_memory
+from serve_app.api.core.admission import Admission, Resources
+from serve_app.api.core.errors import ApiError
+
+MAX_BODY_BYTES = 32 << 20
+UPLOAD_PAUSE_S = 15.0  # the longest
+UPLOAD_BYTES_PER_SECOND = 16 << 10  # the least, on average, after one such pause
+LAST_WORDS_S = 10.0  # after the deadline, for a client to take its error
+
+
+class Intake:
+    def __init__(self, app: ASGIApp, fleet: Fleet, settings: Settings) -> None:
+        self._app = app
+        self._fleet = fleet
+        self._timeout_s = settings.request_timeout_s
+        self._resources = Resources(settings.router_bytes or router_bytes(total_memory()))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or not (key := scope["state"].get("key")):
+            return await self._app(scope, receive, send)
+        record = scope["state"]["record"]
+        if len(self._fleet.dispatchers) == 1:  # else a refusal's model is unknown until the body is read
+            (record.base_model,) = self._fleet.dispatchers
+        with Admission(self._resources, self._fleet.accounts.of(key), record) as admission:
+            scope["state"]["admission"] = admission
+            await _upload(admission, Headers(scope=scope), receive)
+            await self._serve(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def stop_when_the_client_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+        watching = asyncio.create_task(stop_when_the_client_leaves())
+        try:
+            async with asyncio.timeout(self._timeout_s + LAST_WORDS_S) as deadline:
+                await self._app(scope, receive, send)
+        except TimeoutError:
+            if watching.done():
+                raise ClientDisconnect from None
+            message = f"the request was not finished within the limit of {self._timeout_s:g} s"
+            raise DeadlineError(message) from None
+        finally:
+            watching.cancel()
+
+
+async def _upload(admission: Admission, headers: Headers, receive: Receive) -> None:
+    held = 0
+
+    def hold(size: int) -> None:
+        nonlocal held
+        if size > MAX_BODY_BYTES:
+            raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+        if size > held:
+            admission.hold(size - held)
+            held = size
+
+    hold(int(headers.get("content-length", 0)))
+    loop = asyncio.get_running_loop()
+    started = loop.time()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(UPLOAD_PAUSE_S) as deadline:
+            while (message := await receive())["type"] != "http.disconnect":
+                admission.body_bytes += len(message.get("body", b""))
+                hold(admission.body_bytes)
+                admission.body += message.get("body", b"")
+                if not message.get("more_body"):
+                    return
+                earned = started + admission.body_bytes / UPLOAD_BYTES_PER_SECOND
+                deadline.reschedule(min(loop.time(), earned) + UPLOAD_PAUSE_S)
+            raise ClientDisconnect
+    reason = (
+        f"the body stopped for {UPLOAD_PAUSE_S:g} s, or came at under {UPLOAD_BYTES_PER_SECOND >> 10} KiB/s"
+    )
+    raise ApiError(408, reason, code="upload_stalled", headers={"connection": "close"})
