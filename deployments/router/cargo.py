@@ -21,12 +21,12 @@ class Cargo:
     def fits(self, job: Job) -> bool:
         """A replica that holds little takes a job of any size, or the largest would never run."""
         parcels = (parcel for name, parcel in job.parcels.items() if name not in self.parcels)
-        size = job.prompt_bytes + sum(map(parcel_bytes, parcels))
+        size = job.replica_bytes + sum(map(parcel_bytes, parcels))
         holds_little = self._shares.total <= self._shares.limit * SMALL_JOBS_SHARE
         return size <= self._small_bytes or holds_little or self._shares.fits(job.owner, size, GREED)
 
     def add(self, job: Job) -> None:
-        self._shares.add(job.owner, job.prompt_bytes)
+        self._shares.add(job.owner, job.replica_bytes)
         for name, parcel in job.parcels.items():
             self._users[name] += 1
             if name not in self.parcels:
@@ -35,7 +35,7 @@ class Cargo:
                 self._shares.add(job.owner, parcel_bytes(parcel))
 
     def remove(self, job: Job) -> None:
-        self._shares.add(job.owner, -job.prompt_bytes)
+        self._shares.add(job.owner, -job.replica_bytes)
         for name in job.parcels:
             self._users[name] -= 1
             if not self._users[name]:

@@ -15,6 +15,7 @@ from gemma_engine.loading.memory_plan import PROMPT_BYTES_PER_TOKEN
 from gemma_engine.types import PromptProgress, Request, TokenEvent
 
 BYTES_PER_LOGPROB = 200
+MATCHER_BYTES_PER_CHARACTER = 48  # of a grammar, once it is compiled: 14 to 58 were measured
 TYPICAL_REPLY = 512  # a chat's `max_tokens` is often the whole context, which says nothing of its length
 
 
@@ -97,9 +98,12 @@ class Job:
         return first.parcels if shares_media else parcels_of(self.request)
 
     @cached_property
-    def prompt_bytes(self) -> int:
-        """In a replica."""
-        return sum(self.request.prompt_lengths) * PROMPT_BYTES_PER_TOKEN + scores_bytes(self.request)
+    def replica_bytes(self) -> int:
+        """What a replica keeps for it, besides its pages and parcels."""
+        request = self.request
+        prompts = sum(request.prompt_lengths) * PROMPT_BYTES_PER_TOKEN
+        matcher = len(request.grammar or "") * MATCHER_BYTES_PER_CHARACTER
+        return prompts + matcher + scores_bytes(request)
 
     def next_attempt(self) -> Request:
         """Each attempt has its own id: an unreachable replica may not be dead, and may yet be heard from."""

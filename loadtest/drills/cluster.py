@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ BUSY = "gemma-3-270m-it"
 IDLE = "gemma-3-1b-it"
 PORT = 8000
 OUTAGE_S = 60  # long enough for Ray to give a node up
+PATIENCE_S = 120
 LONGEST_S = 1800
 STARTED = time.monotonic()
 
@@ -125,18 +127,17 @@ async def _suffer_faults(cluster: Cluster, traffic: Traffic) -> None:
     def busiest() -> Host:
         return max(cluster.workers, key=lambda worker: len(cluster.replicas("model-", worker)))
 
-    async def outage(what: str) -> None:
-        """Every model must be served without that worker."""
+    async def outage(what: str, may_be_back: bool = False) -> None:
+        """Every model must be served without that worker, which may soon have a replica again."""
         started = time.monotonic()
         await asyncio.sleep(1)
         traffic.check(0, await traffic.read(0))
         _say(f"{what}; a new request was answered {time.monotonic() - started:.0f} s later")
         await asyncio.sleep(started + OUTAGE_S - time.monotonic())
-        while await _health(traffic.http) != {BUSY: 1, IDLE: 1}:
-            await asyncio.sleep(1)
+        await _until_healthy(traffic.http, (1, 2) if may_be_back else (1,))
 
     (worker := busiest()).signal(signal.SIGKILL)
-    await outage(f"killed {worker.name}")
+    await outage(f"killed {worker.name}", may_be_back=True)
     await _recover(cluster, traffic, "it has joined again")
 
     (worker := busiest()).cut_off()
@@ -154,10 +155,21 @@ async def _recover(cluster: Cluster, traffic: Traffic, what: str, replicas: int 
     """Wait until every host answers, through a router of its own, with that many busy replicas."""
     for host in cluster.hosts * 2:  # twice, since one that has been given up may answer for a moment
         async with session(PORT, host.address) as http:
-            while not (await _health(http) == {BUSY: replicas, IDLE: 1} and cluster.replicas("Router", host)):
-                await asyncio.sleep(1)
+            await _until(partial(cluster.replicas, "Router", host))
+            await _until_healthy(http, (replicas,))
         await asyncio.sleep(2)
     _say(f"{what}; {await traffic.metric('gemma:resumes_total'):.0f} streams resumed so far")
+
+
+async def _until_healthy(http: aiohttp.ClientSession, busy_replicas: tuple[int, ...]) -> None:
+    """A long wait says what it is for, so that a stall of the drill can be told from one of the service."""
+    wanted = [{BUSY: count, IDLE: 1} for count in busy_replicas]
+    speak_at = time.monotonic() + PATIENCE_S
+    while (found := await _health(http)) not in wanted:
+        if time.monotonic() > speak_at:
+            _say(f"waiting for one of {wanted}, and /health gives {found}")
+            speak_at += PATIENCE_S
+        await asyncio.sleep(1)
 
 
 async def _health(http: aiohttp.ClientSession) -> dict[str, int] | None:

@@ -2,7 +2,7 @@
 
     python -m loadtest.drills.neighbours MODEL [SECONDS]
 
-The model must take images and tools. The service has default flags, and the drill should have its machine.
+The model must take images and tools. The drill should have its machine to itself.
 """
 
 import argparse

@@ -15,6 +15,7 @@ from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicati
 from deployments.ray_adapter.environment import quiet_environment
 from deployments.router.metrics import KeyMeter, Meter, replica_gauges, stale_keys_gauge
 from deployments.settings import Batching, Settings
+from deployments.sizing import router_bytes
 from gemma_engine.models import PRESETS
 from serve_app.app import build
 from serve_app.cli import main
@@ -56,10 +57,8 @@ def test_each_size_has_a_config_that_fits_the_nodes_it_names(size):
     deployments = deployments_of(text)
     assert set(deployments) == {"Router", f"model-{name}"}
     assert deployments[f"model-{name}"].init_args[0].model == f"hf://pinned/{size}"
-    assert (
-        deployments[f"model-{name}"].ray_actor_options["memory"] + GIB
-        < int(re.search(r"(\d+) GiB", text)[1]) * GIB
-    )
+    ram = int(re.search(r"(\d+) GiB", text)[1]) * GIB
+    assert deployments[f"model-{name}"].ray_actor_options["memory"] + GIB + router_bytes(ram) < ram
 
 
 def test_several_variants_behind_one_endpoint():

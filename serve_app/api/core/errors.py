@@ -43,10 +43,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(504 if isinstance(error, DeadlineError) else 503, str(error), code=error.code)
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers or {})
-        case ClientDisconnect():
-            return ApiError(
-                499, "the client closed its connection", code="client_left"
-            )  # nginx's status for it
+        case ClientDisconnect():  # with nginx's status for it
+            return ApiError(499, "the client closed its connection", code="client_left")
     return ApiError(500, "the server failed; its log has the cause")
 
 

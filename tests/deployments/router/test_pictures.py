@@ -67,3 +67,14 @@ async def test_text_and_a_small_picture_pass_a_long_upload():
             await run(dispatcher, *pictured("small", 99))
             assert len(replica.uploads) <= 3
             assert await tokens_of(large) == [10, 11, 10, 11]
+
+
+@in_virtual_time
+async def test_compiled_grammars_count_against_the_same_memory():
+    engine = held_engine()
+    grammar = "x" * (MIB // 8)  # at 48 bytes a character, six fill the 36 MiB
+    choices = [Request(str(number), (2, 10), 4, grammar=grammar) for number in range(20)]
+    async with fake_dispatcher(engine) as (dispatcher, _):
+        with dispatcher.submit(choices):
+            await asyncio.sleep(1)
+            assert len(engine.running) == 5  # their prompts leave no room for the sixth
