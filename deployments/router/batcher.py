@@ -1,9 +1,11 @@
 """The queue: whose turn it is, and when a batch closes. It keeps no clock: the caller says the time."""
 
+import bisect
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from deployments.router.jobs import Job, Lane, Ticket
 from gemma_engine.core.turns import Turns
@@ -13,20 +15,16 @@ from gemma_engine.core.turns import Turns
 class BatchLimits:
     size: int
     wait_s: float
-    tokens: int = 8192  # of prompts; a longer prompt travels alone
+    tokens: int = 8192  # of its prompts, besides the oldest
 
-    def split(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
-        batch: list[Job] = []
-        tokens = 0
-        for job in jobs:
-            tokens += len(job.request.prompt)
-            if batch and (len(batch) == self.size or tokens > self.tokens):
-                yield batch
-                batch = []
-                tokens = len(job.request.prompt)
-            batch.append(job)
-        if batch:
-            yield batch
+    def choose(self, lengths: Sequence[int]) -> list[int]:
+        """The numbers of the prompts that go in the next call, of those that wait for one, oldest first.
+
+        The shortest go, so that they pass long ones. So does the oldest, or they could keep it for ever.
+        """
+        shortest = heapq.nsmallest(self.size - 1, range(1, len(lengths)), key=lengths.__getitem__)
+        totals = list(accumulate(lengths[number] for number in shortest))
+        return [0, *sorted(shortest[: bisect.bisect_right(totals, self.tokens)])] if lengths else []
 
 
 class Batcher:

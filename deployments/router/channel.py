@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from contextlib import aclosing, suppress
 from typing import NamedTuple, Protocol
 
+from deployments.router.batcher import BatchLimits
 from deployments.router.link import Message, ReplicaLink
 from deployments.router.parcels import Parcel, ParcelName, parcel_bytes
 from gemma_engine.types import Request
@@ -23,6 +24,8 @@ class Order(NamedTuple):
 
 
 class ChannelObserver(Protocol):
+    def on_batch(self, size: int) -> None: ...
+
     def on_message(self, message: Message) -> None: ...
 
     def on_call_failed(self) -> None:
@@ -46,7 +49,7 @@ class Channel:
         self._parcels = parcels
         self._observer = observer
         self._id = uuid.uuid4().hex
-        self._batches: list[list[str]] = []  # of request ids
+        self._limits = BatchLimits(size=1, wait_s=0)  # until `send` gives others
         self._unsent: dict[str, Order] = {}
         self._unconfirmed: list[str] = []  # in the call that is under way
         self._aborted: list[str] = []
@@ -59,9 +62,10 @@ class Channel:
         # In a context of its own, or its log lines would carry the id of whichever request came first.
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
 
-    def send(self, batch: Collection[Order]) -> None:
-        self._batches.append([order.request.id for order in batch])
-        self._unsent |= {order.request.id: order for order in batch}
+    def send(self, orders: Collection[Order], limits: BatchLimits) -> None:
+        """They join any that are still waiting for a call."""
+        self._limits = limits
+        self._unsent |= {order.request.id: order for order in orders}
         self._may_call.set()
         self._may_upload.set()
 
@@ -137,15 +141,13 @@ class Channel:
             self._give_back()
 
     def _take_batch(self) -> list[Request]:
-        """The smallest, less any request whose pictures have yet to arrive."""
-        batches = ([id for id in batch if id in self._unsent] for batch in self._batches)
-        self._batches = [batch for batch in batches if batch]
-        ready = ([id for id in batch if not self._missing(self._unsent[id])] for batch in self._batches)
-        smallest = min(filter(None, ready), key=self._num_tokens, default=[])
-        return [self._unsent.pop(id).request for id in smallest]
-
-    def _num_tokens(self, batch: list[str]) -> int:
-        return sum(len(self._unsent[id].request.prompt) for id in batch)
+        ready = [order.request for order in self._unsent.values() if not self._missing(order)]
+        batch = [ready[number] for number in self._limits.choose([len(each.prompt) for each in ready])]
+        for request in batch:
+            del self._unsent[request.id]
+        if batch:
+            self._observer.on_batch(len(batch))
+        return batch
 
     def _missing(self, order: Order) -> list[ParcelName]:
         return [name for name in order.parcels if name not in self._uploaded]

@@ -101,6 +101,9 @@ class Dispatcher:
         self.meter.count_ending(job, reason, self._loop.time())
         self._withdraw([job])
 
+    def on_batch(self, size: int) -> None:
+        self.meter.batch_sizes.observe(size)
+
     def on_event(self, job: Job, event: TokenEvent) -> None:
         now = self._loop.time()
         self.meter.count_event(job, event, now)
@@ -199,9 +202,7 @@ class Dispatcher:
             if not self._place(job, replicas) and not job.crashes and not self.replicas.room:
                 break
         for replica in replicas:
-            for batch in self.batcher.limits.split(replica.unsent):
-                self.meter.batch_sizes.observe(len(batch))
-                replica.send(batch)
+            replica.send(self.batcher.limits)
 
     def _place(self, job: Job, replicas: list[ReplicaClient]) -> bool:
         if self._suspects.must_wait(job, replicas):

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Protocol
 
+from deployments.router.batcher import BatchLimits
 from deployments.router.cargo import Cargo
 from deployments.router.channel import Channel, Order
 from deployments.router.jobs import Job
@@ -20,6 +21,8 @@ RESERVED_S = 1.0  # before a replica that another router has to itself is tried 
 
 
 class ReplicaObserver(Protocol):
+    def on_batch(self, size: int) -> None: ...
+
     def on_event(self, job: Job, event: TokenEvent) -> None: ...
 
     def on_progress(self, job: Job, progress: PromptProgress) -> None: ...
@@ -69,10 +72,6 @@ class ReplicaClient:
     def outstanding_tokens(self) -> int:
         return sum(job.outstanding_tokens for job in self.jobs.values())
 
-    @property
-    def unsent(self) -> list[Job]:
-        return list(self._unsent)
-
     def uncached_tokens(self, job: Job) -> int:
         return len(job.request.prompt) + len(job.generated) - self._warmth.cached_tokens(job.marks)
 
@@ -91,10 +90,14 @@ class ReplicaClient:
         job.ticket.fingerprint = self.card.of(job.ticket.adapter).fingerprint
         self._warmth.expect(job.marks)
 
-    def send(self, batch: Sequence[Job]) -> None:
+    def send(self, limits: BatchLimits) -> None:
+        """The jobs that it has been assigned since the last time."""
+        if not self._unsent:
+            return
         self._channel = self._channel or Channel(self.link, self.cargo.parcels, self)
         self._channel.isolate(self._has_lone_suspect)
-        self._channel.send([Order(self._unsent.pop(job), job.parcels) for job in batch])
+        self._channel.send([Order(request, job.parcels) for job, request in self._unsent.items()], limits)
+        self._unsent = {}
 
     def withdraw(self, jobs: Collection[Job]) -> None:
         """Stop those of `jobs` that run here."""
@@ -102,6 +105,9 @@ class ReplicaClient:
             if self._channel:
                 self._channel.abort(request_id)
             self._release(request_id)
+
+    def on_batch(self, size: int) -> None:
+        self._observer.on_batch(size)
 
     def on_message(self, message: Message) -> None:
         for event in message:

@@ -53,12 +53,14 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
 
 def _measure(data: bytearray) -> _Shape:
     """Of JSON, without parsing it. Commas and brackets inside strings do not count."""
-    unescaped = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    has_escapes = b"\\" in data  # far quicker to find than a pair of bytes, which holds the GIL meanwhile
+    plain = data.replace(b"\\\\", b"").replace(b'\\"', b"") if has_escapes else data
+    unescaped = np.frombuffer(plain, np.uint8)
     is_in_string = np.bitwise_xor.accumulate(unescaped == ord('"'))
     outside = unescaped[~is_in_string]
     commas, braces, brackets = (int(np.count_nonzero(outside == mark)) for mark in b",{[")
     # One emoji makes Python keep each character of its string in four bytes.
-    is_narrow = data.isascii() and b"\\u" not in data
+    is_narrow = data.isascii() and not (has_escapes and b"\\u" in data)
     return _Shape(commas, braces + brackets, len(data) * (1 if is_narrow else 4))
 
 

@@ -34,9 +34,12 @@ def test_a_batch_closes_on_size_on_the_replicas_room_or_on_tokens(lengths, room)
     assert batcher.closes_at(room) == 0
 
 
-def test_a_longer_prompt_travels_alone():
-    jobs = queue(Batcher(LIMITS), 60, 40, 1, 500, 1, 1, 1, 1)
-    assert list(LIMITS.split(jobs)) == [jobs[:2], jobs[2:3], jobs[3:4], jobs[4:7], jobs[7:]]
+@pytest.mark.parametrize(
+    ("lengths", "chosen"),
+    [([], []), ([500, 60, 1, 40], [0, 2, 3]), ([1, 60, 41], [0, 2]), ([1, 500], [0]), ([5] * 9, [0, 1, 2])],
+)
+def test_a_call_takes_the_oldest_prompt_and_the_shortest_that_fit(lengths, chosen):
+    assert LIMITS.choose(lengths) == chosen
 
 
 def test_resumed_work_goes_first_then_requests_take_turns_and_flex_is_last():
@@ -59,13 +62,10 @@ def test_a_ticket_waits_for_as_long_as_any_of_its_jobs():
 
 @settings(derandomize=True)
 @given(st.lists(st.lists(st.integers(1, 150), min_size=1, max_size=6), max_size=6))
-def test_every_job_leaves_once_in_its_tickets_order_and_within_the_limits(tickets):
+def test_every_job_leaves_once_in_its_tickets_order(tickets):
     batcher = Batcher(LIMITS)
     queued = [queue(batcher, *lengths) for lengths in tickets]
-    batches = list(LIMITS.split(take_all(batcher)))
-    for batch in batches:
-        assert len(batch) <= 3
-        assert len(batch) == 1 or sum(len(job.request.prompt) for job in batch) <= 100
+    taken = take_all(batcher)
     for jobs in queued:
-        assert [job for batch in batches for job in batch if job in jobs] == jobs
+        assert [job for job in taken if job in jobs] == jobs
     assert not batcher

@@ -1,3 +1,4 @@
+import asyncio
 from collections import Counter
 from contextlib import ExitStack
 
@@ -113,3 +114,25 @@ def test_limits_hold_over_all_routers_and_a_dead_routers_requests_are_forgotten(
             check()
     clock.now = 4
     second.of(key).check_requests()
+
+
+@in_virtual_time
+async def test_a_flow_of_shorter_prompts_over_a_slow_link_keeps_nobody_waiting():
+    engine = held_engine()
+    async with fake_dispatcher(engine) as (dispatcher, [replica]):
+        submit = replica.submit
+
+        async def slow_submit(*arguments):
+            await asyncio.sleep(0.2)
+            await submit(*arguments)
+
+        replica.submit = slow_submit
+        with ExitStack() as clients:
+            for number in range(30):
+                clients.enter_context(dispatcher.submit([request(str(number))], client_of("first")))
+                if number == 5:
+                    longer = request("longer", prompt=(2, *[10] * 40))
+                    clients.enter_context(dispatcher.submit([longer], client_of("second")))
+                await asyncio.sleep(0.02)
+            assert "longer" in engine.running
+        assert len(replica.batches) <= 5

@@ -2,19 +2,23 @@
 
 import asyncio
 import heapq
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from gemma_engine.core.turns import Turns
+from gemma_engine.system.memory import release_free_memory
 
 T = TypeVar("T")
 
 THREADS = 3  # for light work, and as many again for heavy work. More would only fight for the GIL
 THREADS_PER_KEY = THREADS - 1  # so that one is free for whoever comes next
 LIGHT_BYTES = 16 << 20
+TRIM_PERIOD_S = 1.0
 BYTES_PER_SECOND = 5 << 20  # within a key, work lets smaller work pass for as long as its size gives
 
 
@@ -91,6 +95,7 @@ class Workers:
     def __init__(self, limit: int) -> None:
         self._light = _Pool("light", THREADS * LIGHT_BYTES)
         self._heavy = _Pool("heavy", limit - self._light.limit)
+        self._trim_at = 0.0
 
     @property
     def largest(self) -> int:
@@ -98,5 +103,13 @@ class Workers:
 
     async def run(self, work: Callable[[], T], key_name: str, size: int) -> T:
         """Work that is said to be larger than `largest` runs alone."""
-        pool = self._light if size <= LIGHT_BYTES else self._heavy
-        return await pool.run(work, key_name, min(size, self.largest))
+        if size <= LIGHT_BYTES:
+            return await self._light.run(work, key_name, size)
+        return await self._heavy.run(partial(self._run_heavy, work), key_name, min(size, self.largest))
+
+    def _run_heavy(self, work: Callable[[], T]) -> T:
+        """Each thread's allocator keeps what it has freed, so their peaks would otherwise add up."""
+        if time.monotonic() > self._trim_at:
+            self._trim_at = time.monotonic() + TRIM_PERIOD_S
+            release_free_memory()
+        return work()
