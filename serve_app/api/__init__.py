@@ -16,6 +16,7 @@ from serve_app.api.intake import Intake
 from serve_app.api.keyless import RefuseStrangers
 from serve_app.api.keyring import Keyring
 from serve_app.api.request_log import RequestLog
+from serve_app.api.uploads import Uploads
 
 
 def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
@@ -44,6 +45,7 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
     else:
         app.add_middleware(RefuseStrangers, settings, open_paths={"/health"})
     app.add_middleware(RequestLog, fleet.key_meter, adds_header=settings.listen is not None)
+    app.add_middleware(Uploads)
     if settings.cors_origins:
         app.add_middleware(CORSMiddleware, settings.cors_origins, allow_methods=["*"], allow_headers=["*"])
     return app

@@ -1,7 +1,6 @@
 """Admits a POST by its headers, reads its body, and serves it for as long as its client stays."""
 
 import asyncio
-from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -14,10 +13,8 @@ from deployments.sizing import router_bytes
 from gemma_engine.system.memory import total_memory
 from serve_app.api.core.admission import Admission, Resources
 from serve_app.api.core.errors import ApiError
+from serve_app.api.uploads import MAX_BODY_BYTES
 
-MAX_BODY_BYTES = 32 << 20
-UPLOAD_PAUSE_S = 15.0  # the longest
-UPLOAD_BYTES_PER_SECOND = 16 << 10  # the least, on average, after one such pause
 LAST_WORDS_S = 10.0  # after the deadline, for a client to take its error
 
 
@@ -71,20 +68,10 @@ async def _upload(admission: Admission, headers: Headers, receive: Receive) -> N
             held = size
 
     hold(int(headers.get("content-length", 0)))
-    loop = asyncio.get_running_loop()
-    started = loop.time()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(UPLOAD_PAUSE_S) as deadline:
-            while (message := await receive())["type"] != "http.disconnect":
-                admission.body_bytes += len(message.get("body", b""))
-                hold(admission.body_bytes)
-                admission.body += message.get("body", b"")
-                if not message.get("more_body"):
-                    return
-                earned = started + admission.body_bytes / UPLOAD_BYTES_PER_SECOND
-                deadline.reschedule(min(loop.time(), earned) + UPLOAD_PAUSE_S)
-            raise ClientDisconnect
-    reason = (
-        f"the body stopped for {UPLOAD_PAUSE_S:g} s, or came at under {UPLOAD_BYTES_PER_SECOND >> 10} KiB/s"
-    )
-    raise ApiError(408, reason, code="upload_stalled", headers={"connection": "close"})
+    while (message := await receive())["type"] != "http.disconnect":
+        admission.body_bytes += len(message.get("body", b""))
+        hold(admission.body_bytes)
+        admission.body += message.get("body", b"")
+        if not message.get("more_body"):
+            return
+    raise ClientDisconnect
