@@ -18,7 +18,7 @@ applications:
           precision: q8
           replicas: 1
           threads: 16
-          max_batch: 48 # leaves room for the vision tower
+          max_batch: 32 # leaves room for the vision tower and a router
     deployments:
       - name: Router
         user_config: # deploy again to change these, with no restart
