@@ -111,6 +111,8 @@ class Settings(Batching):
     no_auth: bool = False  # with no key, answer other machines too
     cors_origins: list[_Origin] = []
     today: date | None = None  # the date that chat templates see, in place of the router's clock
+    thinking_budget: NonNegativeInt | None = None  # these two for requests that do not say
+    end_loops: bool = False
     listen: Address | None = None  # the router takes HTTP here itself, bypassing Serve's proxy
 
     @model_validator(mode="after")

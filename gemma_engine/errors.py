@@ -19,9 +19,13 @@ class RequestError(ValueError):
 
 
 class ContextError(RequestError):
-    """A prompt is too long. It has at least `tokens`, and may have `most`."""
+    """A prompt is too long. It has at least `tokens`, and may have `most`.
 
-    def __init__(self, message: str, param: str | None = None, tokens: int = 0, most: int = 0) -> None:
+    The message starts with OpenAI's words, by which clients know that they should shorten their history.
+    """
+
+    def __init__(self, context: int, reason: str, param: str, tokens: int, most: int | None = None) -> None:
+        message = f"This model's maximum context length is {context} tokens, but {reason}"
         super().__init__(message, param, "context_length_exceeded")
         self.tokens = tokens
-        self.most = most
+        self.most = context if most is None else most

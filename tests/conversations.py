@@ -1,5 +1,6 @@
 """Chats, as a client would send them, that between them take every branch of a chat template."""
 
+import copy
 import hashlib
 import json
 
@@ -75,6 +76,20 @@ CHATS = {
 }
 VARIABLES = ({}, {"enable_thinking": False}, {"enable_thinking": True, "preserve_thinking": True})
 TEMPLATES = ("gemma4_v5", "gemma4_v10", "qwen3", "qwen2_5")  # as trl names them
+
+
+def as_meant(messages, tools):
+    """What Gemma 4's template must be given for that chat: no unions, and a call's text before it."""
+    messages = copy.deepcopy(messages)
+    tools = copy.deepcopy(tools)
+    if tools:
+        properties = tools[1]["function"]["parameters"]["properties"]
+        properties["tags"]["items"] = {"type": "string", "nullable": True, "enum": ["a", None]}
+        properties["budget"] = {"type": "number", "nullable": True}
+        properties["either"] = {"type": "string", "nullable": True}
+    if messages[1:] and messages[1].get("content") == "One moment.":
+        messages[1:2] = [say("assistant", "One moment."), calling(("now", {}))]
+    return messages, tools
 
 
 def digest(value):

@@ -1,4 +1,4 @@
-"""Random requests that mix every feature, for any of the three protocols."""
+"""Random requests that mix every feature, for any of the four protocols."""
 
 from tests.pictures import blobs, user
 
@@ -25,7 +25,7 @@ def random_request(chance, card):
         question = {"type": "predicate", "instructions": "So?"}
         return "/v1/decisions", body | {"input": text, "questions": [question]}
     body["seed"] = chance.randrange(100)
-    if chance.random() < 0.2:
+    if chance.random() < 0.25:
         return agents_request(chance, text, body)
     body |= sampling_fields(chance) | lens_fields(chance, card)
     if chance.random() < 0.5:
@@ -39,7 +39,17 @@ def maybe(chance, share, fields):
 
 def agents_request(chance, text, body):
     limit = chance.randint(1, 40)
-    if chance.random() < 0.5:
+    protocol = chance.choice(["responses", "messages", "ollama"])
+    if protocol == "ollama":
+        # A history that is too long for any of the contexts.
+        turns = [{"role": role, "content": text[-9:] * 9} for role in ("user", "assistant") * 80]
+        own = {
+            "messages": [*turns[: chance.choice([0, 160])], {"role": "user", "content": text}],
+            "think": True,
+        }
+        options = {"seed": body["seed"], "num_predict": limit, "repeat_penalty": 1.1}
+        return "/api/chat", body | own | {"options": options, "stream": False, "thinking_token_budget": 4}
+    if protocol == "responses":
         tools = [{"type": "function", **TOOLS[0]["function"]}]
         own = {"input": text, "tools": tools, "tool_choice": "required", "max_output_tokens": limit}
         return "/v1/responses", {"model": "fake"} | body | own
@@ -57,6 +67,7 @@ def sampling_fields(chance):
     fields |= maybe(chance, 0.2, {"today": "2026-03-04"})
     fields |= maybe(chance, 0.2, {"min_p": 0.05, "repetition_penalty": 1.2})
     fields |= maybe(chance, 0.2, {"service_tier": "flex"})
+    fields |= maybe(chance, 0.3, {"repetition_detection": {"max_pattern_size": 3, "min_count": 4}})
     endings = [{}, {"stop": ["e", " a"]}, {"min_tokens": 1, "stop_token_ids": [300]}]
     fields |= chance.choice(GRAMMARS if chance.random() < 0.3 else endings)
     # A reply that repeats itself, so that drafts are made, and most are right.
@@ -92,6 +103,7 @@ def chat_request(chance, card, text, body):
     if thoughts := card.tokenizer.thoughts:
         liking = {card.tokenizer.special_id(thoughts.open): 6, card.tokenizer.special_id(thoughts.close): 4}
         body |= maybe(chance, 0.5, {"reasoning_effort": "low", "logit_bias": liking})
+        body |= maybe(chance, 0.5, {"thinking_token_budget": chance.randint(0, 6)})
         # Tools make a prompt so long that two of it would not fit in the crowd's caches.
         if not body.keys() & {"min_tokens", "workspace_off", "guidance_scale"}:
             body |= maybe(chance, 0.5, {"tools": TOOLS, "tool_choice": chance.choice(["auto", "required"])})

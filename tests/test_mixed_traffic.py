@@ -10,6 +10,7 @@ import asyncio
 import itertools
 import os
 import random
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -59,6 +60,10 @@ CACHE_BYTES = {
 
 async def answer(api, route, body, key=None):
     reply = await api.ok(route, body, key)
+    if "done" in reply:  # the rest is times
+        return {
+            key: reply.get(key) for key in ("message", "eval_count", "prompt_eval_count", "dropped_turns")
+        }
     if "choices" not in reply:  # the rest has random ids, and says how much was cached
         items = [item | {"id": None} for item in reply.get("output", ())]
         return reply.get("answers") or (items, reply.get("content"), reply["usage"]["output_tokens"])
@@ -171,7 +176,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
         return events
 
     monkeypatch.setattr(Engine, "step", step_and_count)
-    wanted = {"hits", "loaded", "preemptions", "resumes"}
+    wanted = {"hits", "loaded", "preemptions", "resumes", "ended_by", "dropped_turns"}
     wanted |= {"accepted_drafts", "images"} if calm.card.tower else set()
     wanted |= {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
     for seed in range(SEEDS + 20):  # more crowds come until each of those has happened
@@ -181,7 +186,8 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
         replies = await in_a_crowd(engines, requests, chance, seen)
         for request, reply, own in zip(requests, replies, expected, strict=True):
             assert reply == own, (seed, request)
-        seen.update(part for part in ("reasoning_content", "tool_calls") if f"'{part}':" in str(expected))
+        parts = "reasoning_content", "tool_calls", "ended_by", "dropped_turns"
+        seen.update(part for part in parts if re.search(f"'{part}': (?!None)", str(expected)))
         seen["preemptions"] = sum(engine.stats.preemptions for engine in engines)
         seen["loaded"] = min(engine.stats.loaded_tokens for engine in engines)
         seen["store_faults"] = sum(engine.stats.store_faults for engine in engines)

@@ -33,6 +33,9 @@ class ModelCard:
     no_images: str = "it has no vision tower"  # why, if there is none
     cache: CacheLayout | None = None  # replicas of one fingerprint may differ in these two
     longest_chunk: int = 1
+    family: str = ""  # these three only describe it
+    num_parameters: int = 0
+    weight_bytes: int = 0
 
     @property
     def fingerprints(self) -> dict[str | None, str]:

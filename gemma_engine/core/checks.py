@@ -42,11 +42,9 @@ def check_prompt(card: ModelCard, prompt: tuple[int, ...], max_tokens: int, para
     if max_tokens < 0:
         raise RequestError(f"max_tokens must be 0 or more, not {max_tokens}", "max_tokens")
     if len(prompt) + max_tokens > card.context:
-        message = (
-            f"the context holds {card.context} tokens, but the request needs "
-            f"{len(prompt) + max_tokens}: {len(prompt)} for the prompt and {max_tokens} for the reply"
-        )
-        raise ContextError(message, param, len(prompt), card.context - max_tokens)
+        needed = len(prompt) + max_tokens
+        reason = f"the request needs {needed}: {len(prompt)} for the prompt and {max_tokens} for the reply"
+        raise ContextError(card.context, reason, param, len(prompt), card.context - max_tokens)
     check_tokens(card, prompt, param)
 
 

@@ -81,6 +81,9 @@ def describe(
             only_decides=base.decision_head is not None,
             cache=opened.plan.layout,
             longest_chunk=longest_chunk,
+            family=base.config.family,
+            num_parameters=base.architecture.num_parameters,
+            weight_bytes=opened.plan.weight_bytes,
         )
         if isinstance(opened.tower, TextOnly):
             return replace(card, no_images=opened.tower.reason)

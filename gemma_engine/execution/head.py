@@ -47,7 +47,7 @@ class Head:
         panels = self._head.shape[1]
         drawable = np.arange(PANEL_ROWS * panels) < config.vocab_size
         drawable[list(config.banned_tokens)] = False
-        self._drawable = np.packbits(drawable, bitorder="little").view(np.uint16)
+        self.drawable = np.packbits(drawable, bitorder="little").view(np.uint16)
         self._input = aligned_zeros((ROWS_AT_ONCE, config.width), np.float32)
         self._allowed = aligned_zeros((ROWS_AT_ONCE, panels), np.uint16)
 
@@ -88,9 +88,7 @@ class Head:
 
     def sample(self, scores: Sequence[Scores], draws: Sequence[Draw]) -> list[Scores]:
         if self._bans:  # a grammar's own mask allows no special token that it does not name
-            draws = [
-                draw._replace(allowed=self._drawable) if draw.allowed is None else draw for draw in draws
-            ]
+            draws = [draw._replace(allowed=self.drawable) if draw.allowed is None else draw for draw in draws]
         return self._sampler(scores, draws)
 
     def rows(self, tokens: Sequence[int]) -> np.ndarray:
@@ -122,6 +120,6 @@ class Head:
 
     def _shortlists(self, hidden: np.ndarray, draws: list[Draw]) -> list[Scores]:
         for bits, draw in zip(self._allowed, draws, strict=False):
-            bits[:] = self._drawable if draw.allowed is None else draw.allowed[: len(bits)]
+            bits[:] = self.drawable if draw.allowed is None else draw.allowed[: len(bits)]
         tokens, logits = self._shortlist(self._input, self._head, self._screen, self._allowed, len(hidden))
         return list(map(Scores, np.asarray(logits), np.asarray(tokens), hidden))

@@ -31,6 +31,12 @@ class Picture:
     detail: Detail = "auto"
 
 
+class PictureError(RequestError):
+    def __init__(self, picture: Picture, message: str, param: str, code: str) -> None:
+        super().__init__(message, param, code)
+        self.picture = picture
+
+
 class Header(NamedTuple):
     size: tuple[int, int]  # it may yet be turned on its side
     decoding_bytes: int  # the most memory that the way from its file to its views takes
@@ -98,17 +104,17 @@ def _opened(picture: Picture, name: str, param: str) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(picture.data), formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise RequestError(too_large, param, "image_too_large")
+                raise PictureError(picture, too_large, param, "image_too_large")
             if max(image.size) > MAX_SIDE:
                 message = f"{name} has a side of more than the limit of {MAX_SIDE:,} pixels: scale it down"
-                raise RequestError(message, param, "image_too_large")
+                raise PictureError(picture, message, param, "image_too_large")
             yield image
     except (RequestError, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise RequestError(too_large, param, "image_too_large") from None
+        raise PictureError(picture, too_large, param, "image_too_large") from None
     except UnidentifiedImageError:
         message = f"{name} is not a JPEG, PNG, GIF or WebP file: convert it to one of those"
-        raise RequestError(message, param, "invalid_image") from None
+        raise PictureError(picture, message, param, "invalid_image") from None
     except Exception as error:  # the decoders raise many kinds
-        raise RequestError(f"{name} is damaged: {error}", param, "invalid_image") from None
+        raise PictureError(picture, f"{name} is damaged: {error}", param, "invalid_image") from None

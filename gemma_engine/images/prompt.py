@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError, RequestError
-from gemma_engine.images.decoding import Picture, read_header
+from gemma_engine.images.decoding import Header, Picture, read_header
 from gemma_engine.images.views import views_of
 from gemma_engine.models import VISIONS
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE, SOFT_TOKENS
-from gemma_engine.types import Span, UndecodedView, View
+from gemma_engine.types import Span, TowerConfig, UndecodedView, View
 
 MAX_IMAGES = 64  # these two for one prompt
 MAX_TOTAL_PIXELS = 400_000_000
@@ -84,23 +85,20 @@ def check_pictures(card: ModelCard, pictures: Sequence[Picture], param: str) -> 
     if len(pictures) > MAX_IMAGES:
         raise RequestError(f"there are {len(pictures)} images, and the limit is {MAX_IMAGES}", param)
     headers = [read_header(picture, name, param) for name, picture in _named(pictures)]
-    sizes = [header.size for header in headers]
-    if sum(map(math.prod, sizes)) > MAX_TOTAL_PIXELS:
+    if sum(math.prod(header.size) for header in headers) > MAX_TOTAL_PIXELS:
         message = (
             f"the images have more than the limit of {MAX_TOTAL_PIXELS:,} pixels in all: scale them down"
         )
         raise RequestError(message, param, "image_too_large")
-    layouts = (
-        VISIONS[tower.kind].layout(tower, size, each.detail)
-        for size, each in zip(sizes, pictures, strict=True)
-    )
-    if (tokens := sum(sum(layout.tokens) for layout in layouts)) > card.context:
-        message = (
-            f"the context holds {card.context} tokens, but the images alone need {tokens}: "
-            "send fewer, or a lower detail"
-        )
-        raise ContextError(message, param, tokens, card.context)
+    tokens = sum(map(partial(count_tokens, tower), pictures, headers))
+    if tokens > card.context:
+        reason = f"the images alone need {tokens}: send fewer, or a lower detail"
+        raise ContextError(card.context, reason, param, tokens)
     return max(header.decoding_bytes for header in headers)
+
+
+def count_tokens(tower: TowerConfig, picture: Picture, header: Header) -> int:
+    return sum(VISIONS[tower.kind].layout(tower, header.size, picture.detail).tokens)
 
 
 def _named(pictures: Sequence[Picture]) -> Iterator[tuple[str, Picture]]:

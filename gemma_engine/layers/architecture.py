@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,6 +61,10 @@ class Architecture:
             weights = self.layer_weights(config.width, spec)
             stacks |= {array: Stack(weights[name], layers) for name, array in self.arrays_of(spec).items()}
         return stacks
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(math.prod(stack.weight.shape) * len(stack.layers) for stack in self.stacks.values())
 
     def arrays_of(self, spec: LayerSpec) -> dict[str, str]:
         """For each weight of such a layer, the name of its array: "qkv", or "qkv.1" for a second shape."""

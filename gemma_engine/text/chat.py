@@ -18,7 +18,7 @@ Role = Literal["system", "user", "assistant", "tool", "query", "document"]  # th
 @dataclass(frozen=True)
 class Call:
     name: str
-    arguments: dict[str, Any] | str  # text only where it is not a JSON object
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)

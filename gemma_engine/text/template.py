@@ -104,10 +104,11 @@ def _forms(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
     """
     yield messages
     if any(message.calls for message in messages):  # which no plainer form could keep
-        yield [
-            messages[0],
-            *(replace(each, role="user") if each.role == "system" else each for each in messages[1:]),
-        ]
+        system = messages[:1] if messages[0].role == "system" else []
+        rest = [replace(each, role="user") if each.role == "system" else each for each in messages]
+        rest = rest[len(system) :]
+        yield [*system, *rest]
+        yield [*system, Message("user", ""), *rest]
         return
     if messages[0].role == "system":
         yield [messages[0], *take_turns(messages[1:])]

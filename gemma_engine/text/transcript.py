@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from gemma_engine.text.loops import LoopDetector, LoopRule
 from gemma_engine.text.stream import TextStream
 from gemma_engine.text.thoughts import ThoughtReader
 from gemma_engine.text.tokenizer import Tokenizer
@@ -16,11 +17,14 @@ class Transcript:
         chat_prompt: Sequence[int] = (),
         stand_ins: Mapping[int, str] = {},
         min_tokens: int = 0,
+        loops: LoopRule | None = None,
     ) -> None:
         """After a chat's prompt, thinking goes to `thoughts`, where no stop string applies."""
         self.thoughts = ThoughtReader(tokenizer, chat_prompt) if chat_prompt and tokenizer.thoughts else None
         self.tokens: list[int] = []  # the stop token included, though it is not in the text
         self.finish_reason: FinishReason | None = None
+        self.is_loop = False  # which has ended it
+        self._loops = loops and LoopDetector(loops)
         self._stream = TextStream(tokenizer, stop, stand_ins)
         self._min_tokens = min_tokens
 
@@ -39,5 +43,14 @@ class Transcript:
             if self._stream.stopped:
                 self.finish_reason = "stop"
                 return text
+            if (
+                self._loops
+                and self._loops.push(token)
+                and not is_stop
+                and len(self.tokens) > self._min_tokens
+            ):
+                self.is_loop = True
+                self.finish_reason = "length"
+                return text + self._stream.flush()
         self.finish_reason = event.finish_reason
         return text + self._stream.flush() if event.finish_reason else text

@@ -88,6 +88,7 @@ class Request:
     penalties: Penalties = Penalties()
     logit_bias: tuple[tuple[int, float], ...] = ()
     grammar: str | None = None  # in llguidance's format; a stop token can come only where it is satisfied
+    thinking_budget: int | None = None  # tokens, after which a thought is closed
     guidance: Guidance | None = None
     question: Question | None = None
     watch: Watch | None = None

@@ -14,7 +14,8 @@ import jsonschema
 from gemma_engine import Engine
 from gemma_engine.types import Request, TokenEvent
 from loadtest.bench.schemas import SCHEMAS
-from serve_app.api.core.conversation import Conversation, Turn, chat_prompt
+from serve_app.api.core.conversation.prompt import chat_prompt
+from serve_app.api.core.conversation.turns import Conversation, Turn
 from serve_app.api.core.output_format import JsonFormat
 
 

@@ -8,7 +8,7 @@ from deployments.router.fleet import Fleet
 from deployments.settings import Settings
 from gemma_engine import __version__
 from serve_app import playground
-from serve_app.api import anthropic, extensions, openai
+from serve_app.api import anthropic, extensions, ollama, openai
 from serve_app.api.auth import RequireKey
 from serve_app.api.core.body import DOCUMENTED
 from serve_app.api.errors import install_handlers
@@ -28,9 +28,9 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.fleet = fleet
-    app.state.today = settings.today
+    app.state.settings = settings
     install_handlers(app)
-    for package in (openai, anthropic, extensions, playground):
+    for package in (openai, anthropic, ollama, extensions, playground):
         app.include_router(package.routes)
     _, bodies = models_json_schema(
         [(body, "validation") for body in DOCUMENTED], ref_template="#/components/schemas/{model}"

@@ -4,10 +4,13 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.types import Scope
 
-from serve_app.api import anthropic
+from serve_app.api import anthropic, ollama
 from serve_app.api.anthropic import errors as anthropic_errors
 from serve_app.api.core.errors import EXPECTED, as_api_error
+from serve_app.api.ollama import errors as ollama_errors
 from serve_app.api.openai import errors as openai_errors
+
+_SHAPES = {anthropic.PATH: anthropic_errors.error_body, f"{ollama.PATH}/": ollama_errors.error_body}
 
 
 def install_handlers(app: FastAPI) -> None:
@@ -19,11 +22,8 @@ def error_response(error: Exception, scope: Scope) -> JSONResponse:
     failure = as_api_error(error)
     if scope["method"] == "POST":
         scope["state"]["record"].refuse(failure.reason)
-    error_body = (
-        anthropic_errors.error_body
-        if route_of(scope).startswith(anthropic.PATH)
-        else openai_errors.error_body
-    )
+    shapes = (shape for path, shape in _SHAPES.items() if route_of(scope).startswith(path))
+    error_body = next(shapes, openai_errors.error_body)
     return JSONResponse(error_body(failure), failure.status, failure.headers)
 
 

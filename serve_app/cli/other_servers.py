@@ -19,6 +19,7 @@ _OURS = {
     "--memory-share": "-cram --cache-ram",
     "--prefix-store": "--slot-save-path",
     "--no-prefix-cache": "--no-enable-prefix-caching --no-cache-prompt",
+    "--thinking-budget": "--reasoning-budget",
     "--cors-origins": "--allowed-origins",
     "--max-tokens": "-n --predict --n-predict",
 }

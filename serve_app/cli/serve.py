@@ -84,6 +84,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         nargs="+",
     )
     add_today(parser, "this machine's")
+    flag(Settings, "thinking-budget", "tokens after which a thought is closed, unless a request sets its own")
+    parser.add_argument("--end-loops", action="store_true", help="end a reply that keeps repeating itself")
     parser.add_argument(
         "--replicas",
         metavar="N",

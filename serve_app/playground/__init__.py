@@ -20,7 +20,7 @@ _HEADERS = {
 PATHS = ("/", *(f"/playground/{name}" for name in _FILES))
 
 
-@routes.get("/")
+@routes.api_route("/", methods=["GET", "HEAD"])  # by the second, Ollama's clients see that a server is there
 async def page() -> Response:
     return await asset("index.html")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import gguf
 from transformers import GemmaTokenizer
 
-from tests.conversations import CHATS, TEMPLATES, VARIABLES, digest
+from tests.conversations import CHATS, TEMPLATES, VARIABLES, as_meant, digest
 from tests.downloads import download_templates
 from tests.goldens import FOLDER
 
@@ -43,13 +43,17 @@ def prompt(tokenizer, template, messages, tools, variables):
     ]
 
 
+def given(template, chat):
+    return as_meant(*CHATS[chat]) if template.startswith("gemma4") else CHATS[chat]
+
+
 def main():
     tokenizer = real_tokenizer()
     with tempfile.TemporaryDirectory() as folder:
         templates = download_templates(Path(folder))
     golden = {
         name: {
-            chat: [prompt(tokenizer, templates[name], *CHATS[chat], each) for each in VARIABLES]
+            chat: [prompt(tokenizer, templates[name], *given(name, chat), each) for each in VARIABLES]
             for chat in CHATS
         }
         for name in TEMPLATES

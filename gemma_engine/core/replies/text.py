@@ -4,6 +4,8 @@ import math
 from array import array
 from collections.abc import Mapping
 
+import numpy as np
+
 from gemma_engine.core.loaded_model import LoadedModel
 from gemma_engine.core.replies.base import Reply
 from gemma_engine.core.sequence import Sequence
@@ -11,6 +13,7 @@ from gemma_engine.core.spans import SoftTokens, SpanInputs
 from gemma_engine.execution.head import LogitsKind, LogitsRequest
 from gemma_engine.sampling import Draw, Scores, fits_shortlist, uniform
 from gemma_engine.sampling.constraint import Constraint
+from gemma_engine.sampling.thinking import ThinkingBudget
 from gemma_engine.types import Chunk, Request
 
 
@@ -18,7 +21,8 @@ class TextReply(Reply):
     def __init__(self, request: Request, model: LoadedModel) -> None:
         super().__init__(request, model)
         self._tokens = array("i", request.prompt + request.generated)
-        model_stop_tokens = model.card.of(request.adapter).stop_tokens
+        card = model.card.of(request.adapter)
+        model_stop_tokens = card.stop_tokens
         self._stop_tokens = request.stop_tokens.union(() if request.ignore_eos else model_stop_tokens)
         self._bias = _bias(dict(request.logit_bias))
         self._early_bias = _bias(dict(request.logit_bias) | dict.fromkeys(self._stop_tokens, -math.inf))
@@ -27,6 +31,9 @@ class TextReply(Reply):
         if request.grammar:
             vocabulary = model.grammar_vocabularies[model_stop_tokens]
             self._constraint = Constraint(vocabulary, request.grammar, request.generated)
+        self._budget: ThinkingBudget | None = None
+        if request.thinking_budget is not None and card.tokenizer.thoughts:
+            self._budget = ThinkingBudget(card.tokenizer, request)
 
     @property
     def most_drafts(self) -> int:
@@ -85,8 +92,14 @@ class TextReply(Reply):
             penalties=self._penalties,
             history=history,
             prompt_length=prompt_length,
-            allowed=self._constraint.allowed if self._constraint else None,
+            allowed=self._allowed(drafts),
         )
+
+    def _allowed(self, drafts: tuple[int, ...]) -> np.ndarray | None:
+        allowed = self._constraint.allowed if self._constraint else None
+        if not self._budget:
+            return allowed
+        return self._budget.narrow(self._model.head.drawable if allowed is None else allowed, drafts)
 
     def _penalised(self, drafts: tuple[int, ...]) -> "tuple[array[int] | None, int]":
         """The tokens that the penalties count, and how many of the first count only for repetition."""
@@ -111,6 +124,8 @@ class TextReply(Reply):
         event = self._event
         self._tokens.append(token)
         self.last_hidden = scores.hidden
+        if self._budget:
+            self._budget.advance(token)
         event.tokens.append(token)
         if request.logprobs is not None:
             event.logprobs.append(scores.logprob(token))

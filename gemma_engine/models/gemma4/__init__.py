@@ -29,7 +29,14 @@ from gemma_engine.layers import (
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames
 from gemma_engine.models.common.gemma_tokenizer import gemma_format, gemma_tokenizer
 from gemma_engine.models.gemma3 import Gemma3
-from gemma_engine.models.gemma4.chat import MARKUP, SPECIAL_TOKENS, TURN_MARKERS, Gemma4Format, mended
+from gemma_engine.models.gemma4.chat import (
+    MARKUP,
+    SPECIAL_TOKENS,
+    TURN_MARKERS,
+    Gemma4Chat,
+    Gemma4Format,
+    mended,
+)
 from gemma_engine.models.gemma4.config import (
     HF_DEFAULTS,
     NAME,
@@ -126,7 +133,8 @@ class Gemma4(Family):
 
 def _tokenizer(vocabulary: Vocabulary, template: JinjaFormat | None, config: ModelConfig) -> Tokenizer:
     is_large = not is_edge_size(config)
-    chat_format = FAMILY.chat_format(template) if template else Gemma4Format(writes_empty_thought=is_large)
+    built_in = Gemma4Chat(Gemma4Format(writes_empty_thought=is_large))
+    chat_format = FAMILY.chat_format(template) if template else built_in
     return gemma_tokenizer(vocabulary, TURN_MARKERS, chat_format, MARKUP)
 
 

@@ -1,13 +1,14 @@
 """Gemma 4's markers, and its chat format for checkpoints that have no template, such as Orbax's."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from gemma_engine.errors import RequestError
+from gemma_engine.models.gemma4.tool_schemas import plain_tool
 from gemma_engine.text import Call, ChatOptions, Message
-from gemma_engine.text.chat import ChatFormat, trimmed
+from gemma_engine.text.chat import IMAGE, ChatFormat, trimmed
 from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
 
 _TOOL_MARKERS = (
@@ -75,24 +76,49 @@ class Gemma4Format:
 
 
 @dataclass(frozen=True)
-class _BuiltInForTools:
+class Gemma4Chat:
+    """Hands a template only what it can render. `for_agents` takes over where that template is faulty."""
+
     own: ChatFormat
-    built_in: Gemma4Format
+    for_agents: Gemma4Format | None = None
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
-        has_tools = options.tools or any(message.calls for message in messages)
-        return (self.built_in if has_tools else self.own).render(messages, options)
+        messages = [part for message in messages for part in _text_before_calls(message)]
+        goes_on = any(first.role == second.role == "assistant" for first, second in pairwise(messages))
+        is_agents = options.tools or goes_on or any(message.calls for message in messages)
+        chat_format = self.for_agents if is_agents and self.for_agents else self.own
+        return chat_format.render(messages, replace(options, tools=list(map(plain_tool, options.tools))))
 
 
 def mended(template: ChatFormat) -> ChatFormat:
-    """The first templates put a tool's result in a turn of its own, which no Gemma 4 was trained on."""
-    question = Message("user", "?")
-    exchange = [question, Message("assistant", "", calls=[Call("f", {})]), Message("tool", "!")]
-    with suppress(RequestError):
-        if "<|turn>tool\n" in template.render(exchange, ChatOptions()):
-            writes_empty_thought = template.render([question], ChatOptions()).endswith(THOUGHTS.close)
-            return _BuiltInForTools(template, Gemma4Format(writes_empty_thought))
-    return template
+    """Google's earlier templates lose the model's turn around a result, or give the result one of its own.
+
+    A template that also differs in a plain chat is a fine-tune's, which knows its own format.
+    """
+    question = [Message("user", "?")]
+    exchange = [
+        *question,
+        Message("assistant", "First."),
+        Message("assistant", "", calls=[Call("f", {})]),
+        Message("tool", "!"),
+        *question,
+    ]
+    try:
+        plain = template.render(question, ChatOptions())
+        with_tools = template.render(exchange, ChatOptions())
+    except RequestError:
+        return Gemma4Chat(template)
+    built_in = Gemma4Format(writes_empty_thought=plain.endswith(THOUGHTS.close))
+    is_googles = plain == built_in.render(question, ChatOptions()) or "<|turn>tool\n" in with_tools
+    is_faulty = with_tools != built_in.render(exchange, ChatOptions())
+    return Gemma4Chat(template, built_in if is_googles and is_faulty else None)
+
+
+def _text_before_calls(message: Message) -> list[Message]:
+    """In one message, the template would put the text after the calls' results, and end the turn there."""
+    if not (message.calls and message.content.strip()):
+        return [message]
+    return [replace(message, calls=()), replace(message, content="", thinking="")]
 
 
 def _with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, Sequence[Message]]]:
@@ -102,14 +128,13 @@ def _with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, Sequen
 
 
 def _call(call: Call) -> str:
-    if isinstance(call.arguments, str):
-        raise RequestError(f"the arguments of the call to {call.name} must be a JSON object", "messages")
     return CALLS.write(call.name, _value(call.arguments))
 
 
 def _result(turn: Message, result: Message) -> str:
     name = turn.calls[result.answers].name
-    return f"<|tool_response>response:{name}{_value({'value': result.content})}<tool_response|>"
+    value = _value({"value": result.content.replace(IMAGE, "")})
+    return f"<|tool_response>response:{name}{value}<tool_response|>" + IMAGE * result.content.count(IMAGE)
 
 
 def _declaration(function: Mapping[str, Any]) -> str:

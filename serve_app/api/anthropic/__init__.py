@@ -10,11 +10,12 @@ from serve_app.api.anthropic.schemas import CountBody, MessagesBody
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
-from serve_app.api.core.conversation import chat_prompt, work_on
+from serve_app.api.core.conversation.preparing import work_on
+from serve_app.api.core.conversation.prompt import chat_prompt
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import find_model, queue_for
-from serve_app.api.core.requests import cache_scope, sampling_options
+from serve_app.api.core.options import cache_scope, sampling_options
 
 PATH = "/v1/messages"
 
@@ -27,7 +28,8 @@ async def create_message(request: Request) -> Response:
     model = queue_for(request, body)
     options = sampling_options(
         body,
-        request.state.client,
+        request,
+        budget=body.thinking.budget_tokens,
         max_tokens=body.max_tokens,
         stop=body.stop_sequences,
         output_format=output_format_of(body),

@@ -78,12 +78,12 @@ class MessageTranslator(BlockTranslator):
             "tool_calls": "tool_use",
             "length": "model_context_window_exceeded" if self._is_clamped else "max_tokens",
         }
-        return {"stop_reason": reasons[self._end.reason], "stop_sequence": string}
+        return {"stop_reason": reasons[self._end.reason], "stop_sequence": string, **self._end.extensions}
 
 
 def _content(block: Block) -> Payload:
     if block.kind == "text":
-        return {"type": "text", "text": block.text, "citations": None}
+        return {"type": "text", "text": block.text}
     if block.kind == "thinking":
         return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.text else ""}
     return {
@@ -107,4 +107,5 @@ def _usage(usage: Usage) -> Payload:
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"thinking_tokens": usage.thinking_tokens or 0},
         **dict.fromkeys(("cache_creation", "inference_geo", "server_tool_use", "service_tier")),
+        **usage.extensions,
     }

@@ -1,72 +1,91 @@
 """The bodies of requests for a message, and for the count of its tokens."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Discriminator, Field, PlainValidator, Tag, model_validator
 
-from gemma_engine.images import Picture
-from serve_app.api.core.content import Content, MixedContent, TextContent, read_source
+from serve_app.api.anthropic.tools import as_custom_tools, with_tool_changes
+from serve_app.api.core.conversation.content import Content, ResultContent, TextContent, read_content
+from serve_app.api.core.conversation.hosted import readable_json
 from serve_app.api.core.schema import (
     MAX_MESSAGES,
     MAX_TOOLS,
+    CalledName,
     JsonSchema,
     SamplingBody,
     Schema,
     Stops,
     ToolName,
+    Truncation,
 )
 
-_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
+# These tell a service how to go on, and say nothing to the model.
+_DIRECTIVES = ("tool_addition", "tool_removal", "mcp_tool_listing", "fallback")
 
 
 def _as_blocks(content: Any) -> Any:
-    if isinstance(content, list) and any(
-        isinstance(each, dict) and each.get("type") == "document" for each in content
-    ):
-        raise ValueError("only text and images are supported, not documents")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _without_hosted(tools: Any) -> Any:
-    """Clients offer a web search and the like by default, and work without."""
-    if not isinstance(tools, list):
-        return tools
-    return [
-        each for each in tools if not (isinstance(each, dict) and str(each.get("type")).startswith(_HOSTED))
-    ]
+def _kind_of(block: Any) -> str:
+    kind = str(block.get("type")) if isinstance(block, dict) else ""
+    if kind in _DIRECTIVES:
+        return "directive"
+    tags = ("thinking", "tool_use", "tool_result", "compaction")
+    return next((tag for tag in tags if kind.endswith(tag)), "part")
 
 
-class TextBlock(Schema):
-    type: Literal["text"]
-    text: str
+class PartBlock(NamedTuple):
+    """Text, an image, a document or the like."""
 
+    type: str
+    content: Content
 
-class ImageBlock(Schema):
-    type: Literal["image"]
-    source: Annotated[Picture, PlainValidator(read_source, dict[str, str])]
+    @classmethod
+    def read(cls, block: Any) -> "PartBlock":
+        return cls(str(block.get("type"))[:40] if isinstance(block, dict) else "", read_content([block]))
 
 
 class ThinkingBlock(Schema):
-    type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
 class ToolUseBlock(Schema):
-    type: Literal["tool_use"]
     id: str
-    name: ToolName
+    name: CalledName
     input: dict[str, Any] = Field({})
 
 
 class ToolResultBlock(Schema):
-    type: Literal["tool_result"]
+    type: str
     tool_use_id: str
-    content: MixedContent = Field(default_factory=Content)
+    content: ResultContent = Field(default_factory=Content)
     is_error: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_hosted(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if data["type"] in ("tool_result", "mcp_tool_result"):
+            return data
+        return data | {"content": readable_json(data.get("content"))}
+
+
+class CompactionBlock(Schema):
+    content: str = ""  # a summary, which stands for all before it
+
+
+class DirectiveBlock(Schema):
+    type: str
 
 
 InputBlock = Annotated[
-    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+    Annotated[PartBlock, PlainValidator(PartBlock.read, dict[str, Any]), Tag("part")]
+    | Annotated[ThinkingBlock, Tag("thinking")]
+    | Annotated[ToolUseBlock, Tag("tool_use")]
+    | Annotated[ToolResultBlock, Tag("tool_result")]
+    | Annotated[CompactionBlock, Tag("compaction")]
+    | Annotated[DirectiveBlock, Tag("directive")],
+    Discriminator(_kind_of),
 ]
 
 
@@ -91,7 +110,8 @@ class ToolChoice(Schema):
 
 
 class ThinkingSwitch(Schema):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class SchemaFormat(Schema):
@@ -107,14 +127,20 @@ class CountBody(SamplingBody):
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: TextContent = ""
     tools: Annotated[
-        list[MessagesTool], Field(max_length=MAX_TOOLS, fail_fast=True), BeforeValidator(_without_hosted)
+        list[MessagesTool], Field(max_length=MAX_TOOLS, fail_fast=True), BeforeValidator(as_custom_tools)
     ] = Field([])
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingSwitch = ThinkingSwitch()
     output_config: OutputConfig = OutputConfig()
     output_format: SchemaFormat | None = None  # the older place of `output_config.format`
+    truncation: Truncation = "disabled"
 
     unsupported: ClassVar = {"container": (), "mcp_servers": ([],)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_tool_changes(cls, data: Any) -> Any:
+        return with_tool_changes(data) if isinstance(data, dict) else data
 
 
 class MessagesBody(CountBody):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from serve_app.api.core.events import CallArguments, CallStart, End, Progress, Text, Thinking
-from serve_app.api.core.generating import server_sent
+from serve_app.api.core.generating import SERVER_SENT, server_sent
 
 Payload = dict[str, Any]
 
@@ -23,6 +23,8 @@ class Block:
 
 class BlockTranslator(ABC):
     """A protocol's subclass gives the events for each change, and the reply as a whole."""
+
+    stream_type = SERVER_SENT
 
     def __init__(self) -> None:
         self._blocks: list[Block] = []

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from gemma_engine.core.card import ModelCard
@@ -9,19 +10,16 @@ from gemma_engine.images import ChatPrompt
 from gemma_engine.text import Transcript
 from gemma_engine.types import FinishReason, Request, TokenEvent
 from serve_app.api.core.admission import Admission
-from serve_app.api.core.call_reader import CallReader
-from serve_app.api.core.conversation import (
-    Conversation,
-    chat_prompt,
-    negative_conversation,
-    thought_after,
-    work_on,
-)
+from serve_app.api.core.conversation.preparing import work_on
+from serve_app.api.core.conversation.prompt import chat_prompt, negative_conversation, thought_after
+from serve_app.api.core.conversation.truncation import FittedPrompt, fitted_prompt
+from serve_app.api.core.conversation.turns import Conversation
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.events import End, Event, LensColumn, ScoredPrompt, ScoredToken, Text, Thinking
 from serve_app.api.core.options import Options
 from serve_app.api.core.reply_grammar import reply_grammar
 from serve_app.api.core.requests import make_requests
+from serve_app.api.core.tools.call_reader import CallReader
 
 
 class Choice:
@@ -31,10 +29,12 @@ class Choice:
         card: ModelCard,
         options: Options,
         conversation: Conversation | None = None,
+        dropped_turns: int = 0,
     ) -> None:
         tokenizer = card.tokenizer
         self.request = request
         self.cached_tokens = 0
+        self.dropped_turns = dropped_turns
         self._pinned = options.lens.pinned if options.lens else []
         self._owes_prompt = request.prompt_logprobs
         # A structured answer may itself spell the tag that opens a call.
@@ -53,6 +53,7 @@ class Choice:
             request.prompt if conversation else (),
             stand_ins,
             options.min_tokens,
+            options.loops,
         )
         self.thoughts = self._transcript.thoughts
 
@@ -96,7 +97,8 @@ class Choice:
     def _end(self) -> End:
         # A stop string may have cut a call short.
         if self.finish_reason == "length" or (self._calls and self._calls.is_inside_call):
-            return End("length", self._calls.cut_call if self._calls else None)
+            cut_call = self._calls.cut_call if self._calls else None
+            return End("length", cut_call, is_loop=self._transcript.is_loop)
         matched = self._transcript.stop_string
         reason: Literal["tool_calls", "stop"] = "tool_calls" if self._calls and self._calls.calls else "stop"
         return End(reason, None, matched if matched in self._asked_stops else None)
@@ -121,7 +123,7 @@ def text_choices(
     """`n` for each prompt, in order."""
     requests = make_requests(
         card,
-        options,
+        replace(options, thinking_budget=None),  # raw text has no thought that is told from its answer
         list(map(ChatPrompt, prompts)),
         None if negative_prompt is None else ChatPrompt(negative_prompt),
         reply_grammar(card.tokenizer, options.output_format),
@@ -134,18 +136,22 @@ async def chat_choices(
 ) -> list[Choice]:
     form = options.output_format
 
-    def prompt_for(chat: Conversation) -> ChatPrompt:
-        prompt = chat_prompt(card, chat, form, options.cache_scope, admission.hold)
-        admission.hold_tokens(min(len(prompt.tokens), card.context))  # a longer one is about to be refused
-        return prompt
+    def encode(chat: Conversation) -> ChatPrompt:
+        return chat_prompt(card, chat, form, options.cache_scope, admission.hold)
+
+    def prompt_for(chat: Conversation) -> FittedPrompt:
+        fitted = fitted_prompt(card, chat, options.max_tokens, encode)
+        admission.hold_tokens(min(len(fitted.prompt.tokens), card.context))  # a longer one will be refused
+        return fitted
 
     def prepare() -> list[Choice]:
-        prompt = prompt_for(conversation)
-        negative = prompt_for(negative_conversation(conversation)) if options.guidance_scale != 1 else None
+        prompt, dropped_turns = prompt_for(conversation)
+        is_guided = options.guidance_scale != 1
+        negative = prompt_for(negative_conversation(conversation)).prompt if is_guided else None
         thought = thought_after(card, conversation, form, prompt.tokens)
         grammar = reply_grammar(card.tokenizer, form, conversation.toolset, thought)
         admission.hold(len(grammar or ""))
         requests = make_requests(card, options, [prompt], negative, grammar)
-        return [Choice(each, card, options, conversation) for each in requests]
+        return [Choice(each, card, options, conversation, dropped_turns) for each in requests]
 
     return await work_on(admission, card, conversation, prepare, is_long=form is not None)

@@ -17,8 +17,9 @@ from gemma_engine.text import Message, without_thinking
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import queue_for
+from serve_app.api.core.options import cache_scope
 from serve_app.api.core.readouts import ReadoutResponse
-from serve_app.api.core.requests import cache_scope, check_length
+from serve_app.api.core.requests import check_length
 from serve_app.api.core.schema import WorkBody
 
 MAX_QUESTIONS = 400

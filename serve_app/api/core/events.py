@@ -59,6 +59,12 @@ class End:
     reason: Literal["stop", "length", "tool_calls"]
     cut_call: int | None = None  # the number of a call whose arguments were not finished
     stop_string: str | None = None
+    is_loop: bool = False  # which is why its reason is "length"
+
+    @property
+    def extensions(self) -> dict[str, str]:
+        """Our own fields, which are alike in every protocol."""
+        return {"ended_by": "loop"} if self.is_loop else {}
 
 
 Event = Text | Thinking | CallStart | CallArguments | ScoredPrompt | ScoredToken | LensColumn | End
@@ -70,6 +76,11 @@ class Usage:
     cached_tokens: int  # among those
     completion_tokens: int
     thinking_tokens: int | None  # among those; None for a model that cannot think
+    dropped_turns: int = 0  # to make the prompt fit
+
+    @property
+    def extensions(self) -> dict[str, int]:
+        return {"dropped_turns": self.dropped_turns} if self.dropped_turns else {}
 
 
 @dataclass(frozen=True, slots=True)

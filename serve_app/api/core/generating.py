@@ -16,19 +16,19 @@ from serve_app.api.core.errors import EXPECTED, ApiError, as_api_error
 from serve_app.api.core.events import Event, Progress, Usage
 from serve_app.api.core.models import ServedModel
 from serve_app.api.core.running import RunningResponse
-from serve_app.api.core.schema import SamplingBody
+from serve_app.api.core.schema import ReplyBody
 
 KEEP_ALIVE_S = 10.0
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+SERVER_SENT = b"text/event-stream; charset=utf-8"
+
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Translator(Protocol):
     """One protocol's side of one reply. It is asked either for `whole`, or for `stream` each time."""
+
+    stream_type: bytes
 
     def whole(self, progress: Progress) -> dict[str, Any]:
         """The body, given every event at once."""
@@ -42,7 +42,7 @@ class Translator(Protocol):
         """An event that adds nothing to that choice. The field says how much of its prompt is read."""
 
     def stream(self, progress: Progress) -> bytes:
-        """Server-sent events; none, if there is nothing to tell yet."""
+        """Nothing, if there is nothing to tell yet."""
 
     def stream_error(self, error: ApiError) -> bytes: ...
 
@@ -53,7 +53,7 @@ class GeneratingResponse(RunningResponse):
         model: ServedModel,
         choices: Sequence[Choice],
         translator: Translator,
-        body: SamplingBody,
+        body: ReplyBody,
         n: int = 1,
     ) -> None:
         super().__init__(model, body.is_flex)
@@ -98,7 +98,8 @@ class GeneratingResponse(RunningResponse):
         loop = asyncio.get_running_loop()
         translator = self._translator
         ticket.wants_progress = self._tells_reading
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", translator.stream_type), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _send_part(send, translator.start(self._usage()))
         speak_by = loop.time() + KEEP_ALIVE_S
         try:
@@ -139,6 +140,7 @@ class GeneratingResponse(RunningResponse):
             cached_tokens=sum(choice.cached_tokens for choice in firsts),
             completion_tokens=sum(choice.completion_tokens for choice in self._choices),
             thinking_tokens=sum(each.tokens for each in thoughts) if thoughts else None,
+            dropped_turns=firsts[0].dropped_turns,
         )
 
 

@@ -1,5 +1,6 @@
 """Which of the served models a request is for."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from fastapi import Request
@@ -10,6 +11,8 @@ from gemma_engine.core.checks import check_task
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.schema import WorkBody
+
+LATEST = ":latest"
 
 
 class ServedModel(NamedTuple):
@@ -43,6 +46,7 @@ def find_model(request: Request, name: str | None, embeds: bool | None = False) 
     models = served_models(request)
     if not models:
         raise ApiError(404, "no model that this key may use is served here", "model", "model_not_found")
+    name = name and _as_served(name, models)
     if name and name not in models:
         where = "here" if request.state.key.models is None else "for this key"
         message = f"there is no model {name[:200]!r} {where}; choose among: {', '.join(models)}"
@@ -64,6 +68,11 @@ def queue_for(request: Request, body: WorkBody, embeds: bool = False) -> ServedM
     model = find_model(request, body.model, embeds)
     admission_of(request).join_queue(model.dispatcher, body.is_flex)
     return model
+
+
+def _as_served(name: str, served: Container[str]) -> str:
+    """To Ollama's clients, a name with no tag and one with the tag `latest` are the same."""
+    return next((each for each in (name, name.removesuffix(LATEST), name + LATEST) if each in served), name)
 
 
 def _may_be(model: ServedModel, embeds: bool) -> bool:

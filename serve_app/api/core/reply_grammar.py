@@ -4,10 +4,10 @@ from typing import Literal
 
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.markup import CallSyntax
-from serve_app.api.core.bare_notation import bare_rules
 from serve_app.api.core.output_format import GrammarSize, OutputFormat, compiled, json_rule, lark, literal
-from serve_app.api.core.tagged_notation import tagged_rules
-from serve_app.api.core.tools import OUR_CALLS, Tool, Toolset
+from serve_app.api.core.tools.bare_notation import bare_rules
+from serve_app.api.core.tools.tagged_notation import tagged_rules
+from serve_app.api.core.tools.toolset import OUR_CALLS, Tool, Toolset
 
 MAX_CALLS = 16  # in one reply; a small model may otherwise repeat itself to the end of the context
 

@@ -1,6 +1,5 @@
 """From prompts and options to requests for the engine."""
 
-import hashlib
 import secrets
 import uuid
 from collections.abc import Callable, Sequence
@@ -22,7 +21,6 @@ from serve_app.api.core.lens import (
     workspace_off_for,
 )
 from serve_app.api.core.options import Options
-from serve_app.api.core.schema import SamplingBody
 
 Overridable = TypeVar("Overridable", Sampling, Penalties)
 
@@ -33,13 +31,8 @@ def check_length(card: ModelCard, characters: int, param: str) -> None:
     """Refuse text that cannot fit however it is tokenised, without spending the time to tokenise it."""
     fewest_tokens = characters // card.tokenizer.max_token_bytes
     if fewest_tokens > card.context:
-        raise ContextError(
-            f"the context holds {card.context} tokens, but the prompt needs at least {fewest_tokens} "
-            f"for its {characters} characters",
-            param,
-            fewest_tokens,
-            card.context,
-        )
+        reason = f"the prompt needs at least {fewest_tokens} for its {characters} characters"
+        raise ContextError(card.context, reason, param, fewest_tokens)
 
 
 def fitting_prompt(
@@ -61,33 +54,9 @@ def truncated_length(card: ModelCard, truncate_to: int) -> int:
 
 def check_fits(card: ModelCard, prompt: tuple[int, ...], param: str) -> None:
     if len(prompt) > card.context:
-        message = (
-            f"{param} has {len(prompt)} tokens, and the model reads {card.context}: "
-            "split it, or send truncate_prompt_tokens"
-        )
-        raise ContextError(message, param, len(prompt), card.context)
+        reason = f"{param} has {len(prompt)}: split it, or send truncate_prompt_tokens"
+        raise ContextError(card.context, reason, param, len(prompt))
     check_prompt(card, prompt, 0, param)
-
-
-def cache_scope(client: bytes, salt: str) -> bytes:
-    """`client` stands for the API key."""
-    return hashlib.sha256(client + b" " + salt.encode()).digest()
-
-
-def sampling_options(body: SamplingBody, client: bytes, **own: Any) -> Options:
-    """`own` are the options that the protocol spells in its own way."""
-    return Options(
-        cache_scope=cache_scope(client, body.cache_salt),
-        seed=body.seed,
-        temperature=body.temperature,
-        top_k=body.top_k,
-        top_p=body.top_p,
-        min_p=body.min_p,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        repetition_penalty=body.repetition_penalty,
-        **own,
-    )
 
 
 def make_requests(
@@ -118,6 +87,7 @@ def make_requests(
         penalties=_penalties(card, options),
         logit_bias=tuple(options.logit_bias.items()),
         grammar=grammar,
+        thinking_budget=options.thinking_budget,
         guidance=guidance,
         interventions=interventions_for(card, options.interventions),
         workspace_off=options.workspace_off and workspace_off_for(card, options.workspace_off, options.lens),
@@ -166,11 +136,18 @@ def _sampling(card: ModelCard, options: Options) -> Sampling:
 
 
 def _penalties(card: ModelCard, options: Options) -> Penalties:
-    return _overridden(
+    penalties = _overridden(
         card.defaults.penalties,
         presence=options.presence_penalty,
         frequency=options.frequency_penalty,
         repetition=options.repetition_penalty,
+    )
+    if options.penalty_window is None:
+        return penalties
+    return (
+        replace(penalties, window=min(options.penalty_window, card.context))
+        if options.penalty_window
+        else Penalties()
     )
 
 

@@ -16,8 +16,9 @@ from serve_app.api.core.admission import Admission, admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import queue_for
+from serve_app.api.core.options import cache_scope
 from serve_app.api.core.readouts import ReadoutResponse
-from serve_app.api.core.requests import cache_scope, check_length, fitting_prompt
+from serve_app.api.core.requests import check_length, fitting_prompt
 from serve_app.api.core.schema import MAX_PROMPTS, WorkBody
 
 routes = APIRouter()
@@ -46,6 +47,7 @@ class RerankBody(WorkBody):
     max_tokens_per_doc: int | None = Field(None, ge=1)
 
 
+@routes.post("/rerank", openapi_extra=documented(RerankBody))
 @routes.post("/v1/rerank", openapi_extra=documented(RerankBody))
 @routes.post("/v2/rerank", openapi_extra=documented(RerankBody))
 async def rerank(request: Request) -> Response:

@@ -1,5 +1,6 @@
 """The tokenizer's routes, for clients that have none of their own, and a look at a chat's prompt."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -10,10 +11,13 @@ from gemma_engine.core.checks import check_tokens
 from gemma_engine.errors import RequestError
 from serve_app.api.core.admission import Admission, admission_of
 from serve_app.api.core.body import documented, read_body
-from serve_app.api.core.conversation import chat_prompt, work_on
+from serve_app.api.core.conversation.preparing import work_on
+from serve_app.api.core.conversation.prompt import chat_prompt
+from serve_app.api.core.conversation.truncation import fitted_prompt
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import find_model
-from serve_app.api.core.requests import INLINE_CHARACTERS, cache_scope
+from serve_app.api.core.options import cache_scope
+from serve_app.api.core.requests import INLINE_CHARACTERS
 from serve_app.api.core.schema import ModelBody
 from serve_app.api.openai.chat import conversation_of
 from serve_app.api.openai.options import output_format_of
@@ -82,7 +86,12 @@ async def render_chat(request: Request) -> Response:
     scope = cache_scope(request.state.client, body.cache_salt)
 
     def answer() -> Response:
-        tokens = chat_prompt(card, conversation, output_format_of(body), scope, admission.hold).tokens
+        encode = partial(
+            chat_prompt, card, output_format=output_format_of(body), cache_scope=scope, hold=admission.hold
+        )
+        tokens = fitted_prompt(
+            card, conversation, body.max_completion_tokens or body.max_tokens, encode
+        ).prompt.tokens
         fields = {"prompt": card.tokenizer.decode(tokens), "tokens": tokens, "count": len(tokens)}
         return _reply(admission, fields)
 

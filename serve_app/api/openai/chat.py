@@ -12,17 +12,16 @@ from gemma_engine.text.chat import THINKING_SWITCH
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
-from serve_app.api.core.conversation import Conversation
+from serve_app.api.core.conversation.turns import Conversation, Turn
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.events import CallArguments, CallStart, End, Event, ScoredToken, Text, Thinking
 from serve_app.api.core.generating import GeneratingResponse
+from serve_app.api.core.logprobs import chat_logprob
 from serve_app.api.core.models import ServedModel, queue_for
-from serve_app.api.core.tools import Tool, ToolCall, offer
-from serve_app.api.core.turns import Turn
-from serve_app.api.openai.logprobs import chat_logprob
+from serve_app.api.core.tools.toolset import Tool, ToolCall, Toolset, demand, offer
 from serve_app.api.openai.options import options_of, thinks_at
 from serve_app.api.openai.reply import ChoicesTranslator
-from serve_app.api.openai.schemas import ChatBody, ChatMessage, NamedTool
+from serve_app.api.openai.schemas import AllowedTools, ChatBody, ChatMessage, NamedTool
 
 routes = APIRouter()
 
@@ -35,7 +34,7 @@ async def chat(request: Request) -> Response:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     options = options_of(
         body,
-        request.state.client,
+        request,
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
@@ -50,17 +49,28 @@ def conversation_of(body: ChatBody, card: ModelCard, today: date) -> Conversatio
     if not (body.add_generation_prompt or body.continue_final_message):
         param = "add_generation_prompt"
         raise RequestError(f"{param} can be false only with continue_final_message", param)
-    tools = [Tool(**dict(each.function), declaration=each.as_sent) for each in body.tools]
-    if isinstance(body.tool_choice, NamedTool):
-        toolset = offer(tools, "required", body.tool_choice.function.name, body.parallel_tool_calls)
-    else:
-        toolset = offer(tools, body.tool_choice, None, body.parallel_tool_calls)
-    negative = list(map(_turn, body.negative_messages or ()))
-    turns = list(map(_turn, body.messages))
-    variables = body.chat_template_kwargs
     return Conversation(
-        turns, toolset, body.continue_final_message, negative, _thinking(body, card), variables, today=today
+        list(map(_turn, body.messages)),
+        _toolset(body),
+        continues=body.continue_final_message,
+        negative_turns=list(map(_turn, body.negative_messages or ())),
+        thinking=_thinking(body, card),
+        variables=body.chat_template_kwargs,
+        today=today,
+        truncates=body.truncation == "auto",
     )
+
+
+def _toolset(body: ChatBody) -> Toolset | None:
+    tools = [Tool(**dict(each.function), declaration=each.as_sent) for each in body.tools]
+    match choice := body.tool_choice:
+        case NamedTool():
+            return demand(tools, choice.function.name)
+        case AllowedTools(allowed_tools=allowed):
+            names = {each.function.name for each in allowed.tools}
+            return offer(tools, allowed.mode, body.parallel_tool_calls, names)
+        case _:
+            return offer(tools, choice, body.parallel_tool_calls)
 
 
 def _thinking(body: ChatBody, card: ModelCard) -> bool | None:
@@ -75,10 +85,13 @@ def _thinking(body: ChatBody, card: ModelCard) -> bool | None:
 def _turn(message: ChatMessage) -> Turn:
     text = message.content.text
     pictures = message.content.pictures
+    if message.role == "tool" or message.role == "function":
+        return Turn("tool", text, call_id=message.tool_call_id, pictures=pictures)
     if message.role != "assistant":
-        role = "system" if message.role == "developer" else message.role
-        return Turn(role, text, call_id=message.tool_call_id, pictures=pictures)
+        return Turn("user" if message.role == "user" else "system", text, pictures=pictures)
     calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in message.tool_calls]
+    if older := message.function_call:
+        calls.append(ToolCall(older.name, older.arguments))
     return Turn(
         "assistant",
         text or message.refusal,
@@ -98,7 +111,6 @@ class ChatTranslator(ChoicesTranslator):
         super().__init__(model, body)
         self._wants_logprobs = body.logprobs
         self._started: set[int] = set()  # the choices that have been sent their role
-        self._calling: set[int] = set()
 
     def _is_news(self, index: int, events: Sequence[Event]) -> bool:
         return not all(isinstance(event, ScoredToken) for event in events)  # a logprob waits for its text
@@ -107,10 +119,10 @@ class ChatTranslator(ChoicesTranslator):
         message: dict[str, Any] = {} if index in self._started else {"role": "assistant"}
         message |= {} if self._body.stream else {"refusal": None, "annotations": []}
         self._started.add(index)
-        if calls := self._calls(events):
-            self._calling.add(index)
+        calls = self._calls(events)
         text = "".join(event.text for event in events if isinstance(event, Text))
-        message["content"] = text or (None if index in self._calling else "")
+        if text or "role" in message:
+            message["content"] = text or (None if calls else "")
         if thinking := "".join(event.text for event in events if isinstance(event, Thinking)):
             message["reasoning_content"] = thinking
         scored = (event for event in events if isinstance(event, ScoredToken) and not event.is_stop)

@@ -4,7 +4,7 @@ from typing import Any
 
 from gemma_engine.text import Tokenizer
 from serve_app.api.core.events import LensColumn
-from serve_app.api.openai.logprobs import spell
+from serve_app.api.core.logprobs import spell
 
 
 def render_column(event: LensColumn, tokenizer: Tokenizer) -> dict[str, Any]:

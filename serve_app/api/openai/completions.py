@@ -36,7 +36,7 @@ async def complete(request: Request) -> Response:
         raise RequestError(f"prompts times n is over the limit of {MAX_PROMPTS}", "n")
     options = options_of(
         body,
-        request.state.client,
+        request,
         max_tokens=body.max_tokens,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         logprobs=body.logprobs,

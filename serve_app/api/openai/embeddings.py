@@ -1,7 +1,6 @@
 """POST /v1/embeddings."""
 
 import base64
-import uuid
 from functools import partial
 from typing import Any, Literal
 
@@ -9,27 +8,22 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from gemma_engine import types
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.readouts.vectors import encode_text, named_prompt, unit_vector
 from serve_app.api.core.admission import Admission, admission_of
 from serve_app.api.core.body import documented, read_body
+from serve_app.api.core.embeddings import VectorsBody, encoder_for, vectors_response
 from serve_app.api.core.models import queue_for
-from serve_app.api.core.readouts import ReadoutResponse
-from serve_app.api.core.requests import cache_scope, check_fits, fitting_prompt, truncated_length
-from serve_app.api.core.schema import WorkBody
+from serve_app.api.core.requests import check_fits, fitting_prompt, truncated_length
 from serve_app.api.openai.schemas import Prompts
 
 routes = APIRouter()
 
 
-class EmbeddingBody(WorkBody):
+class EmbeddingBody(VectorsBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
     own_token_ids: bool = False  # any ids in `input` are from this model's tokenizer
-    prompt_name: str | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
 
 
@@ -39,16 +33,11 @@ async def embed(request: Request) -> Response:
     model = queue_for(request, body, embeds=True)
     admission = admission_of(request)
     prompts = await admission.run(partial(_prompts, admission, model.card, body), is_long=True)
-    scope = cache_scope(request.state.client, body.cache_salt)
-    sequences = [
-        types.Request(uuid.uuid4().hex, each, 0, cache_scope=scope, adapter=model.adapter, embeds=True)
-        for each in prompts
-    ]
 
-    def render(events: list[types.TokenEvent]) -> dict[str, Any]:
+    def render(vectors: list[np.ndarray]) -> dict[str, Any]:
         data = [
-            {"object": "embedding", "index": index, "embedding": _written(event, body)}
-            for index, event in enumerate(events)
+            {"object": "embedding", "index": index, "embedding": _written(vector, body)}
+            for index, vector in enumerate(vectors)
         ]
         return {
             "object": "list",
@@ -56,16 +45,11 @@ async def embed(request: Request) -> Response:
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts))),
         }
 
-    return ReadoutResponse(model, sequences, body.is_flex, render)
+    return vectors_response(request, model, body, prompts, render)
 
 
 def _prompts(admission: Admission, card: ModelCard, body: EmbeddingBody) -> list[tuple[int, ...]]:
-    assert card.embedder
-    if (body.dimensions or 0) > card.embedder.dimensions:
-        raise RequestError(f"dimensions can be at most the model's {card.embedder.dimensions}", "dimensions")
-    encode = partial(
-        encode_text, card.tokenizer, card.embedder, named_prompt(card.embedder, body.prompt_name)
-    )
+    encode = encoder_for(card, body)
     prompts = []
     for index, given in enumerate(body.input):
         param = f"input[{index}]"
@@ -96,10 +80,7 @@ def _given_tokens(card: ModelCard, body: EmbeddingBody, tokens: list[int], param
     return tuple(tokens)
 
 
-def _written(event: types.TokenEvent, body: EmbeddingBody) -> str | list[float]:
-    vector = np.frombuffer(event.embedding or b"", "<f4")
-    if body.dimensions and body.dimensions < len(vector):
-        vector = unit_vector(vector[: body.dimensions])
+def _written(vector: np.ndarray, body: EmbeddingBody) -> str | list[float]:
     return (
         base64.b64encode(vector.tobytes()).decode() if body.encoding_format == "base64" else vector.tolist()
     )

@@ -1,4 +1,4 @@
-"""The `logprobs` objects of completions and chats."""
+"""The `logprobs` object of a completion."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.tokenizer import utf8_decoder
 from gemma_engine.types import Logprob
+from serve_app.api.core.logprobs import spell
 
 
 class LogprobTable:
@@ -42,22 +43,3 @@ class LogprobTable:
             spelling = spell(self._tokenizer, token)
             top[spelling if owners.setdefault(spelling, token) == token else f"token_id:{token}"] = value
         return top
-
-
-def chat_logprob(tokenizer: Tokenizer, token: int, logprob: Logprob) -> dict[str, Any]:
-    def entry(token: int, value: float) -> dict[str, Any]:
-        return {
-            "token": spell(tokenizer, token),
-            "logprob": value,
-            "bytes": list(tokenizer.token_bytes(token)),
-        }
-
-    return entry(token, logprob.value) | {"top_logprobs": [entry(*other) for other in logprob.top]}
-
-
-def spell(tokenizer: Tokenizer, token: int) -> str:
-    data = tokenizer.token_bytes(token)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fastapi import Request
+
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from serve_app.api.core.options import Options
+from serve_app.api.core.options import Options, sampling_options
 from serve_app.api.core.output_format import (
     ChoiceFormat,
     GrammarFormat,
@@ -13,17 +15,16 @@ from serve_app.api.core.output_format import (
     OutputFormat,
     RegexFormat,
 )
-from serve_app.api.core.requests import sampling_options
 from serve_app.api.openai.schemas import ONE_FORMAT, ChatBody, GenerationBody
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # the models know only off and on
 
 
-def options_of(body: GenerationBody, client: bytes, **own: Any) -> Options:
+def options_of(body: GenerationBody, request: Request, **own: Any) -> Options:
     """`own` are the options that the route spells in its own way."""
     return sampling_options(
         body,
-        client,
+        request,
         n=body.n,
         min_tokens=body.min_tokens,
         ignore_eos=body.ignore_eos,

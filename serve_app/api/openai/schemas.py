@@ -1,5 +1,6 @@
 """The bodies of completions and chats."""
 
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -8,20 +9,23 @@ from pydantic_core import from_json
 
 from gemma_engine.errors import RequestError
 from gemma_engine.types import MAX_INTERVENTIONS
-from serve_app.api.core.content import Content, MixedContent
+from serve_app.api.core.conversation.content import Content, MessageContent
 from serve_app.api.core.lens_fields import Intervention, Lens, WorkspaceLevel
 from serve_app.api.core.schema import (
     MAX_LOGPROBS,
     MAX_MESSAGES,
     MAX_PROMPTS,
     MAX_TOOLS,
+    CalledName,
     JsonSchema,
     SamplingBody,
     Schema,
     Stops,
     ToolName,
+    Truncation,
 )
 
+CUSTOM_PARAMETER = "input"  # the models know only functions, so a custom tool is one with a string
 MAX_N = 128
 MAX_BIASES = 1024
 MAX_CHOICES = 4096
@@ -156,25 +160,46 @@ class NamedTool(Schema):
     function: FunctionName
 
 
-class CalledFunction(FunctionName):
-    arguments: str = "{}"
+class Allowed(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedTools(Schema):
+    allowed_tools: Allowed
+
+
+def _as_text(arguments: Any) -> Any:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+
+
+class CalledFunction(Schema):
+    name: CalledName
+    arguments: Annotated[str, BeforeValidator(_as_text)] = "{}"
 
 
 class ToolCall(Schema):
     id: str = ""
     function: CalledFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_custom(cls, data: Any) -> Any:
+        match data:
+            case {"custom": {"name": name, "input": text}}:
+                return data | {"function": {"name": name, "arguments": {CUSTOM_PARAMETER: text}}}
+        return data
+
 
 class ChatMessage(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: MixedContent = Field(default_factory=Content)
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: MessageContent = Field(default_factory=Content)
     refusal: str = ""
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    function_call: CalledFunction | None = None  # the older form of a call, whose result is a "function"'s
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""  # vLLM's and OpenRouter's name for the same
-
-    unsupported: ClassVar = {"function_call": ()}
 
 
 class ChatBody(GenerationBody):
@@ -187,8 +212,9 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
+    truncation: Truncation = "disabled"
     show_schema: bool = True
     continue_final_message: bool = False
     add_generation_prompt: bool = True

@@ -106,7 +106,7 @@ async def test_true_and_the_string_true_are_two_options(api):
         ({"questions": [choice("a")]}, "takes 2 to"),
         ({"questions": [choice(*map(str, range(256)))]}, "not 256"),
         ({"questions": [choice("a", "b")] * 401}, "at most 400"),
-        ({"input": "7" * 1024}, "context holds 1024"),
+        ({"input": "7" * 1024}, "context length is 1024"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "not images"),
     ],
 )

@@ -4,6 +4,7 @@ import io
 import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import aiohttp
 import openai
@@ -22,6 +23,12 @@ RESOURCES = Resources(1 << 40)
 def admission():
     """For tests of what a route calls."""
     return Admission(RESOURCES, Accounts().of(Key("test")), Record("test", KeyMeter()))
+
+
+def http_request():
+    """As much of one as options are read from."""
+    app = SimpleNamespace(state=SimpleNamespace(settings=Settings(models=[{"model": "fake"}])))
+    return SimpleNamespace(app=app, state=SimpleNamespace(client=b""))
 
 
 @dataclass

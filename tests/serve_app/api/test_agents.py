@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest.mock import ANY
 
 import agents
 import anthropic
@@ -9,6 +10,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+from deployments.router.errors import CrashLoopError
+from deployments.router.jobs import Ticket
 from gemma_engine.types import Penalties
 from serve_app.api.core import generating
 from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher
@@ -255,20 +258,11 @@ async def test_a_refusal_is_the_assistants_text(api, engine):
     [
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id needs stored state"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "needs stored state"),
-        (
-            RESPONSES,
-            {"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]},
-            "'c' answers no call",
-        ),
+        (RESPONSES, {"input": [*HI, {"type": "compaction_trigger"}]}, "compacts nothing"),
         (RESPONSES, {"background": True}, "background is not supported"),
         (RESPONSES, {"tool_choice": {"type": "function", "name": "f"}}, "not in tools"),
         (MESSAGES, {"max_tokens": None}, "max_tokens: Field required"),
-        (
-            MESSAGES,
-            {"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c"}]}]},
-            "'c' answers no call",
-        ),
-        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].input_schema"),
+        (MESSAGES, {"tools": [{"name": "bash"}]}, "tools[0].input_schema"),
     ],
 )
 async def test_what_cannot_be_done_is_named(api, engine, route, fields, words):
@@ -294,6 +288,43 @@ async def test_a_stream_that_fails_raises_in_each_client(api, engine):
     async with api.anthropic() as client, client.messages.stream(model="fake", **BODIES[MESSAGES]) as stream:
         with pytest.raises(anthropic.APIStatusError, match="no good"):
             await stream.get_final_message()
+
+
+async def test_codex_is_told_not_to_repeat_a_request_that_crashes_replicas(api, monkeypatch):
+    async def crash(*_):
+        raise CrashLoopError("do not repeat it")
+
+    monkeypatch.setattr(Ticket, "receive", crash)
+    error, failed = (await api.events(RESPONSES, BODIES[RESPONSES]))[-2:]
+    assert (error["code"], failed["response"]["error"]["code"]) == (
+        "request_crashes_replica",
+        "invalid_prompt",
+    )
+
+
+async def test_a_text_block_has_no_null_that_vercels_sdk_refuses(api, engine):
+    say(engine, "Hello.")
+    assert (await api.ok(MESSAGES, BODIES[MESSAGES]))["content"] == [{"type": "text", "text": "Hello."}]
+
+
+async def test_a_chats_chunks_are_cut_as_openais_though_its_tokens_come_at_once(api, engine):
+    say(engine, f"{THOUGHT}Wait.{PEARS}{PLUMS}")
+    engine.tokens_per_step = 999
+    tools = [{"function": {"name": "price", "parameters": FRUIT}}]
+    choices = [
+        event["choices"][0] for event in (await api.events(CHAT, {"messages": HI, "tools": tools}))[:-1]
+    ]
+    start = {"function": {"arguments": "", "name": "price"}, "id": ANY, "type": "function"}
+    assert [choice["delta"] for choice in choices] == [
+        {"role": "assistant", "content": "", "reasoning_content": "Two prices."},
+        {"content": "Wait."},
+        {"tool_calls": [{"index": 0, **start}]},
+        {"tool_calls": [{"index": 0, "function": {"arguments": '{"fruit": "pears"}'}}]},
+        {"tool_calls": [{"index": 1, **start}]},
+        {"tool_calls": [{"index": 1, "function": {"arguments": '{"fruit": "plums"}'}}]},
+        {},
+    ]
+    assert [choice["finish_reason"] for choice in choices] == [None] * 6 + ["tool_calls"]
 
 
 async def test_anthropics_clients_send_the_key_in_either_header(engine, monkeypatch):

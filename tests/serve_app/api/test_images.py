@@ -105,9 +105,7 @@ async def test_a_tools_image_follows_its_result(api, engine):
         user("Took", PICTURE, detail="low") | {"role": "tool", "tool_call_id": "c"},
     ]
     text = (await api.ok("/v1/chat/render", {"messages": messages}))["prompt"].replace("<|image|>", "")
-    assert text.endswith(
-        'Took(image)<|"|>}<tool_response|><turn|>\n<|turn>user\n<|image><image|><turn|>\n<|turn>model\n'
-    )
+    assert text.endswith('Took<|"|>}<tool_response|><|image><image|>')
     result = {"type": "tool_result", "tool_use_id": "c", "content": [block(PICTURE)]}
     use = {"type": "tool_use", "id": "c", "name": "shot", "input": {}}
     turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]

@@ -109,7 +109,7 @@ async def test_prompts_tokens_dimensions_and_truncation(api, engine):
 @pytest.mark.parametrize(
     ("route", "body", "words"),
     [
-        (EMBED, {"input": ["a", "a" * 399]}, "input[1] has 401 tokens, and the model reads 400"),
+        (EMBED, {"input": ["a", "a" * 399]}, "is 400 tokens, but input[1] has 401"),
         (EMBED, {"input": ["a", ""]}, "input[1] is empty"),
         (EMBED, {"input": [[2, 512]], "own_token_ids": True}, "outside the vocabulary"),
         (EMBED, {"input": [[2, 9]]}, "set check_embedding_ctx_length=False"),
@@ -204,6 +204,7 @@ async def test_a_documents_score_is_yes_against_no_after_the_rerankers_prompt(re
         ]
         body = {"query": "Red?", "documents": [{"text": documents[0]}, *documents[1:]]}
         results = (await api.ok(RERANK, body))["results"]
+        assert (await api.ok("/rerank", body))["results"] == results
         assert [each["index"] for each in results] == np.argsort(expected)[::-1].tolist()
         assert [each["relevance_score"] for each in results] == pytest.approx(
             sorted(expected, reverse=True), abs=1e-3

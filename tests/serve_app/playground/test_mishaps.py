@@ -60,7 +60,7 @@ async def test_no_words_are_lost():
         await expect(prompt).to_have_value("and also")
 
         await say(page, "x" * 2000)
-        await expect(page.get_by_role("alert")).to_contain_text("The context holds 1024 tokens")
+        await expect(page.get_by_role("alert")).to_contain_text("maximum context length is 1024 tokens")
         await prompt.fill("more")
         await button(page, "Edit the question").click()
         await expect(prompt).to_have_value("x" * 2000 + "\nmore")

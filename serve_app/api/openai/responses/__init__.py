@@ -8,7 +8,7 @@ from serve_app.api.core.choice import chat_choices
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import queue_for
-from serve_app.api.core.requests import sampling_options
+from serve_app.api.core.options import sampling_options
 from serve_app.api.openai.responses.reply import ResponseTranslator
 from serve_app.api.openai.responses.request import conversation_of, output_format_of
 from serve_app.api.openai.responses.schemas import ResponseBody
@@ -21,7 +21,7 @@ async def respond(request: Request) -> Response:
     body = await read_body(request, ResponseBody)
     model = queue_for(request, body)
     options = sampling_options(
-        body, request.state.client, max_tokens=body.max_output_tokens, output_format=output_format_of(body)
+        body, request, max_tokens=body.max_output_tokens, output_format=output_format_of(body)
     )
     admission = admission_of(request)
     today = today_for(request, body.today)

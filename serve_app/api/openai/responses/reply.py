@@ -11,8 +11,8 @@ from gemma_engine.types import Request
 from serve_app.api.core.blocks import Block, BlockTranslator, Payload
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.events import Progress, Usage
-from serve_app.api.openai.responses.request import CUSTOM_PARAMETER
 from serve_app.api.openai.responses.schemas import ResponseBody
+from serve_app.api.openai.schemas import CUSTOM_PARAMETER
 
 # For each type of item: the prefix of its id, the stem of its events, and the key of its text.
 _ITEMS = {
@@ -21,6 +21,7 @@ _ITEMS = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
+_WOULD_FAIL_AGAIN = ("request_crashes_replica", "request_too_large")
 
 
 class ResponseTranslator(BlockTranslator):
@@ -53,7 +54,9 @@ class ResponseTranslator(BlockTranslator):
     def stream_error(self, error: ApiError) -> bytes:
         """The official clients raise on the first of these, and Codex reads the second."""
         cause = {"code": error.code or "server_error", "message": error.message}
-        failed = self._opening | {"status": "failed", "error": cause}
+        # Codex sends a request five more times unless it knows the code.
+        known = {"code": "invalid_prompt"} if error.code in _WOULD_FAIL_AGAIN else {}
+        failed = self._opening | {"status": "failed", "error": cause | known}
         details = cause | {"param": error.param}
         return self._send(
             [
@@ -92,6 +95,7 @@ class ResponseTranslator(BlockTranslator):
     def _reply(self, progress: Progress) -> Payload:
         if self._end and self._end.reason == "length":
             ending: Payload = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+            ending |= self._end.extensions
         else:
             ending = {"status": "completed", "completed_at": int(time.time())}
         output = list(map(self._item, self._blocks))
@@ -148,6 +152,7 @@ def _usage(usage: Usage) -> Payload:
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"reasoning_tokens": usage.thinking_tokens or 0},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        **usage.extensions,
     }
 
 
@@ -160,6 +165,7 @@ def _settings(body: ResponseBody, request: Request) -> Payload:
         "parallel_tool_calls",
         "reasoning",
         "metadata",
+        "truncation",
         "prompt_cache_key",
     )
     form = body.text.format
@@ -177,7 +183,6 @@ def _settings(body: ResponseBody, request: Request) -> Payload:
         "frequency_penalty": request.penalties.frequency,
         "service_tier": "flex" if body.service_tier == "flex" else "default",
         "top_logprobs": 0,
-        "truncation": "disabled",
         **dict.fromkeys(("store", "background"), False),
         **dict.fromkeys(("previous_response_id", "max_tool_calls", "safety_identifier")),
     }

@@ -6,12 +6,12 @@ from datetime import date
 from itertools import groupby
 
 from gemma_engine.core.card import ModelCard
-from serve_app.api.core.conversation import Conversation
+from serve_app.api.core.conversation.turns import Conversation, Turn
 from serve_app.api.core.output_format import JsonFormat
-from serve_app.api.core.tools import Tool, ToolCall, offer
-from serve_app.api.core.turns import Turn
+from serve_app.api.core.tools.toolset import Tool, ToolCall, Toolset, demand, offer
 from serve_app.api.openai.options import thinks_at
 from serve_app.api.openai.responses.schemas import (
+    AllowedTools,
     CallItem,
     ChosenTool,
     Item,
@@ -22,20 +22,19 @@ from serve_app.api.openai.responses.schemas import (
     ResponseTool,
     flat_name,
 )
-
-CUSTOM_PARAMETER = "input"  # the models know only functions, so a custom tool is one with a string
+from serve_app.api.openai.schemas import CUSTOM_PARAMETER
 
 
 def conversation_of(body: ResponseBody, card: ModelCard, today: date) -> Conversation:
-    tools = [_tool(name, tool) for name, (_, tool) in body.flat_tools.items()]
-    choice = body.tool_choice
-    if isinstance(choice, ChosenTool):
-        toolset = offer(tools, "required", flat_name(choice.namespace, choice.name), body.parallel_tool_calls)
-    else:
-        toolset = offer(tools, choice, None, body.parallel_tool_calls)
     turns = [Turn("system", body.instructions)] if body.instructions else []
-    thinking = thinks_at(body.reasoning.effort, card, "reasoning.effort")
-    return Conversation([*turns, *_turns(body.input)], toolset, thinking=thinking, param="input", today=today)
+    return Conversation(
+        [*turns, *_turns(body.input)],
+        _toolset(body),
+        thinking=thinks_at(body.reasoning.effort, card, "reasoning.effort"),
+        param="input",
+        today=today,
+        truncates=body.truncation == "auto",
+    )
 
 
 def output_format_of(body: ResponseBody) -> JsonFormat | None:
@@ -43,6 +42,18 @@ def output_format_of(body: ResponseBody) -> JsonFormat | None:
     if form.type == "json_schema":
         return JsonFormat("text.format.schema", form.definition, form.strict, form.description)
     return JsonFormat("text.format", {"type": "object"}) if form.type == "json_object" else None
+
+
+def _toolset(body: ResponseBody) -> Toolset | None:
+    tools = [_tool(name, tool) for name, (_, tool) in body.flat_tools.items()]
+    match choice := body.tool_choice:
+        case ChosenTool():
+            return demand(tools, flat_name(choice.namespace, choice.name))
+        case AllowedTools():
+            names = {flat_name(each.namespace, each.name) for each in choice.tools}
+            return offer(tools, choice.mode, body.parallel_tool_calls, names)
+        case _:
+            return offer(tools, choice, body.parallel_tool_calls)
 
 
 def _tool(name: str, tool: ResponseTool) -> Tool:

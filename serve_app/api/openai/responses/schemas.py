@@ -6,33 +6,26 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from gemma_engine.errors import RequestError
-from serve_app.api.core.content import Content, MixedContent, TextContent
+from serve_app.api.core.conversation.content import Content, MessageContent, ResultContent, TextContent
 from serve_app.api.core.schema import (
     MAX_MESSAGES,
     MAX_TOOLS,
+    CalledName,
     JsonSchema,
     SamplingBody,
     Schema,
     ToolName,
+    Truncation,
 )
+from serve_app.api.openai.responses.history import plain_items, with_updates
 
 _STORED = ("previous_response_id", "conversation", "prompt")
 
 
-def _stateless(name: str, param: str) -> RequestError:
-    message = f"{name} needs stored state, and this server keeps none: send the whole history as input"
-    return RequestError(message, param, "unsupported_parameter")
-
-
 def _as_items(given: Any) -> Any:
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if not isinstance(items, list) or len(items) > MAX_MESSAGES:
-        return items
-    if any(isinstance(item, dict) and item.get("type") == "item_reference" for item in items):
-        raise _stateless("an item_reference", "input")
-    return [
-        item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items
-    ]
+    if isinstance(given, str):
+        return [{"type": "message", "role": "user", "content": given}]
+    return plain_items(given) if isinstance(given, list) and len(given) <= MAX_MESSAGES else given
 
 
 def _without_hosted(tools: Any) -> Any:
@@ -46,10 +39,18 @@ def _without_hosted(tools: Any) -> Any:
     ]
 
 
+def _only_callable(tools: Any) -> Any:
+    if not isinstance(tools, list):
+        return tools
+    return [
+        each for each in tools if not isinstance(each, dict) or each.get("type") in ("function", "custom")
+    ]
+
+
 class MessageItem(Schema):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: MixedContent = Field(default_factory=Content)
+    content: MessageContent = Field(default_factory=Content)
 
 
 class ReasoningItem(Schema):
@@ -61,8 +62,8 @@ class ReasoningItem(Schema):
 class CallItem(Schema):
     type: Literal["function_call", "custom_tool_call"]
     call_id: str = ""
-    name: ToolName
-    namespace: ToolName | None = None
+    name: CalledName
+    namespace: CalledName | None = None
     arguments: str = "{}"
     input: str = ""
 
@@ -70,7 +71,7 @@ class CallItem(Schema):
 class OutputItem(Schema):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: MixedContent = Field(default_factory=Content)
+    output: ResultContent = Field(default_factory=Content)
 
 
 Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(discriminator="type")]
@@ -106,6 +107,12 @@ class ChosenTool(Schema):
     namespace: ToolName | None = None
 
 
+class AllowedTools(Schema):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[ChosenTool], Field(fail_fast=True), BeforeValidator(_only_callable)]
+
+
 class TextFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "response"
@@ -137,10 +144,11 @@ class ResponseBody(SamplingBody):
         Field(max_length=MAX_TOOLS, fail_fast=True),
         BeforeValidator(_without_hosted),
     ] = Field([])
-    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
+    truncation: Truncation = "disabled"
     metadata: dict[str, Any] = Field({})  # these two are only sent back
     prompt_cache_key: str | None = None
 
@@ -148,11 +156,15 @@ class ResponseBody(SamplingBody):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_state(cls, data: Any) -> Any:
-        for name in _STORED:
-            if isinstance(data, dict) and data.get(name):
-                raise _stateless(name, name)
-        return data
+    def _read_state(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name in filter(data.get, _STORED):
+            message = (
+                f"{name} needs stored state, and this server keeps none: send the whole history as input"
+            )
+            raise RequestError(message, name, "unsupported_parameter")
+        return with_updates(data)
 
     @cached_property
     def flat_tools(self) -> dict[str, tuple[str | None, ResponseTool]]:
@@ -163,8 +175,6 @@ class ResponseBody(SamplingBody):
             for tool in (each.tools if isinstance(each, Namespace) else [each])
         ]
         flat = {flat_name(namespace, tool.name): (namespace, tool) for namespace, tool in found}
-        if len(found) > MAX_TOOLS:
-            raise RequestError(f"there are more than the limit of {MAX_TOOLS} tools", "tools")
         if len(flat) < len(found):
             raise RequestError("two tools have the same name", "tools")
         return flat

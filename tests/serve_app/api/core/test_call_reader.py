@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.api.core.call_reader import CallReader
+from serve_app.api.core.tools.call_reader import CallReader
 from tests.fake_engine import TOKENIZER
 
 

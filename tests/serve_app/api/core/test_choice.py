@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from gemma_engine.types import Logprob, TokenEvent
 from serve_app.api.core.choice import chat_choices
-from serve_app.api.core.conversation import Conversation, Turn
+from serve_app.api.core.conversation.turns import Conversation, Turn
 from serve_app.api.core.events import CallArguments, End, ScoredToken, Text
 from serve_app.api.core.options import Options
-from serve_app.api.core.tools import Tool, Toolset
+from serve_app.api.core.tools.toolset import Tool, Toolset
 from tests.fake_engine import CARD, END_OF_TURN, TOKENIZER
 from tests.serve_app.api.client import admission
 

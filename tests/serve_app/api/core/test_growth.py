@@ -12,9 +12,9 @@ from gemma_engine.loading import open_checkpoint
 from gemma_engine.text import Call, ChatOptions, Message, template_loops
 from gemma_engine.text.template import JinjaFormat, _fields
 from serve_app.api.core import output_format
+from serve_app.api.core.conversation.turns import Turn, with_results
 from serve_app.api.core.reply_grammar import reply_grammar
-from serve_app.api.core.tools import Tool, ToolCall, Toolset
-from serve_app.api.core.turns import Turn, with_results
+from serve_app.api.core.tools.toolset import Tool, ToolCall, Toolset
 from tests.serve_app.api.families import card_with, gemma4_card
 
 
@@ -81,7 +81,7 @@ def test_results_without_ids_of_their_own_find_their_calls_in_one_pass(call_id):
     def work(count):
         calls = Turn("assistant", "", [ToolCall("f", "{}", call_id)] * count)
         turns = [calls, *(Turn("tool", str(number), call_id=call_id) for number in range(count))]
-        ((_, results),) = with_results(turns, "messages")
+        ((_, results),) = with_results(turns)
         assert [each.text for each in results] == list(map(str, range(count)))
 
     assert lines_in(lambda: work(400)) < 2.1 * lines_in(lambda: work(200))

@@ -10,11 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemma_engine.errors import RequestError
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.loading.formats.gguf_file import read_gguf
 from gemma_engine.models import FAMILIES, PRESETS
-from serve_app.api.core.conversation import chat_prompt
+from serve_app.api.core.conversation.prompt import chat_prompt
 from serve_app.api.openai.chat import conversation_of
 from serve_app.api.openai.schemas import ChatBody
 from tests.conversations import ASK, CHATS, TOOLS, VARIABLES, calling, digest, result, say, tool
@@ -168,9 +167,7 @@ def test_results_are_paired_with_calls_by_id_in_every_format(templates):
         assert in_order.index("17") < in_order.index("82") < in_order.index("Note.")
         assert text(card, [ASK, calls, plums, note, pears]) == in_order
         assert text(card, [ASK, calls, plums, note]) == in_order.replace("17", "(no result)")
-        for messages in ([ASK, pears], [ASK, calls, result(2, "?")], [pears, ASK, calls]):
-            with pytest.raises(RequestError, match="answers no call"):
-                text(card, messages)
+        assert text(card, [ASK, calls, pears, note]) == in_order.replace("82", "(no result)")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from serve_app.api.openai.options import options_of
 from serve_app.api.openai.schemas import ChatBody
 from tests.conversations import ASK, TOOLS, calling, result
 from tests.fake_engine import CARD
-from tests.serve_app.api.client import admission
+from tests.serve_app.api.client import admission, http_request
 from tests.serve_app.api.families import gemma4_card, qwen_card
 
 GEMMA = gemma4_card()
@@ -77,7 +77,7 @@ async def choice_for(card, **fields):
     body = ChatBody.model_validate({"messages": [ASK]} | fields)
     return (
         await chat_choices(
-            admission(), card, conversation_of(body, card, date.today()), options_of(body, b"")
+            admission(), card, conversation_of(body, card, date.today()), options_of(body, http_request())
         )
     )[0]
 

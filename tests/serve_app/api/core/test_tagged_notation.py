@@ -16,7 +16,7 @@ from serve_app.api.core.events import CallArguments, Text
 from serve_app.api.openai.chat import conversation_of
 from serve_app.api.openai.options import options_of
 from serve_app.api.openai.schemas import ChatBody
-from tests.serve_app.api.client import admission
+from tests.serve_app.api.client import admission, http_request
 from tests.serve_app.api.families import card_with
 
 DEFINITIONS = {
@@ -50,7 +50,7 @@ async def choice_for(card, schema, strict=False):
     tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
     body = ChatBody.model_validate({"messages": [{"role": "user", "content": "?"}], "tools": tools})
     (choice,) = await chat_choices(
-        admission(), card, conversation_of(body, card, date.today()), options_of(body, b"")
+        admission(), card, conversation_of(body, card, date.today()), options_of(body, http_request())
     )
     return choice
 

@@ -125,7 +125,7 @@ async def test_a_variable_cannot_replace_the_servers_own(served):
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_a_loop_with_two_calls_whose_next_prompt_has_the_replys_own_tokens(served, family, streamed):
     (api, engine), (thought, calls, lead) = served, WRITES[family]
-    text = "" if family == "gemma" else "Wait."  # Gemma's template moves text to after the results
+    text = "Wait."
     script(engine, thought.format("Hm.") + text + lead + calls)
     engine.step_s = 0.0005
     [first] = (await ask(api, streamed, tools=TOOLS)).choices

@@ -91,7 +91,7 @@ async def test_a_call_that_is_cut_short_ends_with_length(api, engine, fields):
         {"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}},
         {"tools": TOOLS * 2},
         {"tools": [{"function": {"name": 'a"b'}}]},
-        {"tools": [{"function": {"name": f"f{i}"}} for i in range(129)]},
+        {"tools": [{"function": {"name": f"f{i}"}} for i in range(1025)]},
     ],
 )
 async def test_bad_tools(api, fields):

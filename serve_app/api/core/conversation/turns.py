@@ -1,14 +1,15 @@
-"""The turns of a conversation, and how the results of tools are joined to their calls."""
+"""A conversation in no protocol's words, and how the results of tools are joined to their calls."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from typing import Any, Literal
 
-from gemma_engine.errors import RequestError
 from gemma_engine.images import Picture
-from serve_app.api.core.tools import ToolCall
+from serve_app.api.core.tools.toolset import ToolCall, Toolset
 
 NO_RESULT = "(no result)"
+STRAY_RESULT = "The result of an earlier call to a tool:\n"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,19 @@ class Turn:
     thinking: str = ""
     call_id: str = ""  # of the call that a result answers
     pictures: Sequence[Picture] = ()  # one for each `IMAGE` in the text
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: Sequence[Turn]
+    toolset: Toolset | None = None
+    continues: bool = False  # the reply goes on from the last turn, which is the assistant's
+    negative_turns: Sequence[Turn] | None = None  # for guidance; by default, all but the system's
+    thinking: bool | None = None  # whether the reply should start with it
+    variables: Mapping[str, Any] = field(default_factory=dict)  # others for the chat template
+    param: str = "messages"  # what the protocol calls the turns
+    today: date | None = None  # for the chat template; None reads the clock
+    truncates: bool = False  # its oldest turns are dropped if it does not fit
 
 
 class _Exchange:
@@ -41,11 +55,13 @@ class _Exchange:
 
     @property
     def results(self) -> list[Turn]:
-        count = max(self._results, default=-1) + 1
-        return [_joined(self._results.get(number, [Turn("tool", NO_RESULT)])) for number in range(count)]
+        """One for each call. Without it, a template would end the prompt where the tool should speak."""
+        missing = [Turn("tool", NO_RESULT)]
+        calls = enumerate(self.turn.calls)
+        return [_joined(self._results.get(number, missing), call.id) for number, call in calls]
 
 
-def with_results(turns: Sequence[Turn], param: str) -> list[tuple[Turn, list[Turn]]]:
+def with_results(turns: Sequence[Turn]) -> list[tuple[Turn, list[Turn]]]:
     """The other turns, each with the results of its calls in their order, by which a model pairs them."""
     exchanges = []
     by_call_id: dict[str, _Exchange] = {}
@@ -60,14 +76,11 @@ def with_results(turns: Sequence[Turn], param: str) -> list[tuple[Turn, list[Tur
             by_call_id[turn.call_id].answer(turn.call_id, turn)
         elif latest and not (turn.call_id and latest.turn.calls[-1].id):  # a client that keeps no ids
             latest.answer(None, turn)
-        else:
-            raise RequestError(
-                f"the tool result {turn.call_id[:200]!r} answers no call: send that call before it",
-                param,
-            )
+        else:  # its client has cut the call from the history
+            exchanges.append(_Exchange(replace(turn, role="user", text=STRAY_RESULT + turn.text)))
     return [(exchange.turn, exchange.results) for exchange in exchanges]
 
 
-def _joined(results: list[Turn]) -> Turn:
+def _joined(results: list[Turn], call_id: str) -> Turn:
     pictures = [picture for each in results for picture in each.pictures]
-    return Turn("tool", "\n".join(each.text for each in results), pictures=pictures)
+    return Turn("tool", "\n".join(each.text for each in results), call_id=call_id, pictures=pictures)

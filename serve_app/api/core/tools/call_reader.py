@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from gemma_engine.text import Tokenizer
-from serve_app.api.core.argument_readers import CLOSE, OPEN, QUOTE, BareReader, JsonReader
 from serve_app.api.core.events import CallArguments, CallStart, Text
-from serve_app.api.core.tagged_notation import TaggedReader
-from serve_app.api.core.tools import OUR_CALLS, Tool
+from serve_app.api.core.tools.argument_readers import CLOSE, OPEN, QUOTE, BareReader, JsonReader
+from serve_app.api.core.tools.tagged_notation import TaggedReader
+from serve_app.api.core.tools.toolset import OUR_CALLS, Tool
 
 Reader = BareReader | JsonReader | TaggedReader
 
