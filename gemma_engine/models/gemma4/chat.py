@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from gemma_engine.errors import RequestError
-from gemma_engine.models.gemma4.tool_schemas import plain_tool
+from gemma_engine.models.gemma4.tool_schemas import plain_tools
 from gemma_engine.text import Call, ChatOptions, Message
 from gemma_engine.text.chat import IMAGE, ChatFormat, trimmed
 from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
@@ -87,7 +87,7 @@ class Gemma4Chat:
         goes_on = any(first.role == second.role == "assistant" for first, second in pairwise(messages))
         is_agents = options.tools or goes_on or any(message.calls for message in messages)
         chat_format = self.for_agents if is_agents and self.for_agents else self.own
-        return chat_format.render(messages, replace(options, tools=list(map(plain_tool, options.tools))))
+        return chat_format.render(messages, replace(options, tools=list(plain_tools(options.tools))))
 
 
 def mended(template: ChatFormat) -> ChatFormat:

@@ -5,16 +5,17 @@ The grammar is still made from the schema as it was sent.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-# References can make a schema exponentially larger. Past either limit, a part is shown by its type alone.
+# References can make a schema exponentially larger. Past any limit, a part is shown by its type alone.
 MOST_GROWTH = 8  # times its size
 SMALL_SCHEMA = 2048  # characters; a smaller one may grow as much as one of this size
+MOST_ADDED = 1 << 18  # characters, to all of a request's tools
 MOST_DEPTH = 24
 
 _OTHER_TYPES = "otherTypes"  # of a union, until they join its description
@@ -23,19 +24,25 @@ _DROPPED = {*_COMBINING, _OTHER_TYPES, "const", "$defs", "definitions"}
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", str: "string"}
 
 
-def plain_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    function = tool["function"]
-    if not (schema := function.get("parameters")):
-        return tool
-    parameters = _Resolver(schema).plain(schema, ("#",)) | {"type": "object"}
-    return {**tool, "function": {**function, "parameters": parameters}}
+def plain_tools(tools: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    spare = MOST_ADDED
+    for tool in tools:
+        function = tool["function"]
+        if not (schema := function.get("parameters")):
+            yield tool
+            continue
+        size = len(json.dumps(schema))
+        allowance = min(MOST_GROWTH * max(size, SMALL_SCHEMA), size + spare)
+        resolver = _Resolver(schema, allowance)
+        parameters = resolver.plain(schema, ("#",)) | {"type": "object"}
+        spare -= max(0, allowance - resolver.characters_left - size)
+        yield {**tool, "function": {**function, "parameters": parameters}}
 
 
 class _Resolver:
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, characters: int) -> None:
+        self.characters_left = characters  # for what references bring in
         self._root = root
-        self._characters_left = MOST_GROWTH * max(len(json.dumps(root)), SMALL_SCHEMA)
-        self._sizes: dict[str, int] = {}  # by reference
 
     def plain(self, schema: Any, path: tuple[str, ...]) -> Schema:
         """`path` has a step for each level above it: the reference that was followed there, if any."""
@@ -73,11 +80,9 @@ class _Resolver:
             target = reduce(_child, steps, self._root)
         except (LookupError, TypeError, ValueError):  # which the grammar will refuse, and name
             return {}
-        if reference not in self._sizes and self._characters_left > 0:
-            self._sizes[reference] = len(json.dumps(target))
-        self._characters_left -= 0 if reference in path else self._sizes.get(reference, 0)
-        if reference in path or self._characters_left <= 0:
+        if reference in path or not self.characters_left:
             return _outline(target)
+        self.characters_left = max(0, self.characters_left - len(json.dumps(target)))
         return self.plain(target, (*path, reference))
 
 

@@ -18,6 +18,7 @@ from gemma_engine.images import ChatPrompt
 from gemma_engine.images.decoding import PictureError, read_header
 from gemma_engine.images.prompt import MAX_IMAGES, count_tokens
 from gemma_engine.text.chat import IMAGE
+from serve_app.api.core.conversation.pictures import with_readable_pictures
 from serve_app.api.core.conversation.turns import Conversation, Turn, with_results
 
 REPLY_SHARE = 1 / 8  # of the context, which is kept free unless the request asks for fewer tokens
@@ -39,16 +40,22 @@ def fitted_prompt(
     if not conversation.truncates:
         return FittedPrompt(prompt_for(conversation), 0)
     room = card.context - max(1, min(max_tokens or card.context, int(card.context * REPLY_SHARE)))
-    history = _History(card, conversation)
+
+    def if_it_fits(turns: Sequence[Turn]) -> ChatPrompt | None:
+        if sum(len(turn.pictures) for turn in turns if turn.role == "user") <= MAX_IMAGES:
+            with suppress(ContextError):
+                prompt = prompt_for(replace(conversation, turns=turns))
+                return prompt if len(prompt.tokens) <= room else None
+        return None
+
+    if prompt := if_it_fits(conversation.turns):
+        return FittedPrompt(prompt, 0)
+    history = _History(card, with_readable_pictures(card, conversation))
     *cuts, last_cut = history.cuts()
-    for cut in cuts:
-        if history.fewest_tokens(cut) > room:
-            continue
-        turns, dropped = history.cut_at(cut)
-        if sum(len(turn.pictures) for turn in turns if turn.role == "user") > MAX_IMAGES:
-            continue
-        with suppress(ContextError):
-            if len((prompt := prompt_for(replace(conversation, turns=turns))).tokens) <= room:
+    for cut in cuts[1:]:
+        if history.fewest_tokens(cut) <= room:
+            turns, dropped = history.cut_at(cut)
+            if prompt := if_it_fits(turns):
                 return FittedPrompt(prompt, dropped)
     turns, dropped = history.cut_at(last_cut)
     return FittedPrompt(prompt_for(replace(conversation, turns=turns)), dropped)

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.models import FAMILIES
+from gemma_engine.models.gemma4.tool_schemas import MOST_ADDED, plain_tools
 from gemma_engine.text.template import JinjaFormat
 from tests.conversations import ASK, TOOLS, calling, result, say
 from tests.gemma_engine.images.test_decoding import claiming
@@ -233,3 +234,10 @@ def test_references_that_double_at_each_level_stay_near_their_size():
         replace(gemma4_card(), context=1 << 20), [ASK], [{"function": {"name": "f", "parameters": schema}}]
     )
     assert len(json.dumps(schema)) < len(prompt) < 16 * len(json.dumps(schema))
+
+
+def test_many_such_tools_share_one_allowance():
+    wide = {"properties": {f"p{number}": {"$ref": "#/$defs/long"} for number in range(50)}}
+    schema = wide | {"$defs": {"long": {"description": "a" * 1000}}}
+    tools = [{"function": {"name": "f", "parameters": schema}}] * 200
+    assert len(json.dumps(list(plain_tools(tools)))) < 2 * len(json.dumps(tools)) + MOST_ADDED
