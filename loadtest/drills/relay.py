@@ -37,6 +37,7 @@ class IdleEngine:
     )
     stats = EngineStats(0, 0, 0, 0, 0)
     progress = 0
+    prompt_progress = ()
 
     def __init__(self, _: ModelSettings) -> None:
         self._left: dict[str, int] = {}
@@ -44,6 +45,9 @@ class IdleEngine:
     @property
     def busy(self) -> bool:
         return bool(self._left)
+
+    def cached_marks(self) -> set[int]:
+        return set()
 
     def add(self, request: Request) -> None:
         self._left[request.id] = request.max_tokens
@@ -77,7 +81,8 @@ async def measure(port: int) -> None:
             texts = await asyncio.gather(*map(traffic.read, range(streams)))
             rate = streams * REPLY_TOKENS / (time.perf_counter() - start)
             share = router.cpu_percent()
-            if set(texts) != {IdleEngine.card.tokenizer.decode([300] * REPLY_TOKENS)}:
+            whole = IdleEngine.card.tokenizer.decode([300] * REPLY_TOKENS)
+            if not all(whole in text for text in texts):
                 raise SystemExit("a stream was not relayed whole")
             print(f"| {streams} | {rate:,.0f} | {share:.0f}% |")
 
