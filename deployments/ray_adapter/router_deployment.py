@@ -24,6 +24,7 @@ from deployments.settings import Batching, Settings
 AppFactory = Callable[[Fleet, Settings], ASGIApp]
 
 SWITCH_INTERVAL_S = 0.001  # the longest that the loop waits for a worker thread, each time it needs the GIL
+GC_ALLOCATIONS = 50_000  # between collections. At 700, each message's events would be aged as they are read
 ABANDON_S = 600.0  # by when Serve has long replaced a router that does not answer
 
 _broadcasts: set[asyncio.Task[list[object]]] = set()
@@ -55,6 +56,7 @@ class Router:
         if self._settings.listen:
             draining_s = math.ceil(self._settings.request_timeout_s)
             self._listener = Listener(app, bind(self._settings.listen), draining_s)
+        gc.set_threshold(GC_ALLOCATIONS)
         gc.freeze()  # a large request sets off full collections, which need not go through all of Ray
         return Backpressure(app)
 

@@ -6,6 +6,7 @@ import logging
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing, suppress
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from deployments.router.batcher import BatchLimits
@@ -15,6 +16,7 @@ from gemma_engine.types import Request
 
 logger = logging.getLogger("ray.serve")
 
+LOOKAHEAD = 128  # requests beyond a batch, from among which shorter ones may join it
 SILENCE_S = 15.0  # a replica speaks every few seconds, however long its step; a frozen one does not
 
 
@@ -141,7 +143,8 @@ class Channel:
             self._give_back()
 
     def _take_batch(self) -> list[Request]:
-        ready = [order.request for order in self._unsent.values() if not self._missing(order)]
+        orders = (order for order in self._unsent.values() if not (order.parcels and self._missing(order)))
+        ready = [order.request for order in islice(orders, self._limits.size + LOOKAHEAD)]
         batch = [ready[number] for number in self._limits.choose([len(each.prompt) for each in ready])]
         for request in batch:
             del self._unsent[request.id]

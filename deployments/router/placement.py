@@ -43,7 +43,10 @@ def place(job: Job, replicas: Collection[ReplicaClient]) -> Placement | None:
         replica = min(candidates, key=lambda replica: replica.outstanding_tokens)
         return Placement(replica, list(replica.jobs.values()))
     candidates = [replica for replica in candidates if replica.cargo.fits(job)]
-    if free := [replica for replica in candidates if replica.room]:
+    free = [replica for replica in candidates if replica.room]
+    if len(free) == 1:  # weighing a replica goes through all its jobs
+        return Placement(free[0], [])
+    if free:
         # The tokens ahead of the job, and those of its own that this replica has not cached.
         return Placement(
             min(free, key=lambda replica: replica.outstanding_tokens + replica.uncached_tokens(job)), []

@@ -1,7 +1,7 @@
 """Reads the bodies of POSTs at a pace that leaves the event loop to others, and gives up on one that stalls.
 
 A reply takes some twenty passes of the loop to begin. Left to itself, one pass would read all that every
-socket holds, and prepare every request that has come.
+socket holds.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from serve_app.api.core.errors import ApiError
 MAX_BODY_BYTES = 32 << 20
 PAUSE_S = 15.0  # the longest
 BYTES_PER_SECOND = 16 << 10  # the least, on average, after one such pause
-READS_PER_PASS = 8  # for each key
+READS_PER_PASS = 8  # for each key, besides the first of each body
 
 
 class Uploads:
@@ -48,9 +48,10 @@ class _Upload:
         if self._is_over:
             return await self._receive()
         loop = asyncio.get_running_loop()
-        turns = self._turns[self._scope["state"]["record"].key_name]
-        await turns.acquire()
-        loop.call_soon(turns.release)
+        if self._bytes:  # a burst of small requests would take long to get in while many streams run
+            turns = self._turns[self._scope["state"]["record"].key_name]
+            await turns.acquire()
+            loop.call_soon(turns.release)
 
         started = loop.time()
         self._is_over = True  # unless more is to come

@@ -74,7 +74,7 @@ class GeneratingResponse(RunningResponse):
         events: dict[int, list[Event]] = {}
         for index, event in await ticket.receive():
             choice = self._choices[index]
-            self._unsent_bytes += unsent_bytes([event])
+            self._unsent_bytes += unsent_bytes(event)
             self._unsent_bytes += scores_bytes(choice.request) if event.prompt_logprobs else 0
             if choice.finish_reason:  # tokens that were on their way when a stop string matched
                 continue

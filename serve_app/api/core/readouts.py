@@ -36,5 +36,5 @@ class ReadoutResponse(RunningResponse):
                     self._model.dispatcher.finish(ticket.jobs[index], "stop")
         in_order = [events[index] for index in sorted(events)]
         head = {"model": self._model.name, "system_fingerprint": ticket.fingerprint}
-        size = SEQUENCE_BYTES * len(in_order) + unsent_bytes(in_order)
+        size = SEQUENCE_BYTES * len(in_order) + sum(map(unsent_bytes, in_order))
         await self._send_json(send, lambda: head | self._render(in_order), size)

@@ -32,7 +32,7 @@ async def test_a_key_gets_a_few_reads_in_a_pass_and_another_does_not_wait_for_it
         sent = []
 
         async def receive():
-            reads[key_name, passes] += 1
+            reads[key_name, passes] += len(pieces) < PIECES  # the first is free
             return pieces.pop()
 
         async def send(message):
@@ -48,6 +48,6 @@ async def test_a_key_gets_a_few_reads_in_a_pass_and_another_does_not_wait_for_it
     while not posts.done():
         await asyncio.sleep(0)
         passes += 1
-    assert reads.total() == 101 * PIECES
+    assert reads.total() == 101 * (PIECES - 1)
     assert max(reads.values()) == READS_PER_PASS
     assert posts.result()[-1] <= 4

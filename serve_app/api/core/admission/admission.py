@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Self, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -124,7 +124,7 @@ class Admission(Client):
             self._account.charge(length - event.cached_tokens - job.queued_tokens)
         self.record.count_reply(len(event.tokens))
         self._account.charge(len(event.tokens))
-        self._take(KEPT_BYTES_PER_TOKEN * len(event.tokens) + unsent_bytes([event]), REPLY_GREED)
+        self._take(KEPT_BYTES_PER_TOKEN * len(event.tokens) + unsent_bytes(event), REPLY_GREED)
 
     def on_failure(self, error: RouterError) -> None:
         self.record.refuse(error.code)
@@ -147,15 +147,14 @@ def admission_of(request: Request) -> Admission:
     return request.state.admission
 
 
-def unsent_bytes(events: Iterable[TokenEvent]) -> int:
-    """What these take until they have been sent. A prompt's logprobs are held before it is queued."""
-    return sum(
-        UNSENT_BYTES_PER_TOKEN * len(event.tokens)
-        + BYTES_PER_LOGPROB * sum(1 + len(logprob.top) for logprob in event.logprobs)
-        + BYTES_PER_CELL * sum(len(column.cells) for column in event.columns)
-        + EMBEDDING_GROWTH * len(event.embedding or b"")
-        for event in events
-    )
+def unsent_bytes(event: TokenEvent) -> int:
+    """What it takes until it has been sent. A prompt's logprobs are held before it is queued."""
+    size = UNSENT_BYTES_PER_TOKEN * len(event.tokens)
+    for logprob in event.logprobs:
+        size += BYTES_PER_LOGPROB * (1 + len(logprob.top))
+    for column in event.columns:
+        size += BYTES_PER_CELL * len(column.cells)
+    return size + EMBEDDING_GROWTH * len(event.embedding or b"")
 
 
 def _too_large(what: str, limit: int) -> TooLargeError:

@@ -2,6 +2,9 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
+
+from prometheus_client import Counter
 
 from deployments.router.metrics import KeyMeter
 
@@ -30,7 +33,7 @@ class Record:
 
     def count_reply(self, tokens: int) -> None:
         self.completion_tokens += tokens
-        self.meter.generation_tokens.labels(self.key_name, self.base_model).inc(tokens)
+        self._generation_tokens.inc(tokens)
 
     def refuse(self, reason: str) -> None:
         """Only the first reason counts."""
@@ -50,6 +53,11 @@ class Record:
             "error": self.refusal,
         }
         return " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+
+    @cached_property
+    def _generation_tokens(self) -> Counter:
+        """Looked up once, since it is wanted for every message of a stream."""
+        return self.meter.generation_tokens.labels(self.key_name, self.base_model)
 
     def _seconds_until(self, moment: float | None) -> str | None:
         return None if moment is None else f"{moment - self.arrived_at:.3f}"
