@@ -203,6 +203,8 @@ async def fake_dispatcher(*engines, name="fake", wait_s=0.001, max_batch=64, **s
     try:
         yield dispatcher, replicas
     finally:
+        for replica_id in list(dispatcher.replicas._connections):
+            dispatcher.replicas.remove(replica_id)
         for replica in replicas:
             replica.thread.stop()
 

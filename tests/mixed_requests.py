@@ -15,6 +15,13 @@ EDITS = (
     {"kind": "ablate", "source": "a", "lens": "logit"},
     {"kind": "swap", "source": "a", "target": "z", "layers": [1, 3], "lens": "logit"},
 )
+LONG_HISTORY = [{"role": role, "content": "So it goes. " * 5} for role in ("user", "assistant") * 80]
+# What chance would seldom bring: turns that are dropped, and a loop in which every draft is right.
+LOOPING = {"logit_bias": {"400": 100}, "repetition_detection": {"max_pattern_size": 2, "min_count": 50}}
+RARE_REQUESTS = (
+    ("/api/chat", {"messages": LONG_HISTORY[:-1], "stream": False, "options": {"seed": 0, "num_predict": 4}}),
+    *(("/v1/completions", LOOPING | {"prompt": each, "seed": 0, "max_tokens": 60}) for each in "ab"),
+)
 
 
 def random_request(chance, card):
@@ -41,10 +48,8 @@ def agents_request(chance, text, body):
     limit = chance.randint(1, 40)
     protocol = chance.choice(["responses", "messages", "ollama"])
     if protocol == "ollama":
-        # A history that is too long for any of the contexts.
-        turns = [{"role": role, "content": text[-9:] * 9} for role in ("user", "assistant") * 80]
         own = {
-            "messages": [*turns[: chance.choice([0, 160])], {"role": "user", "content": text}],
+            "messages": [*LONG_HISTORY[: chance.choice([0, 2])], {"role": "user", "content": text}],
             "think": True,
         }
         options = {"seed": body["seed"], "num_predict": limit, "repeat_penalty": 1.1}

@@ -26,7 +26,7 @@ from gemma_engine.types import Defaults, EngineOptions, Penalties, Sampling
 from serve_app.cli import main
 from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
-from tests.mixed_requests import random_request
+from tests.mixed_requests import RARE_REQUESTS, random_request
 from tests.serve_app.api.client import serving
 from tests.tiny_adapters import write_tiny_adapter
 from tests.tiny_models import ASSISTANT
@@ -182,6 +182,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
     for seed in range(SEEDS + 20):  # more crowds come until each of those has happened
         chance = random.Random(seed)
         requests = [random_request(chance, calm.card) for _ in range(REQUESTS)]
+        requests += RARE_REQUESTS
         expected = await alone(calm, requests)
         replies = await in_a_crowd(engines, requests, chance, seen)
         for request, reply, own in zip(requests, replies, expected, strict=True):

@@ -111,6 +111,7 @@ class ChatTranslator(ChoicesTranslator):
         super().__init__(model, body)
         self._wants_logprobs = body.logprobs
         self._started: set[int] = set()  # the choices that have been sent their role
+        self._calling: set[int] = set()
 
     def _is_news(self, index: int, events: Sequence[Event]) -> bool:
         return not all(isinstance(event, ScoredToken) for event in events)  # a logprob waits for its text
@@ -119,10 +120,10 @@ class ChatTranslator(ChoicesTranslator):
         message: dict[str, Any] = {} if index in self._started else {"role": "assistant"}
         message |= {} if self._body.stream else {"refusal": None, "annotations": []}
         self._started.add(index)
-        calls = self._calls(events)
+        if calls := self._calls(events):
+            self._calling.add(index)
         text = "".join(event.text for event in events if isinstance(event, Text))
-        if text or "role" in message:
-            message["content"] = text or (None if calls else "")
+        message["content"] = text or (None if index in self._calling else "")
         if thinking := "".join(event.text for event in events if isinstance(event, Thinking)):
             message["reasoning_content"] = thinking
         scored = (event for event in events if isinstance(event, ScoredToken) and not event.is_stop)

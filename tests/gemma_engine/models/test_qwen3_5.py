@@ -118,6 +118,6 @@ async def test_a_d3_model_answers_both_routes_as_transformers_does(templates, tm
             "noul"
         ]
         status, refusal = await api.post("/v1/decisions", body | {"input": "a b " * 600})
-        assert status == 400 and "holds 2048 tokens" in refusal["error"]["message"]
+        assert status == 400 and "is 2048 tokens" in refusal["error"]["message"]
         status, refusal = await api.post("/v1/completions", {"prompt": "Hi"})
         assert (status, refusal["error"]["code"]) == (400, "wrong_task")

@@ -318,11 +318,11 @@ async def test_a_chats_chunks_are_cut_as_openais_though_its_tokens_come_at_once(
     assert [choice["delta"] for choice in choices] == [
         {"role": "assistant", "content": "", "reasoning_content": "Two prices."},
         {"content": "Wait."},
-        {"tool_calls": [{"index": 0, **start}]},
-        {"tool_calls": [{"index": 0, "function": {"arguments": '{"fruit": "pears"}'}}]},
-        {"tool_calls": [{"index": 1, **start}]},
-        {"tool_calls": [{"index": 1, "function": {"arguments": '{"fruit": "plums"}'}}]},
-        {},
+        {"content": None, "tool_calls": [{"index": 0, **start}]},
+        {"content": None, "tool_calls": [{"index": 0, "function": {"arguments": '{"fruit": "pears"}'}}]},
+        {"content": None, "tool_calls": [{"index": 1, **start}]},
+        {"content": None, "tool_calls": [{"index": 1, "function": {"arguments": '{"fruit": "plums"}'}}]},
+        {"content": None},
     ]
     assert [choice["finish_reason"] for choice in choices] == [None] * 6 + ["tool_calls"]
 
