@@ -6,9 +6,9 @@ The grammar is still made from the schema as it was sent.
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from functools import reduce
 from typing import Any
-from urllib.parse import unquote
+
+from gemma_engine.text.json_schema import TYPE_NAMES, referred
 
 Schema = dict[str, Any]
 
@@ -21,7 +21,6 @@ MOST_DEPTH = 24
 _OTHER_TYPES = "otherTypes"  # of a union, until they join its description
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _DROPPED = {*_COMBINING, _OTHER_TYPES, "const", "$defs", "definitions"}
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", str: "string"}
 
 
 def plain_tools(tools: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
@@ -75,19 +74,14 @@ class _Resolver:
         return own
 
     def _referred(self, reference: str, path: tuple[str, ...]) -> Schema:
-        steps = (unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:])
         try:
-            target = reduce(_child, steps, self._root)
+            target = referred(self._root, reference)
         except (LookupError, TypeError, ValueError):  # which the grammar will refuse, and name
             return {}
         if reference in path or not self.characters_left:
             return _outline(target)
         self.characters_left = max(0, self.characters_left - len(json.dumps(target)))
         return self.plain(target, (*path, reference))
-
-
-def _child(part: Any, step: str) -> Any:
-    return part[int(step) if isinstance(part, list) else step]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -108,7 +102,7 @@ def _typed(schema: Schema) -> Schema:
         return schema
     if "properties" in schema or "items" in schema:
         return schema | {"type": "object" if "properties" in schema else "array"}
-    return schema | {"type": _TYPES.get(type(values[0]), "null")} if values else schema
+    return schema | {"type": TYPE_NAMES.get(type(values[0]), "null")} if values else schema
 
 
 def _shown(schema: Schema) -> Schema:

@@ -144,9 +144,13 @@ class GeneratingResponse(RunningResponse):
         )
 
 
+def streamed_json(payload: dict[str, Any]) -> bytes:
+    """ASCII only: some clients also split lines at U+2028 and U+0085."""
+    return to_json(payload, ensure_ascii=True, inf_nan_mode="null")
+
+
 def server_sent(payload: dict[str, Any], name: str = "") -> bytes:
-    # ASCII only: some clients also split lines at U+2028 and U+0085.
-    data = b"data: " + to_json(payload, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"
+    data = b"data: " + streamed_json(payload) + b"\n\n"
     return f"event: {name}\n".encode() + data if name else data
 
 

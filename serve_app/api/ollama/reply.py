@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic_core import to_json
-
 from serve_app.api.core.admission import Record
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.events import (
@@ -21,6 +19,7 @@ from serve_app.api.core.events import (
     Thinking,
     Usage,
 )
+from serve_app.api.core.generating import streamed_json
 from serve_app.api.core.logprobs import chat_logprob
 from serve_app.api.core.models import ServedModel
 from serve_app.api.ollama.errors import error_body
@@ -134,5 +133,4 @@ def nanoseconds(seconds: float) -> int:
 
 
 def _line(payload: Payload) -> bytes:
-    # ASCII only: some clients also split lines at U+2028 and U+0085.
-    return to_json(payload, ensure_ascii=True, inf_nan_mode="null") + b"\n"
+    return streamed_json(payload) + b"\n"

@@ -40,3 +40,11 @@ async def tokens_of(ticket):
 async def run(dispatcher, request, **terms):
     with dispatcher.submit([request], **terms) as ticket:
         return await tokens_of(ticket)
+
+
+def slowed(call, seconds):
+    async def slow_call(*arguments):
+        await asyncio.sleep(seconds)
+        await call(*arguments)
+
+    return slow_call

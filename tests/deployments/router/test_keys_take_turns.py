@@ -7,7 +7,7 @@ import pytest
 from deployments.router.accounts import Accounts, Key
 from deployments.router.errors import QueueFullError, RateLimitError
 from deployments.router.placement import TURN_TOKENS
-from tests.deployments.router.clients import client_of, held_engine, request, run, tokens_of
+from tests.deployments.router.clients import client_of, held_engine, request, run, slowed, tokens_of
 from tests.fake_engine import FakeEngine, fake_dispatcher, until
 from tests.virtual_time import in_virtual_time
 
@@ -120,13 +120,7 @@ def test_limits_hold_over_all_routers_and_a_dead_routers_requests_are_forgotten(
 async def test_a_flow_of_shorter_prompts_over_a_slow_link_keeps_nobody_waiting():
     engine = held_engine()
     async with fake_dispatcher(engine) as (dispatcher, [replica]):
-        submit = replica.submit
-
-        async def slow_submit(*arguments):
-            await asyncio.sleep(0.2)
-            await submit(*arguments)
-
-        replica.submit = slow_submit
+        replica.submit = slowed(replica.submit, 0.2)
         with ExitStack() as clients:
             for number in range(30):
                 clients.enter_context(dispatcher.submit([request(str(number))], client_of("first")))

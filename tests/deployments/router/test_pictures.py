@@ -5,7 +5,7 @@ import pickle
 from contextlib import ExitStack
 
 from gemma_engine.types import Request, Span, View
-from tests.deployments.router.clients import client_of, held_engine, request, run, tokens_of
+from tests.deployments.router.clients import client_of, held_engine, request, run, slowed, tokens_of
 from tests.fake_engine import FakeEngine, fake_dispatcher, until
 from tests.virtual_time import in_virtual_time
 
@@ -53,13 +53,7 @@ async def test_a_replica_is_sent_no_more_than_its_plan_holds_and_small_jobs_stil
 async def test_text_and_a_small_picture_pass_a_long_upload():
     engine = FakeEngine()
     async with fake_dispatcher(engine) as (dispatcher, [replica]):
-        upload = replica.upload
-
-        async def slow_upload(*arguments):
-            await asyncio.sleep(1)
-            await upload(*arguments)
-
-        replica.upload = slow_upload
+        replica.upload = slowed(replica.upload, 1)
         with dispatcher.submit(pictured("large", *range(10))) as large:
             await asyncio.sleep(0.5)
             await run(dispatcher, request("text"))

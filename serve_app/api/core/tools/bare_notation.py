@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import llguidance
 
 from gemma_engine.errors import RequestError
+from gemma_engine.text.json_schema import referred
 from serve_app.api.core.output_format import compiled, enforcing, literal
 from serve_app.api.core.schema import JsonSchema
 
@@ -134,12 +135,9 @@ class _RuleWriter:
                 yield self._rule_for(self._merged(rest, branch), keyword, str(index))
 
     def _referred(self, reference: str) -> Any:
-        start, *steps = (unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/"))
-        if start != "#":
+        if unquote(reference.partition("/")[0]) != "#":
             raise self.refusal(f"the reference {reference!r} is not within the schema")
-        return reduce(
-            lambda part, step: part[int(step) if isinstance(part, list) else step], steps, self._root
-        )
+        return referred(self._root, reference)
 
     def _merged_all(self, parts: list[Any]) -> JsonSchema:
         """By halves, so that no part is copied once for each that follows it."""

@@ -8,13 +8,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from gemma_engine.errors import RequestError
+from gemma_engine.text.json_schema import TYPE_NAMES
 from gemma_engine.text.markup import PARAMETER
 from serve_app.api.core.json_schemas import checked
 from serve_app.api.core.output_format import GrammarSize, json_rule, literal
 from serve_app.api.core.schema import JsonSchema
 
 _AS_PYTHON_WRITES = {"True": True, "False": False, "None": None}  # which is how the template shows them
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", str: "string"}
 _NARROWING = ("pattern", "format", "minLength", "maxLength", "allOf", "not")
 _MOST_BRANCHES = 256
 
@@ -84,7 +84,7 @@ class TaggedReader:
             value = (
                 _AS_PYTHON_WRITES[text] if text in _AS_PYTHON_WRITES else from_json(text, allow_inf_nan=False)
             )
-            kinds = {_TYPES.get(type(value), "null")} - {"string"}
+            kinds = {TYPE_NAMES.get(type(value), "null")} - {"string"}
             if "integer" in kinds:
                 kinds.add("number")
             elif isinstance(value, float) and value.is_integer():
@@ -126,8 +126,8 @@ def _constants(branch: JsonSchema) -> list[Any] | None:
 
 def _types(branch: JsonSchema) -> set[str]:
     if (constants := _constants(branch)) is not None:
-        return {_TYPES.get(type(each), "null") for each in constants}
-    kinds = branch.get("type", [*_TYPES.values(), "null"])
+        return {TYPE_NAMES.get(type(each), "null") for each in constants}
+    kinds = branch.get("type", [*TYPE_NAMES.values(), "null"])
     return {kinds} if isinstance(kinds, str) else set(kinds)
 
 
@@ -135,7 +135,9 @@ def _choices(branch: JsonSchema, definitions: JsonSchema, strict: bool, param: s
     if (constants := _constants(branch)) is None:
         yield json_rule(branch | definitions, strict, param)
         constants = [
-            each for each in _AS_PYTHON_WRITES.values() if _TYPES.get(type(each), "null") in _types(branch)
+            each
+            for each in _AS_PYTHON_WRITES.values()
+            if TYPE_NAMES.get(type(each), "null") in _types(branch)
         ]
     for each in constants:
         yield literal(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False))

@@ -63,10 +63,14 @@ class _Tools:
         self.is_changed = False
         self._known = {_name_of(tool): tool for tool in declared}
         self._active = set(self._known)
+        self._members: dict[str, dict[str, Any]] = {}  # of namespaces that have been added to
 
     @property
     def listed(self) -> list[Any]:
-        return [tool for name, tool in self._known.items() if name in self._active]
+        grown = {
+            name: self._known[name] | {"tools": list(each.values())} for name, each in self._members.items()
+        }
+        return [tool for name, tool in (self._known | grown).items() if name in self._active]
 
     def add(self, tools: list[Any]) -> None:
         """An entry is a definition, or a reference to an earlier one."""
@@ -76,10 +80,12 @@ class _Tools:
             self._active.add(name)
             match self._known.get(name), tool:
                 case {"type": "namespace", "tools": list(known)}, {"tools": list(found)}:
-                    self._known[name] = tool | {
-                        "tools": list({_name_of(each): each for each in known + found}.values())
-                    }
+                    if name not in self._members:
+                        self._members[name] = {_name_of(each): each for each in known}
+                    self._members[name] |= {_name_of(each): each for each in found}
+                    self._known[name] = tool
                 case _, {"type": str(kind)} if not kind.endswith("reference"):
+                    self._members.pop(name, None)
                     self._known[name] = tool
 
     def update(self, change: Any) -> None:
@@ -102,7 +108,9 @@ def _name_of(tool: Any) -> str:
 
 def _plain(item: Item) -> Iterator[Item]:
     kind = str(item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message"))
-    call_id = str(item.get("call_id") or item.get("id") or "")
+    # A search that a server ran has no call_id, and its output has an id of its own.
+    own_id = None if kind in ("tool_search_call", "tool_search_output") else item.get("id")
+    call_id = str(item.get("call_id") or own_id or "")
     if kind in _PLAIN:
         yield item | {"type": kind}
     elif kind == "item_reference":
@@ -116,10 +124,7 @@ def _plain(item: Item) -> Iterator[Item]:
         if kind in _WHOLE_CALLS:
             yield _output(_own_result(kind, item), call_id)
     elif kind.endswith("_output"):
-        # A search that a server ran has no call_id, and its output has an id of its own.
-        yield _output(
-            _result(item), str(item.get("call_id") or "") if kind == "tool_search_output" else call_id
-        )
+        yield _output(_result(item), call_id)
     elif kind == "compaction":
         yield {"type": "message", "role": "system", "content": COMPACTED}
     elif kind not in (*_UPDATES, "compaction_trigger"):
@@ -127,8 +132,6 @@ def _plain(item: Item) -> Iterator[Item]:
 
 
 def _call(kind: str, item: Item, call_id: str) -> Item:
-    if kind == "tool_search_call":
-        call_id = str(item.get("call_id") or "")
     fields = {key: value for key, value in item.items() if key not in ("type", *_RESULT_KEYS)}
     arguments = item.get("arguments") or fields
     return {

@@ -28,23 +28,15 @@ def _as_items(given: Any) -> Any:
     return plain_items(given) if isinstance(given, list) and len(given) <= MAX_MESSAGES else given
 
 
-def _without_hosted(tools: Any) -> Any:
-    """Clients offer a web search and the like by default, and work without."""
-    if not isinstance(tools, list):
-        return tools
-    return [
-        each
-        for each in tools
-        if not isinstance(each, dict) or each.get("type") in ("function", "custom", "namespace", None)
-    ]
+def _only_of(*types: str | None) -> BeforeValidator:
+    """Skips tools of other types. Clients offer a web search and the like by default, and work without."""
 
+    def keep(tools: Any) -> Any:
+        if not isinstance(tools, list):
+            return tools
+        return [each for each in tools if not isinstance(each, dict) or each.get("type") in types]
 
-def _only_callable(tools: Any) -> Any:
-    if not isinstance(tools, list):
-        return tools
-    return [
-        each for each in tools if not isinstance(each, dict) or each.get("type") in ("function", "custom")
-    ]
+    return BeforeValidator(keep)
 
 
 class MessageItem(Schema):
@@ -110,7 +102,7 @@ class ChosenTool(Schema):
 class AllowedTools(Schema):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[ChosenTool], Field(fail_fast=True), BeforeValidator(_only_callable)]
+    tools: Annotated[list[ChosenTool], Field(fail_fast=True), _only_of("function", "custom")]
 
 
 class TextFormat(Schema):
@@ -142,7 +134,7 @@ class ResponseBody(SamplingBody):
     tools: Annotated[
         list[Annotated[ResponseTool | Namespace, Field(discriminator="type")]],
         Field(max_length=MAX_TOOLS, fail_fast=True),
-        BeforeValidator(_without_hosted),
+        _only_of("function", "custom", "namespace", None),
     ] = Field([])
     tool_choice: Literal["auto", "none", "required"] | ChosenTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True

@@ -15,6 +15,7 @@ from serve_app.api.core import output_format
 from serve_app.api.core.conversation.turns import Turn, with_results
 from serve_app.api.core.reply_grammar import reply_grammar
 from serve_app.api.core.tools.toolset import Tool, ToolCall, Toolset
+from serve_app.api.openai.responses.history import with_updates
 from tests.serve_app.api.families import card_with, gemma4_card
 
 
@@ -131,3 +132,13 @@ def test_tools_are_refused_as_soon_as_their_grammar_is_too_large(monkeypatch):
     with pytest.raises(RequestError, match="tools is larger than the limit"):
         grammar_for(gemma4_card(), {"properties": {"a": {"const": "x" * 200_000}}}, count=128)
     assert len(compiled) == 3
+
+
+def test_a_namespace_that_grows_item_by_item_is_gathered_in_one_pass():
+    def work(count):
+        namespaces = ({"type": "namespace", "name": "mcp", "tools": [{"name": str(n)}]} for n in range(count))
+        items = [{"type": "additional_tools", "tools": [each]} for each in namespaces]
+        (namespace,) = with_updates({"input": items})["tools"]
+        assert namespace["tools"] == [{"name": str(n)} for n in range(count)]
+
+    assert lines_in(lambda: work(400)) < 2.1 * lines_in(lambda: work(200))
