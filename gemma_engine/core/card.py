@@ -25,8 +25,8 @@ class ModelCard:
     codes: tuple[str, ...] = ()  # what a question's options are called, in order
     question_context: int | None = None  # where a trained decision head reads less than `context`
     lens: LensCard | None = None  # None where introspection is switched off
-    adapter: str | None = None  # whose card this is
-    adapters: Mapping[str, "ModelCard"] = field(default_factory=dict, hash=False)  # in the base's card
+    adapter: str | None = None  # whose card this is: a digest of its contents, whatever it is called
+    adapters: Mapping[str, "ModelCard"] = field(default_factory=dict, hash=False)  # the base's, by name
     embedder: Embedder | None = None  # for a model that gives vectors, and nothing else
     only_decides: bool = False  # it was trained for decisions, on a prompt of its own
     tower: TowerConfig | None = None
@@ -38,15 +38,24 @@ class ModelCard:
     weight_bytes: int = 0
 
     @property
-    def fingerprints(self) -> dict[str | None, str]:
-        return {card.adapter: card.fingerprint for card in (self, *self.adapters.values())}
+    def with_adapters(self) -> list["ModelCard"]:
+        return [self, *self.adapters.values()]
 
-    def of(self, adapter: str | None) -> "ModelCard":
+    @property
+    def fingerprints(self) -> dict[str | None, str]:
+        return {name: card.fingerprint for name, card in ((None, self), *self.adapters.items())}
+
+    def find(self, adapter: str | None) -> "ModelCard | None":
+        """By its name, or by its digest."""
         if adapter is None:
             return self
-        if adapter not in self.adapters:
+        by_digest = (card for card in self.adapters.values() if card.adapter == adapter)
+        return self.adapters.get(adapter) or next(by_digest, None)
+
+    def of(self, adapter: str | None) -> "ModelCard":
+        if not (card := self.find(adapter)):
             raise RequestError(f"the model has no adapter {adapter!r}", "model", "model_not_found")
-        return self.adapters[adapter]
+        return card
 
     def holds(self, prompt_lengths: Collection[int], reply_length: int) -> bool:
         """Whether all the sequences of one request fit in the cache, each with a reply of that length."""

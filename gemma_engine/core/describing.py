@@ -56,44 +56,40 @@ def describe(
     opened: OpenedModel,
     ops: Ops,
     identity: dict[str, object],
-    lora_digests: Sequence[str],
     longest_chunk: int,
+    checkpoint: Checkpoint,
+    lora_digest: str,
 ) -> ModelCard:
-    """`lora_digests` has the base's own, and then each adapter's."""
+    """`checkpoint` is the opened one, or that as an adapter changes it."""
     base = opened.checkpoint
+    own = lora_digest, checkpoint.tokenizer.digest, checkpoint.defaults, sorted(checkpoint.stop_tokens)
+    card = ModelCard(
+        tokenizer=checkpoint.tokenizer,
+        vocab_size=base.config.vocab_size,
+        context=opened.plan.context,
+        defaults=checkpoint.defaults,
+        stop_tokens=checkpoint.stop_tokens,
+        precision=opened.plan.precision,
+        kernels=ops.name,
+        fingerprint=_digest(identity, own)[:16],
+        codes=tuple(opened.codes),
+        question_context=opened.decision_head.max_length if opened.decision_head else None,
+        lens=describe_lens(base.config, opened.lens_file) if opened.options.introspection else None,
+        adapter=None if checkpoint is base else _digest(own, checkpoint.changes_tower),
+        embedder=base.embedder,
+        only_decides=base.decision_head is not None,
+        cache=opened.plan.layout,
+        longest_chunk=longest_chunk,
+        family=base.config.family,
+        num_parameters=base.architecture.num_parameters,
+        weight_bytes=opened.plan.weight_bytes,
+    )
+    if isinstance(opened.tower, TextOnly):
+        return replace(card, no_images=opened.tower.reason)
+    if checkpoint.changes_tower:
+        return replace(card, no_images=_CHANGED_TOWER)
+    return replace(card, tower=opened.tower.config)
 
-    def card_of(name: str | None, checkpoint: Checkpoint, lora_digest: str) -> ModelCard:
-        own = lora_digest, checkpoint.tokenizer.digest, checkpoint.defaults, sorted(checkpoint.stop_tokens)
-        card = ModelCard(
-            tokenizer=checkpoint.tokenizer,
-            vocab_size=base.config.vocab_size,
-            context=opened.plan.context,
-            defaults=checkpoint.defaults,
-            stop_tokens=checkpoint.stop_tokens,
-            precision=opened.plan.precision,
-            kernels=ops.name,
-            fingerprint=hashlib.sha256(repr((identity, own)).encode()).hexdigest()[:16],
-            codes=tuple(opened.codes),
-            question_context=opened.decision_head.max_length if opened.decision_head else None,
-            lens=describe_lens(base.config, opened.lens_file) if opened.options.introspection else None,
-            adapter=name,
-            embedder=base.embedder,
-            only_decides=base.decision_head is not None,
-            cache=opened.plan.layout,
-            longest_chunk=longest_chunk,
-            family=base.config.family,
-            num_parameters=base.architecture.num_parameters,
-            weight_bytes=opened.plan.weight_bytes,
-        )
-        if isinstance(opened.tower, TextOnly):
-            return replace(card, no_images=opened.tower.reason)
-        if checkpoint.changes_tower:
-            return replace(card, no_images=_CHANGED_TOWER)
-        return replace(card, tower=opened.tower.config)
 
-    base_digest, *adapter_digests = lora_digests
-    adapters = {
-        name: card_of(name, adapter, digest)
-        for (name, adapter), digest in zip(opened.adapters.items(), adapter_digests, strict=True)
-    }
-    return replace(card_of(None, base, base_digest), adapters=adapters)
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, wait
-from functools import partial
+from dataclasses import replace
 from typing import Any, overload
 
 import numpy as np
@@ -16,7 +16,7 @@ from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.budget import Pacer
 from gemma_engine.core.checks import check_request
 from gemma_engine.core.generation import Generation, generate
-from gemma_engine.core.loaded_model import LoadedModel, load_model
+from gemma_engine.core.loaded_model import AdapterChange, LoadedModel, load_model, prepare_adapters
 from gemma_engine.core.preparation import IDLE_WAIT_S, Preparer, is_slow_to_prepare
 from gemma_engine.core.replies import Reply, make_reply
 from gemma_engine.core.scheduler import Drafts, Scheduler
@@ -53,7 +53,7 @@ class Engine:
         self._cache = CacheManager(model.layout, options)
         self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000, model.weights.precision)
         self._scheduler = Scheduler(self._cache, options.max_batch, options.step_size, self._pacer)
-        self._preparer = Preparer(partial(make_reply, model=model))
+        self._preparer = Preparer(lambda request: make_reply(request, self._model))
         self._store = open_store(model, self._pacer, clock)
         if self._store:
             self._cache.attach(self._store, self._pacer.seconds_to_read)
@@ -107,7 +107,10 @@ class Engine:
     def add(self, request: Request) -> None:
         if request.id in self._replies or request.id in self._preparer.pending:
             raise RequestError(f"request {request.id!r} is already running")
-        check_request(self.card.of(request.adapter), request)
+        card = self.card.of(request.adapter)
+        check_request(card, request)
+        if request.adapter != card.adapter:  # a name may come to mean other contents, so no cache goes by it
+            request = replace(request, adapter=card.adapter)
         if is_slow_to_prepare(request):
             self._preparer.start(request)
         else:
@@ -119,6 +122,23 @@ class Engine:
             group = self._scheduler.remove(request_id)
             if self._drafter:
                 self._drafter.forget(group.sequences[0].id)
+
+    def prepare_adapters(self, places: Mapping[str, str]) -> AdapterChange:
+        """The slow half of a change, for another thread while steps go on. Make one change at a time."""
+        return prepare_adapters(self._model, places)
+
+    def change_adapters(self, change: AdapterChange) -> list[TokenEvent]:
+        """The quick half. It ends the requests of adapters that have left, and gives their last events."""
+        self._model = change.model
+        self._model.runner.programs = change.programs
+        self.card = change.model.card
+        if self._store:
+            self._store.fingerprints |= change.model.adapters.fingerprints
+        requests = [*(reply.request for reply in self._replies.values()), *self._preparer.requests.values()]
+        orphans = [request.id for request in requests if not self.card.find(request.adapter)]
+        for request_id in orphans:
+            self.abort(request_id)
+        return [TokenEvent(id, finish_reason="error", error="its adapter was removed") for id in orphans]
 
     def step(self) -> list[TokenEvent]:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""

@@ -1,28 +1,30 @@
 """From a model's name to compiled programs."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import jax
-import llguidance
 
 from gemma_engine import kernels
 from gemma_engine.cache.layout import CacheLayout
+from gemma_engine.core.adapters import Adapters
 from gemma_engine.core.card import ModelCard
 from gemma_engine.core.describing import describe, shared_identity
 from gemma_engine.core.opened_model import OpenedModel, open_for_serving
+from gemma_engine.errors import ModelError
 from gemma_engine.execution.head import Head
-from gemma_engine.execution.programs import move_to_device
-from gemma_engine.execution.runner import ModelRunner
+from gemma_engine.execution.runner import ModelRunner, Programs
 from gemma_engine.execution.tower_runner import TowerRunner
 from gemma_engine.kernels.pool import arrange_threads
 from gemma_engine.lens.editor import Editor
 from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.reader import LensReader
-from gemma_engine.loading import Weights, load_weights
+from gemma_engine.loading import Weights, load_weights, open_adapters
 from gemma_engine.loading.formats.tower import StoredTower
-from gemma_engine.loading.packing.loras import pack_adapters
+from gemma_engine.loading.packing.loras import lora_bytes
 from gemma_engine.loading.packing.placement import Placement
 from gemma_engine.loading.packing.weights import load_tower
 from gemma_engine.models import VISIONS
@@ -32,18 +34,17 @@ from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.readouts.codes import CodeHead
 from gemma_engine.readouts.embedding import DenseLayer
 from gemma_engine.sampling import Sampler, native, reference
-from gemma_engine.sampling.constraint import grammar_vocabulary
 from gemma_engine.speculation.assistant import Assistant
 from gemma_engine.speculation.draft_model import DraftModel
 from gemma_engine.speculation.loading import load_drafter
-from gemma_engine.system.memory import Reservation, release_free_memory
+from gemma_engine.system.memory import GIB, Reservation, available_memory, release_free_memory
 from gemma_engine.system.topology import Topology, read_topology
-from gemma_engine.types import BASE_MODEL, EngineOptions, Seat
+from gemma_engine.types import EngineOptions, Seat
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
-    card: ModelCard
+    adapters: Adapters
     options: EngineOptions
     layout: CacheLayout
     reservation: Reservation
@@ -55,12 +56,17 @@ class LoadedModel:
     dense: list[DenseLayer]
     lens: LensReader
     editor: Editor
-    grammar_vocabularies: dict[frozenset[int], llguidance.LLTokenizer]  # by stop tokens
     draft: DraftModel | Assistant | None
     tower: TowerRunner | None
 
-    def adapter_number(self, name: str | None) -> int:
-        return BASE_MODEL if name is None else BASE_MODEL + 1 + list(self.card.adapters).index(name)
+    @property
+    def card(self) -> ModelCard:
+        return self.adapters.card
+
+
+class AdapterChange(NamedTuple):
+    model: LoadedModel
+    programs: Programs  # for its runner
 
 
 def load_model(model: str, options: EngineOptions, topology: Topology | None = None) -> LoadedModel:
@@ -72,32 +78,35 @@ def load_model(model: str, options: EngineOptions, topology: Topology | None = N
         return _build(opened, ops, sampler, _placement(seats, options, ops))
 
 
+def prepare_adapters(model: LoadedModel, places: Mapping[str, str]) -> AdapterChange:
+    """For these in place of those that it has. One with the same name and place is not read again."""
+    options = model.options.replace(adapters=places)
+    kept = {name for name, _ in options.adapters.items() & model.options.adapters.items()}
+    new_places = {name: place for name, place in options.adapters.items() if name not in kept}
+    added = open_adapters(new_places, model.adapters.base)
+    # Old and new are joined into one copy, which JAX copies again.
+    held = sum(array.nbytes for loras in model.adapters.loras.values() for array in loras)
+    needed = held + 2 * sum(map(lora_bytes, added.values()))
+    if added and needed > available_memory():
+        raise ModelError(f"Too little memory: changing the adapters takes {needed / GIB:.1f} GiB.")
+    with jax.default_device(jax.devices("cpu")[0]):
+        adapters = model.adapters.changed(kept, added)
+        programs = model.runner.compile(adapters.loras)
+    release_free_memory()
+    return AdapterChange(replace(model, adapters=adapters, options=options), programs)
+
+
 def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement) -> LoadedModel:
     checkpoint = opened.checkpoint
     config = checkpoint.config
     options = opened.options
 
     jacobians = Jacobians(opened.lens_file, config.width) if opened.lens_file else None
-    loras, lora_digests = pack_adapters([checkpoint, *opened.adapters.values()])
     weights = load_weights(checkpoint, options.precision, placement)
-    vocabularies = _grammar_vocabularies(opened)
-    release_free_memory()
     tower, tower_weights = _load_tower(opened, ops, placement)
-
     arrays = jax.device_put(weights.arrays)  # aligned arrays are shared, not copied
-    runner = ModelRunner(
-        checkpoint.architecture,
-        arrays,
-        ops,
-        opened.plan.layout,
-        options,
-        move_to_device(loras),
-        tower.config if tower else None,
-    )
     is_screened = options.screened_head and "screen" in arrays and options.ops == "native"
-    head = Head(checkpoint.architecture, arrays, ops, sampler, is_screened)
     dense = [DenseLayer(layer, ops.precise) for layer in checkpoint.dense]
-    codes = list(opened.codes.values())
 
     identity = shared_identity(
         opened,
@@ -108,8 +117,24 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
         jacobians=jacobians,
         dense=dense,
     )
+    longest_chunk = options.step_size + (tower.config.applied_to(config) if tower else config).longest_block
+    card_of = partial(describe, replace(opened, adapters={}), ops, identity, longest_chunk)
+    adapters = Adapters.of(checkpoint, card_of, opened.adapters)
+    release_free_memory()
+
+    runner = ModelRunner(
+        checkpoint.architecture,
+        arrays,
+        ops,
+        opened.plan.layout,
+        options,
+        adapters.loras,
+        tower.config if tower else None,
+    )
+    head = Head(checkpoint.architecture, arrays, ops, sampler, is_screened)
+    codes = list(opened.codes.values())
     return LoadedModel(
-        card=describe(opened, ops, identity, lora_digests, options.step_size + runner.config.longest_block),
+        adapters=adapters,
         options=options,
         layout=opened.plan.layout,
         reservation=opened.reservation,
@@ -121,19 +146,9 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
         dense=dense,
         lens=LensReader(config, arrays["final_norm"], ops.precise, head, checkpoint.tokenizer, jacobians),
         editor=Editor(weights.arrays["final_norm"][0], head, jacobians, ops.precise),
-        grammar_vocabularies=vocabularies,
         draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options, placement),
         tower=tower,
     )
-
-
-def _grammar_vocabularies(opened: OpenedModel) -> dict[frozenset[int], llguidance.LLTokenizer]:
-    """Built now, since each holds the GIL for a second. A model with no stop token is refused grammars."""
-    base = opened.checkpoint
-    if base.embedder:
-        return {}
-    endings = {checkpoint.stop_tokens for checkpoint in (base, *opened.adapters.values())}
-    return {each: grammar_vocabulary(base.tokenizer, base.config.vocab_size, each or {0}) for each in endings}
 
 
 def _load_tower(

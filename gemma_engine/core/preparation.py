@@ -53,7 +53,8 @@ class _Threads:
 
 class Preparer:
     def __init__(self, make_reply: Callable[[Request], Reply]) -> None:
-        self.pending: dict[str, Future[Reply]] = {}  # by request id
+        self.pending: dict[str, Future[Reply]] = {}  # both by request id
+        self.requests: dict[str, Request] = {}
         # Apart, so that no grammar queues behind a large model's edits, which take seconds.
         self._grammar_threads = _Threads(2, make_reply)
         self._edit_thread = _Threads(1, make_reply)
@@ -61,16 +62,20 @@ class Preparer:
     def start(self, request: Request) -> None:
         threads = self._edit_thread if _has_edits(request) else self._grammar_threads
         self.pending[request.id] = threads.submit(request)
+        self.requests[request.id] = request
 
     def cancel(self, request_id: str) -> None:
         if future := self.pending.pop(request_id, None):
             future.cancel()
+            del self.requests[request_id]
 
     def take_ready(self, is_idle: bool) -> list[Reply]:
         """If the caller has nothing else to do, this waits a moment, so that it does not spin."""
         if is_idle and self.pending:
             wait(self.pending.values(), timeout=IDLE_WAIT_S, return_when=FIRST_COMPLETED)
         ready = [id for id, future in self.pending.items() if future.done()]
+        for id in ready:
+            del self.requests[id]
         return [self.pending.pop(id).result() for id in ready]
 
 

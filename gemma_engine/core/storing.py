@@ -20,8 +20,9 @@ def open_store(model: LoadedModel, pacer: Pacer, clock: Callable[[], float]) -> 
     started = clock()
     sample = _sample_digest(model)
     pacer.learn(SAMPLE_TOKENS, clock() - started)
-    identities = [fingerprint.encode() + sample for fingerprint in model.card.fingerprints.values()]
-    return PrefixStore(Folder.of(model.options), model.runner.page_memory(), identities, clock)
+    store = PrefixStore(Folder.of(model.options), model.runner.page_memory(), sample, clock)
+    store.fingerprints |= model.adapters.fingerprints
+    return store
 
 
 def _sample_digest(model: LoadedModel) -> bytes:

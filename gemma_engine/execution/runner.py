@@ -1,10 +1,11 @@
-"""Runs the decoder on a step's plan. Owns the cache's pages, and compiles only when it is built."""
+"""Runs the decoder on a step's plan. Owns the cache's pages, and never compiles for a step."""
 
 import ctypes
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -40,6 +41,14 @@ class _Bucket(NamedTuple):
         return all(ours >= theirs for ours, theirs in zip(self, needed, strict=True))
 
 
+class Programs(NamedTuple):
+    """Compiled for one set of adapters, whose arrays' shapes they depend on."""
+
+    loras: Mapping[str, PackedLoras]
+    variables: Mapping[str, object]
+    by_bucket: dict[_Bucket, jax.stages.Compiled]
+
+
 class StepOutput(NamedTuple):
     hidden: np.ndarray  # the head's input at each chunk's `outputs`, in order
     captured: np.ndarray  # by chunk, then position, then layer
@@ -62,8 +71,8 @@ class ModelRunner:
             architecture = replace(architecture, config=tower.applied_to(architecture.config))
         self.config = architecture.config
         self.token_table = arrays["embedding"]
-        self._variables = decoder_variables(architecture, arrays, loras)
-        self._has_adapters = bool(loras)
+        self._architecture = architecture
+        self._arrays = arrays
         # A program is given these to keep, so whoever runs one must put back those that it returns.
         self.pages = tuple(ops.new_pages(group.shape, group.dtype) for group in layout.groups)
         self._longest_table = max(pages_for(layout.context), STATE_TABLE)
@@ -84,11 +93,20 @@ class ModelRunner:
             rows = options.step_size + self.config.longest_block
             self._soft_values = aligned_zeros((rows, self.config.width), np.float32)
             buckets.add(_Bucket(rows, has_hooks, has_soft_tokens=True))
-        step = Decoder(architecture, ops, storage_of(arrays)).apply
-        self.programs = {
-            bucket: compile_for(step, *self._arguments(self._batch((), bucket)), donate=3)
-            for bucket in buckets
-        }
+        self._decoder = Decoder(architecture, ops, storage_of(arrays))
+        self._examples = {bucket: self._batch((), bucket) for bucket in buckets}
+        self._page_shapes = tuple(jax.ShapeDtypeStruct(pages.shape, pages.dtype) for pages in self.pages)
+        self.programs = self.compile(loras)  # which may be replaced between two steps
+
+    def compile(self, loras: Mapping[str, PackedLoras]) -> Programs:
+        """Any thread may call this, even during a step."""
+        variables = decoder_variables(self._architecture, self._arrays, loras)
+        by_bucket = {}
+        for bucket, batch in self._examples.items():
+            example = _with_adapters((), batch) if loras else batch
+            arguments = variables, example, self._page_tables, self._page_shapes
+            by_bucket[bucket] = compile_for(self._decoder.apply, *arguments, donate=3)
+        return Programs(loras, variables, by_bucket)
 
     def run(self, plan: StepPlan) -> StepOutput:
         """A failure loses the cache."""
@@ -97,12 +115,15 @@ class ModelRunner:
             has_hooks=any(chunk.hooks for chunk in plan),
             has_soft_tokens=any(chunk.soft_runs for chunk in plan),
         )
-        bucket = min(each for each in self.programs if each.can_run(needed))
+        loras, variables, programs = self.programs
+        bucket = min(each for each in programs if each.can_run(needed))
         batch = self._batch(plan, bucket)
+        if loras:
+            batch = _with_adapters(plan, batch)
         for slot, chunk in enumerate(plan):
             for tables, table in zip(self._page_tables, chunk.page_tables, strict=True):
                 tables[slot, : len(table)] = table
-        _, hidden, self.pages, captured = self.programs[bucket](*self._arguments(batch))
+        _, hidden, self.pages, captured = programs[bucket](variables, batch, self._page_tables, self.pages)
         return StepOutput(
             np.asarray(hidden)[: batch.output_rows],
             np.asarray(captured)[: batch.captures.real] if batch.captures else np.empty(0),
@@ -123,18 +144,12 @@ class ModelRunner:
     def new_page_tables(self, sequences: int) -> tuple[np.ndarray, ...]:
         return tuple(aligned_zeros((sequences, self._longest_table), np.int32) for _ in self.pages)
 
-    def _arguments(self, batch: Batch) -> tuple[object, ...]:
-        return self._variables, batch, self._page_tables, self.pages
-
     def _batch(self, plan: StepPlan, bucket: _Bucket) -> Batch:
         batch = _flatten(plan, bucket.rows)
         if bucket.has_hooks:
             batch = batch._replace(
                 edits=self._hook_tables.edits(plan), captures=self._hook_tables.captures(plan)
             )
-        if self._has_adapters:
-            by_slot = np.array([chunk.adapter for chunk in plan] or [BASE_MODEL], np.int32)
-            batch = batch._replace(adapters=by_slot[batch.sequences])
         if self._reads_blocks or bucket.has_soft_tokens:
             batch = batch._replace(block_ends=_block_ends(plan, batch))
         if bucket.has_soft_tokens:
@@ -164,6 +179,11 @@ def _flatten(plan: StepPlan, size: int) -> Batch:
     columns = np.zeros((3, size), np.int32)
     columns[:, : len(rows)] = np.array(rows, np.int32).reshape(-1, 3).T
     return Batch.of_columns(columns, num_rows=len(rows), num_outputs=len(outputs))
+
+
+def _with_adapters(plan: StepPlan, batch: Batch) -> Batch:
+    by_slot = np.array([chunk.adapter for chunk in plan] or [BASE_MODEL], np.int32)
+    return batch._replace(adapters=by_slot[batch.sequences])
 
 
 def _block_ends(plan: StepPlan, batch: Batch) -> np.ndarray:

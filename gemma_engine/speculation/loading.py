@@ -17,13 +17,13 @@ from gemma_engine.loading.draft import (
     without_drafter,
 )
 from gemma_engine.loading.packing.layout import plan_layout
-from gemma_engine.loading.packing.loras import pack_adapters
+from gemma_engine.loading.packing.loras import join_adapters, pack_adapter
 from gemma_engine.loading.packing.placement import Placement
 from gemma_engine.ops import Ops
 from gemma_engine.sampling import Sampler
 from gemma_engine.speculation.assistant import Assistant
 from gemma_engine.speculation.draft_model import DraftModel
-from gemma_engine.types import EngineOptions
+from gemma_engine.types import BASE_MODEL, EngineOptions
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def load_drafter(
         return Assistant(draft.architecture, arrays, ops, head, target_runner, cost)
     layout = draft_layout(draft.config, target.config, options)
     options = options.replace(max_batch=MOST_DRAFTED_SEQUENCES, introspection=False, lens=None)
-    loras = move_to_device(pack_adapters([draft]).by_array)
+    loras = move_to_device(join_adapters(draft.architecture, {BASE_MODEL: pack_adapter(draft)}))
     runner = ModelRunner(draft.architecture, arrays, ops, layout, options, loras)
     vocab_size = min(draft.config.vocab_size, target.config.vocab_size)
     return DraftModel(runner, head, layout, options, vocab_size, cost)

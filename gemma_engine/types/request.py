@@ -100,7 +100,7 @@ class Request:
     priority: int = 0  # lower runs first; it changes when the tokens come, never which
     flex: bool = False  # ranks below every priority, gives up its pages, and has no pace to keep
     owner: str = ""  # owners take turns, and `priority` counts among the requests of one
-    adapter: str | None = None  # one of `ModelCard.adapters`
+    adapter: str | None = None  # a name among `ModelCard.adapters`, or the digest in that card
     stop_tokens: frozenset[int] = frozenset()  # besides the model's; `ignore_eos` does not apply to these
     embeds: bool = False  # asks for the prompt's vector, in place of a reply
     spans: tuple[Span, ...] = ()  # in the prompt, in order

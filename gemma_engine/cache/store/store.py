@@ -36,16 +36,17 @@ class PrefixStore:
         self,
         folder: Folder,
         pages: Sequence[np.ndarray],
-        identities: Sequence[bytes],
+        sample_digest: bytes,
         clock: Callable[[], float],
     ) -> None:
-        """`pages` is the very memory of each cache group. `identities` go by the adapters' numbers."""
+        """`pages` is the very memory of each cache group. `sample_digest` tells how a page is laid out."""
         self.folder = folder
         self.pages = pages
         self.clock = clock
         self.is_closed = False
         self.num_faults = 0
-        self._identities = identities
+        self.fingerprints: dict[int, str] = {}  # by the adapters' numbers
+        self._sample_digest = sample_digest
         # Apart, so that no search queues behind a long read, and neither behind writes.
         self._searcher = ThreadPoolExecutor(2, "store-search")
         self._readers = ThreadPoolExecutor(READERS, "store-read")
@@ -61,7 +62,8 @@ class PrefixStore:
         return self.clock() < self._hung_at + REST_S
 
     def name(self, adapter: int, *content: object) -> bytes:
-        text = repr((FORMAT_VERSION, self._identities[adapter], *content))
+        identity = self.fingerprints[adapter].encode() + self._sample_digest
+        text = repr((FORMAT_VERSION, identity, *content))
         return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
     def seconds_to_read(self, size: int) -> float:

@@ -102,7 +102,7 @@ class Reply(ABC):
             scope=scope,
             surcharge=surcharge,
             blocks=tuple(range(span.start, span.stop) for span in spans.media if is_two_way),
-            adapter=self._model.adapter_number(self.request.adapter),
+            adapter=self._model.adapters.numbers[self.request.adapter],
             spans=spans if spans.media else None,
             tap=tap,
         )
@@ -119,7 +119,7 @@ class Reply(ABC):
             output_from,
             scope=None,
             blocks=(range(len(request.prompt)),),
-            adapter=self._model.adapter_number(request.adapter),
+            adapter=self._model.adapters.numbers[request.adapter],
         )
 
     def _check_finite(self, position: int, scores: Scores) -> bool:

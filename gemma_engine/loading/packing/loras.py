@@ -1,13 +1,13 @@
 """Turn adapters into the arrays that the kernels add to their products."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from gemma_engine.kernels.layout import LORA_RANK, PANEL_ROWS, PackedLoras
-from gemma_engine.layers import Weight
+from gemma_engine.layers import Architecture, Weight
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.loading.packing.weights import check_unchanged, not_finite
@@ -22,33 +22,56 @@ class _Term(NamedTuple):
     first_output: int  # in panels
 
 
-class PackedAdapters(NamedTuple):
-    by_array: dict[str, PackedLoras]  # by the name of the array that they add to
-    digests: list[str]  # of each adapter, whichever others there are
+class PackedAdapter(NamedTuple):
+    terms: dict[tuple[str, int], list[_Term]]  # by the name of the array that they add to, and its layer
+    digest: str
 
 
-def pack_adapters(adapters: Sequence[Checkpoint]) -> PackedAdapters:
-    """Each is known by its place in the list, which starts with the base."""
+def pack_adapter(adapter: Checkpoint) -> PackedAdapter:
+    terms: dict[tuple[str, int], list[_Term]] = {}
+    digest = xxhash.xxh3_128()
+    for name, (weight, layers) in adapter.architecture.stacks.items():
+        for index, layer in enumerate(layers):
+            for term in _terms(adapter, weight, layer):
+                terms.setdefault((name, index), []).append(term)
+                place = repr((name, layer, term.first_output, term.scale))
+                digest.update(place.encode() + term.down.tobytes() + term.up.tobytes())
+    if adapter.loras:
+        check_unchanged(adapter)
+    return PackedAdapter(terms, digest.hexdigest())
+
+
+def join_adapters(
+    architecture: Architecture,
+    adapters: Mapping[int, PackedAdapter],
+    earlier: Mapping[str, PackedLoras] = {},
+    kept: Container[int] = (),
+) -> dict[str, PackedLoras]:
+    """Of these adapters, by their numbers, and of those in an `earlier` result that are `kept`.
+
+    The files of the kept ones may since have been changed or removed.
+    """
     by_array = {}
-    digests = [xxhash.xxh3_128() for _ in adapters]
-    for name, (weight, layers) in adapters[0].architecture.stacks.items():
-        terms = []
-        numbers = []
+    for name, (_, layers) in architecture.stacks.items():
+        numbered: list[tuple[int, _Term]] = []
         starts = [0]
-        for layer in layers:
-            for number, adapter in enumerate(adapters):
-                for term in _terms(adapter, weight, layer):
-                    terms.append(term)
-                    numbers.append(number)
-                    place = repr((name, layer, term.first_output, term.scale))
-                    digests[number].update(place.encode() + term.down.tobytes() + term.up.tobytes())
-            starts.append(len(terms))
-        if terms:
-            by_array[name] = _joined(terms, numbers, starts)
-    for adapter in adapters:
-        if adapter.loras:
-            check_unchanged(adapter)
-    return PackedAdapters(by_array, [digest.hexdigest() for digest in digests])
+        for index in range(len(layers)):
+            if name in earlier:
+                numbered += [each for each in _terms_in(earlier[name], index) if each[0] in kept]
+            for number, adapter in adapters.items():
+                numbered += [(number, term) for term in adapter.terms.get((name, index), ())]
+            starts.append(len(numbered))
+        if numbered:
+            by_array[name] = _joined([term for _, term in numbered], [n for n, _ in numbered], starts)
+    return by_array
+
+
+def _terms_in(loras: PackedLoras, index: int) -> Iterator[tuple[int, _Term]]:
+    """Of one layer, each with its adapter's number."""
+    down, up, terms, scales, starts = map(np.asarray, loras)
+    for at in range(starts[index], starts[index + 1]):
+        number, first_output, num_panels, first_up = terms[at].tolist()
+        yield number, _Term(down[at], up[first_up : first_up + num_panels], scales[at], first_output)
 
 
 def _joined(terms: list[_Term], adapters: list[int], starts: list[int]) -> PackedLoras:

@@ -49,7 +49,8 @@ def start(loaded, tmp_path, monkeypatch):
         engines.clear()
         model = loaded(name)
         options = model.options.replace(prefix_store=tmp_path if has_store else None)
-        engine = Engine(replace(model, options=options, card=replace(model.card, **card_fields)), clock)
+        adapters = replace(model.adapters, card=replace(model.card, **card_fields))
+        engine = Engine(replace(model, options=options, adapters=adapters), clock)
         engines.extend([engine] * has_store)
         return engine
 

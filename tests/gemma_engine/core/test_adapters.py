@@ -1,12 +1,13 @@
 """Adapters give what PEFT does, and share an engine without touching each other."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
 
-from gemma_engine import Engine, RequestError
-from gemma_engine.types import Request
+from gemma_engine import Engine, ModelError, RequestError
+from gemma_engine.types import Request, TokenEvent
 from tests.gemma_engine.running import GREEDY, answer, prompt_errors, run
 from tests.goldens import load_golden
 from tests.goldens.bounds import GEMMA4_BOUNDS
@@ -102,3 +103,65 @@ def test_an_adapter_has_its_own_template_stop_token_and_sampling(engine):
 def test_an_unknown_adapter_is_refused(engine):
     with pytest.raises(RequestError, match="no adapter 'other'"):
         engine.add(Request("a", (2,), 1, adapter="other"))
+
+
+def change(engine, **places):
+    return engine.change_adapters(engine.prepare_adapters(places))
+
+
+def test_adapters_come_and_go_in_the_middle_of_replies(engine, tiny_model, adapters, tmp_path):
+    prompt = tuple(GOLDENS["plain"]["tokens"])
+    base, plain, patterns = (
+        Request(str(name), prompt, 12, logprobs=2, adapter=name) for name in (None, "plain", "patterns")
+    )
+    live = Engine.load(tiny_model(BASE), precision="q8", speculation=False, **SMALL)
+    replies = {}
+
+    def step_until(request, tokens):
+        while len(replies.setdefault(request.id, TokenEvent(request.id)).tokens) < tokens:
+            for event in live.step():
+                replies.setdefault(event.request_id, TokenEvent(event.request_id)).extend(event)
+
+    live.add(base)
+    step_until(base, 1)
+    copy = shutil.copytree(adapters["plain"], tmp_path / "plain")
+    assert change(live, plain=copy) == []
+    live.add(plain)
+    step_until(plain, 1)
+    shutil.rmtree(copy)  # one that stays is not read again
+    assert change(live, patterns=adapters["patterns"], plain=copy) == []
+    live.add(patterns)
+    step_until(patterns, 1)
+    step_until(plain, 12)
+    assert change(live, patterns=adapters["patterns"]) == []
+    step_until(patterns, 12)
+
+    for request in (base, plain, patterns):
+        [expected] = run(engine, request)
+        assert (replies[request.id].tokens, replies[request.id].logprobs) == (
+            expected.tokens,
+            expected.logprobs,
+        )
+    assert live.card.fingerprints.items() < engine.card.fingerprints.items()
+
+
+def test_prefixes_go_by_an_adapters_contents_and_not_by_its_name(tiny_model, adapters):
+    engine = Engine.load(tiny_model(BASE), precision="q8", adapters={"a": adapters["plain"]}, **SMALL)
+
+    def cached_tokens(name):
+        return run(engine, Request("r", (2, *[9] * 40), 1, adapter=name))[0].cached_tokens
+
+    assert [cached_tokens("a"), cached_tokens(None)] == [0, 0]
+    change(engine, a=adapters["patterns"], b=adapters["plain"])
+    assert [cached_tokens("a"), cached_tokens("b"), cached_tokens(None)] == [0, 32, 32]
+
+
+def test_a_reply_ends_with_an_error_if_its_adapter_is_taken_away(tiny_model, adapters, tmp_path):
+    engine = Engine.load(tiny_model(BASE), precision="q8", adapters={"a": adapters["plain"]}, **SMALL)
+    engine.add(Request("r", (2, 9), 50, ignore_eos=True, adapter="a"))
+    engine.step()
+    with pytest.raises(ModelError, match="holds no adapter"):
+        change(engine, b=tmp_path)
+    assert engine.busy
+    [event] = change(engine)
+    assert (event.request_id, event.finish_reason, engine.busy) == ("r", "error", False)

@@ -43,7 +43,9 @@ def test_a_stop_token_ends_the_reply(engine, monkeypatch):
     request = Request("a", (2, 9, 8), 12, seed=1)
     (free,) = run(engine, replace(request, ignore_eos=True))
     card = replace(engine.card, stop_tokens=frozenset([free.tokens[5]]))
-    monkeypatch.setattr(engine, "_model", replace(engine._model, card=card))
+    monkeypatch.setattr(
+        engine, "_model", replace(engine._model, adapters=replace(engine._model.adapters, card=card))
+    )
     (stopped,) = run(engine, request)
     assert stopped.finish_reason == "stop"
     assert stopped.tokens == free.tokens[: free.tokens.index(free.tokens[5]) + 1]
@@ -120,7 +122,7 @@ def test_the_step_holds_no_copy_of_weights_or_cache(tiny_model, monkeypatch):
     run(engine, Request("a", (7,) * 100, 3))
     assert [pages.unsafe_buffer_pointer() for pages in runner.pages] == addresses
 
-    for program in runner.programs.values():
+    for program in runner.programs.by_bucket.values():
         # Packed weights are the only bytes in the program, and the cache its only int16.
         assert "s16[" in program.as_text()
         makers = set(re.findall(r"= (?:u8|s16)\[\S* ([\w-]+)\(", program.as_text()))

@@ -83,7 +83,7 @@ def test_the_jobs_of_a_layer(tiny_model, monkeypatch, name, most):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_xla_itself_passes_over_no_rows(model_of, name):
     engine = Engine.load(model_of(name), step_tokens=48, max_batch=2)
-    for program in engine._model.runner.programs.values():
+    for program in engine._model.runner.programs.by_bucket.values():
         made = re.findall(r"= f32\[([\d,]+)\]\S* ([\w-]+)\(", program.as_text())
         large = {op for shape, op in made if math.prod(map(int, shape.split(","))) >= 16 * 16}
         assert "custom-call" in large

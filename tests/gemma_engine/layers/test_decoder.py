@@ -124,7 +124,7 @@ def test_a_deeper_model_compiles_to_no_larger_a_program(tiny_model, monkeypatch)
 
     def instructions(layers):
         add_preset(monkeypatch, "deep", replace(config, layers=(config.layers[:6] * 11)[:layers]))
-        programs = Engine.load("random:deep", max_batch=1)._model.runner.programs
+        programs = Engine.load("random:deep", max_batch=1)._model.runner.programs.by_bucket
         return [programs[bucket].as_text().count(" = ") for bucket in sorted(programs)]
 
     assert instructions(62) == instructions(14)

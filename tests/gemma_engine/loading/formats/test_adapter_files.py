@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from gemma_engine import ModelError
 from gemma_engine.loading import open_adapters, open_checkpoint
 from gemma_engine.loading.memory_plan import plan_memory
-from gemma_engine.loading.packing.loras import pack_adapters
+from gemma_engine.loading.packing.loras import join_adapters, pack_adapter
 from gemma_engine.types import EngineOptions
 from tests.tiny_adapters import WEIGHTS, write_gguf_adapter
 
@@ -24,7 +24,7 @@ def opened(place, base):
 
 
 def digest(adapter):
-    return pack_adapters([adapter]).digests[0]
+    return pack_adapter(adapter).digest
 
 
 def change_tensors(folder, changes):
@@ -122,7 +122,7 @@ def test_what_is_no_adapter_or_has_no_base_is_explained(base, tiny_adapter, tmp_
 
 def test_weights_far_outside_float16s_range_lose_nothing(base, tiny_adapter):
     folder = tiny_adapter("llama")
-    before = pack_adapters([opened(folder, base)]).digests
+    before = pack_adapter(opened(folder, base)).digest
     change_tensors(
         folder,
         {
@@ -130,7 +130,7 @@ def test_weights_far_outside_float16s_range_lose_nothing(base, tiny_adapter):
             for name, each in load_file(folder / WEIGHTS).items()
         },
     )
-    assert pack_adapters([opened(folder, base)]).digests == before
+    assert pack_adapter(opened(folder, base)).digest == before
 
 
 def test_merging_adds_each_update(base, tiny_adapter):
@@ -142,6 +142,7 @@ def test_merging_adds_each_update(base, tiny_adapter):
 
 def test_the_memory_plan_counts_adapters(base, tiny_adapter):
     adapter = opened(tiny_adapter("llama"), base)
-    packed = sum(each.down.nbytes + each.up.nbytes for each in pack_adapters([adapter]).by_array.values())
+    loras = join_adapters(adapter.architecture, {0: pack_adapter(adapter)})
+    packed = sum(each.down.nbytes + each.up.nbytes for each in loras.values())
     without, with_two = (plan_memory(base, EngineOptions(), adapters=[adapter] * count) for count in (0, 2))
     assert with_two.total_bytes - without.total_bytes == 2 * packed

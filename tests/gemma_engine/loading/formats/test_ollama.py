@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Quant
 from deployments.settings import ModelSettings
 from gemma_engine import ModelError
 from gemma_engine.loading import fetch, load_weights, open_checkpoint
-from gemma_engine.loading.packing.loras import pack_adapters
+from gemma_engine.loading.packing.loras import pack_adapter
 from gemma_engine.text import Message
 from gemma_engine.types import Defaults, Penalties, Sampling
 from tests.gemma_engine.loading.writers import VOCAB, hf_settings, write_gguf, write_hf
@@ -178,7 +178,7 @@ def test_its_adapter_is_applied(create, tmp_path):
         "h/a/b/c", model=write_gguf(tmp_path / "m", "llama").read_bytes(), adapter=adapter.read_bytes()
     )
     ours, original = (open_checkpoint(str(each)) for each in (manifest, tmp_path / "peft"))
-    assert len(set(pack_adapters([ours, original]).digests)) == 1
+    assert pack_adapter(ours).digest == pack_adapter(original).digest
 
 
 def test_names_are_those_that_ollama_lists(create):

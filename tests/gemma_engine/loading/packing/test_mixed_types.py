@@ -54,7 +54,7 @@ def test_it_takes_its_own_size_unless_it_is_expanded(k_quant_model):
 
 
 def test_no_step_copies_weights(k_quant_model):
-    for program in Engine.load(k_quant_model, max_batch=1)._model.runner.programs.values():
+    for program in Engine.load(k_quant_model, max_batch=1)._model.runner.programs.by_bucket.values():
         assert not [line for line in program.as_text().splitlines() if "= u8[" in line and " copy(" in line]
 
 
