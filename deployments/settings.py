@@ -3,7 +3,7 @@
 from collections import Counter
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -42,11 +42,26 @@ class Autoscaling(_Closed):
     downscale_delay_s: NonNegativeFloat = 600
 
 
-class _Replicated(_Closed):
-    model: _Model
-    name: _Text | None = None
+class Scaling(_Closed):
+    """How many replicas a model has. A change of these leaves those that run alone."""
+
     replicas: PositiveInt = 1  # the fewest, if it scales
     autoscaling: Autoscaling | None = None
+    on_demand: bool = False  # it has none until it is asked for
+    idle_s: NonNegativeFloat = 300  # and none again after so long without a request
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _point_to_on_demand(cls, replicas: object) -> object:
+        if replicas in (0, "0"):
+            raise ValueError("for a model with no replica until it is asked for, set on_demand (--on-demand)")
+        return replicas
+
+
+class _Replicated(Scaling):
+    model: _Model
+    name: _Text | None = None
+    max_replicas_per_node: Annotated[int, Field(ge=1, le=100)] | None = None  # Serve allows no more
     pin_cores: bool | None = None  # default: unless other containers may be using them
 
 
@@ -60,6 +75,8 @@ class ModelSettings(EngineOptions, _Replicated):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
+        if self.idle_s != Scaling.model_fields["idle_s"].default and not self.on_demand:
+            raise ValueError("idle_s (--idle-s) is only for a model that is on_demand (--on-demand)")
         if self.most_replicas < self.replicas:
             raise ValueError(f"max_replicas is {self.most_replicas}, but replicas is {self.replicas}")
         return self
@@ -97,12 +114,20 @@ class Batching(_Closed):
     batch_wait_ms: NonNegativeFloat = 5  # how long a batch stays open while every replica is busy
 
 
-class Settings(Batching):
+class LiveSettings(Batching):
+    """What a router takes on as it runs. A change of the other settings replaces the routers."""
+
+    max_queue: NonNegativeInt = 4096  # HTTP requests that may wait, for each model, router and tier
+    max_queue_tokens: PositiveInt = 8_000_000  # of their prompts, that no replica has cached
+    today: date | None = None  # the date that chat templates see, in place of the router's clock
+    thinking_budget: NonNegativeInt | None = None  # these two for requests that do not say
+    end_loops: bool = False
+
+
+class Settings(LiveSettings):
     models: list[ModelSettings] = Field(min_length=1)
     routers: PositiveInt = 1
     spread_routers: bool = False  # at most one to a node, on any node; else all are on the head
-    max_queue: NonNegativeInt = 4096  # HTTP requests that may wait, for each model, router and tier
-    max_queue_tokens: PositiveInt = 8_000_000  # of their prompts, that no replica has cached
     router_bytes: Annotated[ByteSize, Field(ge=LEAST_ROUTER_BYTES)] | None = None  # for all its requests
     request_timeout_s: PositiveFloat = 3600
     # Where the routers find API keys. Never the keys themselves: `serve config` prints all of this.
@@ -110,10 +135,11 @@ class Settings(Batching):
     api_key_env: str | None = None
     no_auth: bool = False  # with no key, answer other machines too
     cors_origins: list[_Origin] = []
-    today: date | None = None  # the date that chat templates see, in place of the router's clock
-    thinking_budget: NonNegativeInt | None = None  # these two for requests that do not say
-    end_loops: bool = False
     listen: Address | None = None  # the router takes HTTP here itself, bypassing Serve's proxy
+
+    @property
+    def fixed_for_routers(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"models", *LiveSettings.model_fields})
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

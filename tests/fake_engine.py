@@ -12,12 +12,18 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 from deployments.autoscaling import Backlog
+from deployments.lineup import Generation
 from deployments.replica.engine_thread import EngineThread
 from deployments.router.dispatcher import Dispatcher
+from deployments.router.fleet import Fleet
+from deployments.router.metrics import Meter
+from deployments.router.roster import Roster
 from deployments.settings import Settings
+from deployments.table import Entry
 from gemma_engine.cache.prefix import marks_of
 from gemma_engine.core.card import ModelCard
 from gemma_engine.core.checks import check_prompt
+from gemma_engine.errors import ModelError
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.types import Defaults, EngineStats, Logprob, Sampling, TokenEvent
 from tests.virtual_time import EngineTask, VirtualLoop
@@ -72,6 +78,15 @@ class FakeEngine:
         self.requests.append(request)
         self.marks.update(marks_of(request))
         self.running[request.id] = (request, list(request.generated))
+
+    def prepare_adapters(self, places):
+        if "damaged" in places.values():
+            raise ModelError("the adapter is damaged")
+        return {key: replace(CARD, adapter=place, fingerprint=place) for key, place in places.items()}
+
+    def change_adapters(self, cards):
+        self.card = replace(self.card, adapters=cards)
+        return []
 
     def abort(self, request_id):
         if self.running.pop(request_id, None):
@@ -140,8 +155,8 @@ class FakeReplica:
         self.dead = False
         self._death.clear()
 
-    async def describe(self):
-        return await self._unless_dead(self.thread.describe())
+    async def describe(self, adapters):
+        return await self._unless_dead(self.thread.describe(adapters))
 
     async def stream(self, stream_id, batch):
         self.batches.append(batch)
@@ -189,13 +204,33 @@ class FakeReplica:
         return tasks[0].result()
 
 
+def generation_of(model):
+    """Its adapters' keys are their names."""
+    keys = {name: name for name in model.adapters}
+    return Generation(id=model.served_name, model=model, adapter_keys=keys, cpus=1, memory=0)
+
+
+def fleet_of(*dispatchers, run_on_routers=None, **settings):
+    """With no supervisor."""
+    roster = Roster(Settings(models=[{"model": "fake"}], **settings), connect=None)
+    roster.dispatchers = roster.routed = {each.name: each for each in dispatchers}
+    roster.meters = {each.name: each.meter for each in dispatchers}
+    return Fleet(roster, run_on_routers)
+
+
 @asynccontextmanager
-async def fake_dispatcher(*engines, name="fake", wait_s=0.001, max_batch=64, **settings):
+async def fake_dispatcher(*engines, name="fake", wait_s=0.001, max_batch=64, autoscaling=None, **settings):
     """A dispatcher, and a ready replica for each engine, with the ids "0", "1", ..."""
-    model = {"model": name, "max_batch": max_batch, "replicas": max(1, len(engines))}
+    model = {
+        "model": name,
+        "max_batch": max_batch,
+        "replicas": max(1, len(engines)),
+        "autoscaling": autoscaling,
+    }
     model["adapters"] = {adapter: adapter for engine in engines for adapter in engine.card.adapters}
     settings = Settings(models=[model], batch_wait_ms=1000 * wait_s, **settings)
-    dispatcher = Dispatcher(settings.models[0], settings)
+    entry = Entry(generation_of(settings.models[0]), model["adapters"])
+    dispatcher = Dispatcher(entry, 0, settings, Meter(name), lambda: None)
     replicas = [FakeReplica(engine) for engine in engines]
     for number, replica in enumerate(replicas):
         dispatcher.replicas.add(str(number), replica)

@@ -51,7 +51,7 @@ class EngineTask(EngineThread):
 
     def _start(self, load):
         self._engine = load()
-        self._card.set_result(self._engine.card)
+        self._loaded.set_result(None)
         self._task = asyncio.create_task(self._take_turns())
 
     async def _take_turns(self):

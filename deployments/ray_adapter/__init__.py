@@ -1,1 +1,1 @@
-"""All that knows Ray: the two Serve deployments, the private cluster, and the `internals` that they need."""
+"""All that knows Ray: the Serve deployments, the private cluster, and the `internals` that they need."""

@@ -43,9 +43,11 @@ LEAN = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
-    "RAY_enable_worker_prestart": "0",  # it would start a Python for every core
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    # For a year's running. Ray would keep 2.5 GB of each log, and the records of 100,000 dead replicas.
+    "RAY_ROTATION_MAX_BYTES": str(4 << 20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
+    "RAY_maximum_gcs_destroyed_actor_cached_count": "100",
 }
 
 

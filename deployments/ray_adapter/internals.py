@@ -6,6 +6,8 @@ another release has moved.
 
 import asyncio
 import inspect
+import os
+import pickle
 import sys
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -14,15 +16,24 @@ from typing import Any
 import ray
 from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
+from ray._common.usage.usage_constants import KUBERAY_ENV
+from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray.experimental import internal_kv
+from ray.serve import Application, Deployment
 from ray.serve._private import replica as serve_replica
+from ray.serve._private.build_app import build_app
+from ray.serve._private.config import DeploymentConfig
+from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter
 from starlette.types import Send
 
 OBJECT_STORE_BYTES = 256 << 20  # holds next to nothing; Ray's default is 30% of the machine
+PRESTARTED_WORKERS = 4  # for Serve's controller, the supervisor, the router and a replica
 ON_HEAD_NODE = {"node:__internal_head__": 0.001}  # as an actor's resources
+_NAMESPACE = "gemma-serve"
 
 
 class _NodeWithoutApiServer(Node):
@@ -33,11 +44,11 @@ class _NodeWithoutApiServer(Node):
 class Head:
     """The processes that `ray.init` would start, less the dashboard, the autoscaler and the log monitor."""
 
-    def __init__(self, folder: Path, cpus: int) -> None:
+    def __init__(self, folder: Path, memory: int) -> None:
         params = RayParams(
-            num_cpus=max(cpus, 2),  # also the number of workers that may start at once
+            num_cpus=1 << 16,  # the caller has shared out the cores, and may overlap models on them
             num_gpus=0,
-            memory=1 << 44,  # the caller has checked what fits, and a replica checks again
+            memory=memory,
             resources={"TPU": 0},
             object_store_memory=OBJECT_STORE_BYTES,
             temp_dir=str(folder),
@@ -46,11 +57,28 @@ class Head:
             no_monitor=True,
             dashboard_agent_listen_port=0,
         )
+        _prestart_workers()
         self._node = _NodeWithoutApiServer(params, head=True, shutdown_at_exit=False, spawn_reaper=False)
         self.address: str = self._node.gcs_address
 
     def stopped_processes(self) -> list[str]:
         return [name for name, _ in self._node.dead_processes()]
+
+
+def _prestart_workers() -> None:
+    """Serve's processes start in turn, but can do their imports at once. Ray would start one a core."""
+    start_process = services.start_ray_process
+    own = {
+        "--num_prestart_python_workers": PRESTARTED_WORKERS,
+        "--maximum_startup_concurrency": max(PRESTARTED_WORKERS, os.cpu_count() or 1),
+    }
+
+    def start(command: list[str], *arguments: Any, **options: Any) -> Any:
+        flags = ((each.partition("=")[0], each) for each in command)
+        command = [f"{name}={own[name]}" if name in own else each for name, each in flags]
+        return start_process(command, *arguments, **options)
+
+    services.start_ray_process = start
 
 
 def keep_import_path() -> None:
@@ -71,6 +99,57 @@ def keep_import_path() -> None:
 def has_failed_to_start(deployment_message: str) -> bool:
     """Only this message tells of a first failure: the status stays UPDATING while Serve tries again."""
     return "failed to start" in deployment_message.lower()
+
+
+class _ConfigWithOwnVersion(DeploymentConfig):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "version":
+            super().__setattr__(name, value)
+
+
+def with_version(deployment: Deployment, version: str) -> Deployment:
+    """Serve then restarts its replicas only for another `version`. Set its other options first.
+
+    Serve's own version is a hash of all of a config's `args`, or else random, so any change restarts all.
+    """
+    fields: dict[str, Any] = dict(deployment._deployment_config) | {"version": version}
+    deployment._deployment_config = _ConfigWithOwnVersion.model_construct(**fields)
+    return deployment
+
+
+def deploy(application: Application, name: str) -> None:
+    """With no route. `serve.run_many` would wait for every node's proxy, even one that is cut off."""
+    runtime_env = ray.get_runtime_context().runtime_env
+    client: Any = _get_global_client()  # of the supervisor's process, where nothing else deploys
+    client.wait_for_proxies_serving = lambda **_: None
+    client.deploy_applications(
+        [build_app(application, name=name, default_runtime_env=runtime_env)],
+        wait_for_ingress_deployment_creation=False,
+        wait_for_applications_running=False,
+    )
+
+
+def remember(key: str, value: object) -> None:
+    """In Ray's control store, which outlives our processes."""
+    internal_kv._internal_kv_put(key, pickle.dumps(value), namespace=_NAMESPACE)
+
+
+def recall(key: str) -> Any:
+    data = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+    return data and pickle.loads(data)
+
+
+def forget(key: str) -> None:
+    internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+
+
+def is_under_kuberay() -> bool:
+    return KUBERAY_ENV in os.environ
+
+
+def new_handle(deployment: str, application: str) -> DeploymentHandle:
+    """Serve would give the same one again, even after its shutdown, and keep it for ever."""
+    return DeploymentHandle(deployment, application)
 
 
 def listen_on_node_address() -> None:

@@ -3,27 +3,40 @@
 import asyncio
 import json
 import os
-import re
 import shutil
+import socket
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
+import psutil
 import ray
 from ray import serve
 from ray.serve.schema import ApplicationStatus
 
 from deployments.ray_adapter import internals
-from deployments.ray_adapter.local_cluster import ClusterError, kill_session
+from deployments.ray_adapter.application import SUPERVISOR, Application
+from deployments.ray_adapter.failures import explain, root_cause
+from deployments.ray_adapter.local_cluster import ClusterError, kill_session, session_members
+from deployments.ray_adapter.supervisor_deployment import Outcome
 from deployments.settings import Settings
-from deployments.sizing import share_cores
+from gemma_engine.errors import ModelError
+
+NAME = "gemma"
+POLL_S = 0.1
+SWEEP_S = 3600.0
+
+Builder = Callable[[Settings], Application]
 
 
-def main(folder: Path, builder: str, settings: Settings) -> None:
+def main(order: dict[str, Any]) -> None:
     reports = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what Ray prints belongs in the log
 
@@ -32,29 +45,36 @@ def main(folder: Path, builder: str, settings: Settings) -> None:
 
     lifeline = os.dup(0)
     draining = threading.Event()
-    threading.Thread(target=_obey_parent, args=(lifeline, folder, draining), daemon=True).start()
+    threading.Thread(
+        target=_obey_parent, args=(lifeline, Path(order["folder"]), draining), daemon=True
+    ).start()
     try:
-        _run(folder, builder, share_cores(settings), report, draining)
-    except ClusterError as error:
-        report(error=str(error))
+        _run(order, report, draining)
     except Exception as error:
-        traceback.print_exc()
-        report(error=f"Ray failed: {_root_cause(str(error)) or type(error).__name__}")
+        report(error=_explain(error))
     threading.Event().wait()  # the parent ends the whole session
 
 
-def _run(
-    folder: Path, builder: str, settings: Settings, report: Callable[..., None], draining: threading.Event
-) -> None:
-    head = internals.Head(folder, cpus=sum(m.most_replicas * (m.threads or 1) for m in settings.models))
+def _run(order: dict[str, Any], report: Callable[..., None], draining: threading.Event) -> None:
+    folder = Path(order["folder"])
+    parent = socket.socket(fileno=order["changes"])
+    given = map(Settings.model_validate_json, parent.makefile())
+    head = internals.Head(folder, order["memory"])
     ray.init(address=head.address, log_to_driver=False)
     report(stage="ray")
-    application = resolve_name(builder)(settings)
-    serve.start(proxy_location="Disabled")
-    serve.run_many([serve.RunTarget(application)], wait_for_applications_running=False)
-    while not _is_running():
-        time.sleep(0.2)
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(serve.start, proxy_location="Disabled")
+        build = resolve_name(order["builder"])
+        settings = next(given)
+        application = build(settings)
+        starting.result()
+    _deploy(application)
+    while not _is_running(settings):
+        time.sleep(POLL_S)
     report(stage="ready")
+
+    threading.Thread(target=_take_changes, args=(given, build, parent), daemon=True).start()
+    threading.Thread(target=_sweep_logs, args=(folder,), daemon=True).start()
     while not draining.wait(1):
         if dead := head.stopped_processes():
             raise ClusterError(f"Ray's {dead[0]} process stopped")
@@ -62,34 +82,72 @@ def _run(
     report(stage="drained")
 
 
+def _deploy(application: Application) -> None:
+    serve.run_many([serve.RunTarget(application, NAME)], wait_for_applications_running=False)
+
+
 async def _drain() -> None:
-    await serve.get_app_handle("default").drain.remote()
+    await serve.get_app_handle(NAME).drain.remote()
 
 
-def _is_running() -> bool:
+def _is_running(settings: Settings) -> bool:
     """Raise at the first replica that fails to start, where Serve would try again."""
-    (application,) = serve.status().applications.values()
-    for deployment in application.deployments.values():
-        if internals.has_failed_to_start(deployment.message):
-            raise ClusterError(_explain(deployment.message))
-    if application.status == ApplicationStatus.DEPLOY_FAILED:
-        raise ClusterError(_explain(application.message))
-    return application.status == ApplicationStatus.RUNNING
+    applications = serve.status().applications.values()
+    for application in applications:
+        messages = [each.message for each in application.deployments.values()]
+        failures = list(filter(internals.has_failed_to_start, messages))
+        if failures or application.status == ApplicationStatus.DEPLOY_FAILED:
+            print(*failures, application.message, file=sys.stderr, flush=True)
+            raise ClusterError(explain(failures[0] if failures else application.message))
+    running = [each for each in applications if each.status == ApplicationStatus.RUNNING]
+    return len(running) > len(settings.models)
 
 
-def _explain(message: str) -> str:
-    print(message, file=sys.stderr, flush=True)
-    cause = _root_cause(message)
-    return cause.removeprefix("gemma_engine.errors.ModelError: ") or (
-        "a replica died while starting. If memory ran out, lower --max-context or --precision"
-    )
+def _take_changes(given: Iterator[Settings], build: Builder, parent: socket.socket) -> None:
+    for settings in given:
+        answer: dict[str, object]
+        try:
+            answer = {"is_applied": asyncio.run(_change(build(settings)))}
+        except Exception as error:
+            answer = {"error": _explain(error)}
+        parent.sendall(f"{json.dumps(answer)}\n".encode())
 
 
-def _root_cause(text: str) -> str:
-    """The innermost exception of the tracebacks that Ray has nested in `text`."""
-    text = re.sub(r"\x1b\[[\d;]*m", "", text)
-    starts = [match.start() for match in re.finditer(r"^[\w.]*(?:Error|Exception): ", text, re.MULTILINE)]
-    return text[starts[-1] :].strip() if starts else ""
+async def _change(application: Application) -> bool:
+    supervisor = internals.method(internals.new_handle(SUPERVISOR, NAME), "outcome")
+
+    async def next_outcome(after: Outcome | None) -> Outcome:
+        while True:
+            with suppress(Exception):  # a supervisor that dies is replaced, and carries on
+                if (outcome := await supervisor.remote()) not in (None, after):
+                    return outcome
+            await asyncio.sleep(POLL_S)
+
+    try:
+        earlier = await next_outcome(None)
+        _deploy(application)
+        return not (await next_outcome(earlier)).refusal
+    finally:
+        await supervisor.shutdown_async()
+
+
+def _sweep_logs(folder: Path) -> None:
+    """Every replica that has ever run leaves a few files, and a model on demand may wake all day."""
+    while True:
+        time.sleep(SWEEP_S)
+        with suppress(OSError, psutil.Error):
+            processes = psutil.Process(), *session_members(os.getpid())
+            in_use = {Path(file.path) for process in processes for file in process.open_files()}
+            for path in (folder / "session_latest" / "logs").resolve().rglob("*"):
+                if path.is_file() and path not in in_use and path.stat().st_mtime < time.time() - SWEEP_S:
+                    path.unlink()
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ClusterError | ModelError):
+        return str(error)
+    traceback.print_exception(error)
+    return f"Ray failed: {root_cause(str(error)) or type(error).__name__}"
 
 
 def _obey_parent(lifeline: int, folder: Path, draining: threading.Event) -> None:
@@ -101,5 +159,4 @@ def _obey_parent(lifeline: int, folder: Path, draining: threading.Event) -> None
 
 
 if __name__ == "__main__":
-    order = json.loads(sys.argv[2])
-    main(Path(sys.argv[1]), order["builder"], Settings.model_validate(order["settings"]))
+    main(json.loads(sys.argv[1]))

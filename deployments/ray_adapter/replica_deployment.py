@@ -2,16 +2,22 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import psutil
+from ray import serve
+
 from deployments.autoscaling import LOAD, Backlog
+from deployments.logs import forward_logs
 from deployments.ray_adapter import internals
 from deployments.ray_adapter.frames import Frame, FrameReader, to_frames
-from deployments.replica.core_claims import pin_thread
+from deployments.replica.core_claims import Claimant, pin_thread
 from deployments.replica.engine_thread import EngineThread
 from deployments.replica.retrying import keep_trying
 from deployments.replica.watchdog import exit_if_hung, exit_replica
+from deployments.router.link import WantedAdapters
 from deployments.settings import ModelSettings
 from deployments.sizing import with_memory_share
 from gemma_engine.system.memory import total_memory
@@ -36,16 +42,20 @@ class Replica:
     async def __init__(self, settings: ModelSettings, load: EngineLoader) -> None:  # type: ignore[misc]
         def load_on_own_cores() -> "Engine":
             topology = read_topology()
-            threads, self._cores = pin_thread(settings.threads or 1, topology, settings.pin_cores)
-            own = settings.model_copy(update={"threads": threads})
+            threads, self._cores = pin_thread(settings.threads or 1, topology, settings.pin_cores, claimant)
+            own = settings.model_copy(update={"threads": threads, "adapters": adapters})
             return keep_trying(partial(load, with_memory_share(own, total_memory(), topology.usable_cores)))
 
+        me = serve.get_replica_context()
         internals.listen_on_node_address()
+        forward_logs(f"{settings.served_name}/{me.replica_id.unique_id}")
+        adapters = internals.recall(me.app_name) or {}
+        claimant = Claimant.of(settings, generation=me.app_name)
         self._batch_readers: dict[str, FrameReader] = {}  # both by stream id
         self._parcel_readers: dict[str, FrameReader] = {}
         self._backlog = Backlog()
         self._engine = EngineThread(load_on_own_cores, on_failure=exit_replica)
-        await self._engine.describe()
+        await self._engine.wait_until_loaded()
 
     async def check_health(self) -> None:
         # Raising would have Serve drain this replica, and wait for streams that can never end.
@@ -55,8 +65,8 @@ class Replica:
         stats = await self._engine.stats()
         return {LOAD: stats.running + stats.waiting + self._backlog.total()}
 
-    async def describe(self, _replica_id: str) -> AsyncIterator[Frame]:
-        for frame in to_frames([await self._engine.describe()]):
+    async def describe(self, _replica_id: str, adapters: WantedAdapters) -> AsyncIterator[Frame]:
+        for frame in to_frames([await self._engine.describe(adapters)]):
             yield frame
 
     async def stream(self, _replica_id: str, stream_id: str, frame: Frame) -> AsyncIterator[Frame]:
@@ -86,7 +96,7 @@ class Replica:
         await self._engine.abort(request_ids)
 
     async def stats(self, _replica_id: str) -> EngineStats:
-        return await self._engine.stats()
+        return replace(await self._engine.stats(), memory_bytes=psutil.Process().memory_info().rss)
 
     async def cached_marks(self, _replica_id: str) -> set[int]:
         return await self._engine.cached_marks()

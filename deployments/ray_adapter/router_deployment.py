@@ -4,27 +4,31 @@ import asyncio
 import gc
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from deployments.logs import forward_logs
 from deployments.ray_adapter import internals
 from deployments.ray_adapter.backpressure import Backpressure
+from deployments.ray_adapter.model_applications import application_name, deployment_name
 from deployments.ray_adapter.serve_link import call_unattached, follow_replicas
-from deployments.router.accounts import Key, Use
-from deployments.router.batcher import BatchLimits
 from deployments.router.dispatcher import Dispatcher
-from deployments.router.fleet import ANSWER_TIMEOUT_S, Fleet, Ledger, Report
+from deployments.router.fleet import ANSWER_TIMEOUT_S, Fleet
 from deployments.router.listener import Listener, bind
+from deployments.router.roster import Roster
 from deployments.settings import Batching, Settings
+from deployments.table import RouterReport, Table
 
-AppFactory = Callable[[Fleet, Settings], ASGIApp]
+AppFactory = Callable[[Fleet], ASGIApp]
 
 SWITCH_INTERVAL_S = 0.001  # the longest that the loop waits for a worker thread, each time it needs the GIL
 GC_ALLOCATIONS = 50_000  # between collections. At 700, each message's events would be aged as they are read
+SUPERVISOR_TIMEOUT_S = 5.0
 ABANDON_S = 600.0  # by when Serve has long replaced a router that does not answer
 
 _broadcasts: set[asyncio.Task[list[object]]] = set()
@@ -33,46 +37,37 @@ _broadcasts: set[asyncio.Task[list[object]]] = set()
 @serve.ingress()
 class Router:
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, handles: list[DeploymentHandle], create_app: AppFactory
+        self, settings: Settings, supervisor: DeploymentHandle, create_app: AppFactory
     ) -> None:
-        """`handles` has one deployment for each of `settings.models`."""
+        """Its models, and the settings that can change as it runs, come from the supervisor."""
         internals.listen_on_node_address()
+        forward_logs("router")
         sys.setswitchinterval(SWITCH_INTERVAL_S)
-        self._settings = settings
         self._create_app = create_app
         self._listener: Listener | None = None
-        dispatchers = [Dispatcher(model, settings) for model in settings.models]
-        self._fleet = Fleet(dispatchers, self._tell_routers if settings.routers > 1 else None)
-        self._reporters = []
-        for model, dispatcher, handle in zip(settings.models, dispatchers, handles, strict=True):
-            follow_replicas(handle, dispatcher)
-            if model.autoscaling:
-                self._reporters.append(asyncio.create_task(self._fleet.report_backlog(dispatcher)))
-        if settings.routers > 1:
-            self._reporters.append(asyncio.create_task(self._fleet.share_use(self._tell_use)))
+        self._exchange = internals.method(supervisor, "exchange")
+        self._roster = Roster(settings, _connect)
+        self._fleet = Fleet(self._roster, _run_on_routers if settings.routers > 1 else None)
+        chores = [self._roster.keep_in_step(self._tell_supervisor), self._fleet.report_backlogs()]
+        chores += [self._fleet.share_use()] if settings.routers > 1 else []
+        self._chores = list(map(asyncio.create_task, chores))
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
-        app = self._create_app(self._fleet, self._settings)
-        if self._settings.listen:
-            draining_s = math.ceil(self._settings.request_timeout_s)
-            self._listener = Listener(app, bind(self._settings.listen), draining_s)
+        app = self._create_app(self._fleet)
+        await self._roster.has_table.wait()
+        settings = self._roster.settings
+        if settings.listen:
+            self._listener = Listener(app, bind(settings.listen), math.ceil(settings.request_timeout_s))
         gc.set_threshold(GC_ALLOCATIONS)
         gc.freeze()  # a large request sets off full collections, which need not go through all of Ray
         return Backpressure(app)
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Serve calls this, with no restart, when `user_config` changes. Keys left out are as in `args`."""
-        started_with = self._settings.model_dump(include=set(Batching.model_fields))
-        batching = Batching.model_validate(started_with | user_config)
-        for dispatcher in self._fleet.dispatchers.values():
-            dispatcher.batcher.limits = BatchLimits(batching.batch_size, batching.batch_wait_ms / 1000)
-            dispatcher.on_room()
+        self._roster.override(Batching.model_validate(user_config).model_dump(exclude_unset=True))
 
-    async def exchange(self, ledger: Ledger) -> Report:
-        return self._fleet.exchange(ledger)
-
-    async def hear_use(self, router_id: str, uses: Mapping[Key, Use]) -> None:
-        self._fleet.hear_use(router_id, uses)
+    async def run(self, method: Callable[..., object], *arguments: object) -> object:
+        return method(self._fleet, *arguments)
 
     async def drain(self) -> None:
         """Stop listening, and finish what has been admitted. Behind Serve's proxy, Serve does this."""
@@ -82,11 +77,25 @@ class Router:
     async def __del__(self) -> None:  # Serve awaits this when it stops the replica
         await self.drain()
 
-    async def _tell_routers(self, ledger: Ledger) -> list[Report]:
-        return [report for report in await _broadcast("exchange", ledger) if isinstance(report, Report)]
+    async def _tell_supervisor(self, report: RouterReport) -> Table | None:
+        response = call_unattached(self._exchange.remote, report)
+        try:
+            async with asyncio.timeout(SUPERVISOR_TIMEOUT_S):
+                return await response
+        except BaseException:
+            response.cancel()
+            raise
 
-    async def _tell_use(self, router_id: str, uses: Mapping[Key, Use]) -> None:
-        await _broadcast("hear_use", router_id, uses)
+
+def _connect(dispatcher: Dispatcher, stack: ExitStack) -> None:
+    generation = dispatcher.entry.generation
+    application = application_name(serve.get_replica_context().app_name, generation.id)
+    follow_replicas(internals.new_handle(deployment_name(generation), application), dispatcher, stack)
+
+
+async def _run_on_routers(method: Callable[..., object], *arguments: object) -> list[object]:
+    answers = await _broadcast("run", method, *arguments)
+    return [answer for answer in answers if not isinstance(answer, BaseException)]
 
 
 async def _broadcast(method: str, *arguments: object) -> list[object]:

@@ -16,10 +16,18 @@ def scale_by_sequences(context: AutoscalingContext) -> tuple[int, dict[str, Any]
     return math.ceil(sum(loads.values()) / context.config.target_ongoing_requests), {}
 
 
-def replica_count(model: ModelSettings) -> dict[str, Any]:
+def scale_to_zero(_: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """Serve would wake a model at a request. The supervisor does that, once it has made room."""
+    return 0, {}
+
+
+def replica_count(model: ModelSettings, ordered: int | None) -> dict[str, Any]:
     """The options of a Serve deployment that say how many replicas it has."""
-    if not (scaling := model.autoscaling):
-        return {"num_replicas": model.replicas}
+    if ordered == 0:  # which Serve allows only to an autoscaler
+        policy = AutoscalingPolicy(policy_function=scale_to_zero)
+        return {"autoscaling_config": AutoscalingConfig(min_replicas=0, downscale_delay_s=0, policy=policy)}
+    if ordered or not (scaling := model.autoscaling):
+        return {"num_replicas": ordered or model.replicas}
     config = AutoscalingConfig(
         min_replicas=model.replicas,
         max_replicas=scaling.max_replicas,

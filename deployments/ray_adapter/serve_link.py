@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -11,15 +11,15 @@ from ray.serve.handle import DeploymentHandle
 from deployments.ray_adapter import internals
 from deployments.ray_adapter.frames import Frame, FrameReader, to_frames
 from deployments.router.dispatcher import Dispatcher
-from deployments.router.link import Message
+from deployments.router.link import Description, Message, WantedAdapters
 from deployments.router.parcels import Parcel, ParcelName
-from gemma_engine.core.card import ModelCard
 from gemma_engine.types import EngineStats, Request
 
 CALL_TIMEOUT_S = 60.0  # Serve lets a call to an absent replica wait for ever
 UNLISTED_TIMEOUT_S = 0.5  # enough for the answer to a call that had already arrived
 
 _followers: dict[Hashable, Callable[[set[str]], None]] = {}  # by deployment id
+_shutdowns: set[asyncio.Task[None]] = set()
 
 
 def report_replicas(deployment_id: Hashable, replica_ids: set[str]) -> None:
@@ -27,8 +27,8 @@ def report_replicas(deployment_id: Hashable, replica_ids: set[str]) -> None:
         follower(replica_ids)
 
 
-def follow_replicas(handle: DeploymentHandle, dispatcher: Dispatcher) -> None:
-    """From now on, give `dispatcher` a link to each replica of the deployment behind `handle`."""
+def follow_replicas(handle: DeploymentHandle, dispatcher: Dispatcher, stack: ExitStack) -> None:
+    """Until the stack is closed, give `dispatcher` a link to each replica behind `handle`."""
     links: dict[str, ServeLink] = {}
 
     def update(replica_ids: set[str]) -> None:
@@ -38,6 +38,13 @@ def follow_replicas(handle: DeploymentHandle, dispatcher: Dispatcher) -> None:
         for replica_id in replica_ids - links.keys():
             links[replica_id] = ServeLink(handle, replica_id)
             dispatcher.replicas.add(replica_id, links[replica_id])
+
+    @stack.callback
+    def stop() -> None:
+        del _followers[handle.deployment_id]
+        update(set())
+        _shutdowns.add(shutdown := asyncio.create_task(handle.shutdown_async()))
+        shutdown.add_done_callback(_shutdowns.remove)
 
     _followers[handle.deployment_id] = update
     # On our own loop, no message crosses threads, and `update` needs no lock.
@@ -77,14 +84,14 @@ class ServeLink:
             if not timeout.expired():
                 timeout.reschedule(asyncio.get_running_loop().time() + UNLISTED_TIMEOUT_S)
 
-    async def describe(self) -> ModelCard:
-        frames: Any = call_unattached(self._describe.remote, self._replica_id)
+    async def describe(self, adapters: WantedAdapters) -> Description:
+        frames: Any = call_unattached(self._describe.remote, self._replica_id, adapters)
         try:
             async with self._deadline():
-                (card,) = await _read_message(frames)
+                (description,) = await _read_message(frames)
         finally:
             frames.cancel()
-        return card
+        return description
 
     async def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[Message, None]:
         first, *others = to_frames(list(batch))

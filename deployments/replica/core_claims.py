@@ -10,13 +10,37 @@ import tempfile
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple, Self
 
+from deployments.settings import ModelSettings
 from gemma_engine.system.topology import Core, Topology
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 Claims = dict[Core, IO[str]]
+
+
+class Claimant(NamedTuple):
+    """A replica starts while the one that it replaces still runs, and would find no free cores.
+
+    So it may take those of another generation in its own line.
+    """
+
+    line: str
+    generation: str
+
+    @classmethod
+    def of(cls, model: ModelSettings, generation: str) -> Self:
+        """Models on demand are one line, since they take turns."""
+        return (
+            cls("", f"{generation} {os.getpid()}") if model.on_demand else cls(model.served_name, generation)
+        )
+
+    def may_follow(self, holder: "Claimant") -> bool:
+        return bool(self.generation) and self.line == holder.line and self.generation != holder.generation
+
+
+ALONE = Claimant("", "")
 
 
 def choose(free: Sequence[Core], count: int) -> list[Core]:
@@ -32,22 +56,32 @@ def choose(free: Sequence[Core], count: int) -> list[Core]:
     return [core for cores in sorted(fewest, key=len, reverse=True) for core in cores][:count]
 
 
-def claim(cores: Sequence[Core], count: int, folder: Path) -> Claims:
-    """`count` of `cores`, held for as long as the files stay open; or none, if too few are free."""
+def claim(cores: Sequence[Core], count: int, folder: Path, claimant: Claimant = ALONE) -> Claims:
+    """`count` of `cores`, held for as long as the files stay open; or none, if too few can be had."""
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise PermissionError(f"{folder} belongs to another user")
     with (folder / "choosing").open("a") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
-        free = {core: file for core in cores if (file := _try_lock(folder / f"core-{core.id}"))}
-        chosen = choose(list(free), count) if len(free) >= count else []
-        for core in free.keys() - chosen:
-            free.pop(core).close()
-    return free
+        files: Claims = {core: (folder / f"core-{core.id}").open("a+") for core in cores}
+        free = [core for core, file in files.items() if _is_free(file)]
+        usable = [core for core, file in files.items() if core in free or claimant.may_follow(_holder(file))]
+        enough = next((each for each in (free, usable) if len(each) >= count), None)
+        for core in files.keys() - (choose(enough, count) if enough else ()):
+            files.pop(core).close()
+        for file in files.values():
+            fcntl.flock(file, fcntl.LOCK_SH)
+            file.truncate(0)
+            print(*claimant, sep="\n", end="", file=file, flush=True)
+    return files
 
 
 def pin_thread(
-    threads: int, topology: Topology, pins: bool | None = None, folder: Path | None = None
+    threads: int,
+    topology: Topology,
+    pins: bool | None = None,
+    claimant: Claimant = ALONE,
+    folder: Path | None = None,
 ) -> tuple[int, Claims]:
     """Confine this thread, and those it will start, to cores of its own. Gives how many threads to run."""
     cores = topology.cores
@@ -62,10 +96,9 @@ def pin_thread(
         return threads, {}
     if not hasattr(os, "sched_setaffinity"):
         return threads, {}
+    folder = folder or Path(tempfile.gettempdir(), f"gemma-serve-cores-{os.getuid()}")
     try:
-        claims = claim(
-            cores, threads, folder or Path(tempfile.gettempdir(), f"gemma-serve-cores-{os.getuid()}")
-        )
+        claims = claim(cores, threads, folder, claimant)
     except OSError as error:
         logger.warning("Cores cannot be claimed (%s), so this replica shares them.", error)
         return threads, {}
@@ -78,11 +111,16 @@ def pin_thread(
     return threads, claims
 
 
-def _try_lock(path: Path) -> IO[str] | None:
-    file = path.open("a")
+def _is_free(file: IO[str]) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        file.close()
-        return None
-    return file
+        return False
+    return True
+
+
+def _holder(file: IO[str]) -> Claimant:
+    """The latest."""
+    file.seek(0)
+    line, _, generation = file.read().rpartition("\n")
+    return Claimant(line, generation)

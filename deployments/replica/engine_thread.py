@@ -1,24 +1,27 @@
 """One engine on a thread of its own, offered to an event loop. Neither ever waits for the other."""
 
 import asyncio
+import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from deployments.router.link import Message, Returned
+from deployments.router.link import Description, Message, Returned, WantedAdapters
 from deployments.router.parcels import Parcel, ParcelName, with_media
-from gemma_engine.core.card import ModelCard
-from gemma_engine.errors import RequestError
+from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.types import EngineStats, PromptProgress, Request, TokenEvent
 
 if TYPE_CHECKING:
     from gemma_engine import Engine
+    from gemma_engine.core.loaded_model import AdapterChange
+
+logger = logging.getLogger(__name__)
 
 # A message costs milliseconds of CPU on its way to the client, about as much for one token as for hundreds.
 COALESCE_S = 0.1
@@ -70,7 +73,9 @@ class EngineThread:
     ) -> None:
         self._on_failure = on_failure
         self._coalesce_s = coalesce_s
-        self._card: Future[ModelCard] = Future()
+        self._loaded: Future[None] = Future()
+        self._table_number = -1  # of the latest adapters that were asked for
+        self._adapting: asyncio.Task[str | None] | None = None
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._streams: dict[str, _Outbox] = {}  # these two are the loop's
         self._parcels: dict[str, dict[ParcelName, Parcel]] = {}  # by stream id
@@ -82,9 +87,17 @@ class EngineThread:
         self._last_change: tuple[object, float] = (None, 0.0)
         self._start(load)
 
-    async def describe(self) -> ModelCard:
-        """Wait until the engine has loaded, and raise whatever kept it from loading."""
-        return await asyncio.shield(asyncio.wrap_future(self._card))
+    async def wait_until_loaded(self) -> None:
+        """Raises whatever kept the engine from loading."""
+        await asyncio.shield(asyncio.wrap_future(self._loaded))
+
+    async def describe(self, adapters: WantedAdapters) -> Description:
+        await self.wait_until_loaded()
+        if not self._adapting or adapters.table_number > self._table_number:
+            self._table_number = adapters.table_number
+            self._adapting = asyncio.create_task(self._adapt(adapters.places, self._adapting))
+        fault = await asyncio.shield(self._adapting)
+        return Description(self._engine.card, fault)
 
     async def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[Message, None]:
         messages: asyncio.Queue[Message] = asyncio.Queue()
@@ -140,6 +153,28 @@ class EngineThread:
     def stop(self) -> None:
         self._commands.put(None)
 
+    async def _adapt(self, places: Mapping[str, str], earlier: Awaitable[object] | None) -> str | None:
+        """Gives any fault. Packing and compiling take seconds, so they have a thread of their own."""
+        if earlier:
+            await earlier
+        if places.keys() == self._engine.card.adapters.keys():
+            return None
+        try:
+            change = await asyncio.to_thread(self._engine.prepare_adapters, places)
+        except Exception as error:
+            logger.error(
+                "The adapters stay as they were. %s", error, exc_info=not isinstance(error, ModelError)
+            )
+            return str(error) or repr(error)
+        await self._ask(partial(self._change_adapters, change))
+        return None
+
+    def _change_adapters(self, change: "AdapterChange") -> None:
+        for event in self._engine.change_adapters(change):
+            outbox = self._owners[event.request_id]
+            self._abort([event.request_id])
+            outbox.post([event])
+
     async def _ask(self, question: Callable[[], T]) -> T:
         """On the engine's thread, between two steps."""
         answer: Future[T] = Future()
@@ -153,9 +188,9 @@ class EngineThread:
         try:
             self._engine = load()
         except Exception as error:
-            self._card.set_exception(error)
+            self._loaded.set_exception(error)
             return
-        self._card.set_result(self._engine.card)
+        self._loaded.set_result(None)
         try:
             while self._turn():
                 pass

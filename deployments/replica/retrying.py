@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from gemma_engine.errors import DownloadError
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 FIRST_PAUSE_S = 1.0
 LONGEST_PAUSE_S = 60.0

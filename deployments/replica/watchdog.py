@@ -6,7 +6,7 @@ import time
 
 from deployments.replica.engine_thread import EngineThread
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 HUNG_S = 20.0  # without one tile of a kernel finishing, which takes under a second in the longest context
 
@@ -19,6 +19,5 @@ def exit_if_hung(engine: EngineThread) -> None:
 def exit_replica(error: Exception) -> None:
     """A failed or hung step has taken the cache, so there is nothing to save."""
     logger.critical("The engine failed, so this replica exits.", exc_info=error)
-    for handler in logger.handlers:
-        handler.flush()
+    logging.shutdown()
     os._exit(1)

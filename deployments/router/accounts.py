@@ -19,6 +19,7 @@ class Key:
     models: frozenset[str] | None = None
     max_requests: int | None = None  # at once
     tokens_per_minute: int | None = None
+    admin: bool = False  # it may see everyone's requests, and cancel them
 
 
 class Use(NamedTuple):

@@ -63,6 +63,10 @@ class Batcher:
                 del queues[job.ticket]
             self._tally(job, -1)
 
+    def waiting_tickets(self) -> list[Ticket]:
+        queued = (ticket for queues in self._lanes.values() for ticket in queues)
+        return list(dict.fromkeys([*(job.ticket for job in self._resumed), *queued]))
+
     def charge(self, job: Job) -> None:
         """Its key has been given a place for it."""
         self._turns.charge(job.owner, job.outstanding_tokens)

@@ -14,7 +14,7 @@ from deployments.router.link import Message, ReplicaLink
 from deployments.router.parcels import Parcel, ParcelName, parcel_bytes
 from gemma_engine.types import Request
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 LOOKAHEAD = 128  # requests beyond a batch, from among which shorter ones may join it
 SILENCE_S = 15.0  # a replica speaks every few seconds, however long its step; a frozen one does not

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from deployments.router.batcher import Batcher, BatchLimits
+from deployments.router.demand import Demand
 from deployments.router.errors import (
     CrashLoopError,
     DeadlineError,
@@ -16,55 +17,96 @@ from deployments.router.errors import (
     UnavailableError,
 )
 from deployments.router.jobs import NOBODY, Client, Job, Lane, Ticket
+from deployments.router.link import WantedAdapters
 from deployments.router.metrics import Meter
 from deployments.router.placement import can_run, has_had_its_turn, place, places_held
 from deployments.router.replica_client import ReplicaClient
 from deployments.router.replica_set import ReplicaSet
 from deployments.router.suspects import Suspects
 from deployments.settings import ModelSettings, Settings
+from deployments.table import Entry, Load
 from gemma_engine.cache.sections import tokens_in
 from gemma_engine.core.card import ModelCard
 from gemma_engine.types import PromptProgress, Request, TokenEvent
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 MOST_UNTAKEN_TOKENS = 1 << 18  # above the longest context, so that one prompt's logprobs always fit
+_SEE_LOG = "the server's log has the cause"  # which may name its paths
 
 
 class Dispatcher:
-    def __init__(self, model: ModelSettings, settings: Settings) -> None:
+    """Of one generation. `on_needed` is called when a request finds that it has no replica."""
+
+    def __init__(
+        self, entry: Entry, table_number: int, settings: Settings, meter: Meter, on_needed: Callable[[], None]
+    ) -> None:
+        model = entry.generation.model
         self.name = model.served_name
-        self.adapters = tuple(model.adapters)
-        self.batcher = Batcher(BatchLimits(settings.batch_size, settings.batch_wait_ms / 1000))
+        self.entry = entry
+        self.batcher = Batcher(_batch_limits(settings))
         self.replicas = ReplicaSet(
             lambda id, link, card: ReplicaClient(id, link, card, model.max_batch, settings.routers, self),
-            self.on_room,
+            self._on_news,
+            WantedAdapters(entry.adapters, table_number),
         )
-        self.meter = Meter(self.name)
+        self.demand = Demand(lambda: None if self.replicas.ready else on_needed())
+        self.meter = meter
         self._suspects = Suspects()
         self._expected: dict[Client, Lane] = {}  # requests that are still being prepared
         self._num_expected: Counter[Lane] = Counter()
-        self._model = model
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
+        self._news: asyncio.Future[None] = self._loop.create_future()
 
-    def card_of(self, adapter: str | None) -> ModelCard:
-        card = self.replicas.card
-        if card is None or (adapter and adapter not in card.adapters):
-            raise UnavailableError(
-                f"{adapter or self.name} is still loading: try again when GET /health answers 200"
-            )
-        return card.of(adapter)
+    @property
+    def model(self) -> ModelSettings:
+        return self.entry.generation.model
+
+    @property
+    def load(self) -> Load:
+        return Load(
+            replicas=len(self.replicas.ready),
+            requests=self.demand.requests,
+            idle_s=self.demand.idle_s,
+            adapters_in_use=self.demand.adapters,
+            has_adapters=self.replicas.has_adapters,
+            adapter_fault=self.replicas.adapter_fault,
+        )
+
+    def follow(self, entry: Entry, settings: Settings, table_number: int) -> None:
+        self.entry = entry
+        self._settings = settings
+        self.batcher.limits = _batch_limits(settings)
+        self.replicas.want(WantedAdapters(entry.adapters, table_number))
+        if fault := self._fault():
+            for ticket in self.batcher.waiting_tickets():
+                self.fail(ticket, fault)
+        self._on_news()
+
+    def card_of(self, adapter_key: str | None) -> ModelCard | None:
+        """None until a replica has described it."""
+        return self.replicas.card and self.replicas.card.find(adapter_key)
+
+    def next_news(self) -> asyncio.Future[None]:
+        """Of its replicas, or of its place in the table. Raises if no replica is to be expected."""
+        if fault := self._fault():
+            raise fault
+        if self.replicas.adapter_fault:
+            raise UnavailableError(f"an adapter of {self.name} could not be loaded: {_SEE_LOG}")
+        return self._news
 
     def expect(self, client: Client, flex: bool) -> None:
         """Keep a place in the queue for a request, before any work is spent on preparing it."""
         if client in self._expected:
             return
+        if fault := self._fault():
+            raise fault
         lane = Lane(flex, client.key_name)
         most = self._settings.max_queue
         waiting = _in_tier(self.batcher.tickets + self._num_expected, lane)
-        if waiting.total() >= most + self.replicas.room and waiting[lane] >= most / len(waiting):
+        if waiting.total() >= most + self._room() and waiting[lane] >= most / len(waiting):
             raise self._full_of(f"{most} requests")
         self._expected[client] = lane
         self._num_expected[lane] += 1
@@ -80,16 +122,19 @@ class Dispatcher:
         client: Client = NOBODY,
         flex: bool = False,
         marks: Sequence[list[int]] = (),
+        card: ModelCard | None = None,
     ) -> Iterator[Ticket]:
-        """Queue one HTTP request's sequences. Leaving the block stops those that have not finished."""
+        """Queue one HTTP request's sequences, made by that `card`. Leaving the block stops them."""
         self.expect(client, flex)
         self.stop_expecting(client)
         ticket = Ticket(requests, self._loop.time(), client, flex, marks)
-        ticket.tokenizer = self.card_of(ticket.adapter).tokenizer.digest
+        card = card or self.card_of(ticket.adapter)
+        assert card
+        ticket.tokenizer = card.tokenizer.digest
         self._enqueue(ticket)
         timeout_s = self._settings.request_timeout_s
         late = DeadlineError(f"the request was not finished within the limit of {timeout_s:g} s")
-        deadline = self._loop.call_later(timeout_s, self._fail, ticket, late)
+        deadline = self._loop.call_later(timeout_s, self.fail, ticket, late)
         try:
             yield ticket
         finally:
@@ -100,6 +145,12 @@ class Dispatcher:
         """The caller says when a job is over, since a stop string may end it before its replica does."""
         self.meter.count_ending(job, reason, self._loop.time())
         self._withdraw([job])
+
+    def fail(self, ticket: Ticket, error: RouterError) -> None:
+        logger.warning("request %s: %s", ticket.client.request_id, error)
+        ticket.client.on_failure(error)
+        self._withdraw(ticket.jobs)
+        ticket.fail(error)
 
     def on_batch(self, size: int) -> None:
         self.meter.batch_sizes.observe(size)
@@ -113,7 +164,7 @@ class Dispatcher:
             if job.ticket.untaken_tokens > MOST_UNTAKEN_TOKENS:
                 raise StalledReaderError("the client stopped reading this stream")
         except RouterError as error:
-            self._fail(job.ticket, error)
+            self.fail(job.ticket, error)
         else:
             job.ticket.deliver(job, event)
         job.last_event_at = now
@@ -146,7 +197,7 @@ class Dispatcher:
                 message = (
                     "this request crashed four replicas, the last with nothing else to run: do not repeat it"
                 )
-                self._fail(job.ticket, CrashLoopError(message))
+                self.fail(job.ticket, CrashLoopError(message))
                 continue
             request_id = job.ticket.client.request_id
             logger.warning("request %s: resuming after %d tokens", request_id, len(job.generated))
@@ -177,11 +228,22 @@ class Dispatcher:
             return prompt_tokens - tokens_in(len(job.marks))
         return min((replica.uncached_tokens(job) for replica in self.replicas.ready), default=prompt_tokens)
 
-    def _fail(self, ticket: Ticket, error: RouterError) -> None:
-        logger.warning("request %s: %s", ticket.client.request_id, error)
-        ticket.client.on_failure(error)
-        self._withdraw(ticket.jobs)
-        ticket.fail(error)
+    def _room(self) -> int:
+        """A model that is about to be loaded for its requests counts the places that it will have."""
+        is_coming = (self.model.on_demand or self.entry.is_new) and not self.replicas.ready
+        return self.model.max_batch if is_coming else self.replicas.room
+
+    def _fault(self) -> UnavailableError | None:
+        """A model that has run here, and is not on demand, is waited for: Serve never stops trying."""
+        is_hopeless = self.model.on_demand or not self.replicas.card
+        if self.entry.fault and is_hopeless and not self.replicas.ready:
+            return UnavailableError(f"{self.name} could not be loaded: {_SEE_LOG}")
+        return None
+
+    def _on_news(self) -> None:
+        self._news.set_result(None)
+        self._news = self._loop.create_future()
+        self.on_room()
 
     def _withdraw(self, jobs: Sequence[Job]) -> None:
         leaving = set(jobs)
@@ -216,13 +278,17 @@ class Dispatcher:
                 self.meter.queue_times.observe(self._loop.time() - job.ticket.arrived)
             placement.replica.assign(job)
             self.batcher.charge(job)
-        elif len(replicas) >= self._model.replicas and not any(can_run(replica, job) for replica in replicas):
+        elif len(replicas) >= self.model.replicas and not any(can_run(replica, job) for replica in replicas):
             # No replica is missing, so none that could give the same text is on its way.
             message = (
                 "the replica that ran this request was lost, and no other has its fingerprint: send it again"
             )
-            self._fail(job.ticket, UnavailableError(message))
+            self.fail(job.ticket, UnavailableError(message))
         return placement is not None
+
+
+def _batch_limits(settings: Settings) -> BatchLimits:
+    return BatchLimits(settings.batch_size, settings.batch_wait_ms / 1000)
 
 
 def _in_tier(waiting: Counter[Lane], lane: Lane) -> Counter[Lane]:

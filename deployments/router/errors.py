@@ -47,3 +47,7 @@ class CrashLoopError(RouterError):
     """This request brought down a replica that ran nothing else."""
 
     code = "request_crashes_replica"
+
+
+class CancelledByOperatorError(RouterError):
+    code = "request_cancelled"

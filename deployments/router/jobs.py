@@ -87,6 +87,12 @@ class Job:
         return self.progress.processed if self.progress else 0
 
     @property
+    def num_read(self) -> int:
+        """Of its prompt."""
+        length = len(self.request.prompt)
+        return length if self.last_event_at else min(length, self.num_computed)
+
+    @property
     def repeats_prompt(self) -> bool:
         """Of the job before it, as a request's further choices do."""
         return self.index > 0 and self.request.prompt is self.ticket.jobs[self.index - 1].request.prompt

@@ -17,10 +17,21 @@ class Returned(NamedTuple):
 Message = list[PromptProgress | TokenEvent | Returned]
 
 
+class WantedAdapters(NamedTuple):
+    places: Mapping[str, str]  # by key
+    table_number: int  # routers may disagree for a moment, and the one with the latest table is right
+
+
+class Description(NamedTuple):
+    card: ModelCard
+    adapter_fault: str | None = None  # why it has kept the adapters that it had
+
+
 class ReplicaLink(Protocol):
     """An exception means that the replica could not be reached. A request's own fault is an event."""
 
-    async def describe(self) -> ModelCard: ...
+    async def describe(self, adapters: WantedAdapters) -> Description:
+        """It first takes on these adapters, in place of those that it has. It serves meanwhile."""
 
     def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[Message, None]:
         """Start a batch, and give its events and those of all later batches for this stream.

@@ -6,8 +6,10 @@ that too, but picks its own port, keeps the proxy running, and cannot bind again
 
 import asyncio
 import contextlib
+import os
 import random
 import socket
+from collections.abc import Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -15,14 +17,45 @@ from starlette.types import ASGIApp
 from deployments.settings import Address
 
 KEEP_ALIVE_S = 90  # longer than clients keep idle connections, so that they are the ones to close them
+_HELD_PORT = "GEMMA_SERVE_HELD_PORT"
 _UNASSIGNED_PORTS = range(20_000, 32_768)  # above those of Ray's workers, and below the ephemeral ones
 
 
 def bind(address: Address) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    sock = socket.create_server((address.host, address.port), family=family, backlog=4096)
+    is_held = os.environ.get(_HELD_PORT) == str(address.port)
+    sock = socket.create_server(
+        (address.host, address.port), family=_family(address), backlog=4096, reuse_port=is_held
+    )
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or a client that vanished keeps its socket
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which only some event loops set
     return sock
+
+
+@contextlib.contextmanager
+def holding(address: Address) -> Iterator[None]:
+    """Keeps the port for a router that this process starts, perhaps after an hour's download.
+
+    The socket does not listen, so until then connections are refused, and so is any other program's bind.
+    """
+    bind(address).close()
+    with socket.socket(_family(address)) as sock:
+        if sock.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        sock.setsockopt(
+            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+        )  # to pass an earlier run's closed connections
+        sock.bind((address.host, address.port))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or others would pass this socket too
+        os.environ[_HELD_PORT] = str(address.port)
+        try:
+            yield
+        finally:
+            del os.environ[_HELD_PORT]
+
+
+def _family(address: Address) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address.host else socket.AF_INET
 
 
 def free_port() -> int:

@@ -17,11 +17,9 @@ class Placement(NamedTuple):
 
 def can_run(replica: ReplicaClient, job: Job) -> bool:
     ticket = job.ticket
-    if ticket.adapter and ticket.adapter not in replica.card.adapters:  # it is from before a redeploy
+    card = replica.card.find(ticket.adapter)
+    if not (card and replica.card.holds(job.request.prompt_lengths, job.request.max_tokens)):
         return False
-    if not replica.card.holds(job.request.prompt_lengths, job.request.max_tokens):
-        return False
-    card = replica.card.of(ticket.adapter)
     return card.tokenizer.digest == ticket.tokenizer and ticket.fingerprint in (None, card.fingerprint)
 
 

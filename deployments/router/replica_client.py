@@ -9,13 +9,13 @@ from deployments.router.batcher import BatchLimits
 from deployments.router.cargo import Cargo
 from deployments.router.channel import Channel, Order
 from deployments.router.jobs import Job
-from deployments.router.link import Message, ReplicaLink, Returned
+from deployments.router.link import Message, ReplicaLink, Returned, WantedAdapters
 from deployments.router.warmth import Warmth
 from gemma_engine.core.card import ModelCard
 from gemma_engine.loading.memory_plan import requests_bytes
 from gemma_engine.types import PromptProgress, Request, TokenEvent
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 RESERVED_S = 1.0  # before a replica that another router has to itself is tried again
 
@@ -49,6 +49,8 @@ class ReplicaClient:
         self.id = id
         self.link = link
         self.card = card
+        self.wanted: WantedAdapters | None = None  # when it gave that card
+        self.adapter_fault: str | None = None
         self.jobs: dict[str, Job] = {}  # by the id of their present attempt
         self.cargo = Cargo(requests_bytes(card.context, capacity, bool(card.tower)) // routers, capacity)
         self.lost = asyncio.Event()  # to new jobs. Those that it has may yet finish
@@ -71,6 +73,10 @@ class ReplicaClient:
     @property
     def outstanding_tokens(self) -> int:
         return sum(job.outstanding_tokens for job in self.jobs.values())
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._warmth.num_tokens
 
     def uncached_tokens(self, job: Job) -> int:
         return len(job.request.prompt) + len(job.generated) - self._warmth.cached_tokens(job.marks)

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from deployments.router.link import ReplicaLink
+from deployments.router.link import Description, ReplicaLink, WantedAdapters
 from deployments.router.replica_client import ReplicaClient
 from gemma_engine.core.card import ModelCard
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 RECONNECT_S = 1.0
 
@@ -18,11 +18,15 @@ class ReplicaSet:
     def __init__(
         self,
         make_client: Callable[[str, ReplicaLink, ModelCard], ReplicaClient],
-        on_ready: Callable[[], None],
+        on_news: Callable[[], None],
+        adapters: WantedAdapters,
     ) -> None:
+        """`on_news` is called when a replica has become ready, or has taken on other adapters."""
         self.card: ModelCard | None = None  # outlives its replica, so that requests can wait for another
         self._make_client = make_client
-        self._on_ready = on_ready
+        self._on_news = on_news
+        self._adapters = adapters
+        self._adapters_changed = asyncio.Event()
         self._connections: dict[str, asyncio.Task[None]] = {}  # by replica id
         self._serving: list[ReplicaClient] = []
         self._draining: list[ReplicaClient] = []
@@ -40,6 +44,21 @@ class ReplicaSet:
     def everyone(self) -> list[ReplicaClient]:
         return self._serving + self._draining
 
+    @property
+    def has_adapters(self) -> bool:
+        return all(replica.wanted is self._adapters and not replica.adapter_fault for replica in self.ready)
+
+    @property
+    def adapter_fault(self) -> str | None:
+        faults = (replica.adapter_fault for replica in self.ready if replica.wanted is self._adapters)
+        return next(filter(None, faults), None)
+
+    def want(self, adapters: WantedAdapters) -> None:
+        if adapters.places != self._adapters.places:
+            self._adapters = adapters
+            self._adapters_changed.set()
+            self._adapters_changed.clear()
+
     def add(self, replica_id: str, link: ReplicaLink) -> None:
         self._connections[replica_id] = asyncio.create_task(self._keep_connected(replica_id, link))
 
@@ -50,25 +69,45 @@ class ReplicaSet:
     async def _keep_connected(self, replica_id: str, link: ReplicaLink) -> None:
         """Keep one replica in service for as long as it is listed: an unreachable one may not be dead."""
         while True:
+            wanted, (card, fault) = await self._describe(replica_id, link)
+            replica = self._make_client(replica_id, link, card)
+            replica.wanted, replica.adapter_fault = wanted, fault
+            await self._serve_until_lost(replica)
+            await asyncio.sleep(RECONNECT_S)
+
+    async def _describe(self, replica_id: str, link: ReplicaLink) -> tuple[WantedAdapters, Description]:
+        while True:
+            wanted = self._adapters
             try:
-                card = await link.describe()
+                card, fault = await link.describe(wanted)
+                break
             except Exception as error:
                 logger.warning("Replica %s does not answer: %r", replica_id, error)
-            else:
-                if self.card is None or self.card.fingerprints != card.fingerprints:
-                    self.card = card
-                # Equal replicas share the rest of one card, since a tokenizer takes tens of megabytes.
-                card = replace(self.card, cache=card.cache, longest_chunk=card.longest_chunk)
-                await self._serve_until_lost(self._make_client(replica_id, link, card))
             await asyncio.sleep(RECONNECT_S)
+        if self.card is None or self.card.fingerprints != card.fingerprints:
+            self.card = card
+        # Equal replicas share the rest of one card, since a tokenizer takes tens of megabytes.
+        return wanted, Description(
+            replace(self.card, cache=card.cache, longest_chunk=card.longest_chunk), fault
+        )
 
     async def _serve_until_lost(self, replica: ReplicaClient) -> None:
         self._serving.append(replica)
-        self._on_ready()
-        following = asyncio.create_task(replica.follow_cache())
+        self._on_news()
+        followers = list(map(asyncio.create_task, (replica.follow_cache(), self._follow_adapters(replica))))
         try:
             await replica.lost.wait()
         finally:
-            following.cancel()
+            for follower in followers:
+                follower.cancel()
             self._serving.remove(replica)
             self._draining = [other for other in (*self._draining, replica) if other.jobs]
+
+    async def _follow_adapters(self, replica: ReplicaClient) -> None:
+        while True:
+            if replica.wanted is self._adapters:
+                await self._adapters_changed.wait()
+            replica.wanted, (replica.card, replica.adapter_fault) = await self._describe(
+                replica.id, replica.link
+            )
+            self._on_news()

@@ -15,6 +15,10 @@ class Warmth:
         self._marks: set[int] = set()
         self._unreported: set[int] = set()  # that the coming report may be too early for
 
+    @property
+    def num_tokens(self) -> int:
+        return tokens_in(len(self._marks))
+
     def cached_tokens(self, marks: Sequence[int]) -> int:
         """Of a prompt with these marks. With windows, a hit needs only its last, so there may be gaps."""
         return tokens_in(next((n for n in range(len(marks), 0, -1) if marks[n - 1] in self._marks), 0))

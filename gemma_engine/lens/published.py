@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.hubs import hf_hub
 from gemma_engine.models import PRESETS
+from gemma_engine.types.floats import bfloat16
 
-_STORAGE_TYPES = {"HalfStorage": np.float16, "FloatStorage": np.float32, "BFloat16Storage": bfloat16}
+_STORAGE_TYPES = {"HalfStorage": "float16", "FloatStorage": "float32", "BFloat16Storage": "bfloat16"}
 
 
 class PublishedLens(NamedTuple):
@@ -65,7 +65,7 @@ def read_published(path: Path) -> PublishedLens:
 def _as_floats(matrix: np.ndarray) -> np.ndarray:
     if not np.isfinite(matrix).all():
         raise ValueError("it has values that are not finite")
-    return matrix.astype(np.float32) if matrix.dtype == bfloat16 else matrix
+    return matrix.astype(np.float32) if matrix.dtype == bfloat16() else matrix
 
 
 class _Unpickler(pickle.Unpickler):
@@ -87,7 +87,8 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> np.ndarray:
         _, kind, key, _, _ = reference
-        return np.frombuffer(self._read(f"data/{key}"), _STORAGE_TYPES[kind])
+        dtype = bfloat16() if kind == "BFloat16Storage" else np.dtype(_STORAGE_TYPES[kind])
+        return np.frombuffer(self._read(f"data/{key}"), dtype)
 
     def _read(self, name: str) -> bytes:
         return self._archive.read(f"{self._folder}/{name}")
@@ -95,7 +96,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _view(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
     """Unlike `as_strided`, this constructor refuses a view that leaves its buffer."""
-    if storage.dtype not in _STORAGE_TYPES.values() or np.prod(shape, dtype=float) > storage.size:
+    if storage.dtype.name not in _STORAGE_TYPES.values() or np.prod(shape, dtype=float) > storage.size:
         raise ValueError("a tensor does not match its storage")
     size = storage.itemsize
     return np.ndarray(

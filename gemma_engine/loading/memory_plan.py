@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from gemma_engine.cache.layout import CacheLayout, layout_for
 from gemma_engine.errors import ModelError
@@ -45,6 +46,14 @@ SHORTEST_CONTEXT = 2048  # a context that has to shrink below this is an error i
 CACHE_SHARE = 0.9  # of the memory that the rest of a replica leaves; the remainder is for other programs
 
 
+class Needs(NamedTuple):
+    """The memory that must be available for a replica to have each of these."""
+
+    shortest_context: int
+    whole_context: int
+    whole_batch: int
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     source: str
@@ -59,6 +68,7 @@ class MemoryPlan:
     draft: Checkpoint | NoDraft
     draft_bytes: int
     widened: Mapping[str, int]  # as in `PackedLayout`
+    needs: Needs
 
     @property
     def context(self) -> int:
@@ -190,6 +200,7 @@ def _plan(
         tokens = _fitting_tokens(layout, int(CACHE_SHARE * (min(options.memory_share, available) - fixed)))
         layout = layout.with_spare_room(min(tokens, options.prefix_cache_tokens or tokens))
     packed = plan_layout(checkpoint, options.precision)
+    caches = size(shortest, 1), size(wanted, 1), size(wanted, options.max_batch)
     return MemoryPlan(
         source=checkpoint.source,
         step_tokens=options.step_size,
@@ -203,6 +214,7 @@ def _plan(
         draft=draft,
         draft_bytes=draft_bytes,
         widened=packed.widened,
+        needs=Needs(*(fixed + (options.cache_bytes or int(each / CACHE_SHARE) + 2) for each in caches)),
     )
 
 

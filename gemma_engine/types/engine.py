@@ -15,3 +15,4 @@ class EngineStats:
     encoded_spans: int = 0
     loaded_tokens: int = 0  # from the prefix store
     store_faults: int = 0
+    memory_bytes: int = 0  # of its whole process, for a replica to fill in

@@ -90,8 +90,8 @@ async def measure(port: int) -> None:
 def main() -> None:
     address = Address(port=free_port())
     settings = Settings(models=[ModelSettings(model="idle", max_batch=4096)], listen=address)
-    with LocalCluster("loadtest.drills.relay:build", settings) as cluster:
-        if "ready" in cluster.stages():
+    with LocalCluster("loadtest.drills.relay:build") as cluster:
+        if "ready" in cluster.stages(settings):
             asyncio.run(measure(address.port))
 
 

@@ -2,8 +2,9 @@
 
 import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import psutil
 
@@ -23,26 +24,37 @@ def serve_replicas(parent: psutil.Process, deployment: str) -> list[psutil.Proce
     return [process for process in parent.children(recursive=True) if is_replica(process, deployment)]
 
 
+@contextmanager
+def started(*flags: str, log: list[str] | None = None) -> Iterator[psutil.Process]:
+    """Once it is ready. The lines of its log are added to `log`, and all but its requests' are shown."""
+    is_ready = threading.Event()
+
+    def read(lines: Iterable[str]) -> None:
+        for line in lines:
+            if line.startswith("curl "):
+                is_ready.set()
+            elif " router: request " not in line:
+                print(line, end="", file=sys.stderr)
+                if log is not None:
+                    log.append(line)
+
+    command = [sys.executable, "-m", "serve_app.cli", "serve", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        reader = threading.Thread(target=read, args=(server.stdout,), daemon=True)
+        reader.start()
+        try:
+            while not is_ready.wait(0.01):
+                if server.poll() is not None:
+                    raise SystemExit("the service did not start")
+            yield psutil.Process(server.pid)
+        finally:
+            server.terminate()
+            reader.join()
+
+
 @asynccontextmanager
 async def service(model: str, flags: str, max_tokens: int) -> AsyncIterator[tuple[psutil.Process, Traffic]]:
     port = free_port()
-    command = [
-        sys.executable,
-        "-m",
-        "serve_app.cli",
-        "serve",
-        "--model",
-        model,
-        "--name",
-        "drill",
-        "--port",
-        str(port),
-    ]
-    with subprocess.Popen([*command, *flags.split()], stdout=subprocess.PIPE) as server:
-        try:
-            if not (server.stdout and server.stdout.readline()):  # it prints a curl line once it is ready
-                raise SystemExit("the service did not start")
-            async with session(port) as http:
-                yield psutil.Process(server.pid), Traffic(http, "drill", max_tokens, port)
-        finally:
-            server.terminate()
+    with started("--model", model, "--name", "drill", "--port", str(port), *flags.split()) as server:
+        async with session(port) as http:
+            yield server, Traffic(http, "drill", max_tokens, port)

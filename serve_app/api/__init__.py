@@ -5,7 +5,6 @@ from fastapi.middleware.cors import CORSMiddleware
 from pydantic.json_schema import models_json_schema
 
 from deployments.router.fleet import Fleet
-from deployments.settings import Settings
 from gemma_engine import __version__
 from serve_app import playground
 from serve_app.api import anthropic, extensions, ollama, openai
@@ -19,7 +18,8 @@ from serve_app.api.request_log import RequestLog
 from serve_app.api.uploads import Uploads
 
 
-def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
+def create_app(fleet: Fleet) -> FastAPI:
+    settings = fleet.roster.settings
     app = FastAPI(
         title="gemma-serve",
         version=__version__,
@@ -28,7 +28,6 @@ def create_app(fleet: Fleet, settings: Settings) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.fleet = fleet
-    app.state.settings = settings
     install_handlers(app)
     for package in (openai, anthropic, ollama, extensions, playground):
         app.include_router(package.routes)

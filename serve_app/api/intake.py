@@ -13,9 +13,10 @@ from deployments.sizing import router_bytes
 from gemma_engine.system.memory import total_memory
 from serve_app.api.core.admission import Admission, Resources
 from serve_app.api.core.errors import ApiError
+from serve_app.api.errors import error_response
+from serve_app.api.opening import Opening
 from serve_app.api.uploads import MAX_BODY_BYTES
-
-LAST_WORDS_S = 10.0  # after the deadline, for a client to take its error
+from serve_app.api.visit import LAST_WORDS_S, Visit
 
 
 class Intake:
@@ -29,29 +30,32 @@ class Intake:
         if scope.get("method") != "POST" or not (key := scope["state"].get("key")):
             return await self._app(scope, receive, send)
         record = scope["state"]["record"]
-        if len(self._fleet.dispatchers) == 1:  # else a refusal's model is unknown until the body is read
-            (record.base_model,) = self._fleet.dispatchers
-        with Admission(self._resources, self._fleet.accounts.of(key), record) as admission:
-            scope["state"]["admission"] = admission
-            await _upload(admission, Headers(scope=scope), receive)
-            await self._serve(scope, receive, send)
+        if len(self._fleet.roster.routed) == 1:  # else a refusal's model is unknown until the body is read
+            (record.base_model,) = self._fleet.roster.routed
+        opening = Opening(scope, send)
+        try:
+            with Admission(self._resources, self._fleet.accounts.of(key), record) as admission:
+                scope["state"] |= {"admission": admission, "opening": opening}
+                async with Visit(admission, opening).listed_in(self._fleet.requests) as visit:
+                    await _upload(admission, Headers(scope=scope), receive)
+                    await self._serve(visit, scope, receive, opening.send)
+        except Exception as error:
+            if opening.awaits_answer:  # clients take a stream that merely closes for a success
+                await error_response(error, scope)(scope, receive, opening.send)
+            raise
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, visit: Visit, scope: Scope, receive: Receive, send: Send) -> None:
         async def stop_when_the_client_leaves() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            if not deadline.expired():
-                deadline.reschedule(0)
+            visit.end(ClientDisconnect())
 
+        visit.is_uploaded = True
+        late = DeadlineError(f"the request was not finished within the limit of {self._timeout_s:g} s")
+        visit.end(late, self._timeout_s + LAST_WORDS_S)
         watching = asyncio.create_task(stop_when_the_client_leaves())
         try:
-            async with asyncio.timeout(self._timeout_s + LAST_WORDS_S) as deadline:
-                await self._app(scope, receive, send)
-        except TimeoutError:
-            if watching.done():
-                raise ClientDisconnect from None
-            message = f"the request was not finished within the limit of {self._timeout_s:g} s"
-            raise DeadlineError(message) from None
+            await self._app(scope, receive, send)
         finally:
             watching.cancel()
 

@@ -74,9 +74,16 @@ def _limit(field: str, text: str) -> int:
     return int(text)
 
 
+def _switch(field: str, text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(f"{field} must be true or false")
+    return text.lower() == "true"
+
+
 _FIELDS: dict[str, Callable[[str, str], Any]] = {
     "name": _name,
     "models": _models,
     "max_requests": _limit,
     "tokens_per_minute": _limit,
+    "admin": _switch,
 }

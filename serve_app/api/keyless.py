@@ -36,14 +36,14 @@ class RefuseStrangers:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and route_of(scope) not in self._open_paths:
             headers = Headers(scope=scope)
-            if refusal := self._check_machine(scope, headers) or self._check_page(headers):
+            stranger = self._check_machine(scope, headers)
+            if refusal := (None if self._is_open_to_all else stranger) or self._check_page(headers):
                 raise refusal
-            let_in(scope, b"", Key("anonymous"))  # with no keys to tell clients apart, all share one cache
+            key = Key("anonymous", admin=not stranger and "origin" not in headers)
+            let_in(scope, b"", key)  # with no keys to tell clients apart, all share one cache
         await self._app(scope, receive, send)
 
     def _check_machine(self, scope: Scope, headers: Headers) -> ApiError | None:
-        if self._is_open_to_all:
-            return None
         client, server = ((scope.get(end) or [""])[0] for end in ("client", "server"))
         if any(name in headers for name in _PROXY_HEADERS):
             cause = "came through a proxy"

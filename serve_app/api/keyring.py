@@ -12,7 +12,7 @@ from deployments.settings import Settings
 from serve_app.api.key_file import parse_keys
 from serve_app.text_files import read_text
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "GEMMA_SERVE_API_KEY"
 FRESH_S = 1.0  # a request meets keys that were read no longer ago

@@ -15,7 +15,7 @@ from serve_app.api.core.admission import Record
 from serve_app.api.core.errors import EXPECTED, as_api_error
 from serve_app.api.errors import error_response, route_of
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 _PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -60,10 +60,24 @@ class RequestLog:
                 record.refuse(as_api_error(error).reason)
         finally:
             if scope["method"] == "POST":
-                route = (
-                    route_of(scope) if route_of(scope) in scope["app"].openapi()["paths"] else "(no route)"
-                )
-                seconds = time.monotonic() - record.arrived_at
-                logger.info(
-                    "request %s: %s %s in %.3f s, %s", request_id, route, status, seconds, record.summary()
-                )
+                _log(scope, record, status)
+
+
+def _log(scope: Scope, record: Record, status: int | str) -> None:
+    route = route_of(scope) if route_of(scope) in scope["app"].openapi()["paths"] else "(no route)"
+    seconds = round(time.monotonic() - record.arrived_at, 3)
+    fields = record.fields()
+    summary = " ".join(
+        f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in fields.items()
+    )
+    fields |= {"request_id": record.request_id, "route": route, "status": status, "seconds": seconds}
+    logger.info(
+        "request %s: %s %s in %.3f s, %s",
+        record.request_id,
+        route,
+        status,
+        seconds,
+        summary,
+        extra={"fields": fields},
+    )

@@ -8,8 +8,21 @@ from collections.abc import Sequence
 from deployments.ray_adapter.local_cluster import ClusterError
 from gemma_engine import __version__
 from gemma_engine.errors import ModelError
-from serve_app.cli import audit, batch, bench, diagnose, execute, lens, plan, prefix_store, serve
-from serve_app.cli.console import INTERRUPTED, UsageError, say, show_engine_progress
+from serve_app.cli import (
+    audit,
+    batch,
+    bench,
+    diagnose,
+    execute,
+    lens,
+    plan,
+    prefix_store,
+    ps,
+    pull,
+    serve,
+    stored,
+)
+from serve_app.cli.console import INTERRUPTED, UsageError, complain, say, show_engine_progress
 from serve_app.cli.other_servers import advice
 
 
@@ -19,7 +32,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, batch, plan, bench, diagnose, lens, prefix_store, audit, execute):
+    for command in (
+        serve,
+        ps,
+        pull,
+        stored,
+        batch,
+        plan,
+        bench,
+        diagnose,
+        lens,
+        prefix_store,
+        audit,
+        execute,
+    ):
         command.add_parser(commands)
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     own = commands.choices.get(name, parser)
@@ -33,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (ClusterError, ModelError, UsageError) as error:
-        say(f"gemma-serve: {error}")
+        complain(f"gemma-serve: {error}")
         return 1
     except KeyboardInterrupt:
         say("Stopped.")

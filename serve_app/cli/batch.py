@@ -6,6 +6,7 @@ import csv
 import json
 import os
 import secrets
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -34,7 +35,8 @@ from serve_app.batch.table import SUFFIXES, check_replaceable, check_table, writ
 from serve_app.cli.console import INTERRUPTED, UsageError, say
 from serve_app.cli.flags import add_engine_options, add_today, count
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
-from serve_app.cli.preflight import prepare_model
+from serve_app.cli.preflight import holding_address
+from serve_app.cli.preparation import Memory, prepare
 
 _SOME_ROWS_FAILED = 3
 _SAMPLING = {
@@ -225,17 +227,24 @@ def _own_settings(name: str | None, adapters: dict[str, str]) -> Settings:
     named = {f"{model.served_name}+{own}": adapters[own] for own in adapters}
     # No row comes again, so it would be of no use to fill the machine with them.
     model = model.model_copy(update={"adapters": named, "prefix_cache_tokens": USUAL_PREFIX_TOKENS})
-    return Settings(models=[prepare_model(model, may_fall_back=not name, fills_machine=True).settings])
+    given = Settings(models=[model])
+    return prepare(given, Memory.now(given), fills_machine=True, may_fall_back=not name).settings
 
 
 @contextmanager
 def _own_service(settings: Settings) -> Iterator[str]:
     address = Address(port=free_port())
     say("Starting Ray, then loading and compiling the model ...")
-    with LocalCluster(BUILDER, settings.model_copy(update={"listen": address})) as cluster:
-        next(stage for stage in cluster.stages() if stage == "ready")
+    settings = settings.model_copy(update={"listen": address})
+    with holding_address(address), LocalCluster(BUILDER, on_log=_show_warning) as cluster:
+        next(stage for stage in cluster.stages(settings) if stage == "ready")
         wait_until_healthy(address)
         yield base_url(address)
+
+
+def _show_warning(entry: dict[str, Any]) -> None:
+    if entry["level"] != "INFO":
+        tqdm.write(entry["message"], sys.stderr)
 
 
 def _read_schema(path: Path | None) -> dict[str, Any] | None:

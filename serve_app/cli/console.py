@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from serve_app.text_files import read_text
@@ -9,12 +11,27 @@ from serve_app.text_files import read_text
 INTERRUPTED = 130  # the exit status after a signal
 
 
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+_voice = logging.getLogger(__name__)
+_voice.setLevel(logging.INFO)
+_voice.handlers = [_StandardError()]
+_voice.propagate = False
+
+
 class UsageError(Exception):
     """The command cannot run as given. The message names the cause and the remedy."""
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    _voice.info(message)
+
+
+def complain(message: str) -> None:
+    _voice.error(message)
 
 
 def read_user_text(path: Path) -> str:
@@ -29,4 +46,28 @@ def read_user_text(path: Path) -> str:
 def show_engine_progress() -> None:
     logger = logging.getLogger("gemma_engine")
     logger.setLevel(logging.INFO)
-    logger.addHandler(logging.StreamHandler())
+    logger.handlers = _voice.handlers
+
+
+@contextmanager
+def speaking_through(handler: logging.Handler) -> Iterator[None]:
+    """In place of standard error."""
+    before = list(_voice.handlers)
+    _voice.handlers[:] = [handler]  # in place, since the engine's logger shares the list
+    try:
+        yield
+    finally:
+        _voice.handlers[:] = before
+        handler.close()
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    """The first row is its head."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("   ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def readable_size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

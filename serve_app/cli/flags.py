@@ -52,9 +52,11 @@ def given_fields(args: argparse.Namespace, owner: type[BaseModel]) -> dict[str, 
     return {name: value for name, value in vars(args).items() if name in owner.model_fields}
 
 
-def explain(error: ValidationError) -> UsageError:
-    """Its first fault, as one in the flags."""
+def explain(error: ValidationError, config: Path | None = None) -> UsageError:
+    """Its first fault, as one in that file, or else in the flags."""
     fault = error.errors()[0]
+    if config and fault["loc"]:
+        return UsageError(f"{config}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}")
     if fault["type"] == "value_error" and isinstance(fault["input"], dict):  # two settings disagree
         return UsageError(str(fault["ctx"]["error"]))
     return UsageError(f"{flag_of(str(fault['loc'][-1]))} cannot be {fault['input']!r}: {fault['msg']}")

@@ -29,10 +29,10 @@ def signals_interrupt() -> Iterator[None]:
             raise KeyboardInterrupt from None
         loop.call_soon_threadsafe(signal.default_int_handler, signal.SIGINT, None)  # between tasks' steps
 
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # respect nohup
-    before = {
-        number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)
-    }
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    for number, handler in before.items():
+        if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # respect nohup
+            signal.signal(number, interrupt)
     try:
         with _signals_wake_this_thread():
             yield
@@ -95,4 +95,4 @@ def wait_until_healthy(address: Address, timeout_s: float = 120) -> None:
             raise ClusterError(
                 f"after {timeout_s:g} s, port {address.port} does not answer GET /health with 200"
             )
-        time.sleep(0.1)
+        time.sleep(0.05)

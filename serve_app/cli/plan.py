@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from deployments.settings import ModelSettings
-from deployments.sizing import NodePlan, known_shape, pinned, plan_node, router_bytes
+from deployments.division import Planned, Shape, divide_memory, fill_cores
+from deployments.settings import ModelSettings, Settings
+from deployments.sizing import known_shape, pinned, router_bytes
 from gemma_engine.cache.layout import TYPICAL_TOKENS
 from gemma_engine.errors import ModelError
 from gemma_engine.loading import fetch, open_checkpoint
@@ -19,8 +20,9 @@ from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
 from gemma_engine.system.topology import Topology
 from serve_app.cli.console import UsageError, say
-from serve_app.cli.flags import add_engine_options, add_model, count, explain, flag_of, given_fields, size
+from serve_app.cli.flags import add_engine_options, count, explain, flag_of, size
 from serve_app.cli.launch import BUILDER
+from serve_app.cli.model_flags import add_models, add_on_demand, given_models
 
 # Those that decide how much memory it takes.
 _OPTIONS = (
@@ -38,9 +40,12 @@ _OPTIONAL = ("images", "drafter")  # parts that are served unless a setting of t
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("plan", help="size a model for a cluster, and write its config")
+    parser = commands.add_parser(
+        "plan", help="size models for a cluster, and write their config", argument_default=argparse.SUPPRESS
+    )
     parser.set_defaults(run=run)
-    add_model(parser)
+    add_models(parser, "as for `serve`")
+    parser.add_argument("--name", metavar="ALIAS", help="what requests call the model")
     parser.add_argument(
         "--ram", required=True, type=size, metavar="SIZE", help="of each node, such as 256GiB"
     )
@@ -49,37 +54,43 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--numa-nodes", type=count, default=1, metavar="N", help="in each node, as `lscpu` counts them"
     )
     parser.add_argument("--nodes", type=count, default=1, metavar="N")
+    add_on_demand(parser)
     add_engine_options(parser, *_OPTIONS)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the YAML for `serve deploy`")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=None, metavar="FILE", help="write the YAML for `serve deploy`"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
+    given = given_models(args)
+    if "model" not in given[0]:
+        raise UsageError("name a model, as in --model 4b")
     try:
-        model = ModelSettings.model_validate(given_fields(args, ModelSettings))
+        models = Settings.model_validate({"models": given}).models
     except ValidationError as error:
         raise explain(error) from None
     if args.numa_nodes > args.cores:
         raise UsageError(f"{args.cores} cores cannot make {args.numa_nodes} NUMA nodes")
-    plan = _plan(model, args)
-    if isinstance(plan, ModelError):
-        choices = "".join(f"\n  {choice}" for choice in _nearest_choices(model, args))
-        raise ModelError(f"{plan}\nThe nearest that fit:{choices}" if choices else str(plan))
-    print(_describe(model, plan, args))
+    plans = _plan(models, args)
+    if isinstance(plans, ModelError):
+        nearest = () if models[1:] else _nearest_choices(models[0], args)
+        choices = "".join(f"\n  {choice}" for choice in nearest)
+        raise ModelError(f"{plans}\nThe nearest that fit:{choices}" if choices else str(plans))
+    print("\n\n".join(_describe(model, plan, args) for model, plan in zip(models, plans, strict=True)))
+    entries = [_model_entry(model, plan, args.nodes) for model, plan in zip(models, plans, strict=True)]
     if args.output:
         try:
             with args.output.open("x") as file:
-                yaml.safe_dump(serve_config(model, plan, args.nodes), file, sort_keys=False)
+                yaml.safe_dump(_serve_config(entries), file, sort_keys=False)
         except OSError as error:
             raise UsageError(f"cannot write {args.output}: {error.strerror}") from None
         say(f"Wrote {args.output}.")
-    if args.nodes > 1:
-        print(
-            _cluster_steps(args)
-            if args.output
-            else "\nAdd -o FILE for its config, and the steps that start it."
-        )
+    if not args.output and (args.nodes > 1 or entries[1:]):
+        print("\nAdd -o FILE for its config, and the steps that start it.")
+    elif args.nodes > 1:
+        print(_cluster_steps(args))
     else:
-        flags = ["--config", str(args.output)] if args.output else _as_flags(_model_entry(model, plan, 1))
+        flags = ["--config", str(args.output)] if args.output else _as_flags(entries[0])
         print(
             f"\nStart it on that machine, and stop it with Ctrl-C:\n  gemma-serve serve {shlex.join(flags)}"
         )
@@ -91,9 +102,9 @@ def _as_flags(entry: dict[str, Any]) -> list[str]:
         if name == "adapters":
             for adapter, place in value.items():
                 flags += [flag_of(name), f"{adapter}={place}"]
-        elif value is False:
+        elif isinstance(value, bool):
             flags.append(flag_of(name))
-        elif value is not True:
+        else:
             flags += [flag_of(name), str(value)]
     return flags
 
@@ -119,11 +130,12 @@ To stop it, run the first of these on the first node, and then the second on eve
   {run} ray stop"""
 
 
-def _plan(model: ModelSettings, args: argparse.Namespace) -> NodePlan | ModelError:
-    """A model that cannot be read raises; one that does not fit is returned as the reason."""
-    shape = known_shape(model) or (model, open_checkpoint(fetch(model.model)))
+def _plan(models: list[ModelSettings], args: argparse.Namespace) -> list[Planned] | ModelError:
+    """A model that cannot be read raises; if they do not fit, the reason is returned."""
+    shapes = [Shape(*known_shape(each) or (each, open_checkpoint(fetch(each.model)))) for each in models]
     try:
-        return plan_node(*shape, args.ram, Topology.even(args.cores, args.numa_nodes))
+        shapes = fill_cores(shapes, args.ram, Topology.even(args.cores, args.numa_nodes))
+        return divide_memory(shapes, args.ram, args.cores)
     except ModelError as error:
         return error
 
@@ -142,22 +154,23 @@ def _nearest_choices(model: ModelSettings, args: argparse.Namespace) -> Iterator
     for changes in kinds:
         with_any_context = [change | {"max_context": None} for change in changes]
         for other in (model.model_copy(update=change) for change in changes + with_any_context):
-            if isinstance(plan := _plan(other, args), NodePlan):
-                context = plan.memory.context
+            if isinstance(plans := _plan([other], args), list):
+                context = plans[0].memory.context
                 yield f"--model {other.model} --precision {other.precision} --max-context {context}"
                 break
 
 
-def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) -> str:
+def _describe(model: ModelSettings, plan: Planned, args: argparse.Namespace) -> str:
     memory = plan.memory
-    replicas = plan.replicas * args.nodes
+    per_node, threads = plan.model.replicas, plan.model.threads
+    replicas = _all_replicas(plan, args.nodes)
     typical = min(TYPICAL_TOKENS, memory.context)
     short, full = (min(model.max_batch, memory.layout.sequences_of(n)) for n in (typical, memory.context))
     is_as_stored = model.precision == "auto" and not memory.widened
     rows = {} if memory.source in (model.model, model.model.lower()) else {"file": memory.source}
     rows |= {
         "precision": f"{memory.precision}, as the model is stored" if is_as_stored else memory.precision,
-        "replicas per node": f"{plan.replicas}, with {plan.threads} threads each ({replicas} in all)",
+        "replicas per node": f"{per_node}, with {threads} threads each ({replicas} in all)",
         "step": f"up to {memory.step_tokens:,} tokens",
         "weights": f"{memory.weight_bytes / GIB:.2f} GiB",
         **describe_choices(memory),
@@ -168,22 +181,25 @@ def _describe(model: ModelSettings, plan: NodePlan, args: argparse.Namespace) ->
         "sequences per replica": f"{short} of {typical:,} tokens, or {full} of the full context",
         "earlier prompts": describe_prefixes(memory),
     }
-    name = model.served_name if model.model.lower() in PRESETS else model.model
+    if model.on_demand:
+        rows["on demand"] = f"yes, until it has been idle for {model.idle_s:g} s, or its room is needed"
+    name = model.served_name if model.name or model.model.lower() in PRESETS else model.model
     title = f"{name} on {args.nodes} x ({args.ram / GIB:.0f} GiB, {args.cores} cores)"
     return "\n".join([title, *(f"  {name:<24}{value}" for name, value in rows.items())])
 
 
-def _model_entry(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, Any]:
+def _model_entry(model: ModelSettings, plan: Planned, nodes: int) -> dict[str, Any]:
     entry = {
         "model": _portable(model.model),
         "precision": model.precision,
-        "replicas": plan.replicas * nodes,
-        "threads": plan.threads,
+        "replicas": _all_replicas(plan, nodes),
+        "threads": plan.model.threads,
         "max_batch": model.max_batch,
         "max_context": plan.memory.context,
         "cache_bytes": plan.memory.cache_bytes,
     }
-    entry |= {"memory_share": int(plan.memory_share)} if plan.memory_share else {}
+    entry |= model.model_dump(include={"name", "on_demand", "idle_s"}, exclude_defaults=True)
+    entry |= {"memory_share": int(share)} if (share := plan.model.memory_share) else {}
     entry |= {"lens": model.lens} if model.lens else {}
     entry |= {"draft_model": _portable(model.draft_model)} if model.draft_model else {}
     entry |= {"mmproj": _portable(model.mmproj)} if model.mmproj else {}
@@ -193,13 +209,16 @@ def _model_entry(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, 
     return entry
 
 
-def serve_config(model: ModelSettings, plan: NodePlan, nodes: int) -> dict[str, Any]:
-    entry = _model_entry(model, plan, nodes)
+def _all_replicas(plan: Planned, nodes: int) -> int:
+    return plan.model.replicas * (1 if plan.model.on_demand else nodes)
+
+
+def _serve_config(entries: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "proxy_location": "HeadOnly",
         "http_options": {"host": "127.0.0.1", "port": 8000},
         "logging_config": {"enable_access_log": False},
-        "applications": [{"name": "gemma", "import_path": BUILDER, "args": {"models": [entry]}}],
+        "applications": [{"name": "gemma", "import_path": BUILDER, "args": {"models": entries}}],
     }
 
 

@@ -1,14 +1,16 @@
-"""All that can be checked before Ray starts, when a failure is quick and its message is ours."""
+"""All that can be checked before a replica starts, when a failure is quick and its message is ours."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
-from deployments.router.listener import bind
+from deployments.division import Planned, Shape, divide_memory, fill_cores
+from deployments.router.listener import holding
 from deployments.settings import Address, ModelSettings, Settings
-from deployments.sizing import filling, pinned, plan_replica, with_memory_share
+from deployments.sizing import pinned, plan_replica
 from gemma_engine.cache.store import Folder
 from gemma_engine.cache.store.store import describe_fault
 from gemma_engine.errors import ModelError, RequestError
@@ -17,10 +19,11 @@ from gemma_engine.lens.file import open_lens
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
 from gemma_engine.loading.choices import describe_choices, describe_prefixes
 from gemma_engine.loading.draft import open_draft
+from gemma_engine.loading.memory_plan import MemoryPlan
+from gemma_engine.loading.packing.loras import pack_adapter
 from gemma_engine.loading.vision import usable_tower
 from gemma_engine.readouts.codes import find_codes, read_trained_head
-from gemma_engine.system.memory import available_memory
-from gemma_engine.system.topology import read_topology
+from gemma_engine.system.topology import Topology, read_topology
 from gemma_engine.text import Message
 from serve_app.api.keyless import HOW_TO_OPEN, is_loopback
 from serve_app.api.keyring import Keyring
@@ -31,23 +34,23 @@ FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Task = Literal["chat/completions", "completions", "embeddings", "decisions"]  # the route that a model is for
 
 
-class PreparedModel(NamedTuple):
-    settings: ModelSettings  # for its replicas
+class FoundModel(NamedTuple):
+    shape: Shape  # with the places of its files on this machine
     task: Task
-    memory_bytes: int
 
 
-def check_address(address: Address) -> None:
-    try:
-        bind(address).close()
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise UsageError(
-                f"port {address.port} is in use: stop what is listening there, or choose another with --port"
-            ) from None
-        raise UsageError(
-            f"cannot listen on {address.host} port {address.port}: {error.strerror}. Check --host and --port"
-        ) from None
+@contextmanager
+def holding_address(address: Address) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(holding(address))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                remedy = "stop what is listening there, or choose another with --port"
+                raise UsageError(f"port {address.port} is in use: {remedy}") from None
+            where = f"{address.host} port {address.port}"
+            raise UsageError(f"cannot listen on {where}: {error.strerror}. Check --host and --port") from None
+        yield
 
 
 def check_keys(settings: Settings) -> bool:
@@ -61,19 +64,12 @@ def check_keys(settings: Settings) -> bool:
     return is_locked
 
 
-def prepare_model(
-    model: ModelSettings,
-    may_fall_back: bool,
-    others: Sequence[PreparedModel] = (),
-    fills_machine: bool = False,
-    taken_bytes: int = 0,
-) -> PreparedModel:
-    """Fetch and check a model, which must leave room for the `others`, and `taken_bytes` more."""
-    taken_bytes += sum(other.memory_bytes for other in others)
-    kernels = select_variant() if model.ops == "native" else "reference"
+def find_model(model: ModelSettings, ram: int, may_fall_back: bool = False) -> FoundModel:
+    """Fetch it and all that goes with it, and check them. One that cannot fit in `ram` is not downloaded."""
+    _kernels(model)
     say(f"Finding {model.model} ...")
     alone = model.model_copy(update={"adapters": {}, "draft_model": None, "mmproj": None})
-    check = partial(plan_replica, alone, ram=available_memory() - taken_bytes)
+    check = partial(plan_replica, alone, ram=ram)
     try:
         source = fetch(model.model, check)
     except ModelError as error:
@@ -88,34 +84,60 @@ def prepare_model(
         read_trained_head(head, checkpoint.config, find_codes(checkpoint.tokenizer))
     if model.lens:
         open_lens(model.lens, checkpoint)
-    if draft := open_draft(model.draft_model, checkpoint):
-        model = model.model_copy(update={"draft_model": draft.source})
-    adapters = {name: each.source for name, each in open_adapters(model.adapters, checkpoint).items()}
-    model = model.model_copy(update={"adapters": adapters})
-    if model.mmproj:
-        model = model.model_copy(update={"mmproj": fetch(model.mmproj)})
-    ram = available_memory() - taken_bytes
+    draft = open_draft(model.draft_model, checkpoint)
+    places = {
+        "model": source,
+        "name": model.served_name,
+        "draft_model": draft and draft.source,
+        "mmproj": model.mmproj and fetch(model.mmproj),
+        "adapters": find_adapters(model, checkpoint),
+    }
+    return FoundModel(Shape(model.model_copy(update=places), checkpoint), task)
+
+
+def find_adapters(model: ModelSettings, base: Checkpoint) -> dict[str, str]:
+    adapters = open_adapters(model.adapters, base)
+    if model.on_demand:  # no replica may read them until it is too late to refuse them
+        for adapter in adapters.values():
+            pack_adapter(adapter)
+    return {name: adapter.source for name, adapter in adapters.items()}
+
+
+def plan_models(
+    shapes: Sequence[Shape], ram: int, fills_machine: bool = False, kept: Sequence[Planned] = ()
+) -> list[Planned]:
+    """With the settings for their replicas. Each must have its `threads`, unless they fill the machine."""
     topology = read_topology()
     if fills_machine:
-        model = filling(model, checkpoint, ram, topology, len(others))
-    model = with_memory_share(model, ram, topology.usable_cores)
-    plan = plan_replica(model, checkpoint, ram)
-    say(f"Model: {checkpoint.source}")
+        shapes = fill_cores(shapes, ram, topology)
+    plans = divide_memory(shapes, ram, topology.usable_cores, kept)
+    for (model, plan), shape in zip(plans, shapes, strict=True):
+        _describe(model, plan, shape.checkpoint, topology if fills_machine else None)
+    return [Planned(pinned(model, plan), plan) for model, plan in plans]
+
+
+def _kernels(model: ModelSettings) -> str:
+    return select_variant() if model.ops == "native" else "reference"
+
+
+def _describe(
+    model: ModelSettings, plan: MemoryPlan, checkpoint: Checkpoint, filled: Topology | None
+) -> None:
+    say(f"Model: {checkpoint.source}" + (", on demand" if model.on_demand else ""))
     for topic, line in describe_choices(replace(plan, tower=usable_tower(plan.tower, checkpoint))).items():
         say(f"{topic.capitalize()}: {line}")
-    if fills_machine:
+    if filled:
         flags = f"--replicas {model.replicas} --threads {model.threads} --step-tokens {plan.step_tokens}"
-        say(f"Layout: {flags}, for {topology.describe()}.")
+        say(f"Layout: {flags}, for {filled.describe()}.")
     say(
         f"Each replica: {plan.weight_bytes >> 20} MiB of weights, "
-        f"up to {plan.cache_bytes >> 20} MiB of cache, a context of {plan.context} tokens, {kernels} kernels."
+        f"up to {plan.cache_bytes >> 20} MiB of cache, a context of {plan.context} tokens, "
+        f"{_kernels(model)} kernels."
     )
     if model.prefix_cache and not (model.prefix_cache_tokens or checkpoint.embedder):
         say(f"Earlier prompts: {describe_prefixes(plan)}.")
     if model.prefix_store:
         say(_describe_store(model))
-    settings = pinned(model.model_copy(update={"model": source, "name": model.served_name}), plan)
-    return PreparedModel(settings, task, plan.total_bytes * model.replicas)
 
 
 def _describe_store(model: ModelSettings) -> str:

@@ -1,29 +1,33 @@
-"""`gemma-serve serve`: one model on a private Ray, until Ctrl-C."""
+"""`gemma-serve serve`: models on a private Ray, until Ctrl-C."""
 
 import argparse
 import json
 import os
 import shlex
-import signal
 import time
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ByteSize, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from deployments.ray_adapter.local_cluster import LocalCluster
+from deployments.ray_adapter.local_cluster import ClusterError, LocalCluster
 from deployments.settings import Address, ModelSettings, Settings
-from deployments.sizing import router_bytes, share_cores
-from gemma_engine.system.memory import available_memory
+from deployments.supervisor.supervisor import REFUSED
+from gemma_engine.errors import ModelError
 from gemma_engine.types import EngineOptions
 from serve_app.api.keyring import KEY_VARIABLE
 from serve_app.cli.config_file import read_config
-from serve_app.cli.console import UsageError, say
+from serve_app.cli.console import UsageError, complain, say, speaking_through
 from serve_app.cli.flags import add_engine_options, add_today, explain, given_fields
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
-from serve_app.cli.preflight import PreparedModel, Task, check_address, check_keys, prepare_model
+from serve_app.cli.log_output import FORMATS, LogOutput
+from serve_app.cli.model_flags import add_models, add_on_demand, given_models
+from serve_app.cli.preflight import Task, check_keys, holding_address
+from serve_app.cli.preparation import Memory, Prepared, prepare, prepare_again
+from serve_app.cli.service_manager import Reloads, drain_on_sigterm, notify
 
 _KEY_HEADER = f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
 _EXAMPLES: dict[Task, dict[str, Any]] = {
@@ -39,7 +43,9 @@ _EXAMPLES: dict[Task, dict[str, Any]] = {
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
     # A flag that is not given is left out, so that every default has one home: the settings.
-    parser = commands.add_parser("serve", help="serve a model", argument_default=argparse.SUPPRESS)
+    parser = commands.add_parser(
+        "serve", help="serve one model or several", argument_default=argparse.SUPPRESS
+    )
     parser.set_defaults(run=run)
 
     def flag(owner: type[BaseModel], name: str, text: str, **options: Any) -> None:
@@ -48,16 +54,13 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         options.setdefault("metavar", "N")
         parser.add_argument(f"--{name}", help=text + suffix, **options)
 
-    flag(
-        ModelSettings,
-        "model",
+    add_models(
+        parser,
         "a size (270m, 1b, 4b, 12b, 27b, gemma-4-e2b, ...), a Hugging Face id, a Kaggle handle, a folder, "
         "a GGUF file, ollama:NAME, or random:SIZE (default: 270m at q8)",
-        metavar="M",
     )
-    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="run that YAML, from `plan`, on this machine"
+        "--config", type=Path, metavar="FILE", help="run that YAML, from `plan`; SIGHUP reads it again"
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
     parser.add_argument("--embedding-model", metavar="M", help="a second model, for /v1/embeddings")
@@ -91,6 +94,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         metavar="N",
         help="copies of the model (default: as `plan` would choose; with --threads, 1)",
     )
+    add_on_demand(parser)
     add_engine_options(parser, *EngineOptions.model_fields)
     flag(Settings, "max-queue", "requests that may wait beyond those running")
     flag(
@@ -102,98 +106,114 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(Settings, "request-timeout-s", "the longest that a request may take, waiting included")
     flag(Settings, "batch-size", "prompts that the router sends to a replica at once")
     flag(Settings, "batch-wait-ms", "how long a batch stays open while no replica is idle")
+    parser.add_argument(
+        "--log-format", choices=FORMATS, default="text", help="of the log on standard output (default: text)"
+    )
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
-    model = given_fields(args, ModelSettings)
-    if "positional_model" in args:
-        if "model" in model:
-            raise UsageError(f"there are two models, {args.positional_model} and {args.model}: give one")
-        model["model"] = args.model = args.positional_model
+    first, *others = given_models(args)
     if "config" in args:
-        if model or "embedding_model" in args:
+        if first or "embedding_model" in args:
             raise UsageError(
-                f"with --config, set {next(iter(model), 'each model')} in {args.config}, under `models`"
+                f"with --config, set {next(iter(first), 'each model')} in {args.config}, under `models`"
             )
         fields = read_config(args.config)
     else:
-        fields = {"models": [model if "model" in model else DEFAULT_MODEL | model], "listen": {}}
+        fields = {"models": [first if "model" in first else DEFAULT_MODEL | first, *others], "listen": {}}
     if "embedding_model" in args:
-        shared = {key: model[key] for key in ("ops", "threads") if key in model}
+        shared = {key: first[key] for key in ("ops", "threads", "on_demand", "idle_s") if key in first}
         fields["models"].append({"model": args.embedding_model} | shared)
     try:
         return Settings.model_validate(
             fields | given_fields(args, Settings) | {"listen": fields["listen"] | given_fields(args, Address)}
         )
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = [str(part) for part in fault["loc"]]
-        if "config" in args and place and place[-1] not in args:
-            raise UsageError(f"{args.config}: {'.'.join(place)}: {fault['msg']}") from None
-        raise explain(error) from None
+        is_in_flag = any(str(part) in args for part in error.errors()[0]["loc"][-1:])
+        raise explain(error, None if is_in_flag else getattr(args, "config", None)) from None
 
 
 def run(args: argparse.Namespace) -> None:
-    with suppress(KeyboardInterrupt), signals_interrupt():
-        _serve(args)
-    say("Stopped.")
+    log = LogOutput(args.log_format)
+    with speaking_through(log) if log.is_json else nullcontext():
+        with suppress(KeyboardInterrupt), signals_interrupt():
+            _serve(args, log)
+        say("Stopped.")
 
 
-def _serve(args: argparse.Namespace) -> None:
+def _serve(args: argparse.Namespace, log: LogOutput) -> None:
     started = time.monotonic()
+    reloads = Reloads()
     settings = read_settings(args)
     assert settings.listen
-    address = settings.listen
-    check_address(address)
-    if "api_key" in args:
-        os.environ[KEY_VARIABLE] = args.api_key  # which Ray's processes inherit, and Ray never writes down
-    has_keys = check_keys(settings)
+    with holding_address(settings.listen):
+        if "api_key" in args:
+            os.environ[KEY_VARIABLE] = (
+                args.api_key
+            )  # which Ray's processes inherit, and Ray never writes down
+        has_keys = check_keys(settings)
+        memory = Memory.now(settings)
+        with LocalCluster(BUILDER, memory.for_replicas, log.write) as cluster:
+            prepared = _prepare(args, settings, memory)  # while Ray starts
+            say("Starting Ray ...")
+            stages = cluster.stages(prepared.settings)
+            next(stages)
+            say(f"Loading and compiling ... (Ray's own logs: {cluster.folder})")
+            next(stages)
+            wait_until_healthy(settings.listen)
+            drain_on_sigterm(cluster.drain)
+            _greet(prepared, time.monotonic() - started, has_keys, say if log.is_json else _print)
+            notify("READY=1")
+            with speaking_through(cluster.log_handler()):
+                reloads.start(_Reloader(args, prepared, cluster))
+                next(stages)
+
+
+def _prepare(args: argparse.Namespace, settings: Settings, memory: Memory) -> Prepared:
     fills_machine = not any(name in args for name in ("config", "replicas", "threads"))
-    if not fills_machine:
-        settings = share_cores(settings)
-    usual = router_bytes(available_memory())  # which every plan leaves room for
-    settings = settings.model_copy(update={"router_bytes": settings.router_bytes or ByteSize(usual)})
-    beyond_usual = max(0, (settings.router_bytes or usual) - usual)
-    # The small one first, since the other's cache may take all that is left.
-    others: list[PreparedModel] = []
-    for each in settings.models[1:]:
-        others.append(prepare_model(each, False, others, taken_bytes=beyond_usual))
-    if "embedding_model" in args and any(other.task != "embeddings" for other in others):
+    is_default = "config" not in args and "model" not in given_models(args)[0]
+    prepared = prepare(settings, memory, fills_machine, may_fall_back=is_default)
+    if "embedding_model" in args and list(prepared.tasks.values())[-1] != "embeddings":
         raise UsageError(f"{args.embedding_model} is not an embedding model")
-    model, task, _ = prepare_model(
-        settings.models[0],
-        not ("model" in args or "config" in args),
-        others,
-        fills_machine,
-        beyond_usual,
-    )
-    say("Starting Ray ...")
-    with LocalCluster(
-        BUILDER, settings.model_copy(update={"models": [model, *(other.settings for other in others)]})
-    ) as cluster:
-        for stage in cluster.stages():
-            if stage == "ray":
-                say(f"Loading and compiling the model ... (logs: {cluster.folder})")
-                continue
-            if stage == "drained":
-                return
-            wait_until_healthy(address)
-            signal.signal(signal.SIGTERM, partial(_drain, cluster))
-            say(f"Serving {model.served_name} after {time.monotonic() - started:.0f} s. Ctrl-C stops it.")
-            say(f"Open {base_url(address)}/ in a browser, or try:")
-            print(
-                curl_line(address, model.served_name, task) + (_KEY_HEADER if has_keys else ""),
-                flush=True,
+    return prepared
+
+
+@dataclass
+class _Reloader:
+    args: argparse.Namespace
+    running: Prepared
+    cluster: LocalCluster
+
+    def __call__(self) -> None:
+        """With no config, only files can have changed. The supervisor logs the outcome of what it is sent."""
+        has_config = "config" in self.args
+        say(f"Reading {self.args.config if has_config else 'the files of the models'} again.")
+        try:
+            prepared = prepare_again(
+                read_settings(self.args) if has_config else self.running.given, self.running
             )
+            if self.cluster.change(prepared.settings):
+                self.running = prepared
+        except Exception as error:
+            is_expected = isinstance(error, ClusterError | ModelError | UsageError)
+            complain(f"{REFUSED} {error if is_expected else repr(error)}")
+
+
+def _greet(prepared: Prepared, seconds: float, has_keys: bool, show: Callable[[str], None]) -> None:
+    settings = prepared.settings
+    assert settings.listen
+    names = [model.served_name for model in settings.models]
+    say(f"Serving {', '.join(names)} after {seconds:.0f} s. Ctrl-C stops it.")
+    say(f"Open {base_url(settings.listen)}/ in a browser, or try:")
+    task = next(iter(prepared.tasks.values()))
+    show(curl_line(settings.listen, names[0], task) + (_KEY_HEADER if has_keys else ""))
+
+
+def _print(line: str) -> None:
+    print(line, flush=True)
 
 
 def curl_line(address: Address, name: str, task: Task) -> str:
     body = {"model": name} | _EXAMPLES[task]
     url = f"{base_url(address)}/v1/{task}"
     return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
-
-
-def _drain(cluster: LocalCluster, *_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
-    say("Finishing the requests under way. A second signal stops at once.")
-    cluster.drain()

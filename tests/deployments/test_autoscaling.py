@@ -7,16 +7,18 @@ from deployments import autoscaling
 from deployments.ray_adapter.scaling import scale_by_sequences
 from deployments.router import fleet
 from tests.deployments.router.clients import held_engine, request
-from tests.fake_engine import fake_dispatcher, until
+from tests.fake_engine import fake_dispatcher, fleet_of, until
 
 
 async def test_replicas_hear_of_what_waits_in_every_router_until_it_is_gone(monkeypatch):
     monkeypatch.setattr(fleet, "BACKLOG_PERIOD_S", 0.01)
     monkeypatch.setattr(autoscaling, "REPORT_LIFE_S", 0.5)
-    async with fake_dispatcher(held_engine(), held_engine(), max_batch=1) as (dispatcher, replicas):
-        routers = [
-            asyncio.create_task(fleet.Fleet([dispatcher]).report_backlog(dispatcher)) for _ in range(2)
-        ]
+    engines = held_engine(), held_engine()
+    async with fake_dispatcher(*engines, max_batch=1, autoscaling={"max_replicas": 3}) as (
+        dispatcher,
+        replicas,
+    ):
+        routers = [asyncio.create_task(fleet_of(dispatcher).report_backlogs()) for _ in range(2)]
         with dispatcher.submit([request(str(number)) for number in range(7)]):
             await until(lambda: [replica.backlog.total() for replica in replicas] == [5, 5])
         await until(lambda: [replica.backlog.total() for replica in replicas] == [0, 0])

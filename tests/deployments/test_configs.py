@@ -12,6 +12,7 @@ from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve._private.build_app import build_app
 from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
+from deployments.lineup import Lineup
 from deployments.ray_adapter.environment import quiet_environment
 from deployments.router.metrics import KeyMeter, Meter, replica_gauges, stale_keys_gauge
 from deployments.settings import Batching, Settings
@@ -30,7 +31,7 @@ def hubs_are_not_asked(monkeypatch):
 
 
 def deployments_of(text):
-    """Checked against Ray's schema and ours. Ray itself ignores keys that it does not know."""
+    """By name. Checked against Ray's schema and ours. Ray itself ignores keys that it does not know."""
     config = yaml.safe_load(text)
     [application] = ServeDeploySchema.model_validate(config).applications
     overrides = config["applications"][0].get("deployments", [])
@@ -50,28 +51,33 @@ def deployments_of(text):
     return deployments
 
 
+def generations_of(text):
+    """By name."""
+    lineup = Lineup.model_validate(deployments_of(text)["Supervisor"].user_config)
+    return {generation.name: generation for generation in lineup.generations.values()}
+
+
 @pytest.mark.parametrize("size", PRESETS)
 def test_each_size_has_a_config_that_fits_the_nodes_it_names(size):
     name = PRESETS[size].served_name
     text = (FOLDER / f"{name.removesuffix('-it')}.yaml").read_text()
-    deployments = deployments_of(text)
-    assert set(deployments) == {"Router", f"model-{name}"}
-    assert deployments[f"model-{name}"].init_args[0].model == f"hf://pinned/{size}"
+    [generation] = generations_of(text).values()
+    assert (generation.name, generation.model.model) == (name, f"hf://pinned/{size}")
     ram = int(re.search(r"(\d+) GiB", text)[1]) * GIB
-    assert deployments[f"model-{name}"].ray_actor_options["memory"] + GIB + router_bytes(ram) < ram
+    assert generation.memory + GIB + router_bytes(ram) < ram
 
 
 def test_several_variants_behind_one_endpoint():
-    assert len(deployments_of((FOLDER / "gemma-3-several.yaml").read_text())) == 4
+    assert len(generations_of((FOLDER / "gemma-3-several.yaml").read_text())) == 3
 
 
 def test_the_ray_service_holds_a_valid_config_that_fits_its_pods():
     spec = yaml.safe_load((FOLDER / "rayservice.yaml").read_text())["spec"]
-    wanted = deployments_of(spec["serveConfigV2"])["model-gemma-3-4b-it"].ray_actor_options
+    wanted = generations_of(spec["serveConfigV2"])["gemma-3-4b-it"]
     [worker] = spec["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]["containers"]
     limits = worker["resources"]["limits"]
-    assert wanted["num_cpus"] <= limits["cpu"]
-    assert wanted["memory"] + GIB < int(limits["memory"].removesuffix("Gi")) * GIB
+    assert wanted.cpus <= limits["cpu"]
+    assert wanted.memory + GIB < int(limits["memory"].removesuffix("Gi")) * GIB
     assert int(limits["ephemeral-storage"].removesuffix("Gi")) > 8.1 + 4.2  # 4B as published, and packed
     assert spec["rayClusterDeletionDelaySeconds"] >= Settings.model_fields["request_timeout_s"].default
 
@@ -127,11 +133,9 @@ def test_plan_27b(tmp_path, capsys):
         131_072 + (60.8 - 36.8) / 1.05 * 8192, rel=0.02
     )
 
-    replica = deployments_of(output.read_text())["model-gemma-3-27b-it"]
-    assert (replica.num_replicas, replica.ray_actor_options["num_cpus"]) == (6, 32)
-    assert (
-        f"{replica.ray_actor_options['memory'] / GIB:.2f} GiB" == re.search(r"per replica +(.*)", printed)[1]
-    )
+    replica = generations_of(output.read_text())["gemma-3-27b-it"]
+    assert (replica.model.replicas, replica.cpus) == (6, 32)
+    assert f"{replica.memory / GIB:.2f} GiB" == re.search(r"per replica +(.*)", printed)[1]
 
     assert main(["plan", *["--model", "1b", "--ram", "8GiB", "--cores", "4", "-o"], str(output)]) == 1
     assert "File exists" in capsys.readouterr().err

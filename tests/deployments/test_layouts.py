@@ -2,9 +2,10 @@
 
 import pytest
 
+from deployments.division import filling
 from deployments.replica.core_claims import choose
 from deployments.settings import ModelSettings
-from deployments.sizing import filling, known_shape, plan_replica
+from deployments.sizing import known_shape, plan_replica
 from gemma_engine.system.memory import GIB
 from gemma_engine.system.topology import read_topology
 from tests.gemma_engine.system.test_limits import write_tree

@@ -2,8 +2,8 @@
 
 import pytest
 
-from deployments.settings import ModelSettings
-from deployments.sizing import known_shape, pinned, plan_replica, with_memory_share, with_resources
+from deployments.settings import ModelSettings, Settings
+from deployments.sizing import known_shape, pinned, plan_replica, with_memory, with_memory_share
 from gemma_engine import Engine
 from gemma_engine.cache.manager import CacheManager
 from gemma_engine.core.scheduler import Scheduler
@@ -12,7 +12,7 @@ from gemma_engine.loading import open_checkpoint
 from gemma_engine.loading.memory_plan import plan_memory
 from gemma_engine.system.memory import GIB
 from gemma_engine.types import Request, SequenceId
-from serve_app.cli.preflight import prepare_model
+from serve_app.cli.preparation import Memory, prepare
 from tests.gemma_engine.running import run
 
 
@@ -28,9 +28,10 @@ def cached_tokens(scheduler, prompt):
 
 
 @pytest.mark.parametrize("chats", [2, 12])
-def test_long_chats_that_take_turns_stay_cached_with_default_flags(chats, monkeypatch):
-    monkeypatch.setattr("serve_app.cli.preflight.available_memory", lambda: 20 * GIB)
-    model = prepare_model(ModelSettings(model="random:gemma-4-e2b"), False, fills_machine=True).settings
+def test_long_chats_that_take_turns_stay_cached_with_default_flags(chats):
+    model = prepare(
+        Settings(models=[{"model": "random:gemma-4-e2b"}]), Memory(20 * GIB, GIB), fills_machine=True
+    ).settings.models[0]
     options = (
         model.engine_options.replace(memory_share=12 * GIB) if model.replicas > 1 else model.engine_options
     )
@@ -74,7 +75,7 @@ def test_a_replacement_starts_on_a_machine_that_has_filled_up_since():
 
 
 def test_a_deployed_replica_is_left_to_find_its_own_share():
-    model, _ = with_resources(ModelSettings(model="1b", threads=8))
+    model, _ = with_memory(ModelSettings(model="1b", threads=8))
     assert with_memory_share(model, 60 * GIB, 32).memory_share == 13.5 * GIB
 
 

@@ -45,4 +45,4 @@ def test_default_names(model, name):
 def test_cores_that_are_left_are_shared_equally(monkeypatch, cores, threads):
     monkeypatch.setattr(sizing, "usable_cores", lambda: cores)
     models = [{"model": "12b", "threads": 4, "replicas": 2}, {"model": "4b"}, {"model": "1b", "replicas": 2}]
-    assert [model.threads for model in sizing.share_cores(Settings(models=models)).models] == threads
+    assert [model.threads for model in sizing.share_cores(Settings(models=models).models)] == threads

@@ -38,8 +38,8 @@ def client(tiny_model):
         models.append({"model": str(source), "name": f"{name} {precision}", "precision": precision})
     models = [{**model, "max_batch": 1, "threads": 2, "bf16_dots": False} for model in models]
     settings = Settings(models=models, listen={"port": port})
-    with LocalCluster("serve_app.app:build", settings) as cluster:
-        assert "ready" in cluster.stages()
+    with LocalCluster("serve_app.app:build") as cluster:
+        assert "ready" in cluster.stages(settings)
         wait_until_healthy(settings.listen)
         yield client_for(f"http://127.0.0.1:{port}")
 

@@ -29,9 +29,9 @@ def cluster_of(*models, **environment):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"PYTHONPATH": ROOT, **environment}.items():
             patch.setenv(name, str(value))
-        with LocalCluster("tests.e2e.fake_app:build", settings) as cluster:
+        with LocalCluster("tests.e2e.fake_app:build") as cluster:
             patch.undo()
-            yield cluster, f"http://127.0.0.1:{settings.listen.port}"
+            yield cluster, cluster.stages(settings), f"http://127.0.0.1:{settings.listen.port}"
 
 
 def ready_replicas(url):
@@ -48,8 +48,8 @@ def url():
     pair = {"model": "pair", "replicas": 2, "max_batch": 1}
     others = {"model": "single", "max_context": 32768}, {"model": "gusher", "max_context": 1 << 21}
     inherited = {"PROXY_PORT": PROXY_PORT, "RAY_AUTH_MODE": "disabled"}
-    with cluster_of(pair, *others, {"model": "hanger"}, **inherited) as (cluster, url):
-        assert "ready" in cluster.stages()
+    with cluster_of(pair, *others, {"model": "hanger"}, **inherited) as (_, stages, url):
+        assert "ready" in stages
         wait_until(lambda: ready_replicas(url) == ALL_READY)
         yield url
 
@@ -159,8 +159,8 @@ def test_a_hung_and_a_frozen_replica_are_replaced_and_their_streams_go_on(url):
 
 
 def test_a_replica_that_cannot_start_gives_its_own_message():
-    with cluster_of({"model": "broken"}) as (cluster, _), pytest.raises(ClusterError) as failure:
-        assert "ready" not in cluster.stages()
+    with cluster_of({"model": "broken"}) as (cluster, stages, _), pytest.raises(ClusterError) as failure:
+        assert "ready" not in stages
     message = f"the weights are damaged: download them again\nRay's logs are in {cluster.folder}"
     assert str(failure.value) == message
     shutil.rmtree(cluster.folder)

@@ -1,4 +1,4 @@
-"""What the command does before Ray starts."""
+"""What the command does before Ray is given its settings."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +15,7 @@ from deployments.router.listener import free_port
 from deployments.settings import ModelSettings
 from gemma_engine.errors import ModelError
 from serve_app import cli
-from serve_app.cli import preflight, serve
+from serve_app.cli import preflight, preparation, serve
 from tests.e2e.server import ROOT
 
 
@@ -25,10 +27,10 @@ class RayWouldStart(Exception):
 def run(monkeypatch, capsys):
     """Gives the settings with which Ray would have started (None if refused), and what was printed."""
 
-    def start(_builder, settings):
+    def stages(settings):
         raise RayWouldStart(settings)
 
-    monkeypatch.setattr(serve, "LocalCluster", start)
+    monkeypatch.setattr(serve, "LocalCluster", lambda *_: nullcontext(SimpleNamespace(stages=stages)))
     monkeypatch.setattr(cli, "show_engine_progress", lambda: None)
 
     def run(*flags):
@@ -93,7 +95,7 @@ def test_a_missing_truncated_or_unsupported_model(run, tiny_model, tmp_path):
 
 
 def test_replicas_must_fit_in_memory_together(run, monkeypatch):
-    monkeypatch.setattr(preflight, "available_memory", lambda: 4 << 30)
+    monkeypatch.setattr(preparation, "available_memory", lambda: 4 << 30)
     assert run("--model", "random:270m")[0]
     message = refusal(run, "--model", "random:270m", "--replicas", 4)
     assert "Too little memory" in message and "--replicas" in message

@@ -44,7 +44,7 @@ def cluster(monkeypatch):
     monkeypatch.setattr(
         local_cluster.subprocess, "Popen", lambda _, **options: popen(["sleep", "60"], **options)
     )
-    return LocalCluster("unused", Settings(models=[{"model": "m"}]))
+    return LocalCluster("unused")
 
 
 @pytest.mark.parametrize("lacking", ["f_bavail", "f_favail"])
@@ -57,5 +57,5 @@ def test_a_full_temporary_folder_is_named_before_ray_starts(disk, cluster, lacki
 def test_a_temporary_folder_that_fills_while_ray_starts_ends_the_wait(disk, cluster):
     with cluster, pytest.raises(ClusterError, match="is full"):
         disk.f_bavail = 0
-        next(cluster.stages())
+        next(cluster.stages(Settings(models=[{"model": "m"}])))
     assert not cluster.folder.exists()

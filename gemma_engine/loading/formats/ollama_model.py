@@ -47,12 +47,20 @@ def open_ollama(manifest: Path) -> Checkpoint:
     )
 
 
+def blobs_of(manifest: Path) -> list[Path]:
+    """All that `open_ollama` reads besides the manifest."""
+    others = read_json(manifest).get("manifests") or ()
+    listed = (blob for entry in others if (blob := _blob(manifest, entry)).exists())
+    return list(dict.fromkeys([*listed, *(blob for _, blob in _read_layers(manifest))]))
+
+
+def _blob(manifest: Path, entry: dict[str, Any]) -> Path:
+    return manifest.parents[4] / "blobs" / entry["digest"].replace(":", "-")
+
+
 def _read_layers(manifest: Path) -> list[tuple[str, Path]]:
     """The kind and the file of each. A tag may list a manifest for each runner, of which one was pulled."""
-
-    def blob(entry: dict[str, Any]) -> Path:
-        return manifest.parents[4] / "blobs" / entry["digest"].replace(":", "-")
-
+    blob = partial(_blob, manifest)
     contents = read_json(manifest)
     ggufs = [each for each in contents.get("manifests") or () if each.get("format") == "gguf"]
     ggufs.sort(key=lambda each: (not blob(each).exists(), each.get("runner") != "llamacpp"))

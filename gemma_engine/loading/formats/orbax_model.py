@@ -104,7 +104,7 @@ def _half(pair: Leaf, axis: int, half: int) -> Leaf:
 
 
 def _tensor(folder: Path, name: str, kind: str, array: Leaf) -> Tensor:
-    if array.dtype not in _TYPES:
+    if array.dtype.name not in _TYPES:
         raise ModelError(f"{folder}: {name} is stored as {array.dtype.name}. Use an unquantised checkpoint.")
     groups = _AXES.get((kind, len(array.shape))) or tuple((axis,) for axis in range(len(array.shape)))
     shape = tuple(math.prod(array.shape[axis] for axis in group) for group in groups)
@@ -116,7 +116,7 @@ def _tensor(folder: Path, name: str, kind: str, array: Leaf) -> Tensor:
         )
         return lambda rows: np.ascontiguousarray(matrix[rows]).view(np.uint8)
 
-    return Tensor(name, shape, _TYPES[array.dtype], load)
+    return Tensor(name, shape, _TYPES[array.dtype.name], load)
 
 
 def _config(folder: Path, stored: dict[str, Tensor]) -> tuple[ModelConfig, TowerConfig | None]:

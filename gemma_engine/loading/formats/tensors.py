@@ -8,13 +8,13 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from ml_dtypes import bfloat16
 
 from gemma_engine.errors import ModelError
 from gemma_engine.kernels.layout import BLOCK_COLUMNS
 from gemma_engine.types import Precision
+from gemma_engine.types.floats import bfloat16
 
-FLOAT_TYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(bfloat16)}
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # with NumPy's names
 _COMPARED_ROWS = 1024
 
 RowReader = Callable[[slice], np.ndarray]  # gives the stored bytes of these rows: uint8 [rows, bytes]
@@ -44,7 +44,7 @@ class Tensor:
     def decode(self, stored: np.ndarray) -> np.ndarray | Blocks:
         """Turn stored rows into floats or, where that loses nothing, into quantised blocks."""
         if self.type in FLOAT_TYPES:
-            return stored.view(FLOAT_TYPES[self.type])
+            return stored.view(bfloat16() if self.type == "BF16" else FLOAT_TYPES[self.type])
         if self.type not in ("Q8_0", "Q4_0"):
             return gguf.quants.dequantize(stored, gguf.GGMLQuantizationType[self.type])
         blocks = stored.reshape(len(stored), self.shape[-1] // BLOCK_COLUMNS, -1)

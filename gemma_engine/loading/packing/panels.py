@@ -17,7 +17,6 @@ GGUF's other types are transposed in the same way, by `gguf_blocks`.
 from collections.abc import Iterator
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from gemma_engine.kernels.layout import (
     BLOCK_COLUMNS,
@@ -31,6 +30,7 @@ from gemma_engine.loading.formats.tensors import Blocks
 from gemma_engine.loading.packing.int8 import quantise_int8
 from gemma_engine.loading.packing.quantising import quantise_q4, quantise_q8, reciprocal
 from gemma_engine.types import Precision, WeightType
+from gemma_engine.types.floats import bfloat16
 
 SCALE_BYTES = 2 * PANEL_ROWS
 
@@ -68,7 +68,9 @@ def pack_matrix(matrix: np.ndarray, precision: Precision) -> np.ndarray:
 def unpack_bf16(panels: np.ndarray) -> np.ndarray:
     """The float32 matrix [out, in] that bf16 panels hold."""
     words = panels.view(np.uint32).reshape(len(panels), -1, PANEL_ROWS).swapaxes(1, 2)
-    return np.ascontiguousarray(words).view(bfloat16).reshape(len(panels) * PANEL_ROWS, -1).astype(np.float32)
+    return (
+        np.ascontiguousarray(words).view(bfloat16()).reshape(len(panels) * PANEL_ROWS, -1).astype(np.float32)
+    )
 
 
 def pack_rows(rows: np.ndarray | Blocks, precision: Precision, panels: np.ndarray) -> None:
@@ -77,7 +79,7 @@ def pack_rows(rows: np.ndarray | Blocks, precision: Precision, panels: np.ndarra
         rows = rows.dequantise()
     if not isinstance(rows, Blocks):
         if precision == "bf16":
-            interleave(np.ascontiguousarray(rows, bfloat16), panels)
+            interleave(np.ascontiguousarray(rows, bfloat16()), panels)
             return
         if precision == "int8":
             _pack_int8(rows, panels)

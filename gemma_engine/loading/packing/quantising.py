@@ -5,10 +5,10 @@ The usual rules take the step from the largest weight, which is right only if th
 """
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from gemma_engine.kernels.layout import BLOCK_COLUMNS
 from gemma_engine.loading.formats.tensors import Blocks
+from gemma_engine.types.floats import bfloat16
 
 _ALMOST_HALF = np.nextafter(np.float32(0.5), np.float32(0))  # adding 0.5 would carry 0.49999997 up to 1
 _HALF_BF16_STEP = 0x8000  # in the bits of a float32
@@ -22,7 +22,7 @@ def quantise_q8(rows: np.ndarray) -> Blocks:
     scaled = weights * reciprocal(scales)[..., None]
     scaled += np.copysign(_ALMOST_HALF, scaled)
     blocks = Blocks(scaled.astype(np.int8), scales.astype(np.float16), "q8")
-    if rows.dtype == bfloat16:  # a trained grid's tables and small matrices, which stay at q8
+    if rows.dtype == bfloat16():  # a trained grid's tables and small matrices, which stay at q8
         _restore_grids(weights, largest, blocks)
     return blocks
 
@@ -87,8 +87,8 @@ def _fit_grid(weights: np.ndarray, level: int) -> tuple[np.ndarray, np.ndarray, 
     middle = np.copysign((lowest + highest) / 2, -peaks[:, 0])[fits]
     steps = middle.astype(np.float16)
     # Several steps may round to the same weights. Trainers keep theirs in bfloat16, and an exact one is best.
-    trained = middle.astype(bfloat16).astype(np.float16)
-    is_possible = (values * trained[:, None]).astype(bfloat16) == weights
+    trained = middle.astype(bfloat16()).astype(np.float16)
+    is_possible = (values * trained[:, None]).astype(bfloat16()) == weights
     steps = np.where(is_possible.all(axis=-1), trained, steps)
     direct = (peaks[fits, 0] / -level).astype(np.float16)
     steps = np.where((values * direct[:, None] == weights).all(axis=-1), direct, steps)

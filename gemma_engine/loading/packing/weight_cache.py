@@ -4,6 +4,7 @@ An entry is one file: the packed bytes, their checksum, and a hash of the state 
 by a rename and is never written again, so replacing or evicting it does not disturb those who have it mapped.
 
 A mapped page stays on the NUMA node that first read it, so each node has an entry of its own.
+A label beside them names their source, for `gemma-serve list`.
 """
 
 import contextlib
@@ -11,8 +12,10 @@ import logging
 import math
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,7 +23,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.packing.file_pages import ask_for_huge_pages, checksum, copy_mapped, map_new
-from gemma_engine.loading.packing.layout import PackedLayout
+from gemma_engine.loading.packing.layout import LAYOUT_VERSION, PackedLayout
 from gemma_engine.system.paths import cache_dir
 from gemma_engine.system.topology import numa_nodes
 
@@ -39,17 +42,54 @@ class _DamagedError(Exception):
     """The entry that was copied."""
 
 
-def load_cached(key: str, numa_node: int, state: str, layout: PackedLayout, fill: Fill) -> Entry | None:
-    """Map the entry for `key`; `fill` writes it first if it is absent, damaged or of another `state`.
+class PackedCopy(NamedTuple):
+    """An entry, with the copies of it that NUMA nodes have."""
+
+    source: Path | None  # None if a release that kept no label packed it
+    precision: str
+    files: list[Path]
+
+    @property
+    def id(self) -> str:
+        return self.files[0].name.partition(".")[0]
+
+    def remove(self) -> None:
+        for path in (*self.files, self.files[0].with_name(f"{self.id}.label")):
+            path.unlink(missing_ok=True)
+
+
+def packed_copies() -> Iterator[PackedCopy]:
+    for id, files in groupby(sorted(_folder().glob("*.packed")), lambda path: path.name.partition(".")[0]):
+        label = b""
+        with contextlib.suppress(OSError):
+            label = (_folder() / f"{id}.label").read_bytes()
+        precision, _, source = os.fsdecode(label).partition(" ")
+        yield PackedCopy(Path(source) if source else None, precision, list(files))
+
+
+def load_cached(source: str, numa_node: int, state: str, layout: PackedLayout, fill: Fill) -> Entry | None:
+    """Map the entry for `source`; `fill` writes it first if it is absent, damaged or of another `state`.
 
     Gives None if the cache cannot hold it.
     """
     limit = _limit_bytes()
     if not limit:
         return None
-    folder = cache_dir() / "weights"
-    name = xxhash.xxh3_128_hexdigest(os.fsencode(key))
-    path = folder / f"{name}.{numa_node}.packed"
+    source = os.path.realpath(source)
+    name = xxhash.xxh3_128_hexdigest(os.fsencode(f"{LAYOUT_VERSION} {source} {layout.key}"))
+    entry = _read_or_write(_folder() / f"{name}.{numa_node}.packed", state, layout, fill, limit)
+    if entry and not (label := _folder() / f"{name}.label").exists():
+        with contextlib.suppress(OSError):
+            label.write_bytes(os.fsencode(f"{layout.precision} {source}"))
+    return entry
+
+
+def _folder() -> Path:
+    return cache_dir() / "weights"
+
+
+def _read_or_write(path: Path, state: str, layout: PackedLayout, fill: Fill, limit: int) -> Entry | None:
+    folder = path.parent
     stamp = xxhash.xxh3_128_digest(os.fsencode(f"{_FORMAT_VERSION} {state}"))
     if entry := _read(path, stamp, layout):
         return entry

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
+import math
 import mmap
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -29,7 +29,6 @@ from gemma_engine.loading.packing.file_pages import (
 )
 from gemma_engine.loading.packing.gguf_blocks import pack_blocks
 from gemma_engine.loading.packing.layout import (
-    LAYOUT_VERSION,
     Arrays,
     PackedLayout,
     part_panels,
@@ -40,7 +39,7 @@ from gemma_engine.loading.packing.panels import chunks, is_finite, pack_rows, pa
 from gemma_engine.loading.packing.placement import FIRST_NODE, Placement, copy_to_nodes
 from gemma_engine.loading.packing.random_weights import fill_random
 from gemma_engine.loading.packing.threads import in_threads
-from gemma_engine.loading.packing.weight_cache import load_cached
+from gemma_engine.loading.packing.weight_cache import Entry, Fill, load_cached
 from gemma_engine.system.memory import release_free_memory
 from gemma_engine.system.topology import usable_cores
 from gemma_engine.types import PRECISIONS, Precision, WeightType
@@ -50,6 +49,7 @@ logger = logging.getLogger(__name__)
 _STRETCH_BYTES = 1 << 23
 
 Packer = Callable[[slice, np.ndarray], None]
+OnProgress = Callable[[float], object]  # is given the share that has been packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,39 +85,35 @@ def load_weights(
     uniform: bool = False,
 ) -> Weights:
     """Pack the weights, or map them from the cache, where each NUMA node has a copy of its own."""
-    return _load(
-        checkpoint, plan_layout(checkpoint, precision, uniform), partial(_fill, checkpoint), placement
-    )
+    return _load(checkpoint, plan_layout(checkpoint, precision, uniform), placement)
 
 
 def load_tower(
     tower: StoredTower, precision: Precision | Literal["auto"], placement: Placement = FIRST_NODE
 ) -> Weights:
-    return _load(
-        tower,
-        plan_tower_layout(tower, precision),
-        partial(_fill_stacks, tower.stacks, tower.tensors, tower.gain_offset),
-        placement,
-    )
+    return _load(tower, plan_tower_layout(tower, precision), placement)
 
 
-def _load(
-    stored: Checkpoint | StoredTower,
-    layout: PackedLayout,
-    fill_arrays: Callable[[Arrays], None],
-    placement: Placement,
-) -> Weights:
-    def fill(buffer: np.ndarray) -> None:
-        logger.info("Packing %s at %s (%.2f GiB)", stored.source, layout.precision, layout.size / 2**30)
-        fill_arrays(layout.arrays(buffer))
-        check_unchanged(stored)
-        release_free_memory()
+def pack_ahead(
+    stored: Checkpoint | StoredTower, precision: Precision | Literal["auto"], on_progress: OnProgress
+) -> bool:
+    """Into the cache, unless it is there already. False if the cache cannot hold it."""
+    if isinstance(stored, StoredTower):
+        layout = plan_tower_layout(stored, precision)
+    else:
+        layout = plan_layout(stored, precision)
+    return _from_cache(stored, layout, FIRST_NODE, partial(_fill, stored, layout, on_progress)) is not None
 
-    cached = None
-    if stored.tensors:
-        key = f"{LAYOUT_VERSION} {os.path.realpath(stored.source)} {layout.key}"
-        cached = load_cached(key, placement.nodes[0], f"{stored.files} {stored.config}", layout, fill)
-    if cached:
+
+def _from_cache(
+    stored: Checkpoint | StoredTower, layout: PackedLayout, placement: Placement, fill: Fill
+) -> Entry | None:
+    return load_cached(stored.source, placement.nodes[0], f"{stored.files} {stored.config}", layout, fill)
+
+
+def _load(stored: Checkpoint | StoredTower, layout: PackedLayout, placement: Placement) -> Weights:
+    fill = partial(_fill, stored, layout, lambda share: None)
+    if stored.tensors and (cached := _from_cache(stored, layout, placement, fill)):
         buffer, digest = cached
     else:
         buffer = (_allocate_in_file if layout.sparse_bytes else _allocate)(layout.size)
@@ -159,10 +155,17 @@ def _allocate_in_file(size: int) -> np.ndarray:
         ) from error
 
 
-def _fill(checkpoint: Checkpoint, arrays: Arrays) -> None:
-    _fill_stacks(checkpoint.architecture.stacks, checkpoint.tensors, checkpoint.gain_offset, arrays)
-    if "screen" in arrays:
-        _fill_screen(checkpoint, arrays[checkpoint.architecture.head][0], arrays["screen"][0])
+def _fill(
+    stored: Checkpoint | StoredTower, layout: PackedLayout, on_progress: OnProgress, buffer: np.ndarray
+) -> None:
+    logger.info("Packing %s at %s (%.2f GiB)", stored.source, layout.precision, layout.size / 2**30)
+    arrays = layout.arrays(buffer)
+    stacks = stored.stacks if isinstance(stored, StoredTower) else stored.architecture.stacks
+    _fill_stacks(stacks, stored.tensors, stored.gain_offset, arrays, on_progress)
+    if isinstance(stored, Checkpoint) and "screen" in arrays:
+        _fill_screen(stored, arrays[stored.architecture.head][0], arrays["screen"][0])
+    check_unchanged(stored)
+    release_free_memory()
 
 
 def _fill_stacks(
@@ -170,15 +173,21 @@ def _fill_stacks(
     tensors: Mapping[str, Mapping[int, Tensor]],
     gain_offset: float,
     arrays: Arrays,
+    on_progress: OnProgress,
 ) -> None:
     if not tensors:
         return fill_random(stacks, arrays)
     threads = usable_cores()  # which takes milliseconds to count
+    sizes = {name: sum(map(math.prod, weight.parts.values())) for name, (weight, _) in stacks.items()}
+    total = sum(sizes[name] * len(layers) for name, (_, layers) in stacks.items())
 
     def calls() -> Iterator[Callable[[], None]]:
+        done = 0
         # The tables come first: a format that must hold one whole does so while the rest takes no memory yet.
         for name, (weight, layers) in stacks.items():
             for index, layer in enumerate(layers):
+                on_progress(done / total)
+                done += sizes[name]
                 parts = {role: tensors[role][layer] for role in weight.parts}
                 if not weight.is_matrix:
                     offset = gain_offset if weight.is_gain else 0

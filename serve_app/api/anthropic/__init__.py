@@ -25,7 +25,7 @@ routes = APIRouter()
 @routes.post(PATH, openapi_extra=documented(MessagesBody))
 async def create_message(request: Request) -> Response:
     body = await read_body(request, MessagesBody)
-    model = queue_for(request, body)
+    model = await queue_for(request, body)
     options = sampling_options(
         body,
         request,
@@ -45,7 +45,7 @@ async def create_message(request: Request) -> Response:
 @routes.post(f"{PATH}/count_tokens", openapi_extra=documented(CountBody))
 async def count_tokens(request: Request) -> dict[str, int]:
     body = await read_body(request, CountBody)
-    card = find_model(request, body.model).card
+    card = (await find_model(request, body.model)).card
     admission = admission_of(request)
     today = today_for(request, body.today)
     conversation = await admission.run(lambda: conversation_of(body, card, today))

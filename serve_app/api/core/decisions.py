@@ -127,7 +127,7 @@ async def decide(
     render: Callable[[Outcome], dict[str, Any]],
 ) -> Response:
     admission = admission_of(request)
-    model = queue_for(request, body)
+    model = await queue_for(request, body)
     card = model.card
     count = 2 if body.average_orders else 1
     # The d3 models learnt to find "no" first.

@@ -40,7 +40,7 @@ def vectors_response(
 ) -> Response:
     scope = cache_scope(request.state.client, body.cache_salt)
     sequences = [
-        types.Request(uuid.uuid4().hex, each, 0, cache_scope=scope, adapter=model.adapter, embeds=True)
+        types.Request(uuid.uuid4().hex, each, 0, cache_scope=scope, adapter=model.card.adapter, embeds=True)
         for each in prompts
     ]
     return ReadoutResponse(

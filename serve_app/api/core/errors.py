@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.router.errors import BusyError, CrashLoopError, DeadlineError, RouterError, TooLargeError
+from deployments.router.errors import (
+    BusyError,
+    CancelledByOperatorError,
+    CrashLoopError,
+    DeadlineError,
+    RouterError,
+    TooLargeError,
+)
 from gemma_engine.errors import RequestError
 
 
@@ -39,6 +46,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(413, str(error), code=error.code)
         case CrashLoopError():  # clients retry every 5xx
             return ApiError(422, str(error), code=error.code)
+        case CancelledByOperatorError():  # and a 408 or 409 too
+            return ApiError(410, str(error), code=error.code)
         case RouterError():
             return ApiError(504 if isinstance(error, DeadlineError) else 503, str(error), code=error.code)
         case HTTPException():

@@ -98,9 +98,8 @@ class GeneratingResponse(RunningResponse):
         loop = asyncio.get_running_loop()
         translator = self._translator
         ticket.wants_progress = self._tells_reading
-        headers = [(b"content-type", translator.stream_type), *_STREAM_HEADERS]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await _send_part(send, translator.start(self._usage()))
+        await open_stream(send, translator.stream_type)
+        await send_part(send, translator.start(self._usage()))
         speak_by = loop.time() + KEEP_ALIVE_S
         try:
             while self._unfinished:
@@ -113,14 +112,14 @@ class GeneratingResponse(RunningResponse):
                     data = self._reading(ticket)
                     data += await self._write(partial(translator.stream, progress), self._unsent_bytes)
                 if data:
-                    await _send_part(send, data, is_last=not self._unfinished)
+                    await send_part(send, data, is_last=not self._unfinished)
                     speak_by = loop.time() + KEEP_ALIVE_S
                 self._admission.release(self._unsent_bytes)
                 self._unsent_bytes = 0
         except Exception as error:  # clients take a stream that merely closes for a success
             failure = as_api_error(error)
             self._admission.record.refuse(failure.reason)
-            await _send_part(send, translator.stream_error(failure), is_last=True)
+            await send_part(send, translator.stream_error(failure), is_last=True)
             if not isinstance(error, EXPECTED):
                 raise
 
@@ -154,5 +153,10 @@ def server_sent(payload: dict[str, Any], name: str = "") -> bytes:
     return f"event: {name}\n".encode() + data if name else data
 
 
-async def _send_part(send: Send, data: bytes, is_last: bool = False) -> None:
+async def open_stream(send: Send, stream_type: bytes) -> None:
+    headers = [(b"content-type", stream_type), *_STREAM_HEADERS]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+
+async def send_part(send: Send, data: bytes, is_last: bool = False) -> None:
     await send({"type": "http.response.body", "body": data, "more_body": not is_last})

@@ -1,49 +1,57 @@
 """Which of the served models a request is for."""
 
-from collections.abc import Container
+import asyncio
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from fastapi import Request
 
 from deployments.router.dispatcher import Dispatcher
+from deployments.router.errors import DeadlineError
 from gemma_engine.core.card import ModelCard
 from gemma_engine.core.checks import check_task
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.errors import ApiError
-from serve_app.api.core.schema import WorkBody
+from serve_app.api.core.schema import ReplyBody, WorkBody
 
 LATEST = ":latest"
 
 
-class ServedModel(NamedTuple):
+class ListedModel(NamedTuple):
     """What a request can name: a base, or one of its adapters."""
 
+    name: str
     dispatcher: Dispatcher
-    adapter: str | None = None
+    adapter_key: str | None = None
 
     @property
-    def name(self) -> str:
-        return self.adapter or self.dispatcher.name
-
-    @property
-    def card(self) -> ModelCard:
-        return self.dispatcher.card_of(self.adapter)
+    def card(self) -> ModelCard | None:
+        """None if it has not yet been loaded."""
+        return self.dispatcher.card_of(self.adapter_key)
 
 
-def served_models(request: Request) -> dict[str, ServedModel]:
+class ServedModel(NamedTuple):
+    """As one request found it. The request keeps to that, whatever its name comes to mean."""
+
+    name: str
+    dispatcher: Dispatcher
+    card: ModelCard
+
+
+def listed_models(request: Request) -> dict[str, ListedModel]:
     """Those that the request's key may use. To it, there are no others."""
     allowed = request.state.key.models
     return {
-        adapter or name: ServedModel(dispatcher, adapter)
-        for name, dispatcher in request.app.state.fleet.dispatchers.items()
-        for adapter in (None, *dispatcher.adapters)
-        if allowed is None or (adapter or name) in allowed
+        name: ListedModel(name, dispatcher, adapter_key)
+        for base, dispatcher in request.app.state.fleet.roster.routed.items()
+        for name, adapter_key in ((base, None), *dispatcher.entry.generation.adapter_keys.items())
+        if allowed is None or name in allowed
     }
 
 
-def find_model(request: Request, name: str | None, embeds: bool | None = False) -> ServedModel:
+def look_up(request: Request, name: str | None, embeds: bool | None = None) -> ListedModel:
     """`embeds` is the kind of model that the route needs, or None if any will do."""
-    models = served_models(request)
+    models = listed_models(request)
     if not models:
         raise ApiError(404, "no model that this key may use is served here", "model", "model_not_found")
     name = name and _as_served(name, models)
@@ -51,23 +59,64 @@ def find_model(request: Request, name: str | None, embeds: bool | None = False) 
         where = "here" if request.state.key.models is None else "for this key"
         message = f"there is no model {name[:200]!r} {where}; choose among: {', '.join(models)}"
         raise ApiError(404, message, "model", "model_not_found")
-    bases = [model for model in models.values() if not model.adapter] or list(models.values())
+    bases = [model for model in models.values() if not model.adapter_key] or list(models.values())
     fitting = [model for model in bases if _may_be(model, embeds=bool(embeds))] or bases
     if not name and fitting[1:]:
         raise ApiError(400, f"model is needed, to choose among: {', '.join(models)}", "model")
     model = models[name] if name else fitting[0]
     request.state.record.model = model.name
     request.state.record.base_model = model.dispatcher.name
-    if embeds is not None:
-        check_task(model.card, embeds)
     return model
 
 
-def queue_for(request: Request, body: WorkBody, embeds: bool = False) -> ServedModel:
+async def find_model(request: Request, name: str | None, embeds: bool | None = False) -> ServedModel:
+    """This wakes a model on demand only if it has never been loaded."""
+    return await _wait_for(request, name, embeds, lambda model: model.card)
+
+
+async def wake_model(request: Request, name: str | None) -> ServedModel:
+    """Once it has a replica."""
+    return await _wait_for(request, name, None, lambda model: model.card if _is_ready(model) else None)
+
+
+async def queue_for(request: Request, body: WorkBody, embeds: bool = False) -> ServedModel:
     """The body's model, with a place kept in its queue."""
-    model = find_model(request, body.model, embeds)
-    admission_of(request).join_queue(model.dispatcher, body.is_flex)
-    return model
+
+    def join(model: ListedModel) -> ModelCard | None:
+        admission_of(request).join_queue(model.dispatcher, model.adapter_key, body.is_flex)
+        return model.card
+
+    request.state.opening.is_for_stream = isinstance(body, ReplyBody) and body.stream
+    return await _wait_for(request, body.model, embeds, join)
+
+
+async def _wait_for(
+    request: Request,
+    name: str | None,
+    embeds: bool | None,
+    card_of: Callable[[ListedModel], ModelCard | None],
+) -> ServedModel:
+    """The name is looked up again at any news: a model that is loading may be replaced, or refused."""
+    while not (card := card_of(model := look_up(request, name, embeds))):
+        await _wait_for_news(request, model)
+    if embeds is not None:
+        check_task(card, embeds)
+    return ServedModel(model.name, model.dispatcher, card)
+
+
+async def _wait_for_news(request: Request, model: ListedModel) -> None:
+    news = model.dispatcher.next_news()
+    with model.dispatcher.demand.of(model.adapter_key):
+        if request.method == "POST":  # which has a deadline already
+            return await request.state.opening.keep_alive_until(news)
+        timeout_s = request.app.state.fleet.roster.settings.request_timeout_s
+        await asyncio.wait([news], timeout=timeout_s)
+        if not news.done():
+            raise DeadlineError(f"{model.name} was not loaded within the limit of {timeout_s:g} s")
+
+
+def _is_ready(model: ListedModel) -> bool:
+    return bool(model.dispatcher.replicas.ready)
 
 
 def _as_served(name: str, served: Container[str]) -> str:
@@ -75,6 +124,6 @@ def _as_served(name: str, served: Container[str]) -> str:
     return next((each for each in (name, name.removesuffix(LATEST), name + LATEST) if each in served), name)
 
 
-def _may_be(model: ServedModel, embeds: bool) -> bool:
-    card = model.dispatcher.replicas.card
+def _may_be(model: ListedModel, embeds: bool) -> bool:
+    card = model.dispatcher.card_of(None)
     return card is None or embeds == bool(card.embedder)

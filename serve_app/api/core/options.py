@@ -53,7 +53,7 @@ def cache_scope(client: bytes, salt: str) -> bytes:
 
 def reply_options(body: ReplyBody, request: Request, budget: int | None = None, **own: Any) -> Options:
     """`own` are the options that the protocol spells in its own way, as it may the `budget` for thinking."""
-    settings = request.app.state.settings
+    settings = request.app.state.fleet.roster.settings
     budgets = body.thinking_token_budget, budget, settings.thinking_budget
     budget = next((each for each in budgets if each is not None), -1)
     return Options(

@@ -42,7 +42,9 @@ class RunningResponse(Response, ABC):
         admission.hold(sum(SEQUENCE_BYTES + scores_bytes(request) for request in requests))
         marks = await admission.run(lambda: marks_for(requests), is_long=len(requests) > 128, size=0)
         admission.check_tokens()
-        with self._model.dispatcher.submit(requests, admission, self._flex, marks) as ticket:
+        with self._model.dispatcher.submit(
+            requests, admission, self._flex, marks, self._model.card
+        ) as ticket:
             admission.on_queued(ticket)
             yield ticket
 

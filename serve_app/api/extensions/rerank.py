@@ -52,14 +52,16 @@ class RerankBody(WorkBody):
 @routes.post("/v2/rerank", openapi_extra=documented(RerankBody))
 async def rerank(request: Request) -> Response:
     body = await read_body(request, RerankBody)
-    model = queue_for(request, body)
+    model = await queue_for(request, body)
     question = types.Question(2, tokens=_answers(model.card.tokenizer))
     scope = cache_scope(request.state.client, body.cache_salt)
     admission = admission_of(request)
     today = today_for(request, body.today)
     prompts = await admission.run(partial(_prompts, admission, model.card, body, today), is_long=True)
     sequences = [
-        types.Request(uuid.uuid4().hex, each, 0, question=question, cache_scope=scope, adapter=model.adapter)
+        types.Request(
+            uuid.uuid4().hex, each, 0, question=question, cache_scope=scope, adapter=model.card.adapter
+        )
         for each in prompts
     ]
 

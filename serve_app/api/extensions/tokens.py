@@ -39,7 +39,7 @@ class DetokenizeBody(ModelBody):
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request, model: str | None = None) -> dict[str, Any]:
-    card = find_model(request, model, embeds=None).card
+    card = (await find_model(request, model, embeds=None)).card
     tokenizer = card.tokenizer
     eos = min(card.stop_tokens, default=None)
     pad = tokenizer.token_id("<pad>")
@@ -50,7 +50,7 @@ async def tokenizer_info(request: Request, model: str | None = None) -> dict[str
 @routes.post("/tokenize", openapi_extra=documented(TokenizeBody))
 async def tokenize(request: Request) -> Response:
     body = await read_body(request, TokenizeBody)
-    card = find_model(request, body.model, embeds=None).card
+    card = (await find_model(request, body.model, embeds=None)).card
     if len(body.prompt) > MAX_CHARACTERS:
         raise RequestError(f"prompt is longer than the limit of {MAX_CHARACTERS:,} characters", "prompt")
     admission = admission_of(request)
@@ -65,7 +65,7 @@ async def tokenize(request: Request) -> Response:
 @routes.post("/detokenize", openapi_extra=documented(DetokenizeBody))
 async def detokenize(request: Request) -> Response:
     body = await read_body(request, DetokenizeBody)
-    card = find_model(request, body.model, embeds=None).card
+    card = (await find_model(request, body.model, embeds=None)).card
     admission = admission_of(request)
 
     def answer() -> Response:
@@ -79,7 +79,7 @@ async def detokenize(request: Request) -> Response:
 async def render_chat(request: Request) -> Response:
     """The prompt that this body would give /v1/chat/completions."""
     body = await read_body(request, ChatBody)
-    card = find_model(request, body.model).card
+    card = (await find_model(request, body.model)).card
     admission = admission_of(request)
     today = today_for(request, body.today)
     conversation = await admission.run(lambda: conversation_of(body, card, today))

@@ -13,10 +13,10 @@ from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import Choice, chat_choices, text_choices
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
-from serve_app.api.core.models import find_model, queue_for
+from serve_app.api.core.models import look_up, queue_for, wake_model
 from serve_app.api.core.options import Options
 from serve_app.api.core.requests import check_length
-from serve_app.api.ollama.reply import OllamaTranslator
+from serve_app.api.ollama.reply import OllamaTranslator, only_loaded
 from serve_app.api.ollama.request import conversation_of, options_of
 from serve_app.api.ollama.schemas import GenerateBody, OllamaBody, OllamaChatBody
 
@@ -26,17 +26,17 @@ routes = APIRouter()
 @routes.post("/chat", openapi_extra=documented(OllamaChatBody))
 async def ollama_chat(request: Request) -> Response:
     body = await read_body(request, OllamaChatBody)
-    return await _answer(request, body) if body.messages else _only_load(request, body)
+    return await _answer(request, body) if body.messages else await _only_load(request, body)
 
 
 @routes.post("/generate", openapi_extra=documented(GenerateBody))
 async def generate(request: Request) -> Response:
     body = await read_body(request, GenerateBody)
-    return await _answer(request, body) if body.prompt or body.images else _only_load(request, body)
+    return await _answer(request, body) if body.prompt or body.images else await _only_load(request, body)
 
 
 async def _answer(request: Request, body: OllamaChatBody | GenerateBody) -> Response:
-    model = queue_for(request, body)
+    model = await queue_for(request, body)
     options = options_of(body, request)
     admission = admission_of(request)
     if isinstance(body, GenerateBody) and body.raw:
@@ -59,10 +59,9 @@ def _raw_choices(admission: Admission, card: ModelCard, body: GenerateBody, opti
     return text_choices(card, [tokens], None, options)
 
 
-def _only_load(request: Request, body: OllamaBody) -> Response:
-    """Apps ask for this before they chat, and to unload afterwards. A served model stays as it is."""
-    translator = OllamaTranslator(find_model(request, body.model, embeds=None), body, request.state.record)
+async def _only_load(request: Request, body: OllamaBody) -> Response:
+    """Apps ask for this before they chat, and to unload afterwards. That is not left to any one client."""
     unloads = re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive))
-    return Response(
-        to_json(translator.only_loaded("unload" if unloads else "load")), media_type="application/json"
-    )
+    model = look_up(request, body.model) if unloads else await wake_model(request, body.model)
+    reply = only_loaded(model.name, body, "unload" if unloads else "load")
+    return Response(to_json(reply), media_type="application/json")

@@ -43,10 +43,6 @@ class OllamaTranslator:
         self._record = record
         self._calls: list[tuple[CallStart, list[str]]] = []  # with the pieces of their arguments
 
-    def only_loaded(self, reason: str) -> Payload:
-        """For a request with nothing to answer."""
-        return self._object([]) | {"done": True, "done_reason": reason}
-
     def whole(self, progress: Progress) -> Payload:
         return self._object(progress.events[0]) | self._ending(progress)
 
@@ -134,3 +130,11 @@ def nanoseconds(seconds: float) -> int:
 
 def _line(payload: Payload) -> bytes:
     return streamed_json(payload) + b"\n"
+
+
+def only_loaded(name: str, body: OllamaBody, reason: str) -> Payload:
+    """For a request with nothing to answer."""
+    is_chat = isinstance(body, OllamaChatBody)
+    nothing: Payload = {"message": {"role": "assistant", "content": ""}} if is_chat else {"response": ""}
+    ending = {"done": True, "done_reason": reason}
+    return {"model": body.model or name, "created_at": datetime.now(UTC)} | nothing | ending

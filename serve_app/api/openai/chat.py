@@ -29,7 +29,7 @@ routes = APIRouter()
 @routes.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def chat(request: Request) -> Response:
     body = await read_body(request, ChatBody)
-    model = queue_for(request, body)
+    model = await queue_for(request, body)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     options = options_of(

@@ -31,7 +31,7 @@ MAX_PROMPT_LOGPROBS = 4_000_000  # alternatives included: each takes about 200 b
 @routes.post("/v1/completions", openapi_extra=documented(CompletionBody))
 async def complete(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
-    model = queue_for(request, body)
+    model = await queue_for(request, body)
     if len(body.prompt) * body.n > MAX_PROMPTS:
         raise RequestError(f"prompts times n is over the limit of {MAX_PROMPTS}", "n")
     options = options_of(

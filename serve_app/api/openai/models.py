@@ -5,9 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from deployments.router.errors import UnavailableError
 from serve_app.api.core.dates import today_for
-from serve_app.api.core.models import ServedModel, find_model, served_models
+from serve_app.api.core.models import ListedModel, listed_models, look_up
 
 routes = APIRouter()
 
@@ -18,16 +17,16 @@ _STARTED = int(time.time())
 async def list_models(request: Request) -> dict[str, Any]:
     return {
         "object": "list",
-        "data": [_describe(request, model) for model in served_models(request).values()],
+        "data": [_describe(request, model) for model in listed_models(request).values()],
     }
 
 
 @routes.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> dict[str, Any]:
-    return _describe(request, find_model(request, name, embeds=None))
+    return _describe(request, look_up(request, name))
 
 
-def _describe(request: Request, model: ServedModel) -> dict[str, Any]:
+def _describe(request: Request, model: ListedModel) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "id": model.name,
         "object": "model",
@@ -35,11 +34,9 @@ def _describe(request: Request, model: ServedModel) -> dict[str, Any]:
         "owned_by": "gemma-serve",
         "today": today_for(request).isoformat(),
     }
-    if model.adapter:
+    if model.adapter_key:
         entry["parent"] = model.dispatcher.name
-    try:
-        card = model.card
-    except UnavailableError:
+    if not (card := model.card):
         return entry
     if card.embedder:
         entry |= {"dimensions": card.embedder.dimensions, "prompts": dict(card.embedder.prompts)}

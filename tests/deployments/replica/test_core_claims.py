@@ -1,7 +1,5 @@
 """On a made-up machine: two NUMA nodes of four cores, whose second threads are CPUs 8 to 15."""
 
-import logging
-
 import pytest
 
 from deployments.replica.core_claims import pin_thread
@@ -19,7 +17,6 @@ def start(tmp_path, monkeypatch):
             {f"{folder}/topology/thread_siblings_list": siblings, f"{folder}/node{cpu % 8 // 4}": ""},
         )
     write_tree(tmp_path, {"sys/devices/system/cpu/online": "0-15\n"})
-    monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
     replicas = []
 
     def start(threads, allowed=range(16), pins=None):
@@ -27,7 +24,7 @@ def start(tmp_path, monkeypatch):
         masks = [None]
         monkeypatch.setattr("os.sched_getaffinity", lambda _: allowed)
         monkeypatch.setattr("os.sched_setaffinity", lambda _, cpus: masks.append(sorted(cpus)))
-        threads, claims = pin_thread(threads, read_topology(tmp_path), pins, tmp_path / "claims")
+        threads, claims = pin_thread(threads, read_topology(tmp_path), pins, folder=tmp_path / "claims")
         replicas.append(claims)
         return threads, masks[-1]
 

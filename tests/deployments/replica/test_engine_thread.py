@@ -1,6 +1,7 @@
 import threading
 import time
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,7 +78,7 @@ async def test_the_engine_runs_on_while_the_loop_is_blocked(engine, thread):
 
 async def test_an_idle_engine_is_not_stepped(engine, thread):
     engine.steps_left = 1000
-    await thread.describe()
+    await thread.wait_until_loaded()
     await until(lambda: thread._waiting_for_work)
     assert engine.steps_left == 1000
 
@@ -87,12 +88,16 @@ async def test_a_failure_to_load_is_raised_to_the_caller():
         raise ModelError("no such model")
 
     with pytest.raises(ModelError, match="no such model"):
-        await EngineThread(load, on_failure=print).describe()
+        await EngineThread(load, on_failure=print).wait_until_loaded()
 
 
 async def test_a_large_message_crosses_in_frames(monkeypatch):
     monkeypatch.setattr("deployments.ray_adapter.frames.FRAME_BYTES", 64)
     monkeypatch.setattr(replica_deployment.internals, "listen_on_node_address", lambda: None)
+    monkeypatch.setattr(replica_deployment.internals, "recall", lambda _: {})
+    monkeypatch.setattr(replica_deployment, "forward_logs", lambda _: None)
+    me = SimpleNamespace(app_name="fake", replica_id=SimpleNamespace(unique_id="0"))
+    monkeypatch.setattr(replica_deployment.serve, "get_replica_context", lambda: me)
     shell = replica_deployment.Replica.__new__(replica_deployment.Replica)
     await shell.__init__(ModelSettings(model="fake", threads=10**6), lambda _: FakeEngine())
     request = Request("a", (2, 7) * 50, 0, logprobs=1, prompt_logprobs=True)
@@ -111,7 +116,7 @@ async def test_a_long_step_is_a_stall_only_if_nothing_is_computed_and_the_stream
     engine, thread, monkeypatch
 ):
     monkeypatch.setattr("deployments.replica.engine_thread.HEARTBEAT_S", 0.01)
-    await thread.describe()
+    await thread.wait_until_loaded()
     await until(lambda: thread.stalled_for(0) == thread.stalled_for(1000) == 0)  # idle
 
     stepping, released = threading.Event(), threading.Event()

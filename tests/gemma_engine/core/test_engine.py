@@ -114,7 +114,7 @@ def test_the_step_holds_no_copy_of_weights_or_cache(tiny_model, monkeypatch):
     engine = Engine.load(tiny_model("gemma-27b-like"), precision="q8")
     runner = engine._model.runner
     assert (
-        runner._variables["params"]["layers"]["qkv"].unsafe_buffer_pointer()
+        runner.programs.variables["params"]["layers"]["qkv"].unsafe_buffer_pointer()
         == loaded[0].arrays["qkv"].ctypes.data
     )
 

@@ -1,7 +1,7 @@
 import pytest
 
 from deployments.settings import ModelSettings
-from deployments.sizing import with_resources
+from deployments.sizing import with_memory
 from gemma_engine import ModelError
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.loading.memory_plan import plan_memory
@@ -43,6 +43,6 @@ def test_what_cannot_fit_is_refused(options, message):
 
 def test_a_preset_is_planned_with_its_real_tokenizer_and_a_random_model_without():
     def planned(name):
-        return with_resources(ModelSettings(model=name, precision="q8"))[1]["memory"]
+        return with_memory(ModelSettings(model=name, precision="q8"))[1]
 
     assert planned("gemma-4-e2b") - planned("random:gemma-4-e2b") == pytest.approx(GIB / 4, rel=0.05)

@@ -10,12 +10,12 @@ import aiohttp
 import openai
 
 from deployments.router.accounts import Accounts, Key
-from deployments.router.fleet import Fleet
 from deployments.router.listener import Listener, bind
 from deployments.router.metrics import KeyMeter
-from deployments.settings import Address, Settings
+from deployments.settings import Address
 from serve_app.api import create_app
 from serve_app.api.core.admission import Admission, Record, Resources
+from tests.fake_engine import fleet_of
 
 RESOURCES = Resources(1 << 40)
 
@@ -27,7 +27,7 @@ def admission():
 
 def http_request():
     """As much of one as options are read from."""
-    app = SimpleNamespace(state=SimpleNamespace(settings=Settings(models=[{"model": "fake"}])))
+    app = SimpleNamespace(state=SimpleNamespace(fleet=fleet_of()))
     return SimpleNamespace(app=app, state=SimpleNamespace(client=b""))
 
 
@@ -68,12 +68,15 @@ class Api:
         return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
 
 
+def serving(*dispatchers, **settings):
+    return serving_fleet(fleet_of(*dispatchers, listen={}, **settings))
+
+
 @asynccontextmanager
-async def serving(*dispatchers, **settings):
+async def serving_fleet(fleet):
     sock = bind(Address.model_construct(host="127.0.0.1", port=0))
     url = f"http://127.0.0.1:{sock.getsockname()[1]}"
-    app = create_app(Fleet(dispatchers), Settings(models=[{"model": "fake"}], listen={}, **settings))
-    listener = Listener(app, sock)
+    listener = Listener(create_app(fleet), sock)
     try:
         async with (
             aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(120)) as http,

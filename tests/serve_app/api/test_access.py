@@ -1,7 +1,5 @@
 """Keys, CORS, and what reaches the log."""
 
-import logging
-
 import openai
 import pytest
 
@@ -65,7 +63,6 @@ async def test_without_cors_origins_no_page_is_let_in(api):
 
 
 async def test_a_bug_is_logged_without_its_message(api, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
     monkeypatch.setattr(TOKENIZER, "encode_prompt", lambda prompt, _: {}[prompt])
     status, reply = await api.post("/v1/completions", {"prompt": "private words"})
     assert (status, reply["error"]["type"]) == (500, "server_error")

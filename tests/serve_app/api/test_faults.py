@@ -7,9 +7,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from deployments.router.fleet import Fleet
 from tests.deployments.router.clients import request, run
-from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, until
+from tests.fake_engine import EOS, FakeEngine, fake_dispatcher, fleet_of, until
 from tests.serve_app.api.client import serving
 from tests.virtual_time import in_virtual_time
 
@@ -64,8 +63,7 @@ async def test_the_engine_is_told_of_flex(api, engine):
 
 @pytest.mark.parametrize(("sent", "kept"), [("job-7", True), ("two words", False), ("x" * 200, False)])
 async def test_the_request_id_is_in_the_header_and_the_log(api, caplog, monkeypatch, sent, kept):
-    monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
-    caplog.set_level(logging.INFO, "ray.serve")
+    caplog.set_level(logging.INFO, "serve_app")
     async with api.http.post(
         "/v1/completions", json={"prompt": "a"}, headers={"x-request-id": sent}
     ) as reply:
@@ -85,10 +83,10 @@ def samples(text):
 def routers_of(*dispatchers):
     """One that is taken out of the list has died."""
 
-    async def tell_routers(ledger):
-        return [router.exchange(ledger) for router in routers]
+    async def run_on_routers(method, *arguments):
+        return [method(router, *arguments) for router in routers]
 
-    routers = [Fleet([dispatcher], tell_routers) for dispatcher in dispatchers]
+    routers = [fleet_of(dispatcher, run_on_routers=run_on_routers) for dispatcher in dispatchers]
     return routers
 
 

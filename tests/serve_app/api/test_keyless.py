@@ -8,11 +8,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from deployments.router.fleet import Fleet
-from deployments.settings import Settings
 from serve_app.api import create_app
 from serve_app.api.keyring import KEY_VARIABLE
-from tests.fake_engine import fake_dispatcher
+from tests.fake_engine import fake_dispatcher, fleet_of
 from tests.serve_app.api.client import serving
 from tests.serve_app.playground.browser import browser_page, needs_chromium
 
@@ -26,7 +24,7 @@ async def ask(engine):
     async with fake_dispatcher(engine) as (dispatcher, _):
 
         async def ask(client="127.0.0.1", server="127.0.0.1", path="/v1/models", settings=None, **headers):
-            app = create_app(Fleet([dispatcher]), Settings(models=[{"model": "fake"}], **settings or {}))
+            app = create_app(fleet_of(dispatcher, **settings or {}))
             headers = {"host": f"[{server}]:8000" if ":" in server else f"{server}:8000"} | headers
             scope = {
                 "type": "http",

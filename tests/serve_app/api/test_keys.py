@@ -29,8 +29,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
-    caplog.set_level(logging.INFO, "ray.serve")
+    caplog.set_level(logging.INFO, "serve_app")
     return caplog
 
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Self, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -54,10 +55,12 @@ class Admission(Client):
         self.record = record
         self.body = bytearray()  # until it has been parsed
         self.body_bytes = 0
+        self.dispatcher: Dispatcher | None = None
+        self.ticket: Ticket | None = None
         self._resources = resources
         self._account = account
         self._lane = Lane(False, self.key_name)
-        self._dispatcher: Dispatcher | None = None
+        self._place = ExitStack()  # in a model's queue
         self._held = 0
         self._is_over = False
 
@@ -70,8 +73,8 @@ class Admission(Client):
 
     def __exit__(self, *_: object) -> None:
         self._account.requests -= 1
-        if self._dispatcher:
-            self._dispatcher.stop_expecting(self)
+        self._place.close()
+        self.ticket = None  # which refers to this, and would otherwise wait for a collection
         with self._resources.lock:
             self._is_over = True
             self._resources.memory.add(self._lane, -self._held)
@@ -100,10 +103,14 @@ class Admission(Client):
         if size > self._resources.workers.largest:
             raise _too_large(what, self._resources.workers.largest)
 
-    def join_queue(self, dispatcher: Dispatcher, flex: bool) -> None:
+    def join_queue(self, dispatcher: Dispatcher, adapter_key: str | None, flex: bool) -> None:
         """Before the request is prepared, so that a full queue refuses it at no cost."""
-        dispatcher.expect(self, flex)
-        self._dispatcher = dispatcher
+        if dispatcher is not self.dispatcher:  # else it has waited for its model to load, and keeps its place
+            self._place.close()
+            dispatcher.expect(self, flex)
+            self._place.callback(dispatcher.stop_expecting, self)
+        self._place.enter_context(dispatcher.demand.of(adapter_key))
+        self.dispatcher = dispatcher
         with self._resources.lock:  # flex work has a share of its own
             self._resources.memory.add(self._lane, -self._held)
             self._lane = Lane(flex, self.key_name)
@@ -114,6 +121,7 @@ class Admission(Client):
         self._account.check_tokens()
 
     def on_queued(self, ticket: Ticket) -> None:
+        self.ticket = ticket
         self.record.queued_at = time.monotonic()
         self._account.charge(sum(job.queued_tokens for job in ticket.jobs if not job.repeats_prompt))
 

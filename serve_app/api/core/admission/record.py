@@ -41,7 +41,7 @@ class Record:
             self.refusal = reason
             self.meter.refusals.labels(self.key_name, self.base_model, reason).inc()
 
-    def summary(self) -> str:
+    def fields(self) -> dict[str, object]:
         fields = {
             "key": self.key_name or None,
             "model": self.model or None,
@@ -52,12 +52,12 @@ class Record:
             "first_token_s": self._seconds_until(self.first_token_at),
             "error": self.refusal,
         }
-        return " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+        return {name: value for name, value in fields.items() if value is not None}
 
     @cached_property
     def _generation_tokens(self) -> Counter:
         """Looked up once, since it is wanted for every message of a stream."""
         return self.meter.generation_tokens.labels(self.key_name, self.base_model)
 
-    def _seconds_until(self, moment: float | None) -> str | None:
-        return None if moment is None else f"{moment - self.arrived_at:.3f}"
+    def _seconds_until(self, moment: float | None) -> float | None:
+        return None if moment is None else round(moment - self.arrived_at, 3)

@@ -19,7 +19,7 @@ routes = APIRouter()
 @routes.post("/v1/responses", openapi_extra=documented(ResponseBody))
 async def respond(request: Request) -> Response:
     body = await read_body(request, ResponseBody)
-    model = queue_for(request, body)
+    model = await queue_for(request, body)
     options = sampling_options(
         body, request, max_tokens=body.max_output_tokens, output_format=output_format_of(body)
     )

@@ -84,7 +84,7 @@ def test_what_makes_another_entry(model, weight_cache, monkeypatch):
     assert len(entries(weight_cache)) == 1
     assert load(model, "q8").digest != load(model, "bf16").digest
     assert load(model, placement=Placement((1,))).digest == load(model).digest
-    monkeypatch.setattr(weights, "LAYOUT_VERSION", 0)
+    monkeypatch.setattr("gemma_engine.loading.packing.weight_cache.LAYOUT_VERSION", 0)
     load(model)
     assert len(entries(weight_cache)) == 4
 

@@ -1,7 +1,9 @@
+import asyncio
+
 import openai
 import pytest
 
-from tests.fake_engine import FakeEngine, fake_dispatcher
+from tests.fake_engine import FakeEngine, FakeReplica, fake_dispatcher, until
 from tests.serve_app.api.client import serving
 
 
@@ -42,9 +44,12 @@ async def test_health_counts_ready_replicas(api):
     assert await api.get("/health") == (200, {"status": "ok", "replicas": {"fake": 1}})
 
 
-async def test_while_the_model_loads_nothing_is_healthy_or_served():
+async def test_while_the_model_loads_nothing_is_healthy_and_a_request_waits():
     async with fake_dispatcher() as (dispatcher, _), serving(dispatcher) as api:
+        reply = asyncio.create_task(api.ok("/v1/completions", {"prompt": "a", "max_tokens": 2}))
+        await until(lambda: dispatcher.demand.requests)
         assert (await api.get("/health"))[0] == 503
-        status, reply = await api.post("/v1/completions", {"prompt": "a"})
-        assert status == 503 and "still loading" in reply["error"]["message"]
         assert (await api.get("/v1/models"))[1]["data"][0]["id"] == "fake"
+        dispatcher.replicas.add("0", replica := FakeReplica(FakeEngine()))
+        assert (await reply)["choices"][0]["text"] == "aa"
+        replica.thread.stop()

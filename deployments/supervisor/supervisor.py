@@ -1,0 +1,262 @@
+"""Takes the service from one lineup to the next with no request lost, and wakes and rests models on demand.
+
+A generation that comes is started first. The routers then switch to the whole new lineup at once. What has
+gone from it, a generation or an adapter, is kept until no router has a request for it. If anything fails to
+start, the old lineup stays.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+from deployments.lineup import Generation, Lineup
+from deployments.supervisor.change import Change, Overlap
+from deployments.supervisor.reports import Reports
+from deployments.supervisor.room import Counts, Node, fits, shortfall
+from deployments.table import Entry, RouterReport, Table
+
+logger = logging.getLogger(__name__)
+
+REFUSED = "The new settings are refused, and the old ones stay:"
+STRAGGLERS_S = 60.0  # that a change waits for a model's other replicas, once it has one
+FAULT_S = 10.0  # for which a model that failed to wake refuses requests, before it is tried again
+
+
+class Cluster(NamedTuple):
+    """What Ray says at one moment."""
+
+    nodes: Sequence[Node]
+    nodes_now: Sequence[Node]  # less any memory that has been taken without Ray's knowing
+    can_grow: bool = False  # it adds nodes for replicas that wait
+    failures: Mapping[str, str] = {}  # why Serve cannot start a generation, by its id
+
+
+class Order(NamedTuple):
+    generation: Generation
+    replicas: int | None  # None leaves that to its settings
+
+
+@dataclass
+class State:
+    """All that a supervisor needs in order to take over from one that died."""
+
+    lineup: Lineup
+    latest_id: str  # of the last lineup that was asked for
+    table: Table
+    change: Change | None = None
+    refusal: str | None = None
+    orders: dict[str, Order] = field(default_factory=dict)  # by the generation's id
+    awake: set[str] = field(default_factory=set)
+
+    @classmethod
+    def first(cls, lineup: Lineup) -> Self:
+        return cls(lineup, lineup.id, Table(0, lineup.settings, {}))
+
+
+class Supervisor:
+    """Call `decide` again and again. Then carry out `state.orders`, and give the routers `state.table`."""
+
+    def __init__(self, state: State, now: float) -> None:
+        self.state = state
+        self._reports = Reports(now)
+        self._waiting_since: dict[str, float] = {}  # both of models on demand
+        self._faults: dict[str, tuple[str, float]] = {}  # and until when
+
+    @property
+    def is_starting_replicas(self) -> bool:
+        running = (id for id, order in self.state.orders.items() if order.replicas != 0)
+        return bool(self.state.change) or any(not self._reports.load(id).replicas for id in running)
+
+    @property
+    def has_settled(self) -> bool:
+        """No change is under way, and every router knows the outcome of the last."""
+        return not self.state.change and self._reports.are_of_table(self.state.table.number)
+
+    def hear(self, report: RouterReport, now: float) -> None:
+        self._reports.hear(report, now)
+
+    def decide(self, wanted: Lineup, cluster: Cluster, now: float) -> None:
+        state = self.state
+        self._reports.forget_silent(now)
+        knows_all = self._reports.are_whole(state.lineup.settings.routers, now)
+        # A router with an older table may yet send a request to what is no longer in this one.
+        is_settled = knows_all and self._reports.are_of_table(state.table.number)
+
+        leftovers = self._leftovers(is_settled)
+        if wanted.id != state.latest_id:
+            self._begin(wanted, cluster)
+        elif state.change and is_settled:
+            self._advance(state.change, cluster, now)
+        entries = self._entries(leftovers)
+        generations = [entry.generation for entry in entries.values()]
+        state.awake &= entries.keys()
+        if knows_all:
+            self._rest(generations, cluster, now)
+            self._wake(generations, cluster.nodes_now, now)
+
+        state.orders = {each.id: Order(each, self._ordered_replicas(each)) for each in generations}
+        state.awake |= {each.id for each in generations if not each.model.on_demand}  # in case it comes to be
+        self._publish(entries, cluster)
+
+    @property
+    def _routed(self) -> Lineup:
+        change = self.state.change
+        return change.new if change and change.overlap == Overlap.NONE else self.state.lineup
+
+    def _leftovers(self, is_settled: bool) -> dict[str, Entry]:
+        """What of the present table may still be in use."""
+        kept = {}
+        for id, entry in self.state.table.entries.items():
+            load = self._reports.load(id)
+            if entry.is_routed or load.requests or not is_settled:
+                in_use = (
+                    load.adapters_in_use.union(entry.generation.adapters) if is_settled else entry.adapters
+                )
+                adapters = {key: place for key, place in entry.adapters.items() if key in in_use}
+                kept[id] = Entry(entry.generation, adapters, is_routed=False)
+        return kept
+
+    def _entries(self, leftovers: dict[str, Entry]) -> dict[str, Entry]:
+        change = self.state.change
+        coming = change.new.generations if change else {}
+        routed = self._routed.generations
+        new = coming.keys() - self.state.lineup.generations.keys()
+        entries = {}
+        for id in routed | coming | leftovers:  # in the order in which clients see them
+            generation = routed.get(id) or coming.get(id) or leftovers[id].generation
+            held = (each[id].adapters for each in (leftovers, coming, routed) if id in each)
+            adapters = {key: place for places in held for key, place in places.items()}
+            entries[id] = Entry(generation, adapters, id in routed, id in new)
+        return entries
+
+    def _publish(self, entries: dict[str, Entry], cluster: Cluster) -> None:
+        state = self.state
+        faults = dict(cluster.failures) | {id: fault for id, (fault, _) in self._faults.items()}
+        entries = {
+            id: entry._replace(is_asleep=state.orders[id].replicas == 0, fault=faults.get(id))
+            for id, entry in entries.items()
+        }
+        table = Table(state.table.number, self._routed.settings, entries, bool(state.change), state.refusal)
+        if table != state.table or list(table.entries) != list(state.table.entries):
+            state.table = table._replace(number=table.number + 1)
+
+    def _begin(self, wanted: Lineup, cluster: Cluster) -> None:
+        state = self.state
+        state.latest_id = wanted.id
+        state.refusal = None
+        generations = {
+            id: state.orders[id].generation.continued_as(each) if id in state.orders else each
+            for id, each in wanted.generations.items()
+        }
+        change = state.change = Change(state.lineup, wanted.model_copy(update={"generations": generations}))
+        if reason := shortfall(cluster.nodes, change.new):
+            # If the old lineup does not fit either, nodes are missing, and they may come back.
+            if not (cluster.can_grow or shortfall(cluster.nodes, change.old)):
+                self._refuse(reason)
+        elif change.coming:
+            overlaps = (replace(change, overlap=each) for each in (Overlap.WHOLE, Overlap.HALF))
+            fitting = (each for each in overlaps if cluster.can_grow or self._has_room_for(each, cluster))
+            change.overlap = next((each.overlap for each in fitting), Overlap.NONE)
+            logger.info("Starting %s: %s.", _names(change.coming), change.overlap.value)
+
+    def _has_room_for(self, change: Change, cluster: Cluster) -> bool:
+        running = (each for each in change.side_by_side() if not each.model.on_demand or self._is_busy(each))
+        counts = ((each, change.reduced_replicas(each) or self._usual_replicas(each)) for each in running)
+        return fits(cluster.nodes_now, counts)
+
+    def _advance(self, change: Change, cluster: Cluster, now: float) -> None:
+        loads = {id: self._reports.load(id) for id in change.new.generations}
+        faults = [(each, cluster.failures.get(each.id)) for each in change.coming]
+        faults += [(each, loads[id].adapter_fault) for id, each in change.new.generations.items()]
+        for generation, fault in faults:
+            if fault:
+                return self._refuse(f"{generation.name}: {fault}")
+        has_adapters = all(load.has_adapters for load in loads.values())
+        if not (has_adapters and all(loads[each.id].replicas for each in change.coming)):
+            return
+        change.usable_at = change.usable_at or now
+        has_all = all(
+            loads[each.id].replicas >= (change.reduced_replicas(each) or each.model.replicas)
+            for each in change.coming
+        )
+        if has_all or change.overlap == Overlap.NONE or now > change.usable_at + STRAGGLERS_S:
+            self.state.lineup = change.new
+            self.state.change = None
+            logger.info("Serving %s, with the new settings.", _names(list(change.new.generations.values())))
+
+    def _refuse(self, reason: str) -> None:
+        self.state.change = None
+        self.state.refusal = reason
+        logger.error("%s %s", REFUSED, reason)
+
+    def _ordered_replicas(self, generation: Generation) -> int | None:
+        state = self.state
+        if generation.model.on_demand:
+            return None if generation.id in state.awake else 0
+        lineups = (state.change.new, self._routed) if state.change else (state.lineup,)
+        if not any(generation.id in lineup.generations for lineup in lineups):
+            return state.orders[generation.id].replicas  # it is leaving, and must not grow back
+        return state.change.reduced_replicas(generation) if state.change else None
+
+    def _usual_replicas(self, generation: Generation) -> int:
+        """It may have scaled up."""
+        return max(generation.model.replicas, self._reports.load(generation.id).replicas)
+
+    def _counts(self, generations: list[Generation]) -> Counts:
+        ordered = ((each, self._ordered_replicas(each)) for each in generations)
+        return [(each, self._usual_replicas(each) if count is None else count) for each, count in ordered]
+
+    def _is_busy(self, generation: Generation) -> bool:
+        return generation.id in self.state.awake and bool(self._reports.load(generation.id).requests)
+
+    def _awake(self, generations: list[Generation]) -> list[Generation]:
+        """Of those on demand. The one that has been idle for longest comes first."""
+        awake = (each for each in generations if each.model.on_demand and each.id in self.state.awake)
+        return sorted(awake, key=lambda each: -self._reports.load(each.id).idle_s)
+
+    def _rest(self, generations: list[Generation], cluster: Cluster, now: float) -> None:
+        self._faults = {id: fault for id, fault in self._faults.items() if fault[1] > now}
+        for generation in self._awake(generations):
+            idle_s = self._reports.load(generation.id).idle_s
+            if fault := cluster.failures.get(generation.id):
+                self._faults[generation.id] = fault, now + FAULT_S
+                self.state.awake.remove(generation.id)
+                logger.error("%s cannot wake. %s", generation.name, fault)
+            elif not self._is_busy(generation) and idle_s >= generation.model.idle_s:
+                self.state.awake.remove(generation.id)
+                logger.info("%s goes to sleep, after %.0f s without a request.", generation.name, idle_s)
+
+    def _wake(self, generations: list[Generation], nodes: Sequence[Node], now: float) -> None:
+        """In the order in which they were asked for, but one that must wait holds up no other."""
+        self._make_room(generations, nodes, None)
+        asleep = {each.id: each for each in generations if self._ordered_replicas(each) == 0}
+        asked_for = (id for id in asleep if self._reports.load(id).requests and id not in self._faults)
+        self._waiting_since = {id: self._waiting_since.get(id, now) for id in asked_for}
+        for id in sorted(self._waiting_since, key=self._waiting_since.__getitem__):
+            if self._make_room(generations, nodes, asleep[id]):
+                self.state.awake.add(id)
+                logger.info("%s wakes.", asleep[id].name)
+
+    def _make_room(
+        self, generations: list[Generation], nodes: Sequence[Node], comer: Generation | None
+    ) -> bool:
+        """Rests idle models until all the others fit. False if it takes the room of one that is busy."""
+        awake = self._awake(generations)
+        idle = [each for each in awake if not self._is_busy(each)]
+
+        def all_fit(without: list[Generation]) -> bool:
+            staying = [each for each in generations if each not in without]
+            return fits(nodes, [*self._counts(staying), *([(comer, comer.model.replicas)] if comer else [])])
+
+        if len(idle) < len(awake) and not all_fit(without=idle):
+            return False
+        while idle and not all_fit(without=[]):
+            generation = idle.pop(0)
+            self.state.awake.remove(generation.id)
+            logger.info("%s goes to sleep, to make room.", generation.name)
+        return True
+
+
+def _names(generations: list[Generation]) -> str:
+    return ", ".join(each.name for each in generations)
