@@ -10,7 +10,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
@@ -62,12 +61,10 @@ def _run(order: dict[str, Any], report: Callable[..., None], draining: threading
     head = internals.Head(folder, order["memory"])
     ray.init(address=head.address, log_to_driver=False)
     report(stage="ray")
-    with ThreadPoolExecutor() as pool:
-        starting = pool.submit(serve.start, proxy_location="Disabled")
-        build = resolve_name(order["builder"])
-        settings = next(given)
-        application = build(settings)
-        starting.result()
+    build = resolve_name(order["builder"])
+    settings = next(given)
+    application = build(settings)
+    serve.start(proxy_location="Disabled")
     _deploy(application)
     while not _is_running(settings):
         time.sleep(POLL_S)

@@ -25,7 +25,7 @@ TOKENS = 48
 ROLES = ("query", "key", "value", "attention_out", "gate", "up", "down")
 
 
-def write_adapter(folder: Path, base: Checkpoint, seed: int) -> Path:
+def write_adapter(folder: Path, base: Checkpoint, seed: int, size: float = 0.02) -> Path:
     """Random, and on every matrix of the layers."""
     random = np.random.default_rng(seed)
     tensors = {}
@@ -33,7 +33,7 @@ def write_adapter(folder: Path, base: Checkpoint, seed: int) -> Path:
         module = matrix.name.removesuffix(".weight")
         outputs, inputs = matrix.shape
         for half, shape in {"A": (RANK, inputs), "B": (outputs, RANK)}.items():
-            tensors[f"base_model.model.{module}.lora_{half}.weight"] = 0.02 * random.standard_normal(
+            tensors[f"base_model.model.{module}.lora_{half}.weight"] = size * random.standard_normal(
                 shape, np.float32
             )
     folder.mkdir()

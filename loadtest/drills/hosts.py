@@ -69,6 +69,12 @@ class Host:
             )
         return await process.wait()
 
+    async def output_of(self, command: str) -> str:
+        log = self.folder / "commands.log"
+        before = log.stat().st_size
+        await self.gemma_serve(command)
+        return log.read_bytes()[before:].decode()
+
     def processes(self) -> list[psutil.Process]:
         found = []
         own = _network_of(self._holder.pid)
