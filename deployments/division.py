@@ -88,17 +88,29 @@ def divide_memory(
     Models on demand share like the others if all then have their whole contexts. Otherwise they take turns.
     """
     shapes = [Shape(with_memory_share(model, ram, cores), checkpoint) for model, checkpoint in shapes]
-    if len(shapes) + len(kept) == 1:
+    if len(shapes) == 1 and not kept:
         return [Planned(model, plan_replica(model, checkpoint, ram)) for model, checkpoint in shapes]
     own = list(map(_appetite, shapes))
     appetites = [*own, *(_Appetite(model, [memory.total_bytes]) for model, memory in kept)]
     room = left_for_replicas(ram)
     take_turns = _total(appetites, _WHOLE_CONTEXT, take_turns=False) > room
-    levels = range(_ALL_IT_CAN_USE + 1)
-    level = bisect.bisect(levels, room, key=lambda level: _total(appetites, level, take_turns)) - 1
+    level = _highest_level(appetites, room, take_turns)
     if level < 0:
         raise _too_little(appetites, room, has_kept=bool(kept))
-    return [_plan(shape, appetite.at(level)) for shape, appetite in zip(shapes, own, strict=True)]
+    for_turns = room - _total([each for each in appetites if not each.model.on_demand], level, take_turns)
+
+    def allowed(appetite: _Appetite) -> int:
+        """One that has the rest to itself need not go short because a larger one does."""
+        is_alone = take_turns and appetite.model.on_demand
+        return appetite.at(_highest_level([appetite], for_turns, take_turns) if is_alone else level)
+
+    return list(map(_plan, shapes, map(allowed, own)))
+
+
+def _highest_level(appetites: Sequence[_Appetite], room: int, take_turns: bool) -> int:
+    """That fits, or -1."""
+    levels = range(_ALL_IT_CAN_USE + 1)
+    return bisect.bisect(levels, room, key=lambda level: _total(appetites, level, take_turns)) - 1
 
 
 def _appetite(shape: Shape) -> _Appetite:

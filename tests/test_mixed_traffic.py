@@ -14,6 +14,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from tests.fake_engine import fake_dispatcher, until
 from tests.goldens import FOLDER
 from tests.mixed_requests import RARE_REQUESTS, random_request
 from tests.serve_app.api.client import serving
+from tests.simulated_service import generation, simulated_service
 from tests.tiny_adapters import write_tiny_adapter
 from tests.tiny_models import ASSISTANT
 from tests.virtual_time import InlineExecutor, in_virtual_time
@@ -196,6 +198,72 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
         if seed + 1 >= SEEDS and set(+seen) == wanted:
             break
     assert set(+seen) == wanted
+
+
+@pytest.mark.parametrize("models", ["gemma-27b-like"], indirect=True)
+@in_virtual_time
+async def test_each_reply_is_the_one_given_alone_while_the_service_changes(models, tmp_path):
+    """The model is on demand, loses and regains an adapter, and is replaced. An operator cancels others."""
+    calm, (crowded, _) = models
+    busy = crowded, calm  # the two generations
+    places = calm.options.adapters
+    chance = random.Random(0)
+    requests = [*(random_request(chance, calm.card) for _ in range(REQUESTS)), *RARE_REQUESTS]
+    expected = await alone(calm, requests)
+    spare = str(write_tiny_adapter("plain", tmp_path / "spare", Path(calm.adapters.base.source)))
+    programs = [model.runner.programs for model in busy]
+
+    def version(number, **more):
+        each = generation(f"fake-{number}", adapters=places | more, max_batch=8, on_demand=True, idle_s=0.5)
+        return each.model_copy(update={"adapter_keys": {name: name for name in each.model.adapters}})
+
+    def load(generation):
+        number = int(generation.id[-1])
+        busy[number].runner.programs = programs[number]
+        return new_engine(busy[number], None if number else tmp_path / "store")
+
+    async def crowd(during):
+        answers = asyncio.gather(*(answer(chance.choice(service.apis), *request) for request in requests))
+        await service.until(is_busy)
+        await during()
+        assert await answers == expected
+
+    def is_busy():
+        return any(service.engine(id).busy for id in service.running())
+
+    async def add_an_adapter():
+        await service.change(version(0, spare=spare))
+        assert is_busy() and "spare" in service.engine("fake-0").card.adapters
+
+    async def replace_the_model_and_cancel_a_request():
+        other = service.api.post(
+            "/v1/completions", {"prompt": "a", "max_tokens": 300, "ignore_eos": True}, None
+        )
+        async with asyncio.TaskGroup() as group:
+            before = set(service.fleets[0].requests)
+            reply = group.create_task(other)
+            await until(lambda: service.fleets[0].requests.keys() - before)
+            await service.fleets[1].cancel(*service.fleets[0].requests.keys() - before)
+        await service.change(version(1))
+        assert reply.result()[0] == 410 and is_busy()
+
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("tests.virtual_time.TURN_S", 0.02)
+            async with simulated_service(
+                version(0), load=load, load_s=0.5, routers=2, today=TODAY
+            ) as service:
+                for during in (
+                    add_an_adapter,
+                    replace_the_model_and_cancel_a_request,
+                    partial(asyncio.sleep, 0),
+                ):
+                    await crowd(during)
+                    await service.until(lambda: not service.running())
+            assert service.started == ["fake-0", "fake-0", "fake-1"]
+    finally:
+        for model, own in zip(busy, programs, strict=True):
+            model.runner.programs = own
 
 
 @pytest.mark.parametrize("models", ["gemma-e2b-like"], indirect=True)  # whose drafter remembers nothing

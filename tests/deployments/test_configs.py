@@ -10,6 +10,8 @@ import pytest
 import yaml
 from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve._private.build_app import build_app
+from ray.serve._private.config import DeploymentConfig
+from ray.serve._private.deploy_utils import get_deploy_args
 from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.lineup import Lineup
@@ -65,6 +67,28 @@ def test_each_size_has_a_config_that_fits_the_nodes_it_names(size):
     assert (generation.name, generation.model.model) == (name, f"hf://pinned/{size}")
     ram = int(re.search(r"(\d+) GiB", text)[1]) * GIB
     assert generation.memory + GIB + router_bytes(ram) < ram
+
+
+def test_only_a_setting_that_routers_cannot_take_on_gives_them_another_version():
+    def versions(old, new):
+        text = (FOLDER / "gemma-3-1b.yaml").read_text().replace(old, new)
+        arguments = (
+            get_deploy_args(
+                name, each._replica_config, deployment_config=each._deployment_config, version=new
+            )
+            for name, each in deployments_of(text).items()
+        )
+        return {
+            each["deployment_name"]: DeploymentConfig.from_proto_bytes(
+                each["deployment_config_proto_bytes"]
+            ).version
+            for each in arguments
+        }
+
+    before = versions("q8", "q8")
+    assert versions("q8", "q4") == versions("args:", "args:\n      max_queue: 5") == before
+    after = versions("args:", "args:\n      no_auth: true")
+    assert [name for name in before if before[name] != after[name]] == ["Router"]
 
 
 def test_several_variants_behind_one_endpoint():

@@ -17,6 +17,7 @@ from deployments.ray_adapter import environment
 ROOT = Path(__file__).parents[3]
 RAY = Path(ray.__file__).parent
 NODE, HANDLE = "ray._private.node:Node", "ray.serve.handle:DeploymentHandle"
+CLIENT = "ray.serve._private.client:ServeControllerClient"
 
 
 def moved(what):
@@ -43,6 +44,15 @@ def find(name):
             "include_log_monitor no_monitor dashboard_agent_listen_port",
         ),
         (f"{HANDLE}._init", ""),
+        (HANDLE, "deployment_name app_name"),
+        ("ray._private.services:start_ray_process", "command"),
+        ("ray.experimental.internal_kv:_internal_kv_put", "namespace"),
+        ("ray.serve._private.build_app:build_app", "name default_runtime_env"),
+        (
+            f"{CLIENT}.deploy_applications",
+            "wait_for_ingress_deployment_creation wait_for_applications_running",
+        ),
+        ("ray.serve:delete", "_blocking"),
         ("ray._raylet:maybe_initialize_job_config", ""),
         ("ray._common.network_utils:build_address", "host port"),
         ("ray.serve._private.replica:add_port_to_grpc_server", "server address"),
@@ -67,6 +77,11 @@ def test_names_and_parameters(name, parameters):
         ("ray.serve._private.replica:Replica._on_initialized", "add_port_to_grpc_server("),
         ("ray.serve._private.replica:UserCallableWrapper.call_http_entrypoint", "result_queue.put_nowait"),
         ("ray.serve._private.http_util:MessageQueue.fetch_messages_from_queue", "self.get_messages_nowait()"),
+        (f"{CLIENT}.deploy_applications", "self.wait_for_proxies_serving("),
+        ("ray.serve._private.deploy_utils:get_deploy_args", "deployment_config.version = version"),
+        ("ray._private.services:start_raylet", "--num_prestart_python_workers="),
+        ("ray._private.services:start_raylet", "--maximum_startup_concurrency="),
+        ("ray._common.usage.usage_constants", "KUBERAY_ENV ="),
         ("ray.autoscaler.v2.utils", "node:__internal_head__"),
         # Without this file, Ray asks cloud metadata addresses where it is running.
         ("ray.dashboard.modules.usage_stats.usage_stats_head", "~/ray_bootstrap_config.yaml"),

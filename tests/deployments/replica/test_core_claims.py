@@ -2,7 +2,7 @@
 
 import pytest
 
-from deployments.replica.core_claims import pin_thread
+from deployments.replica.core_claims import ALONE, Claimant, pin_thread
 from gemma_engine.system.topology import read_topology
 from tests.gemma_engine.system.test_limits import V2, write_tree
 
@@ -19,12 +19,14 @@ def start(tmp_path, monkeypatch):
     write_tree(tmp_path, {"sys/devices/system/cpu/online": "0-15\n"})
     replicas = []
 
-    def start(threads, allowed=range(16), pins=None):
+    def start(threads, allowed=range(16), pins=None, claimant=ALONE):
         """The threads and the CPUs of a new replica; None if it is not pinned."""
         masks = [None]
         monkeypatch.setattr("os.sched_getaffinity", lambda _: allowed)
         monkeypatch.setattr("os.sched_setaffinity", lambda _, cpus: masks.append(sorted(cpus)))
-        threads, claims = pin_thread(threads, read_topology(tmp_path), pins, folder=tmp_path / "claims")
+        threads, claims = pin_thread(
+            threads, read_topology(tmp_path), pins, claimant, folder=tmp_path / "claims"
+        )
         replicas.append(claims)
         return threads, masks[-1]
 
@@ -59,6 +61,14 @@ def test_a_replacement_gets_the_cores_of_the_dead(start):
     first, _ = start(4), start(4)
     start.kill(0)
     assert start(4) == first
+
+
+def test_a_models_next_generation_takes_over_its_cores_while_it_still_runs(start):
+    old = [start(2, claimant=Claimant("a", "1")) for _ in range(2)]
+    start(4, claimant=Claimant("b", "1"))
+    assert [start(2, claimant=Claimant("a", "2")) for _ in range(3)] == [*old, (2, None)]
+    start.kill(0)
+    assert start(1, claimant=Claimant("c", "1")) == (1, None)
 
 
 def test_siblings_in_different_affinity_masks_are_one_core(start):

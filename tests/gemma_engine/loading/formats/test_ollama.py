@@ -1,6 +1,5 @@
 """Ollama's store. The keys and layers are those that `ollama create` writes."""
 
-import hashlib
 import json
 import sys
 
@@ -35,24 +34,6 @@ KEYS = {
     "tokenizer.ggml.token_type": [3] * 6 + [1] * (VOCAB - 6),
     "tokenizer.ggml.merges": ["a b"],
 }
-
-
-@pytest.fixture
-def create(tmp_path, monkeypatch):
-    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "store"))
-
-    def create(place, **blobs):
-        manifest, layers = store / "manifests" / place, []
-        for folder in (manifest.parent, store / "blobs"):
-            folder.mkdir(parents=True, exist_ok=True)
-        for kind, data in blobs.items():
-            digest = hashlib.sha256(data).hexdigest()
-            (store / "blobs" / f"sha256-{digest}").write_bytes(data)
-            layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
-        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
-        return str(manifest)
-
-    return create
 
 
 @pytest.mark.parametrize(

@@ -63,3 +63,7 @@ class Hub:
             if fault:
                 return httpx.Response(fault)
         return httpx.Response(200, content=data, headers=headers)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -1,19 +1,14 @@
 """Downloads. The real Hugging Face client talks to an in-process hub, and Kaggle's download is replaced."""
 
-import io
 import json
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
-import kagglehub
 import pytest
 import requests
 from huggingface_hub import constants
-from kagglehub.cache import Cache
-from kagglehub.handle import parse_model_handle
 
 from deployments.revisions import with_revisions
 from deployments.settings import ModelSettings
@@ -22,58 +17,16 @@ from gemma_engine.errors import DownloadError, ModelError
 from gemma_engine.loading import fetch, open_adapters, open_checkpoint, packed_bytes
 from gemma_engine.loading.hubs import hf_hub, hf_resuming, remote
 from tests.conversions import write_converted
-from tests.gemma_engine.loading.hubs.mock_hub import COMMIT
-from tests.gemma_engine.loading.writers import write_gguf, write_hf
+from tests.gemma_engine.loading.hubs.mock_hub import COMMIT, contents
+from tests.gemma_engine.loading.writers import write_hf
 
 GOOGLE, CONVERSION = "google/gemma-3-1b-it", "ggml-org/gemma-3-1b-it-GGUF"
 HANDLE = "google/gemma-3/flax/gemma3-1b-it"
 
 
-@pytest.fixture(autouse=True)
-def kaggle(tmp_path, monkeypatch):
-    kaggle = SimpleNamespace(credentials=None, error=None, requests=[])
-
-    def model_download(handle):
-        kaggle.requests.append(handle)
-        model = parse_model_handle(handle)
-        Path(Cache().get_path(model)).mkdir(parents=True)
-        Cache().mark_as_complete(model)
-        return Cache().get_path(model)
-
-    def start_download(request):
-        if kaggle.error:
-            raise kaggle.error
-        return io.BytesIO()
-
-    models = SimpleNamespace(
-        get_model_instance=lambda request: SimpleNamespace(version_number=2, total_uncompressed_bytes=1000),
-        download_model_instance_version=start_download,
-    )
-    client = SimpleNamespace(models=SimpleNamespace(model_api_client=models))
-    monkeypatch.setattr(kagglehub.clients, "build_kaggle_client", lambda: nullcontext(client))
-    monkeypatch.setenv("KAGGLEHUB_CACHE", str(tmp_path / "kaggle-cache"))
-    monkeypatch.setattr(kagglehub, "model_download", model_download)
-    monkeypatch.setattr(kagglehub.config, "get_kaggle_credentials", lambda: kaggle.credentials)
-    return kaggle
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 @pytest.fixture
 def hf_files(tmp_path):
     return contents(write_hf(tmp_path / "made", shards=2)) | {"tokenizer.json": b"{}"}
-
-
-@pytest.fixture
-def gguf_files(tmp_path):
-    data = write_gguf(tmp_path / "made.gguf").read_bytes()
-    (tmp_path / "parts").mkdir()
-    write_gguf(tmp_path / "parts" / "m-BF16.gguf", split_max_tensors=50)
-    parts = {f"big/{name}": part for name, part in contents(tmp_path / "parts").items()}
-    names = ["m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-Q8_0.gguf", "m-f16.gguf", "mmproj-Q8_0.gguf"]
-    return {name: data + name.encode() for name in names} | parts | {"config.json": b"{}"}
 
 
 def test_local_paths_and_random_models(tmp_path, monkeypatch, hub):
