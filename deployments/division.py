@@ -83,15 +83,14 @@ def filling(
 def divide_memory(
     shapes: Sequence[Shape], ram: int, cores: int, kept: Sequence[Planned] = ()
 ) -> list[Planned]:
-    """Each gets the same part of what it could use, out of what the running ones, `kept`, leave.
+    """Each gets the same part of what it could use. Those that run already are `kept`, and come last.
 
     Models on demand share like the others if all then have their whole contexts. Otherwise they take turns.
     """
     shapes = [Shape(with_memory_share(model, ram, cores), checkpoint) for model, checkpoint in shapes]
     if len(shapes) == 1 and not kept:
         return [Planned(model, plan_replica(model, checkpoint, ram)) for model, checkpoint in shapes]
-    own = list(map(_appetite, shapes))
-    appetites = [*own, *(_Appetite(model, [memory.total_bytes]) for model, memory in kept)]
+    appetites = [*map(_appetite, shapes), *map(_kept_appetite, kept)]
     room = left_for_replicas(ram)
     take_turns = _total(appetites, _WHOLE_CONTEXT, take_turns=False) > room
     level = _highest_level(appetites, room, take_turns)
@@ -104,7 +103,8 @@ def divide_memory(
         is_alone = take_turns and appetite.model.on_demand
         return appetite.at(_highest_level([appetite], for_turns, take_turns) if is_alone else level)
 
-    return list(map(_plan, shapes, map(allowed, own)))
+    allowances = list(map(allowed, appetites))
+    return [*map(_plan, shapes, allowances), *map(_capped, kept, allowances[len(shapes) :])]
 
 
 def _highest_level(appetites: Sequence[_Appetite], room: int, take_turns: bool) -> int:
@@ -116,6 +116,19 @@ def _highest_level(appetites: Sequence[_Appetite], room: int, take_turns: bool) 
 def _appetite(shape: Shape) -> _Appetite:
     needs = plan_within(*shape, UNLIMITED).needs
     return _Appetite(shape.model, [*needs, max(needs.whole_batch, shape.model.memory_share or 0)])
+
+
+def _kept_appetite(plan: Planned) -> _Appetite:
+    """Only its room for earlier prompts can shrink."""
+    model, memory = plan
+    share = min(model.memory_share or 0, model.memory_cap or UNLIMITED)
+    return _Appetite(model, [*[memory.total_bytes] * len(memory.needs), max(memory.total_bytes, share)])
+
+
+def _capped(plan: Planned, allowed: int) -> Planned:
+    if allowed >= (plan.model.memory_share or 0):
+        return plan
+    return plan._replace(model=plan.model.model_copy(update={"memory_cap": ByteSize(allowed)}))
 
 
 def _total(appetites: Sequence[_Appetite], level: int, take_turns: bool) -> int:

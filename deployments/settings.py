@@ -43,12 +43,13 @@ class Autoscaling(_Closed):
 
 
 class Scaling(_Closed):
-    """How many replicas a model has. A change of these leaves those that run alone."""
+    """How many replicas a model has, and how far they grow. A change of these leaves those that run alone."""
 
     replicas: PositiveInt = 1  # the fewest, if it scales
     autoscaling: Autoscaling | None = None
     on_demand: bool = False  # it has none until it is asked for
     idle_s: NonNegativeFloat = 300  # and none again after so long without a request
+    memory_cap: Annotated[ByteSize, Field(gt=0)] | None = None  # lowers `memory_share` as they run
 
     @field_validator("replicas", mode="before")
     @classmethod

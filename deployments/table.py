@@ -9,6 +9,7 @@ from deployments.settings import Settings
 class Entry(NamedTuple):
     generation: Generation
     adapters: dict[str, str]  # that its replicas hold, by key: its own, and any that are coming or going
+    memory_cap: int | None = None  # of each replica. A change lowers it before it starts anything
     is_routed: bool = True  # new requests go to it. Else it is starting, or finishing what it has
     is_new: bool = False  # the change that is under way brings it
     is_asleep: bool = False

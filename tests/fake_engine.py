@@ -79,6 +79,9 @@ class FakeEngine:
         self.marks.update(marks_of(request))
         self.running[request.id] = (request, list(request.generated))
 
+    def cap_memory(self, memory):
+        self.memory_cap = memory
+
     def prepare_adapters(self, places):
         if "damaged" in places.values():
             raise ModelError("the adapter is damaged")
@@ -155,8 +158,8 @@ class FakeReplica:
         self.dead = False
         self._death.clear()
 
-    async def describe(self, adapters):
-        return await self._unless_dead(self.thread.describe(adapters))
+    async def describe(self, wanted):
+        return await self._unless_dead(self.thread.describe(wanted))
 
     async def stream(self, stream_id, batch):
         self.batches.append(batch)

@@ -203,7 +203,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
 @pytest.mark.parametrize("models", ["gemma-27b-like"], indirect=True)
 @in_virtual_time
 async def test_each_reply_is_the_one_given_alone_while_the_service_changes(models, tmp_path):
-    """The model is on demand, loses and regains an adapter, and is replaced. An operator cancels others."""
+    """The model is on demand, gains an adapter, and is replaced. An operator cancels others."""
     calm, (crowded, _) = models
     busy = crowded, calm  # the two generations
     places = calm.options.adapters

@@ -17,7 +17,7 @@ from deployments.replica.core_claims import Claimant, pin_thread
 from deployments.replica.engine_thread import EngineThread
 from deployments.replica.retrying import keep_trying
 from deployments.replica.watchdog import exit_if_hung, exit_replica
-from deployments.router.link import WantedAdapters
+from deployments.router.link import Wanted
 from deployments.settings import ModelSettings
 from deployments.sizing import with_memory_share
 from gemma_engine.system.memory import total_memory
@@ -65,8 +65,8 @@ class Replica:
         stats = await self._engine.stats()
         return {LOAD: stats.running + stats.waiting + self._backlog.total()}
 
-    async def describe(self, _replica_id: str, adapters: WantedAdapters) -> AsyncIterator[Frame]:
-        for frame in to_frames([await self._engine.describe(adapters)]):
+    async def describe(self, _replica_id: str, wanted: Wanted) -> AsyncIterator[Frame]:
+        for frame in to_frames([await self._engine.describe(wanted)]):
             yield frame
 
     async def stream(self, _replica_id: str, stream_id: str, frame: Frame) -> AsyncIterator[Frame]:

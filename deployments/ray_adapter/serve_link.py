@@ -11,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.ray_adapter import internals
 from deployments.ray_adapter.frames import Frame, FrameReader, to_frames
 from deployments.router.dispatcher import Dispatcher
-from deployments.router.link import Description, Message, WantedAdapters
+from deployments.router.link import Description, Message, Wanted
 from deployments.router.parcels import Parcel, ParcelName
 from gemma_engine.types import EngineStats, Request
 
@@ -84,8 +84,8 @@ class ServeLink:
             if not timeout.expired():
                 timeout.reschedule(asyncio.get_running_loop().time() + UNLISTED_TIMEOUT_S)
 
-    async def describe(self, adapters: WantedAdapters) -> Description:
-        frames: Any = call_unattached(self._describe.remote, self._replica_id, adapters)
+    async def describe(self, wanted: Wanted) -> Description:
+        frames: Any = call_unattached(self._describe.remote, self._replica_id, wanted)
         try:
             async with self._deadline():
                 (description,) = await _read_message(frames)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from deployments.router.link import Description, Message, Returned, WantedAdapters
+from deployments.router.link import Description, Message, Returned, Wanted
 from deployments.router.parcels import Parcel, ParcelName, with_media
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.types import EngineStats, PromptProgress, Request, TokenEvent
@@ -74,7 +74,7 @@ class EngineThread:
         self._on_failure = on_failure
         self._coalesce_s = coalesce_s
         self._loaded: Future[None] = Future()
-        self._table_number = -1  # of the latest adapters that were asked for
+        self._table_number = -1  # that `describe` has obeyed
         self._adapting: asyncio.Task[str | None] | None = None
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._streams: dict[str, _Outbox] = {}  # these two are the loop's
@@ -91,11 +91,12 @@ class EngineThread:
         """Raises whatever kept the engine from loading."""
         await asyncio.shield(asyncio.wrap_future(self._loaded))
 
-    async def describe(self, adapters: WantedAdapters) -> Description:
+    async def describe(self, wanted: Wanted) -> Description:
         await self.wait_until_loaded()
-        if not self._adapting or adapters.table_number > self._table_number:
-            self._table_number = adapters.table_number
-            self._adapting = asyncio.create_task(self._adapt(adapters.places, self._adapting))
+        if not self._adapting or wanted.table_number > self._table_number:
+            self._table_number = wanted.table_number
+            self._commands.put(partial(self._engine.cap_memory, wanted.memory_cap))
+            self._adapting = asyncio.create_task(self._adapt(wanted.adapters, self._adapting))
         fault = await asyncio.shield(self._adapting)
         return Description(self._engine.card, fault)
 

@@ -17,7 +17,7 @@ from deployments.router.errors import (
     UnavailableError,
 )
 from deployments.router.jobs import NOBODY, Client, Job, Lane, Ticket
-from deployments.router.link import WantedAdapters
+from deployments.router.link import Wanted
 from deployments.router.metrics import Meter
 from deployments.router.placement import can_run, has_had_its_turn, place, places_held
 from deployments.router.replica_client import ReplicaClient
@@ -48,7 +48,7 @@ class Dispatcher:
         self.replicas = ReplicaSet(
             lambda id, link, card: ReplicaClient(id, link, card, model.max_batch, settings.routers, self),
             self._on_news,
-            WantedAdapters(entry.adapters, table_number),
+            Wanted(entry.adapters, entry.memory_cap, table_number),
         )
         self.demand = Demand(lambda: None if self.replicas.ready else on_needed())
         self.meter = meter
@@ -79,7 +79,7 @@ class Dispatcher:
         self.entry = entry
         self._settings = settings
         self.batcher.limits = _batch_limits(settings)
-        self.replicas.want(WantedAdapters(entry.adapters, table_number))
+        self.replicas.want(Wanted(entry.adapters, entry.memory_cap, table_number))
         if fault := self._fault():
             for ticket in self.batcher.waiting_tickets():
                 self.fail(ticket, fault)

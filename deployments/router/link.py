@@ -17,8 +17,11 @@ class Returned(NamedTuple):
 Message = list[PromptProgress | TokenEvent | Returned]
 
 
-class WantedAdapters(NamedTuple):
-    places: Mapping[str, str]  # by key
+class Wanted(NamedTuple):
+    """What can change in a replica as it runs."""
+
+    adapters: Mapping[str, str]  # their places, by key
+    memory_cap: int | None
     table_number: int  # routers may disagree for a moment, and the one with the latest table is right
 
 
@@ -30,8 +33,8 @@ class Description(NamedTuple):
 class ReplicaLink(Protocol):
     """An exception means that the replica could not be reached. A request's own fault is an event."""
 
-    async def describe(self, adapters: WantedAdapters) -> Description:
-        """It first takes on these adapters, in place of those that it has. It serves meanwhile."""
+    async def describe(self, wanted: Wanted) -> Description:
+        """It first becomes as it is wanted, and serves meanwhile."""
 
     def stream(self, stream_id: str, batch: Sequence[Request]) -> AsyncGenerator[Message, None]:
         """Start a batch, and give its events and those of all later batches for this stream.

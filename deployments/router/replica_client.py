@@ -9,7 +9,7 @@ from deployments.router.batcher import BatchLimits
 from deployments.router.cargo import Cargo
 from deployments.router.channel import Channel, Order
 from deployments.router.jobs import Job
-from deployments.router.link import Message, ReplicaLink, Returned, WantedAdapters
+from deployments.router.link import Message, ReplicaLink, Returned, Wanted
 from deployments.router.warmth import Warmth
 from gemma_engine.core.card import ModelCard
 from gemma_engine.loading.memory_plan import requests_bytes
@@ -49,7 +49,7 @@ class ReplicaClient:
         self.id = id
         self.link = link
         self.card = card
-        self.wanted: WantedAdapters | None = None  # when it gave that card
+        self.wanted: Wanted | None = None  # when it gave that card
         self.adapter_fault: str | None = None
         self.jobs: dict[str, Job] = {}  # by the id of their present attempt
         self.cargo = Cargo(requests_bytes(card.context, capacity, bool(card.tower)) // routers, capacity)

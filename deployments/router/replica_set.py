@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from deployments.router.link import Description, ReplicaLink, WantedAdapters
+from deployments.router.link import Description, ReplicaLink, Wanted
 from deployments.router.replica_client import ReplicaClient
 from gemma_engine.core.card import ModelCard
 
@@ -19,14 +19,14 @@ class ReplicaSet:
         self,
         make_client: Callable[[str, ReplicaLink, ModelCard], ReplicaClient],
         on_news: Callable[[], None],
-        adapters: WantedAdapters,
+        wanted: Wanted,
     ) -> None:
         """`on_news` is called when a replica has become ready, or has taken on other adapters."""
         self.card: ModelCard | None = None  # outlives its replica, so that requests can wait for another
         self._make_client = make_client
         self._on_news = on_news
-        self._adapters = adapters
-        self._adapters_changed = asyncio.Event()
+        self._wanted = wanted
+        self._wish_changed = asyncio.Event()
         self._connections: dict[str, asyncio.Task[None]] = {}  # by replica id
         self._serving: list[ReplicaClient] = []
         self._draining: list[ReplicaClient] = []
@@ -46,18 +46,18 @@ class ReplicaSet:
 
     @property
     def has_adapters(self) -> bool:
-        return all(replica.wanted is self._adapters and not replica.adapter_fault for replica in self.ready)
+        return all(replica.wanted is self._wanted and not replica.adapter_fault for replica in self.ready)
 
     @property
     def adapter_fault(self) -> str | None:
-        faults = (replica.adapter_fault for replica in self.ready if replica.wanted is self._adapters)
+        faults = (replica.adapter_fault for replica in self.ready if replica.wanted is self._wanted)
         return next(filter(None, faults), None)
 
-    def want(self, adapters: WantedAdapters) -> None:
-        if adapters.places != self._adapters.places:
-            self._adapters = adapters
-            self._adapters_changed.set()
-            self._adapters_changed.clear()
+    def want(self, wanted: Wanted) -> None:
+        if wanted._replace(table_number=self._wanted.table_number) != self._wanted:
+            self._wanted = wanted
+            self._wish_changed.set()
+            self._wish_changed.clear()
 
     def add(self, replica_id: str, link: ReplicaLink) -> None:
         self._connections[replica_id] = asyncio.create_task(self._keep_connected(replica_id, link))
@@ -75,9 +75,9 @@ class ReplicaSet:
             await self._serve_until_lost(replica)
             await asyncio.sleep(RECONNECT_S)
 
-    async def _describe(self, replica_id: str, link: ReplicaLink) -> tuple[WantedAdapters, Description]:
+    async def _describe(self, replica_id: str, link: ReplicaLink) -> tuple[Wanted, Description]:
         while True:
-            wanted = self._adapters
+            wanted = self._wanted
             try:
                 card, fault = await link.describe(wanted)
                 break
@@ -94,7 +94,7 @@ class ReplicaSet:
     async def _serve_until_lost(self, replica: ReplicaClient) -> None:
         self._serving.append(replica)
         self._on_news()
-        followers = list(map(asyncio.create_task, (replica.follow_cache(), self._follow_adapters(replica))))
+        followers = list(map(asyncio.create_task, (replica.follow_cache(), self._keep_as_wanted(replica))))
         try:
             await replica.lost.wait()
         finally:
@@ -103,10 +103,10 @@ class ReplicaSet:
             self._serving.remove(replica)
             self._draining = [other for other in (*self._draining, replica) if other.jobs]
 
-    async def _follow_adapters(self, replica: ReplicaClient) -> None:
+    async def _keep_as_wanted(self, replica: ReplicaClient) -> None:
         while True:
-            if replica.wanted is self._adapters:
-                await self._adapters_changed.wait()
+            if replica.wanted is self._wanted:
+                await self._wish_changed.wait()
             replica.wanted, (replica.card, replica.adapter_fault) = await self._describe(
                 replica.id, replica.link
             )

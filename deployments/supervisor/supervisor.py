@@ -127,7 +127,10 @@ class Supervisor:
             generation = routed.get(id) or coming.get(id) or leftovers[id].generation
             held = (each[id].adapters for each in (leftovers, coming, routed) if id in each)
             adapters = {key: place for places in held for key, place in places.items()}
-            entries[id] = Entry(generation, adapters, id in routed, id in new)
+            caps = (each.model.memory_cap for each in (generation, coming.get(id, generation)))
+            entries[id] = Entry(
+                generation, adapters, min(filter(None, caps), default=None), id in routed, id in new
+            )
         return entries
 
     def _publish(self, entries: dict[str, Entry], cluster: Cluster) -> None:

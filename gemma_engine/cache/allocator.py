@@ -29,6 +29,7 @@ class PageAllocator:
         self._free: OrderedDict[int, None] = OrderedDict()
         self._free_favourites: OrderedDict[int, None] = OrderedDict()
         self._favourites: set[int] = set()
+        self._set_aside: set[int] = set()  # by `shrink`, until the pages above them are free too
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
         self._mark_by_page: dict[int, int] = {}
@@ -36,7 +37,7 @@ class PageAllocator:
 
     @property
     def size(self) -> int:
-        return self._size
+        return self._size - len(self._set_aside)
 
     @property
     def free(self) -> int:
@@ -50,12 +51,32 @@ class PageAllocator:
         """Pages that have been used stay."""
         self._size = max(size, self.used)
 
+    def shrink(self, size: int) -> range:
+        """Forget the pages from there on, and give those that are fresh again. Held ones wait for later."""
+        for page in [page for page in self._set_aside if page < size]:
+            self._set_aside.remove(page)
+            self.hold(page)
+            self.release(page)
+        for page in range(size, self.used):
+            if not self._holders[page] and page not in self._set_aside:
+                del self._queue_of(page)[page]
+                self._forget(page)
+                self._reuses[page] += 1
+                self._set_aside.add(page)
+        end = self.used
+        while self.used - 1 in self._set_aside:
+            self.used -= 1
+            self._set_aside.remove(self.used)
+        self.resize(min(self._size, size))
+        return range(self.used, end)
+
     def allocate(self) -> int:
         if self._should_grow():
             page = self.used
             self.used += 1
-            self._holders.append(0)
-            self._reuses.append(0)
+            if page == len(self._holders):
+                self._holders.append(0)
+                self._reuses.append(0)
         else:
             page, _ = self._next_queue().popitem(last=False)
             self._forget(page)

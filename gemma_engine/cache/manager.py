@@ -67,9 +67,14 @@ class CacheManager:
         fewest_first = sorted((group.allocator.marks for group in self._groups), key=len)
         return reduce(and_, fewest_first[1:], set(fewest_first[0]))
 
-    def allow_spare_pages(self, is_allowed: bool) -> None:
+    def allow_spare_pages(self, is_allowed: bool, share: float = 1.0) -> list[range]:
+        """It keeps those that it has, up to that share of them. Gives each group's that it no longer uses."""
+        unused = []
         for group in self._groups:
-            group.allocator.resize(group.layout.all_pages if is_allowed else group.layout.pages)
+            most = group.layout.pages + int(share * group.layout.spare_pages)
+            unused.append(group.allocator.shrink(most))
+            group.allocator.resize(most if is_allowed else group.layout.pages)
+        return unused
 
     def collect_loads(self) -> None:
         if self._loader:

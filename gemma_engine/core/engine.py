@@ -66,6 +66,7 @@ class Engine:
         self._replies: dict[str, Reply] = {}  # those that the scheduler has
         self._step_seconds = 0.0  # of the last one
         self._num_mapped_rows = 0
+        self._spare_share = 1.0
         self._memory_seen_at = -math.inf
         self._follow_memory(clock())
 
@@ -139,6 +140,12 @@ class Engine:
         for request_id in orphans:
             self.abort(request_id)
         return [TokenEvent(id, finish_reason="error", error="its adapter was removed") for id in orphans]
+
+    def cap_memory(self, memory: int | None) -> None:
+        """In place of a larger `memory_share`. It forgets the earlier prompts that lie beyond that."""
+        self._spare_share = self._model.plan.spare_share(memory) if memory else 1.0
+        self._memory_seen_at = -math.inf
+        self._follow_memory(self._clock())
 
     def step(self) -> list[TokenEvent]:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
@@ -270,7 +277,9 @@ class Engine:
         self._model.reservation.resize(self._cache.unused_bytes + (draft.unused_bytes if draft else 0))
         if self._model.options.memory_share and now >= self._memory_seen_at + MEMORY_PERIOD_S:
             self._memory_seen_at = now
-            self._cache.allow_spare_pages(has_memory_to_spare())
+            unused = self._cache.allow_spare_pages(has_memory_to_spare(), self._spare_share)
+            if any(unused):
+                self._model.runner.give_back(unused)
 
     @overload
     def generate(self, prompts: str, **settings: Any) -> Generation: ...

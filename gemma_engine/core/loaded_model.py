@@ -24,6 +24,7 @@ from gemma_engine.lens.jacobians import Jacobians
 from gemma_engine.lens.reader import LensReader
 from gemma_engine.loading import Weights, load_weights, open_adapters
 from gemma_engine.loading.formats.tower import StoredTower
+from gemma_engine.loading.memory_plan import MemoryPlan
 from gemma_engine.loading.packing.loras import lora_bytes
 from gemma_engine.loading.packing.placement import Placement
 from gemma_engine.loading.packing.weights import load_tower
@@ -46,7 +47,7 @@ from gemma_engine.types import EngineOptions, Seat
 class LoadedModel:
     adapters: Adapters
     options: EngineOptions
-    layout: CacheLayout
+    plan: MemoryPlan
     reservation: Reservation
     weights: Weights
     ops: Ops
@@ -62,6 +63,10 @@ class LoadedModel:
     @property
     def card(self) -> ModelCard:
         return self.adapters.card
+
+    @property
+    def layout(self) -> CacheLayout:
+        return self.plan.layout
 
 
 class AdapterChange(NamedTuple):
@@ -136,7 +141,7 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
     return LoadedModel(
         adapters=adapters,
         options=options,
-        layout=opened.plan.layout,
+        plan=opened.plan,
         reservation=opened.reservation,
         weights=weights,
         ops=ops,

@@ -1,7 +1,7 @@
 """Runs the decoder on a step's plan. Owns the cache's pages, and never compiles for a step."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from gemma_engine.layers import Architecture
 from gemma_engine.layers.decoder import Decoder, decoder_variables
 from gemma_engine.layers.parameters import storage_of
 from gemma_engine.ops import Batch, Ops, SoftTokens
+from gemma_engine.system.memory import give_back
 from gemma_engine.types import (
     BASE_MODEL,
     MAX_GROUP_SIZE,
@@ -140,6 +141,12 @@ class ModelRunner:
             memory.owner = self  # type: ignore[attr-defined]
             arrays.append(np.frombuffer(memoryview(memory), pages.dtype).reshape(pages.shape))
         return arrays
+
+    def give_back(self, unused: Sequence[range]) -> None:
+        """The memory of these pages of each cache group."""
+        for memory, pages in zip(self.page_memory(), unused, strict=True):
+            for layer in memory[:, pages.start : pages.stop]:
+                give_back(layer.ctypes.data, layer.nbytes)
 
     def new_page_tables(self, sequences: int) -> tuple[np.ndarray, ...]:
         return tuple(aligned_zeros((sequences, self._longest_table), np.int32) for _ in self.pages)

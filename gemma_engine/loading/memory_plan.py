@@ -74,6 +74,11 @@ class MemoryPlan:
     def context(self) -> int:
         return self.layout.context
 
+    def spare_share(self, memory: int) -> float:
+        """Of its spare pages, that a replica can have within so much memory in all."""
+        room = CACHE_SHARE * (memory - self.total_bytes + self.cache_bytes) - self.cache_bytes
+        return min(max(room / (self.layout.spare_bytes or 1), 0), 1)
+
 
 def plan_memory(
     checkpoint: Checkpoint,

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import mmap
 import os
 import tempfile
 from contextlib import suppress
@@ -36,6 +37,14 @@ def release_free_memory() -> None:
     """glibc keeps what threads have freed, which after a load is as much as its largest buffers."""
     with suppress(AttributeError):  # other C libraries lack this
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def give_back(address: int, size: int) -> None:
+    """The system's pages that lie wholly within it then take no memory, and read as zeros."""
+    first = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < end:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_DONTNEED)
 
 
 class Reservation:

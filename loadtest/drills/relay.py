@@ -49,6 +49,9 @@ class IdleEngine:
     def cached_marks(self) -> set[int]:
         return set()
 
+    def cap_memory(self, memory: int | None) -> None:
+        pass
+
     def add(self, request: Request) -> None:
         self._left[request.id] = request.max_tokens
 

@@ -106,14 +106,14 @@ def find_adapters(model: ModelSettings, base: Checkpoint) -> dict[str, str]:
 def plan_models(
     shapes: Sequence[Shape], ram: int, fills_machine: bool = False, kept: Sequence[Planned] = ()
 ) -> list[Planned]:
-    """With the settings for their replicas. Each must have its `threads`, unless they fill the machine."""
+    """The new, and then the `kept`. Each must have its `threads`, unless they fill the machine."""
     topology = read_topology()
     if fills_machine:
         shapes = fill_cores(shapes, ram, topology)
     plans = divide_memory(shapes, ram, topology.usable_cores, kept)
-    for (model, plan), shape in zip(plans, shapes, strict=True):
+    for (model, plan), shape in zip(plans, shapes, strict=False):
         _describe(model, plan, shape.checkpoint, topology if fills_machine else None)
-    return [Planned(pinned(model, plan), plan) for model, plan in plans]
+    return [Planned(pinned(model, plan), plan) for model, plan in plans[: len(shapes)]] + plans[len(shapes) :]
 
 
 def _kernels(model: ModelSettings) -> str:

@@ -76,10 +76,10 @@ def _prepare(
         for id in ids
         if id not in kept
     }
-    new = plan_models(
+    planned = plan_models(
         [each.shape for each in found.values()], running.memory.ram, fills_machine, list(kept.values())
     )
-    plans = kept | dict(zip(found, new, strict=True))
+    plans = dict(zip([*found, *kept], planned, strict=True))
     return running._replace(
         given=given,
         plans={id: plans[id] for id in ids},

@@ -81,6 +81,22 @@ def test_no_model_takes_the_memory_that_another_needs_whichever_comes_first(star
     assert (plans[0][0].memory.context == 131_072) == (gib > 32)
 
 
+def test_a_model_that_had_the_whole_machine_for_earlier_prompts_makes_room_and_gets_it_back(start):
+    alone = Settings(models=[random("4b", threads=16)])
+    running = start(100, *alone.models)
+    [before] = running.settings.models
+    assert prepare_again(alone, running).settings.models == [before]
+    both = prepare_again(Settings(models=[*alone.models, random("27b")]), running)
+    kept, new = both.plans.values()
+    assert kept.model.model_copy(update={"memory_cap": None}) == before
+    assert (
+        kept.memory.total_bytes
+        < kept.model.memory_cap
+        <= left_for_replicas(100 * GIB) - new.memory.total_bytes
+    )
+    assert prepare_again(alone, both).settings.models == [before]
+
+
 def test_a_reload_leaves_running_models_their_plans_and_gives_a_new_one_the_rest(start):
     running = start(24, random("4b"))
     [before] = running.settings.models

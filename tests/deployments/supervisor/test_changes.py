@@ -121,6 +121,18 @@ async def test_if_a_model_that_took_anothers_room_fails_the_other_comes_back_and
 
 
 @in_virtual_time
+async def test_a_model_gives_memory_back_before_another_starts_and_regains_it_if_that_fails():
+    async with simulated_service(STAYS) as service:
+        change = asyncio.create_task(
+            service.change(generation("stays", memory_cap=5), generation("m-broken"))
+        )
+        await asyncio.sleep(1.5)
+        assert service.engine("stays").memory_cap == 5
+        await change
+        await service.until(lambda: service.engine("stays").memory_cap is None)
+
+
+@in_virtual_time
 async def test_a_router_that_lags_holds_a_change_up_until_it_is_taken_for_dead():
     async with simulated_service(generation("m-1"), routers=2) as service:
         service.silent.add(1)

@@ -7,7 +7,7 @@ from gemma_engine import Engine
 from gemma_engine.cache.allocator import PageAllocator
 from gemma_engine.system import memory
 from gemma_engine.types import Request
-from tests.gemma_engine.running import run
+from tests.gemma_engine.running import answer, run
 
 
 def test_fresh_pages_are_taken_only_to_spare_the_allowed_prefixes():
@@ -39,6 +39,47 @@ def test_favourites_outlast_other_prefixes_but_leave_them_a_quarter():
     for key in "wxyz":
         cache(key)
     assert [key for key in "abcdefgwxyz" if allocator.find(key) is not None] == list("bcdefgyz")
+
+
+def test_shrinking_waits_for_held_pages_and_can_be_undone():
+    allocator = PageAllocator(size=6)
+    pages = [allocator.allocate() for _ in range(6)]
+    for page in pages:
+        allocator.remember(page, bytes([page]))
+    for page in (0, 1, 2, 3, 5):
+        allocator.release(page)
+    sighting = allocator.sight(bytes([3]))
+    assert allocator.shrink(2) == range(5, 6)
+    assert (allocator.size, allocator.free, allocator.is_unchanged(sighting)) == (3, 2, False)
+    assert [allocator.find(bytes([page])) for page in pages] == [0, 1, None, None, 4, None]
+    allocator.release(4)
+    assert allocator.shrink(3) == range(3, 5)
+    allocator.resize(6)
+    assert sorted(allocator.allocate() for _ in range(allocator.free)) == pages
+
+
+def test_a_cap_gives_the_memory_of_earlier_prompts_back_and_changes_no_reply(tiny_model, monkeypatch):
+    monkeypatch.setattr("gemma_engine.core.engine.has_memory_to_spare", lambda: True)
+    monkeypatch.setattr("gemma_engine.core.engine.MEMORY_PERIOD_S", 0)
+    engine = Engine.load(tiny_model("qwen3"), max_batch=1, max_context=512, memory_share=memory.GIB)
+    requests = [Request("a", (token,) * 480, 20, logprobs=1, ignore_eos=True) for token in range(1, 41)]
+    expected = [run(engine, request)[0] for request in requests]
+    [group] = engine._model.layout.groups
+    [pages] = engine._model.runner.page_memory()
+    assert pages[:, 1199].any()
+
+    engine.add(requests[-1])  # which holds the last pages
+    [reply] = engine.step()
+    engine.cap_memory(1)
+    reply.extend(engine.run_until_idle()["a"])
+    assert (reply.tokens, reply.logprobs) == (expected[-1].tokens, expected[-1].logprobs)
+    assert engine.stats.pages == group.pages
+    assert not pages[:, group.pages + 2 : 1200].any()
+
+    engine.cap_memory(None)
+    again = [run(engine, request)[0] for request in (*requests[1:4], requests[1])]
+    assert [answer(each) for each in again[:3]] == [answer(each) for each in expected[1:4]]
+    assert again[-1].cached_tokens == 464
 
 
 def test_a_large_cache_is_not_resident_but_is_reserved(tiny_model, monkeypatch, tmp_path):
