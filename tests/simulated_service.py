@@ -139,7 +139,8 @@ class Service:
     async def _reconcile(self):
         while True:
             cluster = Cluster(self._nodes, self._nodes, failures=dict(self._failures))
-            self.supervisor.decide(self.wanted, cluster, self._now())
+            if not (self.supervisor.state.orders and self.supervisor.has_nothing_to_do(self.wanted)):
+                self.supervisor.decide(self.wanted, cluster, self._now())
             orders = self.supervisor.state.orders
             for id in {*orders, *self.replicas, *self._failures}:
                 self._scale(id, orders.get(id))

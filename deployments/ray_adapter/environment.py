@@ -44,6 +44,7 @@ LEAN = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",  # a model that wakes waits for three of these
     # For a year's running. Ray would keep 2.5 GB of each log, and the records of 100,000 dead replicas.
     "RAY_ROTATION_MAX_BYTES": str(4 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",

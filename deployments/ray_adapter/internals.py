@@ -66,17 +66,16 @@ class Head:
 
 
 def _prestart_workers() -> None:
-    """Serve's processes start in turn, but can do their imports at once. Ray would start one a core."""
+    """Serve's processes start in turn, but can do their imports at once. Ray would start one a CPU."""
+    flags = [  # of two with one name, the last counts
+        f"--num_prestart_python_workers={PRESTARTED_WORKERS}",
+        f"--maximum_startup_concurrency={max(PRESTARTED_WORKERS, os.cpu_count() or 1)}",
+    ]
     start_process = services.start_ray_process
-    own = {
-        "--num_prestart_python_workers": PRESTARTED_WORKERS,
-        "--maximum_startup_concurrency": max(PRESTARTED_WORKERS, os.cpu_count() or 1),
-    }
 
-    def start(command: list[str], *arguments: Any, **options: Any) -> Any:
-        flags = ((each.partition("=")[0], each) for each in command)
-        command = [f"{name}={own[name]}" if name in own else each for name, each in flags]
-        return start_process(command, *arguments, **options)
+    def start(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
+        own = flags if process_type == "raylet" else []
+        return start_process([*command, *own], process_type, *arguments, **options)
 
     services.start_ray_process = start
 

@@ -36,6 +36,7 @@ class SupervisorDeployment:
         self._applications = ModelApplications(self._owner, load)
         self._supervisor: Supervisor | None = None
         self._table: Table | None = None  # the latest that a successor would know of
+        self._is_carried_out = False
         self._has_news = asyncio.Event()
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
@@ -85,6 +86,9 @@ class SupervisorDeployment:
                 await asyncio.wait_for(self._has_news.wait(), PERIOD_S)
 
     async def _take_turn(self, supervisor: Supervisor) -> None:
+        if supervisor.has_nothing_to_do(self._wanted) and self._is_carried_out:
+            return
+        self._is_carried_out = False
         state = supervisor.state
         cluster = await asyncio.to_thread(self._applications.observe, supervisor.is_starting_replicas)
         supervisor.decide(self._wanted, cluster, time.monotonic())
@@ -92,3 +96,4 @@ class SupervisorDeployment:
             await asyncio.to_thread(internals.remember, self._owner, state)
             self._table = state.table
         await asyncio.to_thread(self._applications.carry_out, state)
+        self._is_carried_out = True

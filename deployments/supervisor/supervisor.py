@@ -73,8 +73,20 @@ class Supervisor:
         """No change is under way, and every router knows the outcome of the last."""
         return not self.state.change and self._reports.are_of_table(self.state.table.number)
 
+    def has_nothing_to_do(self, wanted: Lineup) -> bool:
+        """The usual state, in which Ray need not be asked about anything."""
+        entries = self.state.table.entries.values()
+        is_plain = all(
+            entry.is_routed
+            and entry.adapters == entry.generation.adapters
+            and not (entry.fault or entry.generation.model.on_demand)
+            for entry in entries
+        )
+        return is_plain and wanted.id == self.state.latest_id and not self.is_starting_replicas
+
     def hear(self, report: RouterReport, now: float) -> None:
         self._reports.hear(report, now)
+        self._reports.forget_silent(now)
 
     def decide(self, wanted: Lineup, cluster: Cluster, now: float) -> None:
         state = self.state
