@@ -10,16 +10,20 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray._common.usage.usage_constants import KUBERAY_ENV
 from ray._private import services
+from ray._private.grpc_utils import init_grpc_channel
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray.core.generated import node_manager_pb2, node_manager_pb2_grpc
 from ray.experimental import internal_kv
 from ray.serve import Application, Deployment
 from ray.serve._private import replica as serve_replica
@@ -140,6 +144,21 @@ def recall(key: str) -> Any:
 
 def forget(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+
+
+def prestart_worker() -> None:
+    """Beside this one, unless one is idle. It does its imports, and waits to become the next actor."""
+    raylet = psutil.Process().parent()
+    with suppress(psutil.Error):
+        if raylet and any(worker.name() == "ray::IDLE" for worker in raylet.children()):
+            return
+    context = ray.get_runtime_context()
+    (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
+    request = node_manager_pb2.PrestartWorkersRequest(
+        job_id=bytes.fromhex(context.get_job_id()), num_workers=1, keep_alive_duration_secs=1 << 25
+    )
+    with init_grpc_channel(build_address(node["NodeManagerAddress"], node["NodeManagerPort"])) as channel:
+        node_manager_pb2_grpc.NodeManagerServiceStub(channel).PrestartWorkers(request, timeout=5)
 
 
 def is_under_kuberay() -> bool:

@@ -33,7 +33,10 @@ EngineLoader = Callable[[ModelSettings], "Engine"]
 def load_engine(settings: ModelSettings) -> "Engine":
     from gemma_engine import Engine  # imports JAX, which only a replica's process may do
 
-    return Engine.load(settings.model, **dict(settings.engine_options))
+    engine = Engine.load(settings.model, **dict(settings.engine_options))
+    if not settings.on_demand:  # for which a request would wait at every wake
+        engine.prepare_for_grammars()
+    return engine
 
 
 class Replica:

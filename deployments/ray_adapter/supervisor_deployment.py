@@ -37,6 +37,7 @@ class SupervisorDeployment:
         self._supervisor: Supervisor | None = None
         self._table: Table | None = None  # the latest that a successor would know of
         self._is_carried_out = False
+        self._has_spare_worker = False  # it saves a model a second in waking, if it is on the same node
         self._has_news = asyncio.Event()
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
@@ -97,3 +98,8 @@ class SupervisorDeployment:
             self._table = state.table
         await asyncio.to_thread(self._applications.carry_out, state)
         self._is_carried_out = True
+        if supervisor.is_starting_replicas:
+            self._has_spare_worker = False
+        elif len(cluster.nodes) == 1 and supervisor.has_models_on_demand and not self._has_spare_worker:
+            self._has_spare_worker = True
+            await asyncio.to_thread(internals.prestart_worker)

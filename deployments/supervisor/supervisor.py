@@ -69,6 +69,10 @@ class Supervisor:
         return bool(self.state.change) or any(not self._reports.load(id).replicas for id in running)
 
     @property
+    def has_models_on_demand(self) -> bool:
+        return any(order.generation.model.on_demand for order in self.state.orders.values())
+
+    @property
     def has_settled(self) -> bool:
         """No change is under way, and every router knows the outcome of the last."""
         return not self.state.change and self._reports.are_of_table(self.state.table.number)

@@ -4,14 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import llguidance
-
 from gemma_engine.core.card import ModelCard
 from gemma_engine.execution.programs import move_to_device
 from gemma_engine.kernels.layout import PackedLoras
 from gemma_engine.loading import Checkpoint
 from gemma_engine.loading.packing.loras import PackedAdapter, join_adapters, pack_adapter
-from gemma_engine.sampling.constraint import grammar_vocabulary
 from gemma_engine.types import BASE_MODEL
 
 Describe = Callable[[Checkpoint, str], ModelCard]  # given the digest of its LoRAs
@@ -27,8 +24,6 @@ class Adapters:
     loras: Mapping[str, PackedLoras] = field(default_factory=dict)
     # By digest. Those that have left stay in it, so that a number never comes to mean other contents.
     numbers: Mapping[str | None, int] = field(default_factory=lambda: {None: BASE_MODEL})
-    # By stop tokens. Built beforehand, since each holds the GIL for a second.
-    grammar_vocabularies: Mapping[frozenset[int], llguidance.LLTokenizer] = field(default_factory=dict)
 
     @classmethod
     def of(cls, base: Checkpoint, describe: Describe, adapters: Mapping[str, Checkpoint]) -> Self:
@@ -57,21 +52,6 @@ class Adapters:
                 packed[number] = adapter
         loras = join_adapters(self.base.architecture, packed, self.loras, kept_numbers)
         packed.clear()
-        card = replace(self.card, adapters=cards)
         return replace(
-            self,
-            card=card,
-            loras=move_to_device(loras),
-            numbers=numbers,
-            grammar_vocabularies=self._vocabularies_for(card),
+            self, card=replace(self.card, adapters=cards), loras=move_to_device(loras), numbers=numbers
         )
-
-    def _vocabularies_for(self, card: ModelCard) -> dict[frozenset[int], llguidance.LLTokenizer]:
-        """A model with no stop token is refused grammars."""
-        if card.embedder:
-            return {}
-        return {
-            stop_tokens: self.grammar_vocabularies.get(stop_tokens)
-            or grammar_vocabulary(card.tokenizer, card.vocab_size, stop_tokens or {0})
-            for stop_tokens in {each.stop_tokens for each in card.with_adapters}
-        }

@@ -26,7 +26,7 @@ from gemma_engine.core.storing import open_store
 from gemma_engine.errors import RequestError
 from gemma_engine.loading.memory_plan import MAPPED_ROWS, kept_soft_tokens
 from gemma_engine.speculation import Drafter, DraftRequest, PromptLookup
-from gemma_engine.system.memory import has_memory_to_spare
+from gemma_engine.system.memory import has_memory_to_spare, release_free_memory
 from gemma_engine.types import (
     Chunk,
     EngineOptions,
@@ -123,6 +123,12 @@ class Engine:
             group = self._scheduler.remove(request_id)
             if self._drafter:
                 self._drafter.forget(group.sequences[0].id)
+
+    def prepare_for_grammars(self) -> None:
+        """Or else the first request with a grammar does this, and holds the others up for a moment."""
+        for card in [] if self.card.embedder else self.card.with_adapters:
+            self._model.grammar_vocabularies.of(card.stop_tokens)
+        release_free_memory()
 
     def prepare_adapters(self, places: Mapping[str, str]) -> AdapterChange:
         """The slow half of a change, for another thread while steps go on. Make one change at a time."""

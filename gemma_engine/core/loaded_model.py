@@ -35,6 +35,7 @@ from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.readouts.codes import CodeHead
 from gemma_engine.readouts.embedding import DenseLayer
 from gemma_engine.sampling import Sampler, native, reference
+from gemma_engine.sampling.constraint import GrammarVocabularies
 from gemma_engine.speculation.assistant import Assistant
 from gemma_engine.speculation.draft_model import DraftModel
 from gemma_engine.speculation.loading import load_drafter
@@ -57,6 +58,7 @@ class LoadedModel:
     dense: list[DenseLayer]
     lens: LensReader
     editor: Editor
+    grammar_vocabularies: GrammarVocabularies
     draft: DraftModel | Assistant | None
     tower: TowerRunner | None
 
@@ -151,6 +153,7 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
         dense=dense,
         lens=LensReader(config, arrays["final_norm"], ops.precise, head, checkpoint.tokenizer, jacobians),
         editor=Editor(weights.arrays["final_norm"][0], head, jacobians, ops.precise),
+        grammar_vocabularies=GrammarVocabularies(checkpoint.tokenizer, config.vocab_size),
         draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options, placement),
         tower=tower,
     )

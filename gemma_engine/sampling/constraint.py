@@ -1,7 +1,9 @@
 """Which tokens a grammar allows next, through llguidance."""
 
+import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from types import SimpleNamespace
 
 import llguidance
@@ -41,6 +43,18 @@ class Constraint:
     def _next_mask(self, tokens: list[int]) -> np.ndarray:
         self._matcher.consume_tokens(tokens)
         return np.frombuffer(self._matcher.compute_bitmask(), np.uint16)
+
+
+class GrammarVocabularies:
+    """One for each set of stop tokens, built when first wanted. That holds the GIL for up to a second."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self._build = cache(partial(grammar_vocabulary, tokenizer, size))
+        self._lock = threading.Lock()
+
+    def of(self, stop_tokens: frozenset[int]) -> llguidance.LLTokenizer:
+        with self._lock:
+            return self._build(stop_tokens or frozenset({0}))  # a model with none is refused grammars
 
 
 def grammar_vocabulary(

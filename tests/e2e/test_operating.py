@@ -155,6 +155,16 @@ def test_a_new_supervisor_takes_over_and_a_bad_config_changes_nothing(service):
     wait_until(lambda: not service.replicas("model-added"))
     assert set(service.replicas("model-") + service.replicas("Router")) == set(processes)
 
+    def spare_workers():
+        return [
+            each
+            for each in service.server.process.children(True)
+            if is_alive(each) and each.name() == "ray::IDLE"
+        ]
+
+    wait_until(spare_workers)
+    assert len(spare_workers()) <= 2  # one of Ray's first may be left too
+
 
 def test_a_sigterm_to_every_process_drains_and_the_log_has_it_all(service):
     server = service.server

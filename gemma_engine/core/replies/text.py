@@ -29,7 +29,7 @@ class TextReply(Reply):
         self._penalties = request.penalties if request.penalties.is_on else None
         self._constraint: Constraint | None = None
         if request.grammar:
-            vocabulary = model.adapters.grammar_vocabularies[model_stop_tokens]
+            vocabulary = model.grammar_vocabularies.of(model_stop_tokens)
             self._constraint = Constraint(vocabulary, request.grammar, request.generated)
         self._budget: ThinkingBudget | None = None
         if request.thinking_budget is not None and card.tokenizer.thoughts:
