@@ -11,6 +11,9 @@ from tests.tiny_hybrid import write_hybrid
 from tests.tiny_models import write_tiny_model
 from tests.tiny_towers import write_seeing_model
 
+# Or many of Ray's functions would start a Ray of their own, which queries cloud metadata addresses.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

@@ -154,7 +154,7 @@ def prestart_worker() -> None:
             return
     context = ray.get_runtime_context()
     (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
-    request = node_manager_pb2.PrestartWorkersRequest(
+    request = node_manager_pb2.PrestartWorkersRequest(  # type: ignore[attr-defined]
         job_id=bytes.fromhex(context.get_job_id()), num_workers=1, keep_alive_duration_secs=1 << 25
     )
     with init_grpc_channel(build_address(node["NodeManagerAddress"], node["NodeManagerPort"])) as channel:

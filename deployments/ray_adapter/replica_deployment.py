@@ -45,7 +45,9 @@ class Replica:
     async def __init__(self, settings: ModelSettings, load: EngineLoader) -> None:  # type: ignore[misc]
         def load_on_own_cores() -> "Engine":
             topology = read_topology()
-            threads, self._cores = pin_thread(settings.threads or 1, topology, settings.pin_cores, claimant)
+            threads, self._cores = pin_thread(
+                settings.threads or 1, topology, settings.pin_cores, claimant, settings.most_replicas - 1
+            )
             own = settings.model_copy(update={"threads": threads, "adapters": adapters})
             return keep_trying(partial(load, with_memory_share(own, total_memory(), topology.usable_cores)))
 

@@ -7,6 +7,7 @@ import fcntl
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
@@ -16,6 +17,8 @@ from deployments.settings import ModelSettings
 from gemma_engine.system.topology import Core, Topology
 
 logger = logging.getLogger(__name__)
+
+DYING_S = 15.0
 
 Claims = dict[Core, IO[str]]
 
@@ -63,9 +66,13 @@ def claim(cores: Sequence[Core], count: int, folder: Path, claimant: Claimant = 
         raise PermissionError(f"{folder} belongs to another user")
     with (folder / "choosing").open("a") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
-        files: Claims = {core: (folder / f"core-{core.id}").open("a+") for core in cores}
+        files: Claims = {core: (folder / f"core-{core.id}").open("a") for core in cores}
         free = [core for core, file in files.items() if _is_free(file)]
-        usable = [core for core, file in files.items() if core in free or claimant.may_follow(_holder(file))]
+        usable = [
+            core
+            for core, file in files.items()
+            if core in free or claimant.may_follow(_holder_of(Path(file.name)))
+        ]
         enough = next((each for each in (free, usable) if len(each) >= count), None)
         for core in files.keys() - (choose(enough, count) if enough else ()):
             files.pop(core).close()
@@ -81,9 +88,13 @@ def pin_thread(
     topology: Topology,
     pins: bool | None = None,
     claimant: Claimant = ALONE,
+    siblings: int | None = None,
     folder: Path | None = None,
 ) -> tuple[int, Claims]:
-    """Confine this thread, and those it will start, to cores of its own. Gives how many threads to run."""
+    """Confine this thread, and those it will start, to cores of its own. Gives how many threads to run.
+
+    Its generation should have no more than so many `siblings`, besides itself.
+    """
     cores = topology.cores
     if topology.quota is not None:
         if threads > topology.quota:
@@ -98,7 +109,7 @@ def pin_thread(
         return threads, {}
     folder = folder or Path(tempfile.gettempdir(), f"gemma-serve-cores-{os.getuid()}")
     try:
-        claims = claim(cores, threads, folder, claimant)
+        claims = _claim_patiently(cores, threads, folder, claimant, siblings)
     except OSError as error:
         logger.warning("Cores cannot be claimed (%s), so this replica shares them.", error)
         return threads, {}
@@ -111,6 +122,23 @@ def pin_thread(
     return threads, claims
 
 
+def _claim_patiently(
+    cores: Sequence[Core], count: int, folder: Path, claimant: Claimant, siblings: int | None
+) -> Claims:
+    """Serve may start a frozen replica's replacement before it has killed that one."""
+
+    def has_dying_sibling() -> bool:
+        holders = [_holder_of(folder / f"core-{core.id}") for core in cores]
+        return siblings is not None and holders.count(claimant) > siblings * count
+
+    deadline = time.monotonic() + DYING_S
+    while not (claims := claim(cores, count, folder, claimant)):
+        if not has_dying_sibling() or time.monotonic() > deadline:
+            return claim(cores, count, folder, claimant)  # it may have died just now
+        time.sleep(0.1)
+    return claims
+
+
 def _is_free(file: IO[str]) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -119,8 +147,7 @@ def _is_free(file: IO[str]) -> bool:
     return True
 
 
-def _holder(file: IO[str]) -> Claimant:
+def _holder_of(core: Path) -> Claimant:
     """The latest."""
-    file.seek(0)
-    line, _, generation = file.read().rpartition("\n")
+    line, _, generation = core.read_text().rpartition("\n")
     return Claimant(line, generation)

@@ -52,6 +52,7 @@ class Dispatcher:
         )
         self.demand = Demand(lambda: None if self.replicas.ready else on_needed())
         self.meter = meter
+        self._is_closed = False
         self._suspects = Suspects()
         self._expected: dict[Client, Lane] = {}  # requests that are still being prepared
         self._num_expected: Counter[Lane] = Counter()
@@ -80,9 +81,11 @@ class Dispatcher:
         self._settings = settings
         self.batcher.limits = _batch_limits(settings)
         self.replicas.want(Wanted(entry.adapters, entry.memory_cap, table_number))
-        if fault := self._fault():
-            for ticket in self.batcher.waiting_tickets():
-                self.fail(ticket, fault)
+        self._on_news()
+
+    def close(self) -> None:
+        """It still has requests only if the supervisor could not hear this router."""
+        self._is_closed = True
         self._on_news()
 
     def card_of(self, adapter_key: str | None) -> ModelCard | None:
@@ -235,6 +238,8 @@ class Dispatcher:
 
     def _fault(self) -> UnavailableError | None:
         """A model that has run here, and is not on demand, is waited for: Serve never stops trying."""
+        if self._is_closed:
+            return UnavailableError(f"{self.name} was replaced while this request waited: send it again")
         is_hopeless = self.model.on_demand or not self.replicas.card
         if self.entry.fault and is_hopeless and not self.replicas.ready:
             return UnavailableError(f"{self.name} could not be loaded: {_SEE_LOG}")
@@ -253,6 +258,9 @@ class Dispatcher:
             replica.withdraw(leaving)
 
     def _dispatch(self) -> None:
+        if fault := self._fault():
+            for ticket in self.batcher.waiting_tickets():
+                self.fail(ticket, fault)
         replicas = self.replicas.ready
         if not (replicas and self.batcher):
             return

@@ -74,8 +74,7 @@ class Roster:
         live = {name: getattr(table.settings, name) for name in LiveSettings.model_fields}
         self.settings = self.settings.model_copy(update=live | self._overrides)
         for id in self.dispatchers.keys() - table.entries.keys():
-            gone = self.dispatchers.pop(id)
-            gone.follow(gone.entry._replace(is_routed=False), self.settings, table.number)
+            self.dispatchers.pop(id).close()
             self._connections.pop(id).close()
         for id, entry in table.entries.items():
             if id not in self.dispatchers:

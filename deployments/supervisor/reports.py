@@ -1,5 +1,6 @@
 """What all the routers have said, as one view of each generation."""
 
+from deployments.lineup import Generation
 from deployments.table import Load, RouterReport
 
 SILENCE_S = 10.0  # routers report every second, so one that has said nothing for longer is gone
@@ -23,6 +24,10 @@ class Reports:
 
     def are_of_table(self, number: int) -> bool:
         return all(report.table_number == number for report, _ in self._latest.values())
+
+    def num_replicas(self, generation: Generation) -> int:
+        """That it should have, or has if it has scaled up."""
+        return max(generation.model.replicas, self.load(generation.id).replicas)
 
     def load(self, generation_id: str) -> Load:
         loads = [report.loads.get(generation_id, Load()) for report, _ in self._latest.values()] or [Load()]

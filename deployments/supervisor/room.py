@@ -1,12 +1,12 @@
 """Whether replicas fit on the nodes. Ray places them; this only foresees whether it can."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from deployments.lineup import Generation, Lineup
 from gemma_engine.system.memory import GIB
 
-Counts = Iterable[tuple[Generation, int]]  # of replicas
+Counts = Sequence[tuple[Generation, int]]  # of replicas
 
 
 class Node(NamedTuple):

@@ -1,4 +1,4 @@
-"""Takes the service from one lineup to the next with no request lost, and wakes and rests models on demand.
+"""Takes the service from one lineup to the next with no request lost.
 
 A generation that comes is started first. The routers then switch to the whole new lineup at once. What has
 gone from it, a generation or an adapter, is kept until no router has a request for it. If anything fails to
@@ -12,15 +12,15 @@ from typing import NamedTuple, Self
 
 from deployments.lineup import Generation, Lineup
 from deployments.supervisor.change import Change, Overlap
+from deployments.supervisor.on_demand import OnDemand
 from deployments.supervisor.reports import Reports
-from deployments.supervisor.room import Counts, Node, fits, shortfall
+from deployments.supervisor.room import Node, fits, shortfall
 from deployments.table import Entry, RouterReport, Table
 
 logger = logging.getLogger(__name__)
 
 REFUSED = "The new settings are refused, and the old ones stay:"
 STRAGGLERS_S = 60.0  # that a change waits for a model's other replicas, once it has one
-FAULT_S = 10.0  # for which a model that failed to wake refuses requests, before it is tried again
 
 
 class Cluster(NamedTuple):
@@ -60,8 +60,7 @@ class Supervisor:
     def __init__(self, state: State, now: float) -> None:
         self.state = state
         self._reports = Reports(now)
-        self._waiting_since: dict[str, float] = {}  # both of models on demand
-        self._faults: dict[str, tuple[str, float]] = {}  # and until when
+        self._on_demand = OnDemand(state.awake, self._reports)
 
     @property
     def is_starting_replicas(self) -> bool:
@@ -106,13 +105,13 @@ class Supervisor:
             self._advance(state.change, cluster, now)
         entries = self._entries(leftovers)
         generations = [entry.generation for entry in entries.values()]
-        state.awake &= entries.keys()
+        state.awake.intersection_update(entries)
         if knows_all:
-            self._rest(generations, cluster, now)
-            self._wake(generations, cluster.nodes_now, now)
+            self._wake_and_rest(generations, cluster, now)
 
         state.orders = {each.id: Order(each, self._ordered_replicas(each)) for each in generations}
-        state.awake |= {each.id for each in generations if not each.model.on_demand}  # in case it comes to be
+        # A model that a change puts on demand is then awake, and keeps its replicas.
+        state.awake.update(each.id for each in generations if not each.model.on_demand)
         self._publish(entries, cluster)
 
     @property
@@ -125,12 +124,13 @@ class Supervisor:
         kept = {}
         for id, entry in self.state.table.entries.items():
             load = self._reports.load(id)
-            if entry.is_routed or load.requests or not is_settled:
-                in_use = (
-                    load.adapters_in_use.union(entry.generation.adapters) if is_settled else entry.adapters
+            if not is_settled:
+                kept[id] = entry
+            elif entry.is_routed or load.requests:
+                in_use = load.adapters_in_use.union(entry.generation.adapters)
+                kept[id] = entry._replace(
+                    adapters={key: place for key, place in entry.adapters.items() if key in in_use}
                 )
-                adapters = {key: place for key, place in entry.adapters.items() if key in in_use}
-                kept[id] = Entry(entry.generation, adapters, is_routed=False)
         return kept
 
     def _entries(self, leftovers: dict[str, Entry]) -> dict[str, Entry]:
@@ -151,7 +151,7 @@ class Supervisor:
 
     def _publish(self, entries: dict[str, Entry], cluster: Cluster) -> None:
         state = self.state
-        faults = dict(cluster.failures) | {id: fault for id, (fault, _) in self._faults.items()}
+        faults = dict(cluster.failures) | self._on_demand.faults
         entries = {
             id: entry._replace(is_asleep=state.orders[id].replicas == 0, fault=faults.get(id))
             for id, entry in entries.items()
@@ -180,8 +180,11 @@ class Supervisor:
             logger.info("Starting %s: %s.", _names(change.coming), change.overlap.value)
 
     def _has_room_for(self, change: Change, cluster: Cluster) -> bool:
-        running = (each for each in change.side_by_side() if not each.model.on_demand or self._is_busy(each))
-        counts = ((each, change.reduced_replicas(each) or self._usual_replicas(each)) for each in running)
+        counts = [
+            (each, change.reduced_replicas(each) or self._reports.num_replicas(each))
+            for each in change.side_by_side()
+            if not each.model.on_demand or self._on_demand.is_busy(each)
+        ]
         return fits(cluster.nodes_now, counts)
 
     def _advance(self, change: Change, cluster: Cluster, now: float) -> None:
@@ -218,63 +221,15 @@ class Supervisor:
             return state.orders[generation.id].replicas  # it is leaving, and must not grow back
         return state.change.reduced_replicas(generation) if state.change else None
 
-    def _usual_replicas(self, generation: Generation) -> int:
-        """It may have scaled up."""
-        return max(generation.model.replicas, self._reports.load(generation.id).replicas)
-
-    def _counts(self, generations: list[Generation]) -> Counts:
-        ordered = ((each, self._ordered_replicas(each)) for each in generations)
-        return [(each, self._usual_replicas(each) if count is None else count) for each, count in ordered]
-
-    def _is_busy(self, generation: Generation) -> bool:
-        return generation.id in self.state.awake and bool(self._reports.load(generation.id).requests)
-
-    def _awake(self, generations: list[Generation]) -> list[Generation]:
-        """Of those on demand. The one that has been idle for longest comes first."""
-        awake = (each for each in generations if each.model.on_demand and each.id in self.state.awake)
-        return sorted(awake, key=lambda each: -self._reports.load(each.id).idle_s)
-
-    def _rest(self, generations: list[Generation], cluster: Cluster, now: float) -> None:
-        self._faults = {id: fault for id, fault in self._faults.items() if fault[1] > now}
-        for generation in self._awake(generations):
-            idle_s = self._reports.load(generation.id).idle_s
-            if fault := cluster.failures.get(generation.id):
-                self._faults[generation.id] = fault, now + FAULT_S
-                self.state.awake.remove(generation.id)
-                logger.error("%s cannot wake. %s", generation.name, fault)
-            elif not self._is_busy(generation) and idle_s >= generation.model.idle_s:
-                self.state.awake.remove(generation.id)
-                logger.info("%s goes to sleep, after %.0f s without a request.", generation.name, idle_s)
-
-    def _wake(self, generations: list[Generation], nodes: Sequence[Node], now: float) -> None:
-        """In the order in which they were asked for, but one that must wait holds up no other."""
-        self._make_room(generations, nodes, None)
-        asleep = {each.id: each for each in generations if self._ordered_replicas(each) == 0}
-        asked_for = (id for id in asleep if self._reports.load(id).requests and id not in self._faults)
-        self._waiting_since = {id: self._waiting_since.get(id, now) for id in asked_for}
-        for id in sorted(self._waiting_since, key=self._waiting_since.__getitem__):
-            if self._make_room(generations, nodes, asleep[id]):
-                self.state.awake.add(id)
-                logger.info("%s wakes.", asleep[id].name)
-
-    def _make_room(
-        self, generations: list[Generation], nodes: Sequence[Node], comer: Generation | None
-    ) -> bool:
-        """Rests idle models until all the others fit. False if it takes the room of one that is busy."""
-        awake = self._awake(generations)
-        idle = [each for each in awake if not self._is_busy(each)]
-
-        def all_fit(without: list[Generation]) -> bool:
-            staying = [each for each in generations if each not in without]
-            return fits(nodes, [*self._counts(staying), *([(comer, comer.model.replicas)] if comer else [])])
-
-        if len(idle) < len(awake) and not all_fit(without=idle):
-            return False
-        while idle and not all_fit(without=[]):
-            generation = idle.pop(0)
-            self.state.awake.remove(generation.id)
-            logger.info("%s goes to sleep, to make room.", generation.name)
-        return True
+    def _wake_and_rest(self, generations: list[Generation], cluster: Cluster, now: float) -> None:
+        on_demand = [each for each in generations if each.model.on_demand]
+        others = [
+            (each, self._ordered_replicas(each) or self._reports.num_replicas(each))
+            for each in generations
+            if not each.model.on_demand
+        ]
+        self._on_demand.rest(on_demand, cluster.failures, now)
+        self._on_demand.wake(on_demand, others, cluster.nodes_now, now)
 
 
 def _names(generations: list[Generation]) -> str:

@@ -9,10 +9,22 @@ from serve_app.cli.console import UsageError, read_user_text, say
 from serve_app.cli.launch import BUILDER
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of a repeated key, so a forgotten dash would take a model away."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """The fields of `Settings`, not yet validated."""
     try:
-        config = yaml.safe_load(read_user_text(path))
+        config = yaml.load(read_user_text(path), _Loader)
         (application,) = config["applications"]
         if application["import_path"] != BUILDER:
             raise UsageError(f"{path} is not a config of gemma-serve's: its import_path must be {BUILDER}")

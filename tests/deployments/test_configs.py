@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -69,7 +70,9 @@ def test_each_size_has_a_config_that_fits_the_nodes_it_names(size):
     assert generation.memory + GIB + router_bytes(ram) < ram
 
 
-def test_only_a_setting_that_routers_cannot_take_on_gives_them_another_version():
+def test_only_a_setting_that_routers_cannot_take_on_gives_them_another_version(monkeypatch):
+    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_job_id=lambda: "job"))
+
     def versions(old, new):
         text = (FOLDER / "gemma-3-1b.yaml").read_text().replace(old, new)
         arguments = (

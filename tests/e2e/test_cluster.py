@@ -155,7 +155,7 @@ def test_a_hung_and_a_frozen_replica_are_replaced_and_their_streams_go_on(url):
     with start_stream(url, "single", "abc", 90) as first, start_stream(url, "hanger", "hang", 8) as second:
         frozen.suspend()
         assert ("a" + rest_of(first), "h" + rest_of(second)) == ("abc" * 30, "hanghang")
-    assert not is_alive(hung) and not is_alive(frozen)
+    wait_until(lambda: not is_alive(hung) and not is_alive(frozen), 30)
 
 
 def test_a_replica_that_cannot_start_gives_its_own_message():

@@ -49,6 +49,7 @@ def test_a_config_keeps_its_models_and_takes_the_services_flags():
             "    runtime_env: {env_vars: {GEMMA_SERVE_API_KEY: k}}\n    args:",
             "has a runtime_env",
         ),
+        ("          precision:", "          model: 1b\n          precision:", "repeats the key 'model'"),
         ("serve_app.app", "other", "its import_path must be"),
     ],
 )

@@ -107,6 +107,10 @@ def test_ray_still_reads_each_variable_that_we_set(tmp_path, monkeypatch):
     assert not unread, moved(f"the variables {unread}")
 
 
+def test_no_test_can_start_ray_by_accident():
+    assert find("ray._private.auto_init_hook:enable_auto_connect") is False
+
+
 def test_no_other_file_reaches_into_ray():
     private = re.compile(r"\bray\.[\w.]*\b_|(handle|router|node)\._|_by_reference|_deployment_id|__internal_")
     sources = (

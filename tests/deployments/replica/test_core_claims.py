@@ -19,13 +19,13 @@ def start(tmp_path, monkeypatch):
     write_tree(tmp_path, {"sys/devices/system/cpu/online": "0-15\n"})
     replicas = []
 
-    def start(threads, allowed=range(16), pins=None, claimant=ALONE):
+    def start(threads, allowed=range(16), pins=None, claimant=ALONE, siblings=None):
         """The threads and the CPUs of a new replica; None if it is not pinned."""
         masks = [None]
         monkeypatch.setattr("os.sched_getaffinity", lambda _: allowed)
         monkeypatch.setattr("os.sched_setaffinity", lambda _, cpus: masks.append(sorted(cpus)))
         threads, claims = pin_thread(
-            threads, read_topology(tmp_path), pins, claimant, folder=tmp_path / "claims"
+            threads, read_topology(tmp_path), pins, claimant, siblings, folder=tmp_path / "claims"
         )
         replicas.append(claims)
         return threads, masks[-1]
@@ -69,6 +69,15 @@ def test_a_models_next_generation_takes_over_its_cores_while_it_still_runs(start
     assert [start(2, claimant=Claimant("a", "2")) for _ in range(3)] == [*old, (2, None)]
     start.kill(0)
     assert start(1, claimant=Claimant("c", "1")) == (1, None)
+
+
+def test_a_replacement_waits_for_the_cores_of_one_that_is_being_killed(start, monkeypatch):
+    ours = {"claimant": Claimant("a", "1"), "siblings": 1}
+    first, _ = start(4, **ours), start(4, **ours)
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("there is nobody to wait for"))
+    assert start(4, claimant=Claimant("a", "1"), siblings=2) == (4, None)
+    monkeypatch.setattr("time.sleep", lambda _: start.kill(0))
+    assert start(4, **ours) == first
 
 
 def test_siblings_in_different_affinity_masks_are_one_core(start):

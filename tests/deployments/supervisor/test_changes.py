@@ -141,8 +141,11 @@ async def test_a_router_that_lags_holds_a_change_up_until_it_is_taken_for_dead()
         assert [await ask(api, "m") for api in service.apis] == ["m-1", "m-1"]
         await change
         assert await ask(service.api, "m") == "m-2"
+        await service.until(lambda: "m-1" not in service.running())
+        stranded = asyncio.create_task(service.apis[1].post("/v1/completions", {"prompt": "a"}))
+        await asyncio.sleep(1)
         service.silent.clear()
-        await asyncio.sleep(2)
+        assert (await stranded)[0] == 503
         assert await ask(service.apis[1], "m") == "m-2"
 
 
