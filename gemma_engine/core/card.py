@@ -7,7 +7,7 @@ from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.errors import RequestError
 from gemma_engine.lens.card import LensCard
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import Defaults, Embedder, TowerConfig, WeightType
+from gemma_engine.types import Defaults, Embedder, Task, TowerConfig, WeightType
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class ModelCard:
     family: str = ""  # these three only describe it
     num_parameters: int = 0
     weight_bytes: int = 0
+
+    @property
+    def task(self) -> Task:
+        return self.embedder.task if self.embedder else "text"
 
     @property
     def with_adapters(self) -> list["ModelCard"]:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError, RequestError
-from gemma_engine.types import Request, Span, TowerConfig, UndecodedView, View
+from gemma_engine.types import Request, Span, Task, TowerConfig, UndecodedView, View
 
 
 def check_request(card: ModelCard, request: Request) -> None:
-    check_task(card, request.embeds)
+    if request.embeds != bool(card.embedder):
+        raise _wrong_task(card)
     if card.only_decides and not (request.question and not request.question.tokens):
         message = "this model only answers questions with options: use /v1/decisions or /v1/systemone"
         raise RequestError(message, "model", "wrong_task")
@@ -26,13 +27,23 @@ def check_request(card: ModelCard, request: Request) -> None:
     _check_room(card, request)
 
 
-def check_task(card: ModelCard, embeds: bool) -> None:
-    if embeds and not card.embedder:
-        message = "this model writes text, and gives no embeddings: choose an embedding model"
-        raise RequestError(message, "model", "wrong_task")
-    if card.embedder and not embeds:
-        message = "this is an embedding model, which writes no text: use /v1/embeddings"
-        raise RequestError(message, "model", "wrong_task")
+def can_do(card: ModelCard, task: Task) -> bool:
+    """A model that writes text can rank too, by its "yes" against its "no"."""
+    return card.task == task or (card.task, task) == ("text", "ranking")
+
+
+def check_task(card: ModelCard, task: Task) -> None:
+    if not can_do(card, task):
+        raise _wrong_task(card)
+
+
+def _wrong_task(card: ModelCard) -> RequestError:
+    messages = {
+        "text": "this model writes text, and gives no embeddings: choose an embedding model",
+        "embeddings": "this is an embedding model, which writes no text: use /v1/embeddings",
+        "ranking": "this is a reranker, which writes no text and gives no embeddings: use /v1/rerank",
+    }
+    return RequestError(messages[card.task], "model", "wrong_task")
 
 
 def check_prompt(card: ModelCard, prompt: tuple[int, ...], max_tokens: int, param: str = "prompt") -> None:

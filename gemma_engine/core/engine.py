@@ -243,7 +243,7 @@ class Engine:
         """Gives the head's input for each wanted output."""
         hidden, captured = self._model.runner.run(plan)
         self._release_table_rows(plan)
-        if len(captured):
+        if self._model.lens and len(captured):
             tapped = [(chunk, self._reply_of(chunk).taps[chunk.sequence]) for chunk in plan if chunk.hooks]
             self._model.lens.read(tapped, captured)
         return hidden

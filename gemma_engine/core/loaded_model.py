@@ -56,8 +56,8 @@ class LoadedModel:
     head: Head
     code_head: CodeHead
     dense: list[DenseLayer]
-    lens: LensReader
-    editor: Editor
+    lens: LensReader | None  # an embedding model has neither
+    editor: Editor | None
     grammar_vocabularies: GrammarVocabularies
     draft: DraftModel | Assistant | None
     tower: TowerRunner | None
@@ -140,6 +140,10 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
     )
     head = Head(checkpoint.architecture, arrays, ops, sampler, is_screened)
     codes = list(opened.codes.values())
+    lens = editor = None
+    if not checkpoint.embedder:
+        lens = LensReader(config, arrays["final_norm"], ops.precise, head, checkpoint.tokenizer, jacobians)
+        editor = Editor(weights.arrays["final_norm"][0], head, jacobians, ops.precise)
     return LoadedModel(
         adapters=adapters,
         options=options,
@@ -151,8 +155,8 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
         head=head,
         code_head=opened.decision_head or CodeHead(codes, head.rows(codes), logit_cap=config.logit_cap),
         dense=dense,
-        lens=LensReader(config, arrays["final_norm"], ops.precise, head, checkpoint.tokenizer, jacobians),
-        editor=Editor(weights.arrays["final_norm"][0], head, jacobians, ops.precise),
+        lens=lens,
+        editor=editor,
         grammar_vocabularies=GrammarVocabularies(checkpoint.tokenizer, config.vocab_size),
         draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options, placement),
         tower=tower,

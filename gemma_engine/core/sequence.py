@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gemma_engine.cache.prefix import CachedTokens
 from gemma_engine.core.spans import SpanInputs
 from gemma_engine.lens.tap import Tap
-from gemma_engine.types import BASE_MODEL, Chunk, SequenceId
+from gemma_engine.types import BASE_MODEL, WHOLE_PROMPT, Chunk, SequenceId
 
 
 class Surcharge(NamedTuple):
@@ -32,6 +32,7 @@ class Sequence(CachedTokens):
         adapter: int = BASE_MODEL,
         spans: SpanInputs | None = None,
         tap: Tap | None = None,
+        second_text_at: int = WHOLE_PROMPT,
     ) -> None:
         super().__init__(tokens, output_from, scope, tuple(spans.media) if spans else (), adapter)
         self.id = id
@@ -39,6 +40,7 @@ class Sequence(CachedTokens):
         self._surcharge = surcharge
         self._blocks = blocks  # each is computed in one step
         self._tap = tap
+        self._second_text_at = second_text_at
 
     @property
     def num_uncomputed(self) -> int:
@@ -85,6 +87,7 @@ class Sequence(CachedTokens):
             soft_runs=self.span_inputs.soft_runs(start, end) if self.span_inputs else (),
             adapter=self.adapter,
             hooks=self._tap.hooks(start, end) if self._tap else None,
+            second_text_at=self._second_text_at,
         )
 
     @property

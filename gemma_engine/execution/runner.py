@@ -159,6 +159,8 @@ class ModelRunner:
             )
         if self._reads_blocks or bucket.has_soft_tokens:
             batch = batch._replace(block_ends=_block_ends(plan, batch))
+        if self.config.encoder:
+            batch = _with_token_types(plan, batch)
         if bucket.has_soft_tokens:
             batch = self._with_soft_tokens(plan, batch)
         return batch
@@ -191,6 +193,11 @@ def _flatten(plan: StepPlan, size: int) -> Batch:
 def _with_adapters(plan: StepPlan, batch: Batch) -> Batch:
     by_slot = np.array([chunk.adapter for chunk in plan] or [BASE_MODEL], np.int32)
     return batch._replace(adapters=by_slot[batch.sequences])
+
+
+def _with_token_types(plan: StepPlan, batch: Batch) -> Batch:
+    by_slot = np.array([chunk.second_text_at for chunk in plan] or [0])
+    return batch._replace(token_types=(batch.positions >= by_slot[batch.sequences]).astype(np.int32))
 
 
 def _block_ends(plan: StepPlan, batch: Batch) -> np.ndarray:

@@ -36,7 +36,7 @@ function(add_variant name)
   endif()
   add_library(${name} MODULE
     attention.cc experts.cc formula.cc head.cc limits.cc linear.cc lora.cc product.cc recurrence.cc rowwise.cc
-    sampling.cc segment.cc self_attention.cc)
+    sampling.cc segment.cc self_attention.cc sound.cc)
   target_compile_definitions(${name} PRIVATE GEMMA_ISA_HEADER="isa/${name}.h")
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE common Threads::Threads)

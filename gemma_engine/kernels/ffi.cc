@@ -27,6 +27,8 @@ Heads split_heads(int width, int kv_heads, int head_size) {
   return {queries, kv_heads, head_size};
 }
 
+ConstRows all_rows(FloatTable table) { return {table.typed_data(), size(table, 0), size(table, 1)}; }
+
 Formula input(Arguments& given, Int count, int width) {
   Formula x = given.formula(count);
   require(x.width() == width, "rows have the wrong width");
@@ -202,6 +204,26 @@ void self_attention_op(Arguments& given, Out<FloatTable> out, Out<Pages> written
                  step.cache, rows(*out, step.queries, output.outputs()));
 }
 
+void log_mel_op(FloatTable frames, FloatTable filters, Int count, float floor, Out<FloatTable> out) {
+  const int width = size(frames, 1);
+  require(width > 1 && (width & (width - 1)) == 0 && size(filters, 0) == width / 2 + 1 && floor > 0,
+          "the filters do not fit the frames");
+  log_mel(rows(frames, count), all_rows(filters), floor, rows(*out, count, size(filters, 1)));
+}
+
+void convolve_op(FloatTable x, FloatTable taps, Int count, Out<FloatTable> out) {
+  const int width = size(taps, 1);
+  convolve(rows(x, count, width), all_rows(taps), rows(*out, count, width));
+}
+
+void attend_nearby_op(FloatTable qkv, FloatTable by_distance, Int count, int32_t heads, float cap,
+                      Out<FloatTable> out) {
+  const int width = size(by_distance, 1);
+  require(heads > 0 && width % (16 * heads) == 0, "the head size is not a multiple of 16");
+  index(size(by_distance, 0) - 1, 16, "farthest distance");
+  attend_nearby(rows(qkv, count, 3 * width), all_rows(by_distance), heads, cap, rows(*out, count, width));
+}
+
 // Each sequence's rows, which must follow on from its state.
 std::vector<StateRun> state_runs(IntTable tables, Ints sequences, Ints positions, Int count, int slots) {
   require(size(tables, 1) * sizeof(int32_t) >= sizeof(StateTable), "the state tables are too narrow");
@@ -358,6 +380,10 @@ GEMMA_OP(new_pages, (ffi::Ffi::Bind().Ret<ffi::AnyBuffer>()))
 GEMMA_OP(empty, (ffi::Ffi::Bind().Ret<FloatTable>()))
 GEMMA_OP(attend, (takes_any().Ret<FloatTable>().Ret<Pages>()))
 GEMMA_OP(self_attention, (takes_any().Ret<FloatTable>().Ret<Pages>()))
+GEMMA_OP(log_mel, (takes<FloatTable, FloatTable, Int>().Attr<float>("floor").Ret<FloatTable>()))
+GEMMA_OP(convolve, (takes<FloatTable, FloatTable, Int>().Ret<FloatTable>()))
+GEMMA_OP(attend_nearby, (takes<FloatTable, FloatTable, Int>()
+    .Attr<int32_t>("heads").Attr<float>("cap").Ret<FloatTable>()))
 GEMMA_OP(recur, (takes<FloatTable, FloatTable, FloatTable, FloatTables, FloatTable, FloatTable, FloatTable,
     FloatTables, IntTable, Ints, Ints, Int, Int, Int>().Attr<int32_t>("key_heads").Attr<int32_t>("key_size")
     .Attr<bool>("is_tiled").Attr<float>("eps").Ret<FloatTable>().Ret<FloatTables>()))

@@ -33,8 +33,8 @@ void compute(Formula::Step step, const float* x, const float* later, float* out)
       return layer_norm(step, x, out);
     case Formula::kAddBias:
       return each([=](Vec own, int i) { return own + Vec::load(step.first + i); });
-    case Formula::kGelu:
-      return each([=](Vec own, int) { return activate(own, Activation::kGelu); });
+    case Formula::kActivate:
+      return each([=](Vec own, int) { return activate(own, Activation(step.number)); });
     case Formula::kScale:
       return each([=](Vec own, int) { return own * step.number; });
     case Formula::kMultiply:

@@ -107,7 +107,7 @@ struct Formula {
     kRmsNorm,    // with the gain `first`, if any. `number` is the epsilon
     kLayerNorm,  // likewise, with the bias `second`
     kAddBias,    // `first`
-    kGelu,
+    kActivate,     // where `number` is the `Activation`
     kScale,        // by `number`
     kMultiply,     // by the vector `first`
     kMultiplyAll,  // by first[0]
@@ -133,7 +133,7 @@ struct Formula {
   const float* row(int index) const;
 };
 
-enum class Activation { kSilu, kGelu, kSigmoid };
+enum class Activation { kSilu, kGelu, kSigmoid, kExactGelu, kRelu };
 
 // `out` may be one of the formula's tables.
 void evaluate(const Formula& x, Rows out);
@@ -239,6 +239,17 @@ struct SelfAttention {
 
 // The bits of `linear`, `rotate`, `attend` and `linear` again, in five jobs.
 void self_attention(const Formula& x, const SelfAttention& weights, const PagedCache& cache, Rows out);
+
+// sound.cc. The rows are those of one clip, in order, and zeros come before the first.
+
+// log(floor + the magnitudes of a frame's spectrum times `filters`). A frame's width is a power of two, and
+// `filters` has a row for each frequency up to half of that.
+void log_mel(ConstRows frames, ConstRows filters, float floor, Rows out);
+// Each column has a filter of its own, whose last tap meets the row itself.
+void convolve(ConstRows x, ConstRows taps, Rows out);
+// A row sees `by_distance.count` rows, at most 16: itself and those before it. Each key has the row of
+// `by_distance` for its distance added to it, and scores are capped softly.
+void attend_nearby(ConstRows qkv, ConstRows by_distance, int heads, float cap, Rows out);
 
 // recurrence.cc
 

@@ -46,8 +46,7 @@ void soft_cap(Rows x, float cap) {
     float* row = x[index / pieces];
     for (int i = index % pieces * kPiece, end = std::min(x.width, i + kPiece); i < end; i += Vec::kSize) {
       const Vec raw = Vec::load(row + i);
-      const Vec capped = Vec::all(cap) - Vec::all(2 * cap) / (exp(raw * (2 / cap)) + Vec::all(1));
-      min(capped, raw + Vec::all(std::numeric_limits<float>::max())).store(row + i);
+      min(soft_capped(raw, cap), raw + Vec::all(std::numeric_limits<float>::max())).store(row + i);
     }
   });
 }

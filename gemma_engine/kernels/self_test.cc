@@ -60,6 +60,7 @@ class SelfTest {
       attention({1, 1, 144}, window);
     }
     rowwise();
+    sound();
     recurrence();
     sampling();
     return std::move(results_);
@@ -182,6 +183,18 @@ class SelfTest {
     }
   }
 
+  void sound() {
+    Table x = random_table(7, 96), frames = random_table(7, 8), out = random_table(7, 32);
+    Table weights = random_table(5, 32), taps = random_table(3, 96), convolved = x;
+    attend_nearby(x.rows(), weights.rows(), 2, 3, out.rows());
+    keep(out);
+    convolve(x.rows(), taps.rows(), convolved.rows());
+    keep(convolved);
+    for (float& weight : weights.values) weight *= weight;
+    log_mel(frames.rows(), weights.rows(), 0.001f, out.rows());
+    keep(out);
+  }
+
   void recurrence() {
     Table weights = random_table(1, 3 * 128), rates = random_table(2, 2);
     for (float& rate : rates.values) rate = -rate * rate;
@@ -213,6 +226,10 @@ class SelfTest {
     apply({load, {Formula::kGate, x.width, nullptr, nullptr, float(Activation::kGelu)}});
     soft_cap(x.rows(), 1.5f);
     keep(x);
+    for (Activation activation : {Activation::kExactGelu, Activation::kRelu}) {
+      apply({{Formula::kActivate, x.width, nullptr, nullptr, float(activation)}});
+      keep(x);
+    }
     for (int kind = Formula::kLayerNorm; kind < Formula::kKinds; ++kind) {
       apply({{Formula::Kind(kind), x.width, first, second, 0.5f}});
       keep(x);

@@ -5,7 +5,12 @@ import JAX, so a family can be read, and its memory planned, in a process that h
 """
 
 from gemma_engine.layers.architecture import Architecture
-from gemma_engine.layers.attention import attention, attention_weights, head_norm_weights
+from gemma_engine.layers.attention import (
+    attention,
+    attention_bias_weights,
+    attention_weights,
+    head_norm_weights,
+)
 from gemma_engine.layers.context import DecoderContext, LayerContext, TowerContext, outputs_only
 from gemma_engine.layers.delta_net import delta_net, delta_net_weights
 from gemma_engine.layers.experts import expert_weights, mixture_of_experts
@@ -27,6 +32,7 @@ __all__ = [
     "Weight",
     "add_residual",
     "attention",
+    "attention_bias_weights",
     "attention_weights",
     "biased_linear",
     "biased_weights",

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from gemma_engine.layers.context import DecoderContext
+from gemma_engine.layers.encoder import encoder_weights
 from gemma_engine.layers.norm import norm_weights
 from gemma_engine.layers.weight import Stack, Weight
 from gemma_engine.ops import Lazy, PagedCache
@@ -47,6 +48,8 @@ class Architecture:
             shapes["from_target"] = config.width, 2 * config.target_width
             shapes["to_target"] = config.target_width, config.width
         matrices = {name: Weight({name: shape}) for name, shape in shapes.items()}
+        if config.encoder:
+            return matrices | encoder_weights(config.width, config.encoder)
         return matrices | norm_weights(config.width, "final_norm")
 
     @cached_property

@@ -25,6 +25,12 @@ def attention_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
     }
 
 
+def attention_bias_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:
+    """Of the queries, keys and values."""
+    parts = attention_weights(width, spec)["qkv"].parts
+    return {"qkv_bias": Weight({f"{role}_bias": (outputs,) for role, (outputs, _) in parts.items()})}
+
+
 def head_norm_weights(spec: LayerSpec) -> dict[str, Weight]:
     return norm_weights(spec.head_dim, "query_norm", "key_norm")
 

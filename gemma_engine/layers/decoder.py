@@ -16,7 +16,8 @@ from jax import Array
 
 from gemma_engine.kernels.layout import PackedLoras
 from gemma_engine.layers.architecture import LAYER_TABLE, Architecture
-from gemma_engine.layers.context import DecoderContext, PerLayerInputs
+from gemma_engine.layers.context import DecoderContext, LayerContext, PerLayerInputs
+from gemma_engine.layers.encoder import enter_encoder
 from gemma_engine.layers.parameters import Storage, declare
 from gemma_engine.ops import Batch, Captures, Ops, PagedCache, RowLoras
 from gemma_engine.types import LayerSpec, ModelConfig
@@ -112,6 +113,9 @@ class Decoder(nn.Module):
         config = self.architecture.config
         weights = declare(self, self.storage, outer_names(self.architecture))
         x = self.ops.embed(weights["embedding"], batch.tokens, batch.rows, scale=config.embedding_scale)
+        if config.encoder:
+            ctx = LayerContext(config=config, ops=self.ops, weights=weights, layer=0, rows=batch.rows)
+            x = enter_encoder(ctx, x, batch, config.encoder)
         if soft := batch.soft_tokens:
             # As the captures of a layer 0: each soft row takes the same row of the values.
             places = jnp.stack([jnp.where(soft.is_soft, 0, -1), jnp.arange(len(x))], axis=1)
@@ -125,6 +129,8 @@ class Decoder(nn.Module):
 
         layers = DecoderLayer(self.architecture, self.ops, self.storage, name="layers")
         carry = scan_layers(layers, Carry(jnp.int32(0), x, pages, captured), inputs)
+        if config.encoder:
+            return carry
 
         hidden = self.ops.rms_norm(carry.x, weights["final_norm"], 0, eps=config.norm_eps)
         return carry._replace(x=self.ops.evaluate(hidden, batch.output_rows))

@@ -17,8 +17,8 @@ def linear(ctx: LayerContext, x: Lazy, name: str) -> Array:
     return ctx.ops.linear(x, ctx.weights[name], ctx.layer, ctx.rows, ctx.loras.get(name))
 
 
-def biased_linear(ctx: LayerContext, x: Lazy, name: str, gelu: bool = False) -> Lazy:
-    return ctx.ops.add_bias(linear(ctx, x, name), ctx.weights[f"{name}_bias"], ctx.layer, gelu=gelu)
+def biased_linear(ctx: LayerContext, x: Lazy, name: str) -> Lazy:
+    return ctx.ops.add_bias(linear(ctx, x, name), ctx.weights[f"{name}_bias"], ctx.layer)
 
 
 def gated_mlp_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:

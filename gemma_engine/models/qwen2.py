@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gemma_engine.layers import Weight
+from gemma_engine.layers import Weight, attention_bias_weights
 from gemma_engine.models.common import TensorNames
 from gemma_engine.models.common.qwen_markup import QWEN_MARKUP
 from gemma_engine.models.llama import Llama
@@ -32,9 +32,7 @@ class Qwen2(Llama):
     markup = QWEN_MARKUP
 
     def layer_weights(self, width: int, spec: LayerSpec) -> dict[str, Weight]:
-        weights = super().layer_weights(width, spec)
-        biases = {f"{role}_bias": (outputs,) for role, (outputs, _) in weights["qkv"].parts.items()}
-        return weights | {"qkv_bias": Weight(biases)}
+        return super().layer_weights(width, spec) | attention_bias_weights(width, spec)
 
 
 FAMILY = Qwen2()

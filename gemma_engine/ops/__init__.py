@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # families name these ops, and the router reads families with
 Input: TypeAlias = Any  # NumPy's on its way to a program, and an `Array` inside it
 Int: TypeAlias = "Array | int"
 Lazy: TypeAlias = "Array | Formula"
-Gate: TypeAlias = Activation | Literal["sigmoid"]
+Gate: TypeAlias = Activation | Literal["sigmoid", "relu"]
 Matrices: TypeAlias = "Array | MixedStack"
 
 
@@ -64,6 +64,7 @@ class Batch(NamedTuple):
     adapters: Input | None = None  # [T]: the number of each row's adapter, or 0
     block_ends: Input | None = None  # [T]: the last position of each row's block, or else its own
     soft_tokens: SoftTokens | None = None
+    token_types: Input | None = None  # [T]: 1 in the second of a pair of texts
 
     @classmethod
     def of_columns(cls, columns: np.ndarray, num_rows: int, num_outputs: int) -> Batch:
@@ -174,8 +175,9 @@ class Ops(Protocol):
     def clip(self, x: Lazy, lowest: Array, highest: Array, layer: Int) -> Lazy:
         """A layer has one of each bound."""
 
-    def add_bias(self, x: Lazy, biases: Array, layer: Int, *, gelu: bool = False) -> Lazy:
-        """x + bias, and then GELU if it is asked for."""
+    def add_bias(self, x: Lazy, biases: Array, layer: Int) -> Lazy: ...
+
+    def activate(self, x: Lazy, activation: Gate) -> Lazy: ...
 
     def rms_norm(self, x: Lazy, gains: Array | None, layer: Int, *, eps: float) -> Lazy: ...
 
@@ -240,6 +242,18 @@ class Ops(Protocol):
         """`linear`, `rotate`, `attend` and `linear` again. Also gives the new pages.
 
         `layers` are its index in the weights and in the cache. `rows` attend, as in `attend`.
+        """
+
+    def log_mel(self, frames: Array, filters: Array, rows: Int, *, floor: float) -> Array:
+        """log(floor + the magnitudes of each frame's spectrum @ filters). Frames are a power of two wide."""
+
+    def convolve(self, x: Array, taps: Array, rows: Int) -> Array:
+        """Along the rows, each column with a filter of its own. The last of `taps` meets the row itself."""
+
+    def attend_nearby(self, qkv: Array, by_distance: Array, rows: Int, *, heads: int, cap: float) -> Array:
+        """With no cache. A row sees `len(by_distance)` rows, itself and those before it.
+
+        Each key has the row of `by_distance` for its distance added to it, and scores are capped softly.
         """
 
     def recur(

@@ -14,7 +14,7 @@ from gemma_engine.ops import Batch, Gate, Int, Lazy, Linear, PagedCache, Turning
 from gemma_engine.ops.formula import Formula
 from gemma_engine.types import LayerSpec
 
-ACTIVATIONS: tuple[Gate, ...] = ("silu", "gelu", "sigmoid")
+ACTIVATIONS: tuple[Gate, ...] = ("silu", "gelu", "sigmoid", "exact_gelu", "relu")
 
 
 def or_empty(stack: Array | None) -> Array:

@@ -24,7 +24,7 @@ class Kind(IntEnum):
     RMS_NORM = auto()
     LAYER_NORM = auto()
     ADD_BIAS = auto()
-    GELU = auto()
+    ACTIVATE = auto()
     SCALE = auto()
     MULTIPLY = auto()
     MULTIPLY_ALL = auto()

@@ -121,9 +121,11 @@ class NativeOps:
     def clip(self, x: Lazy, lowest: Array, highest: Array, layer: Int) -> Lazy:
         return Formula.of(x).then(Kind.CLIP, lowest, layer, highest, layer)
 
-    def add_bias(self, x: Lazy, biases: Array, layer: Int, *, gelu: bool = False) -> Lazy:
-        biased = Formula.of(x).then(Kind.ADD_BIAS, biases, layer)
-        return biased.then(Kind.GELU) if gelu else biased
+    def add_bias(self, x: Lazy, biases: Array, layer: Int) -> Lazy:
+        return Formula.of(x).then(Kind.ADD_BIAS, biases, layer)
+
+    def activate(self, x: Lazy, activation: Gate) -> Lazy:
+        return Formula.of(x).then(Kind.ACTIVATE, number=ACTIVATIONS.index(activation))
 
     def rms_norm(self, x: Lazy, gains: Array | None, layer: Int, *, eps: float) -> Lazy:
         return Formula.of(x).then(Kind.RMS_NORM, or_empty(gains), layer, number=eps)
@@ -217,6 +219,17 @@ class NativeOps:
         call.add_formula(x)
         results = _floats(x.shape[0], _outputs(weights.output.matrices)), _like(cache.pages)
         return self._run("self_attention", call, results, in_place={0: 1})
+
+    def log_mel(self, frames: Array, filters: Array, rows: Int, *, floor: float) -> Array:
+        kernel = self._kernel("log_mel", _floats(len(frames), filters.shape[1]))
+        return kernel(frames, filters, rows, floor=np.float32(floor))
+
+    def convolve(self, x: Array, taps: Array, rows: Int) -> Array:
+        return self._kernel("convolve", _like(x))(x, taps, rows)
+
+    def attend_nearby(self, qkv: Array, by_distance: Array, rows: Int, *, heads: int, cap: float) -> Array:
+        kernel = self._kernel("attend_nearby", _floats(len(qkv), by_distance.shape[1]))
+        return kernel(qkv, by_distance, rows, heads=np.int32(heads), cap=np.float32(cap))
 
     def recur(
         self,

@@ -65,6 +65,12 @@ def _add_loras(product: Array, x: Array, loras: RowLoras, layer: Int) -> Array:
     return lax.fori_loop(starts[layer], starts[layer + 1], add_term, product)
 
 
+def _earlier_rows(x: Array, count: int) -> Array:
+    """[T, count, ...]: by their distance from each row. Zeros come before the first."""
+    padded = jnp.concatenate([jnp.zeros_like(x, shape=(count, *x.shape[1:])), x])
+    return padded[count + jnp.arange(len(x))[:, None] - jnp.arange(count)]
+
+
 def _to_shorts(heads: Array) -> Array:
     """16-bit integers, and then the bits of their scale."""
     scales = jnp.abs(heads).max(axis=-1) / jnp.iinfo(jnp.int16).max
@@ -132,7 +138,12 @@ class ReferenceOps(Unfused):
         return self.gate(gate, up, activation=activation)
 
     def gate(self, gates: Any, ups: Any, *, activation: Gate) -> Array:
-        return getattr(jax.nn, activation)(gates) * ups  # its GELU is the one with tanh
+        return self.activate(gates, activation) * ups
+
+    def activate(self, x: Any, activation: Gate) -> Array:
+        if activation == "exact_gelu":
+            return jax.nn.gelu(x, approximate=False)
+        return getattr(jax.nn, activation)(x)
 
     def route(
         self, scores: Array, scales: Array, layer: Int, rows: Int, *, chosen: int, scale: float
@@ -177,8 +188,8 @@ class ReferenceOps(Unfused):
     def layer_norm(self, x: Any, gains: Array, biases: Array, layer: Int, *, eps: float) -> Array:
         return _normalise(x - x.mean(axis=-1, keepdims=True), gains, layer, eps) + biases[layer]
 
-    def add_bias(self, x: Any, biases: Array, layer: Int, *, gelu: bool = False) -> Array:
-        return jax.nn.gelu(x + biases[layer], approximate=True) if gelu else x + biases[layer]
+    def add_bias(self, x: Any, biases: Array, layer: Int) -> Array:
+        return x + biases[layer]
 
     def rotations(self, positions: Array, frequencies: Array, rows: Int) -> Array:
         angles = positions[:, None] * frequencies
@@ -247,6 +258,21 @@ class ReferenceOps(Unfused):
             jnp.arange(0, cache.page_tables.shape[-1] * PAGE_TOKENS, _KEYS_AT_ONCE),
         )
         return (weighted / total).reshape(len(qkv), -1), pages
+
+    def log_mel(self, frames: Array, filters: Array, rows: Int, *, floor: float) -> Array:
+        return jnp.log(floor + jnp.abs(jnp.fft.rfft(frames)) @ filters)
+
+    def convolve(self, x: Array, taps: Array, rows: Int) -> Array:
+        return jnp.einsum("tsd,sd->td", _earlier_rows(x, len(taps)), taps[::-1])
+
+    def attend_nearby(self, qkv: Array, by_distance: Array, rows: Int, *, heads: int, cap: float) -> Array:
+        window = len(by_distance)
+        queries, keys, values = jnp.unstack(qkv.reshape(len(qkv), 3, heads, -1), axis=1)
+        keys = _earlier_rows(keys, window) + by_distance.reshape(window, heads, -1)
+        scores = self.soft_cap(jnp.einsum("tnh,tsnh->tns", queries, keys), rows, cap=cap)
+        exists = jnp.arange(window) <= jnp.arange(len(qkv))[:, None, None]
+        weights = jax.nn.softmax(scores, where=exists)
+        return jnp.einsum("tns,tsnh->tnh", weights, _earlier_rows(values, window)).reshape(len(qkv), -1)
 
     def recur(
         self,

@@ -9,6 +9,8 @@ from gemma_engine.text import ChatOptions, Message, Tokenizer
 from gemma_engine.text.chat import FIXED_DATE
 from gemma_engine.types import Embedder
 
+Encode = Callable[[str], tuple[int, ...]]  # a text, with all that goes around it
+
 
 def named_prompt(embedder: Embedder, name: str | None) -> str:
     prompts = dict(embedder.prompts)
@@ -20,6 +22,8 @@ def named_prompt(embedder: Embedder, name: str | None) -> str:
 
 
 def encode_text(tokenizer: Tokenizer, embedder: Embedder, prompt: str, text: str) -> tuple[int, ...]:
+    if embedder.lowercases:
+        prompt, text = prompt.lower(), text.lower()
     if embedder.is_chat:
         system = [Message("system", prompt)] if prompt else []
         return tokenizer.encode_chat([*system, Message("user", text)], ChatOptions(today=FIXED_DATE))
@@ -27,21 +31,42 @@ def encode_text(tokenizer: Tokenizer, embedder: Embedder, prompt: str, text: str
     return tokens if embedder.end_token is None else (*tokens, embedder.end_token)
 
 
+def pair_encoder(tokenizer: Tokenizer, embedder: Embedder, query: str, most_tokens: int | None) -> Encode:
+    """For a cross-encoder: from a document, of which it keeps `most_tokens`, to that after the query."""
+    assert embedder.pairing
+    opening = tokenizer.encode_prompt(tokenizer.encode_plain(query, "query")).tokens
+    opening += embedder.pairing.separator
+    ending = () if embedder.end_token is None else (embedder.end_token,)
+    return lambda document: (*opening, *tokenizer.encode_plain(document, "documents")[:most_tokens], *ending)
+
+
 def encode_truncated(
-    tokenizer: Tokenizer, encode: Callable[[str], tuple[int, ...]], text: str, most: int, param: str
+    tokenizer: Tokenizer, embedder: Embedder | None, encode: Encode, text: str, most: int, param: str
 ) -> tuple[int, ...]:
     """With the end of the text cut off, and all that `encode` puts around it kept."""
     text = text[: most * tokenizer.max_token_bytes]
+    if len(tokens := encode(text)) <= most:
+        return tokens
+    if embedder and not embedder.is_chat:
+        # By tokens, since BERT's lose a text's spacing, and would not come back from their spelling.
+        if len(encode("")) >= most:
+            raise _cut_to_nothing(encode, most, param)
+        return tokens[:most] if embedder.end_token is None else (*tokens[: most - 1], embedder.end_token)
     own = tokenizer.encode(text)
-    while (excess := len(tokens := encode(text)) - most) > 0:
+    while (excess := len(tokens) - most) > 0:
         own = own[:-excess]
         if not (text := tokenizer.decode(own)):
-            raise RequestError(
-                f"{param} would be cut to nothing: the limit is {most} tokens, and the query or prompt that "
-                f"goes with it takes {len(encode(''))}. Shorten that, or raise truncate_prompt_tokens",
-                param,
-            )
+            raise _cut_to_nothing(encode, most, param)
+        tokens = encode(text)
     return tokens
+
+
+def _cut_to_nothing(encode: Encode, most: int, param: str) -> RequestError:
+    return RequestError(
+        f"{param} would be cut to nothing: the limit is {most} tokens, and the query or prompt that "
+        f"goes with it takes {len(encode(''))}. Shorten that, or raise truncate_prompt_tokens",
+        param,
+    )
 
 
 def unit_vector(vector: np.ndarray) -> np.ndarray:

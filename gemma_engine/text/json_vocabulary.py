@@ -16,8 +16,12 @@ BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(_HIDDEN)
 }
 
+GGUF_UNKNOWN = 2
 GGUF_CONTROL = 3
 GGUF_USER_DEFINED = 4
+
+# Where runs of spaces are dropped, a token may stand for any length of text. It is allowed so much.
+LOSSY_TOKEN_BYTES = 128
 
 
 class JsonVocabulary(Vocabulary):
@@ -32,14 +36,18 @@ class JsonVocabulary(Vocabulary):
 
         byte_level = _is_byte_level(spec.decoder)
         spell = _byte_level_bytes if byte_level else sentencepiece_bytes
+        if isinstance(spec.decoder, tokenizers.decoders.WordPiece):
+            spell = _word_piece_bytes
         self._bytes = {token: spell(piece) for piece, token in self._compiled.get_vocab().items()}
         added = self._compiled.added_tokens
         if byte_level:  # added tokens are written as they are
             self._bytes |= {token: entry.content.encode() for token, entry in added.items()}
+        longest = max(map(len, self._bytes.values()))
+        drops_spaces = len(self.encode(f"a{' ' * 10 * longest}a")) < 10
         super().__init__(
             specials={entry.content: token for token, entry in added.items() if entry.special},
             digest=hashlib.sha256(source.encode()).hexdigest(),
-            max_token_bytes=max(map(len, self._bytes.values())),
+            max_token_bytes=max(longest, LOSSY_TOKEN_BYTES) if drops_spaces else longest,
         )
 
     def encode(self, text: str) -> list[int]:
@@ -79,6 +87,10 @@ def _byte_level_bytes(piece: str) -> bytes:
         return bytes(map(BYTE_OF_LETTER.__getitem__, piece))
     except KeyError:
         return piece.encode()
+
+
+def _word_piece_bytes(piece: str) -> bytes:
+    return (piece.removeprefix("##") if piece.startswith("##") else f" {piece}").encode()
 
 
 def _byte_level(use_regex: bool) -> dict[str, Any]:
@@ -135,18 +147,23 @@ def unsplit_json_from_gguf(metadata: Mapping[str, Any]) -> str:
     )
 
 
-def _bpe_json(
-    metadata: Mapping[str, Any], special_kinds: Collection[int], options: Mapping[str, bool], **stages: Any
-) -> str:
+def added_from_gguf(metadata: Mapping[str, Any], special_kinds: Collection[int]) -> list[dict[str, Any]]:
+    """The tokens that are matched whole, as a tokenizer.json lists them."""
     pieces = metadata["tokenizer.ggml.tokens"]
     kinds = metadata["tokenizer.ggml.token_type"]
     exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [
+    return [
         {"id": token, "content": piece, "special": kind in special_kinds, **exact}
         for token, (piece, kind) in enumerate(zip(pieces, map(int, kinds), strict=True))
-        if kind in (GGUF_CONTROL, GGUF_USER_DEFINED)
+        if kind in special_kinds or kind == GGUF_USER_DEFINED
     ]
-    vocab = {piece: token for token, piece in enumerate(pieces)}
+
+
+def _bpe_json(
+    metadata: Mapping[str, Any], special_kinds: Collection[int], options: Mapping[str, bool], **stages: Any
+) -> str:
+    added = added_from_gguf(metadata, special_kinds)
+    vocab = {piece: token for token, piece in enumerate(metadata["tokenizer.ggml.tokens"])}
     merges = list(metadata["tokenizer.ggml.merges"])
     model = {"type": "BPE", "vocab": vocab, "merges": merges, **options}
     return json.dumps({"version": "1.0", "added_tokens": added, **stages, "model": model})

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gemma_engine.errors import ModelError
+from gemma_engine.text.encoder_vocabularies import ENCODER_KINDS, gguf_ends
 from gemma_engine.text.json_vocabulary import LLAMA3_NAMES, JsonVocabulary, json_from_gguf
 from gemma_engine.text.markup import Markup
 from gemma_engine.text.sentencepiece_vocabulary import (
@@ -19,6 +20,7 @@ from gemma_engine.text.sentencepiece_vocabulary import (
 from gemma_engine.text.template import JinjaFormat
 from gemma_engine.text.tokenizer import Tokenizer
 from gemma_engine.text.vocabulary import Vocabulary
+from gemma_engine.types import Pairing
 
 # The tokens that a template may name, and what a GGUF calls them.
 NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
@@ -47,16 +49,41 @@ def added_tokens(folder: Path) -> dict[int, str]:
 def trailing_token(folder: Path) -> int | None:
     """What the tokenizer puts after every text. No prompt gets that, but an embedding model expects it."""
     with reading(f"the tokenizer in {folder}"):
-        if processor := _read_json(folder / "tokenizer.json").get("post_processor"):
-            steps = (step for step in processor.get("processors", [processor]) if "single" in step)
-            ends = ((step, step["single"][-1].get("SpecialToken")) for step in steps)
-            return next((step["special_tokens"][end["id"]]["ids"][-1] for step, end in ends if end), None)
+        if steps := _post_processors(folder):
+            return next((ids[-1] for step in steps if (ids := _ids_after_text(step))), None)
         settings = _folder_settings(folder)
         if not settings.get("add_eos_token"):
             return None
         return {piece: token for token, piece in added_tokens(folder).items()}[
             _spelling(settings["eos_token"])
         ]
+
+
+def folder_pairing(folder: Path) -> Pairing:
+    with reading(f"the tokenizer in {folder}"):
+        for step in _post_processors(folder):
+            if "sep" in step:
+                is_bert = step["type"] == "BertProcessing"  # or else RoBERTa's
+                return Pairing((step["sep"][1],) * (1 if is_bert else 2), has_types=is_bert)
+            if "pair" in step:
+                first, second = (index for index, part in enumerate(step["pair"]) if "Sequence" in part)
+                separator = _special_ids(step, step["pair"][first + 1 : second])
+                return Pairing(separator, has_types=bool(step["pair"][second]["Sequence"]["type_id"]))
+        raise ValueError("no tokenizer.json says how it joins a query and a document")
+
+
+def _post_processors(folder: Path) -> list[dict[str, Any]]:
+    processor = _read_json(folder / "tokenizer.json").get("post_processor")
+    return processor.get("processors", [processor]) if processor else []
+
+
+def _ids_after_text(step: Mapping[str, Any]) -> tuple[int, ...]:
+    return (step["sep"][1],) if "sep" in step else _special_ids(step, step.get("single", [])[-1:])
+
+
+def _special_ids(step: Mapping[str, Any], parts: list[dict[str, Any]]) -> tuple[int, ...]:
+    names = (part["SpecialToken"]["id"] for part in parts if "SpecialToken" in part)
+    return tuple(token for name in names for token in step["special_tokens"][name]["ids"])
 
 
 def folder_vocabulary(folder: Path, markers: Collection[str], vocab_size: int | None = None) -> Vocabulary:
@@ -106,8 +133,10 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], markup: Markup) -> Tokenize
             vocabulary = SentencePieceVocabulary(model_from_gguf(metadata), set(markers))
         elif kind == "gpt2":
             vocabulary = JsonVocabulary(json_from_gguf(metadata), markers)
+        elif kind in ENCODER_KINDS:
+            return Tokenizer(JsonVocabulary(ENCODER_KINDS[kind](metadata)), gguf_ends(metadata)[0], None)
         else:
-            raise ValueError(f"its kind is {kind!r}, not 'llama' or 'gpt2'")
+            raise ValueError(f"its kind is {kind!r}, not 'llama', 'gpt2', 'bert' or 't5'")
         usually_adds_bos = kind == "llama" or metadata["tokenizer.ggml.pre"] in LLAMA3_NAMES
         adds_bos = metadata.get("tokenizer.ggml.add_bos_token", usually_adds_bos)
         bos_token = int(metadata["tokenizer.ggml.bos_token_id"]) if adds_bos else None

@@ -94,6 +94,11 @@ class Tokenizer:
         check_unicode(text, "prompt")
         return self._vocabulary.encode(text)
 
+    def encode_plain(self, text: str, param: str) -> list[int]:
+        """Likewise, but a special token's spelling stays text."""
+        check_unicode(text, param)
+        return self._vocabulary.encode_plain(text)
+
     def encode_prompt(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
         """Encode a completion's prompt, and put the model's BOS first unless it is there already."""
         tokens = tuple(self.encode(prompt) if isinstance(prompt, str) else prompt)

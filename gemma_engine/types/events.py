@@ -45,7 +45,7 @@ class TokenEvent:
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # all at once, in the first event
     columns: list[Column] = field(default_factory=list)  # each comes with the token that follows it
     decision: Decision | None = None
-    embedding: bytes | None = None  # little-endian float32, of unit length
+    embedding: bytes | None = None  # little-endian float32, of unit length unless it is a score
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     finish_reason: FinishReason | None = None
     error: str | None = None  # set when `finish_reason` is "error"

@@ -11,10 +11,11 @@ GgufType = Literal[
     "q4_1", "q5_0", "q5_1", "mxfp4", "iq4_nl", "iq4_xs", "q3_k", "iq3_s", "q4_k", "q5_k", "q6_k"
 ]
 WeightType = Precision | GgufType
-Activation = Literal["silu", "gelu"]
+Activation = Literal["silu", "gelu", "exact_gelu"]  # "gelu" is the one with tanh
 # Where a layer's keys and values come from: a matrix each, one matrix for both, or the cache of the last
 # layer that has the same `CacheSpec` and computes its own.
 KvSource = Literal["own", "tied", "shared"]
+Task = Literal["text", "embeddings", "ranking"]  # what a model gives
 
 WHOLE_PROMPT = 1 << 30  # as `LayerSpec.ahead`
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -100,6 +101,18 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class Encoder:
+    """As in BERT, a token's embedding gains one for its position and one for its type, and is normalised.
+
+    Each layer then ends with a norm, so none follows the last.
+    """
+
+    positions: int
+    token_types: int
+    first_position: int = 0  # among those that are stored
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -115,6 +128,7 @@ class ModelConfig:
     target_width: int | None = (
         None  # if given, it only drafts, from the state and cache of a model of that width
     )
+    encoder: Encoder | None = None
 
     @cached_property
     def distinct_specs(self) -> tuple[LayerSpec, ...]:
@@ -143,6 +157,14 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class Pairing:
+    """How a cross-encoder reads a query and a document as one text."""
+
+    separator: tuple[int, ...]
+    has_types: bool  # the tokens after the separator are of the second type
+
+
+@dataclass(frozen=True)
 class Embedder:
     """How a model that gives vectors, and no replies, reads a text and sums it up."""
 
@@ -152,3 +174,9 @@ class Embedder:
     default_prompt: str = ""
     end_token: int | None = None  # goes after it
     is_chat: bool = False  # in place of those two, the text is a user's message and the prompt a system's
+    lowercases: bool = False
+    pairing: Pairing | None = None  # of a cross-encoder, whose vector is one number: the logit of a match
+
+    @property
+    def task(self) -> Task:
+        return "ranking" if self.pairing else "embeddings"

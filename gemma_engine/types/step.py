@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemma_engine.types.model import WHOLE_PROMPT
+
 BASE_MODEL = 0  # as `Chunk.adapter`; the adapters are numbered from 1
 MAX_GROUP_SIZE = 2  # sequences that one request may need
 
@@ -49,6 +51,7 @@ class Chunk(NamedTuple):
     soft_runs: tuple[SoftRun, ...] = ()
     adapter: int = BASE_MODEL
     hooks: Hooks | None = None
+    second_text_at: int = WHOLE_PROMPT  # the position from which tokens are of the second type
 
     @property
     def end(self) -> int:

@@ -87,6 +87,8 @@ class Service:
         if response.error["code"] == "wrong_task":
             if DECISIONS in response.error["message"]:
                 raise JobError(f"{model} only chooses among options: give them with --choices")
+            if "/v1/rerank" in response.error["message"]:
+                raise JobError(f"{model} is a reranker, which a job cannot use: choose another --model")
             if recipe.system or recipe.schema is not None:
                 raise JobError(f"{model} is an embedding model, which has no use for --system or --schema")
             return EMBEDDINGS

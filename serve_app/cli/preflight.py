@@ -31,12 +31,13 @@ from serve_app.cli.console import UsageError, say
 
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Task = Literal["chat/completions", "completions", "embeddings", "decisions"]  # the route that a model is for
+# What a model is for.
+Route = Literal["chat/completions", "completions", "embeddings", "rerank", "decisions"]
 
 
 class FoundModel(NamedTuple):
     shape: Shape  # with the places of its files on this machine
-    task: Task
+    route: Route
 
 
 @contextmanager
@@ -79,7 +80,7 @@ def find_model(model: ModelSettings, ram: int, may_fall_back: bool = False) -> F
         model = model.model_copy(update={"model": FALLBACK_MODEL, "name": None})
         source = fetch(model.model)
     checkpoint = open_checkpoint(source, check)
-    task = _task(checkpoint)
+    route = _route(checkpoint)
     if head := model.decision_head or checkpoint.decision_head:
         read_trained_head(head, checkpoint.config, find_codes(checkpoint.tokenizer))
     if model.lens:
@@ -92,7 +93,7 @@ def find_model(model: ModelSettings, ram: int, may_fall_back: bool = False) -> F
         "mmproj": model.mmproj and fetch(model.mmproj),
         "adapters": find_adapters(model, checkpoint),
     }
-    return FoundModel(Shape(model.model_copy(update=places), checkpoint), task)
+    return FoundModel(Shape(model.model_copy(update=places), checkpoint), route)
 
 
 def find_adapters(model: ModelSettings, base: Checkpoint) -> dict[str, str]:
@@ -151,10 +152,10 @@ def _describe_store(model: ModelSettings) -> str:
     return f"Prefix store: {folder.path}, {limits}. Its files are as private as the prompts."
 
 
-def _task(checkpoint: Checkpoint) -> Task:
+def _route(checkpoint: Checkpoint) -> Route:
     tokenizer = checkpoint.tokenizer
     if checkpoint.embedder:
-        return "embeddings"
+        return "rerank" if checkpoint.embedder.pairing else "embeddings"
     if checkpoint.decision_head:
         return "decisions"
     try:

@@ -11,7 +11,7 @@ from deployments.sizing import left_for_replicas, router_bytes, share_cores
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.system.memory import available_memory
 from serve_app.cli.console import UsageError
-from serve_app.cli.preflight import Task, find_adapters, find_model, plan_models
+from serve_app.cli.preflight import Route, find_adapters, find_model, plan_models
 
 
 class Memory(NamedTuple):
@@ -35,7 +35,7 @@ class Memory(NamedTuple):
 class Prepared(NamedTuple):
     given: Settings  # with any layout that was chosen for it
     plans: dict[str, Planned]  # by the `generation_id` of what was given
-    tasks: dict[str, Task]  # likewise
+    routes: dict[str, Route]  # likewise
     memory: Memory
 
     @property
@@ -53,7 +53,7 @@ def prepare(given: Settings, memory: Memory, fills_machine: bool, may_fall_back:
     return prepared._replace(
         given=given.model_copy(update={"models": models}),
         plans=dict(zip(ids, prepared.plans.values(), strict=True)),
-        tasks=dict(zip(ids, prepared.tasks.values(), strict=True)),
+        routes=dict(zip(ids, prepared.routes.values(), strict=True)),
     )
 
 
@@ -83,7 +83,7 @@ def _prepare(
     return running._replace(
         given=given,
         plans={id: plans[id] for id in ids},
-        tasks={id: found[id].task if id in found else running.tasks[id] for id in ids},
+        routes={id: found[id].route if id in found else running.routes[id] for id in ids},
     )
 
 

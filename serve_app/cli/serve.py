@@ -25,15 +25,16 @@ from serve_app.cli.flags import add_engine_options, add_today, explain, given_fi
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.log_output import FORMATS, LogOutput
 from serve_app.cli.model_flags import add_models, add_on_demand, given_models
-from serve_app.cli.preflight import Task, check_keys, holding_address
+from serve_app.cli.preflight import Route, check_keys, holding_address
 from serve_app.cli.preparation import Memory, Prepared, prepare, prepare_again
 from serve_app.cli.service_manager import Reloads, drain_on_sigterm, notify
 
 _KEY_HEADER = f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
-_EXAMPLES: dict[Task, dict[str, Any]] = {
+_EXAMPLES: dict[Route, dict[str, Any]] = {
     "chat/completions": {"max_tokens": 32, "messages": [{"role": "user", "content": "Why is the sky blue?"}]},
     "completions": {"max_tokens": 32, "prompt": "The sky is blue because"},
     "embeddings": {"input": "The sky is blue."},
+    "rerank": {"query": "Which planet is red?", "documents": ["Venus is hot.", "Mars is red."]},
     "decisions": {
         "input": "It is raining.",
         "questions": [{"type": "predicate", "instructions": "Is it wet?"}],
@@ -63,7 +64,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         "--config", type=Path, metavar="FILE", help="run that YAML, from `plan`; SIGHUP reads it again"
     )
     flag(ModelSettings, "name", "what requests call the model", metavar="ALIAS")
-    parser.add_argument("--embedding-model", metavar="M", help="a second model, for /v1/embeddings")
+    parser.add_argument("--embedding-model", metavar="M", help="another model, for /v1/embeddings")
+    parser.add_argument("--rerank-model", metavar="M", help="another, for /v1/rerank: a cross-encoder")
     flag(Address, "host", "the address to listen on", metavar="HOST")
     flag(Address, "port", "the port to listen on")
     parser.add_argument(
@@ -111,19 +113,25 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
 
 
+def _retrieval_models(args: argparse.Namespace) -> dict[Route, str]:
+    """By the route that each is for. They are listed after the other models."""
+    flags: dict[Route, str] = {"embeddings": "embedding_model", "rerank": "rerank_model"}
+    return {route: getattr(args, flag) for route, flag in flags.items() if flag in args}
+
+
 def read_settings(args: argparse.Namespace) -> Settings:
     first, *others = given_models(args)
     if "config" in args:
-        if first or "embedding_model" in args:
+        if first or _retrieval_models(args):
             raise UsageError(
                 f"with --config, set {next(iter(first), 'each model')} in {args.config}, under `models`"
             )
         fields = read_config(args.config)
     else:
         fields = {"models": [first if "model" in first else DEFAULT_MODEL | first, *others], "listen": {}}
-    if "embedding_model" in args:
+    for name in _retrieval_models(args).values():
         shared = {key: first[key] for key in ("ops", "threads", "on_demand", "idle_s") if key in first}
-        fields["models"].append({"model": args.embedding_model} | shared)
+        fields["models"].append({"model": name} | shared)
     try:
         return Settings.model_validate(
             fields | given_fields(args, Settings) | {"listen": fields["listen"] | given_fields(args, Address)}
@@ -173,8 +181,12 @@ def _prepare(args: argparse.Namespace, settings: Settings, memory: Memory) -> Pr
     fills_machine = not any(name in args for name in ("config", "replicas", "threads"))
     is_default = "config" not in args and "model" not in given_models(args)[0]
     prepared = prepare(settings, memory, fills_machine, may_fall_back=is_default)
-    if "embedding_model" in args and list(prepared.tasks.values())[-1] != "embeddings":
-        raise UsageError(f"{args.embedding_model} is not an embedding model")
+    found = reversed(prepared.routes.values())
+    for route, name in reversed(_retrieval_models(args).items()):
+        if next(found) != route:
+            raise UsageError(
+                f"{name} is not {'a cross-encoder' if route == 'rerank' else 'an embedding model'}"
+            )
     return prepared
 
 
@@ -205,15 +217,15 @@ def _greet(prepared: Prepared, seconds: float, has_keys: bool, show: Callable[[s
     names = [model.served_name for model in settings.models]
     say(f"Serving {', '.join(names)} after {seconds:.0f} s. Ctrl-C stops it.")
     say(f"Open {base_url(settings.listen)}/ in a browser, or try:")
-    task = next(iter(prepared.tasks.values()))
-    show(curl_line(settings.listen, names[0], task) + (_KEY_HEADER if has_keys else ""))
+    route = next(iter(prepared.routes.values()))
+    show(curl_line(settings.listen, names[0], route) + (_KEY_HEADER if has_keys else ""))
 
 
 def _print(line: str) -> None:
     print(line, flush=True)
 
 
-def curl_line(address: Address, name: str, task: Task) -> str:
-    body = {"model": name} | _EXAMPLES[task]
-    url = f"{base_url(address)}/v1/{task}"
+def curl_line(address: Address, name: str, route: Route) -> str:
+    body = {"model": name} | _EXAMPLES[route]
+    url = f"{base_url(address)}/v1/{route}"
     return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])

@@ -22,6 +22,7 @@ class AblatedReply(TextReply):
         self._off = off
         self._twin = SequenceId(request.id, branch=1)
         self._clean = Tap(Watch(off.layers, 0, off.jacobian, off.strongest))
+        assert model.editor
         self._ablating = AblatingTap(request.watch, self._edits, self._unsent_from, off, model.editor)
         self.taps = {self._twin: self._clean, self._own: self._ablating}
         self._spared: list[tuple[int, ...]] = []  # for each of the twin's new columns

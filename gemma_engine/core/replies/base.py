@@ -11,7 +11,7 @@ from gemma_engine.core.spans import SoftTokens, SpanInputs
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.tap import Tap
 from gemma_engine.sampling import Scores
-from gemma_engine.types import Chunk, PromptProgress, Request, SequenceId, TokenEvent
+from gemma_engine.types import WHOLE_PROMPT, Chunk, PromptProgress, Request, SequenceId, TokenEvent
 
 
 class Reply(ABC):
@@ -22,7 +22,7 @@ class Reply(ABC):
         self._own = SequenceId(request.id)
         # An earlier attempt has sent all that it read before its last token.
         self._unsent_from = len(request.prompt) + len(request.generated) - 1 if request.generated else 0
-        self._edits = model.editor.edits(request.interventions)
+        self._edits = model.editor.edits(request.interventions) if model.editor else []
         self.taps: dict[SequenceId, Tap] = {}
         if request.watch or request.interventions:
             self.taps[self._own] = Tap(request.watch, self._edits, self._unsent_from)
@@ -107,7 +107,13 @@ class Reply(ABC):
             tap=tap,
         )
 
-    def _prompt_only(self, output_from: int, soft_tokens: SoftTokens, is_one_block: bool) -> Sequence:
+    def _prompt_only(
+        self,
+        output_from: int,
+        soft_tokens: SoftTokens,
+        is_one_block: bool,
+        second_text_at: int = WHOLE_PROMPT,
+    ) -> Sequence:
         """If all of a prompt sees all the rest, no page of it could serve another."""
         request = self.request
         if not is_one_block:
@@ -120,6 +126,7 @@ class Reply(ABC):
             scope=None,
             blocks=(range(len(request.prompt)),),
             adapter=self._model.adapters.numbers[request.adapter],
+            second_text_at=second_text_at,
         )
 
     def _check_finite(self, position: int, scores: Scores) -> bool:

@@ -9,13 +9,14 @@ from gemma_engine.core.spans import SoftTokens
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.readouts.embedding import embed
 from gemma_engine.sampling import Scores
-from gemma_engine.types import Chunk, Request
+from gemma_engine.types import WHOLE_PROMPT, Chunk, Request
 
 
 class EmbeddingReply(Reply):
     def __init__(self, request: Request, model: LoadedModel) -> None:
         super().__init__(request, model)
         assert model.card.embedder
+        self._pairing = model.card.embedder.pairing
         positions = range(len(request.prompt))
         poolings = {"mean": positions, "first": positions[:1], "last": positions[-1:]}
         self._pooled = poolings[model.card.embedder.pooling]
@@ -23,7 +24,7 @@ class EmbeddingReply(Reply):
 
     def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
         is_one_block = self._model.runner.config.longest_block > 0
-        return (self._prompt_only(self._pooled.start, soft_tokens, is_one_block),)
+        return (self._prompt_only(self._pooled.start, soft_tokens, is_one_block, self._second_text_at()),)
 
     def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
         return LogitsRequest("none")
@@ -32,7 +33,17 @@ class EmbeddingReply(Reply):
         if position in self._pooled and scores.hidden is not None:
             self._sum = self._sum + scores.hidden
         if position == len(self.request.prompt) - 1:
-            self._event.embedding = embed(self._sum / len(self._pooled), self._model.dense)
+            self._event.embedding = embed(
+                self._sum / len(self._pooled), self._model.dense, is_score=bool(self._pairing)
+            )
             self._event.finish_reason = "stop"
             if not self._event.embedding:
                 self._fail("the model's vector is not finite: something overflowed")
+
+    def _second_text_at(self) -> int:
+        """No query can spell the separator, so the first is the true one."""
+        pairing = self._pairing
+        prompt = self.request.prompt
+        if not (pairing and pairing.has_types and pairing.separator[0] in prompt):
+            return WHOLE_PROMPT
+        return prompt.index(pairing.separator[0]) + len(pairing.separator)

@@ -15,7 +15,12 @@ from gemma_engine.loading.formats.ollama_model import is_manifest, open_ollama
 from gemma_engine.loading.formats.peft_adapter import open_peft_adapter
 from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, is_peft
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX, open_random
-from gemma_engine.loading.formats.sentence_transformers import is_embedder, open_embedder
+from gemma_engine.loading.formats.sentence_transformers import (
+    is_cross_encoder,
+    is_embedder,
+    open_cross_encoder,
+    open_embedder,
+)
 from gemma_engine.loading.formats.tensors import unreadable
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import UnsupportedError
@@ -82,7 +87,9 @@ def _open_path(path: Path) -> Checkpoint:
     if "config.json" in names and (not ggufs or any(name.endswith(".safetensors") for name in names)):
         if is_decision_model(path):
             return open_decision_model(path)
-        return open_embedder(path) if is_embedder(path) else open_hf(path)
+        if is_embedder(path):
+            return open_embedder(path)
+        return open_cross_encoder(path) if is_cross_encoder(path) else open_hf(path)
     if _is_orbax(path):
         from gemma_engine.loading.formats.orbax_model import open_orbax  # Orbax imports JAX
 

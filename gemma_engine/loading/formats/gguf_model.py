@@ -21,10 +21,12 @@ from gemma_engine.loading.formats.defaults import from_gguf
 from gemma_engine.loading.formats.gguf_file import read_gguf
 from gemma_engine.loading.formats.gguf_names import choose_drafter, list_folder, published_folder, split_parts
 from gemma_engine.loading.formats.gguf_tower import TOWER_PREFIXES, find_gguf_tower
+from gemma_engine.loading.formats.ranking_head import take_ranking_head
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family, GgufHeader, UnsupportedError
+from gemma_engine.text.encoder_vocabularies import ENCODER_KINDS, gguf_ends, gguf_pairing
 from gemma_engine.types import Embedder, ModelConfig
 
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -59,7 +61,7 @@ def open_gguf(path: Path) -> Checkpoint:
     is_causal = pooling == "last" or (settings.get("attention.causal") and not dense)
     if pooling and family.gguf_embedder and not is_causal:
         family = FAMILIES[family.gguf_embedder]
-    if settings.get("pooling_type") == _RANKING:
+    if settings.get("pooling_type") == _RANKING and not family.ranking_head:
         stored.pop("cls.output.weight", None)  # a copy of the head's rows for "yes" and "no"
     header = GgufHeader(
         settings=settings,
@@ -74,18 +76,24 @@ def open_gguf(path: Path) -> Checkpoint:
     added = {token: pieces[token] for token in spare if kinds[token] != gguf.TokenType.UNUSED}
     config = family.with_added_tokens(config, added, header.embedding_rows)
     config = with_bans(config, metadata.get("tokenizer.ggml.suppress_tokens", ()))
+    embedder = None
+    if any(f"{names.gguf}.weight" in stored for names in family.ranking_head):
+        dense = take_ranking_head(path, config, stored, "gguf")
+        embedder = Embedder("first", 1, end_token=_end_token(metadata), pairing=gguf_pairing(metadata))
+    elif pooling:
+        dimensions = pooled_width(config.width, dense)
+        embedder = Embedder(pooling, dimensions, family.embedding_prompts, end_token=_end_token(metadata))
+    elif config.encoder:
+        raise ModelError(f"{path} can only embed, but names no pooling. Convert it with its modules.json.")
     tensors = {
         role: {layer: in_halves(tensor, config, role, layer) for layer, tensor in by_layer.items()}
         for role, by_layer in select_tensors(path, config, stored, "gguf").items()
     }
-    if config.longest_block and not dense:
+    if config.longest_block and not (dense or config.encoder):
         raise ModelError(
             f"{path} lacks {family.title}'s dense layers, so its vectors would not be the model's. "
             "Use a file that was converted with --sentence-transformers-dense-modules."
         )
-    end_token = (
-        metadata["tokenizer.ggml.eos_token_id"] if metadata.get("tokenizer.ggml.add_eos_token") else None
-    )
     return Checkpoint(
         source=str(path),
         config=config,
@@ -94,15 +102,18 @@ def open_gguf(path: Path) -> Checkpoint:
         load_tokenizer=lambda: family.tokenizer_from_gguf(metadata, config),
         tensors=tensors,
         files=files,
-        embedder=Embedder(
-            pooling, pooled_width(config.width, dense), family.embedding_prompts, end_token=end_token
-        )
-        if pooling
-        else None,
+        embedder=embedder,
         dense=dense,
         open_tower=partial(find_gguf_tower, path, settings, senses, config),
         find_drafter=partial(_find_drafter, path),
     )
+
+
+def _end_token(metadata: dict[str, Any]) -> int | None:
+    """What an embedding model expects after a text."""
+    if metadata.get("tokenizer.ggml.model") in ENCODER_KINDS:
+        return gguf_ends(metadata)[1]
+    return metadata["tokenizer.ggml.eos_token_id"] if metadata.get("tokenizer.ggml.add_eos_token") else None
 
 
 def _find_drafter(model: Path) -> Path | None:

@@ -34,7 +34,7 @@ from gemma_engine.types import ModelConfig
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
-_WRAPPERS = {"model", "language_model", "text_model", "base_model"}
+_WRAPPERS = {"model", "language_model", "text_model", "base_model", "bert", "roberta"}
 _TOWER_WRAPPERS = {
     *("vision_tower", "vision_model", "vision_embedder"),
     *("embed_vision", "multimodal_embedder", "multi_modal_projector", "connector"),

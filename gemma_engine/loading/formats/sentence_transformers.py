@@ -1,4 +1,4 @@
-"""Embedding models in the folders of sentence-transformers: a decoder, and the modules that follow it."""
+"""The models of sentence-transformers: an embedder with the modules that follow it, or a cross-encoder."""
 
 import json
 from dataclasses import replace
@@ -7,12 +7,14 @@ from typing import Literal
 
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint, Dense, pooled_width, stamps
-from gemma_engine.loading.formats.hf_config import Settings, read_config, read_json
+from gemma_engine.loading.formats.hf_config import read_config, read_json
 from gemma_engine.loading.formats.hf_model import SINGLE_FILE, hf_checkpoint, read_safetensors, weight_files
+from gemma_engine.loading.formats.ranking_head import take_ranking_head
+from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES
 from gemma_engine.text import Tokenizer
-from gemma_engine.text.loading import folder_template, trailing_token
-from gemma_engine.types import Embedder
+from gemma_engine.text.loading import folder_pairing, folder_template, trailing_token
+from gemma_engine.types import Embedder, ModelConfig
 
 MODULES = "modules.json"
 
@@ -34,6 +36,22 @@ def is_embedder(folder: Path) -> bool:
     return any(kind == "Pooling" for kind, _ in read_modules(folder))
 
 
+def is_cross_encoder(folder: Path) -> bool:
+    architectures = read_json(folder / "config.json").get("architectures") or ()
+    classifies = any(name.endswith("ForSequenceClassification") for name in architectures)
+    return classifies and bool(FAMILIES[read_config(folder).family].ranking_head)
+
+
+def open_cross_encoder(folder: Path) -> Checkpoint:
+    config, stored, files = _read_model(folder)
+    dense = take_ranking_head(folder, config, stored, "hf")
+    pairing = folder_pairing(folder)
+    if config.encoder and config.encoder.token_types == 1:
+        pairing = replace(pairing, has_types=False)
+    embedder = Embedder("first", 1, end_token=trailing_token(folder), pairing=pairing)
+    return replace(_without_heads(folder, config, stored), files=files, embedder=embedder, dense=dense)
+
+
 def open_embedder(folder: Path) -> Checkpoint:
     modules = read_modules(folder)
     kinds = [kind for kind, _ in modules]
@@ -46,7 +64,8 @@ def open_embedder(folder: Path) -> Checkpoint:
         for name in ("sentence_bert_config.json", "config_sentence_transformers.json")
     )
     prompts = {name: text for name, text in (common.get("prompts") or {}).items() if text is not None}
-    decoder = _open_decoder(folder, own)
+    config, stored, files = _read_model(folder)
+    decoder = replace(_without_heads(folder, config, stored), files=files)
     dense = tuple(_read_dense(path) for kind, path in modules if kind == "Dense")
     is_chat = "message" in (own.get("modality_config") or ())
     embedder = Embedder(
@@ -56,11 +75,12 @@ def open_embedder(folder: Path) -> Checkpoint:
         default_prompt=prompts[name] if (name := common.get("default_prompt_name")) else "",
         end_token=trailing_token(folder),
         is_chat=is_chat,
+        lowercases=bool(own.get("do_lower_case")),
     )
     processing = {key: value for key, value in (own.get("processing_kwargs") or {}).items() if value}
     variables = {"add_generation_prompt": False} | processing.pop("chat_template", {})
-    if processing or own.get("do_lower_case"):
-        raise _unsupported(folder, "do_lower_case or processing_kwargs")
+    if processing:
+        raise _unsupported(folder, "processing_kwargs")
 
     def load_tokenizer() -> Tokenizer:
         if is_chat and (template := folder_template(folder)):
@@ -72,17 +92,25 @@ def open_embedder(folder: Path) -> Checkpoint:
     return replace(decoder, embedder=embedder, dense=dense, load_tokenizer=load_tokenizer)
 
 
-def _open_decoder(folder: Path, own: Settings) -> Checkpoint:
+def _read_model(folder: Path) -> tuple[ModelConfig, dict[str, Tensor], dict[Path, str]]:
+    """Its config, its tensors, and the stamps of their files."""
     config = read_config(folder)
     paths = [folder / name for name in weight_files(folder)]
     files = stamps(paths)
-    stored = read_safetensors(paths)
-    stored.pop(FAMILIES[config.family].tensor_names["head"].hf, None)
-    longest = own.get("max_seq_length") or read_json(folder / "tokenizer_config.json", optional=True).get(
-        "model_max_length"
+    longest = (
+        read_json(folder / "sentence_bert_config.json", optional=True).get("max_seq_length")
+        or read_json(folder / "tokenizer_config.json", optional=True).get("model_max_length")
+        or config.context
     )
-    config = replace(config, tied_head=True, context=int(min(config.context, longest or config.context)))
-    return replace(hf_checkpoint(folder, config, stored), files=files)
+    config = replace(config, tied_head=True, context=int(min(config.context, longest)))
+    return config, read_safetensors(paths), files
+
+
+def _without_heads(folder: Path, config: ModelConfig, stored: dict[str, Tensor]) -> Checkpoint:
+    family = FAMILIES[config.family]
+    heads = family.tensor_names["head"].hf, *family.other_heads
+    own = {name: tensor for name, tensor in stored.items() if not name.startswith(heads)}
+    return hf_checkpoint(folder, config, own)
 
 
 def _read_pooling(folder: Path, has_prompts: bool) -> Literal["mean", "first", "last"]:

@@ -88,6 +88,10 @@ class Tensor:
         """A stack of matrices as one tall one."""
         return replace(self, shape=(math.prod(self.shape[:-1]), self.shape[-1])) if self.shape[2:] else self
 
+    def as_matrix(self) -> "Tensor":
+        """Converters store a matrix of one row as a vector."""
+        return self if self.shape[1:] else replace(self, shape=(1, *self.shape))
+
     def piece(self, index: int, rows: int) -> "Tensor":
         """Of each matrix that it stacks, that piece of so many rows."""
         whole = self.shape[-2]

@@ -53,6 +53,8 @@ class Family(ABC):
     visions: tuple[Vision, ...] = ()  # the towers that its decoder may have
     gguf_embedder: str | None = None  # the family of a GGUF file that has this one's name, and pools
     embedding_prompts: tuple[tuple[str, str], ...] = ()  # which a GGUF file does not keep
+    ranking_head: tuple[TensorNames, ...] = ()  # a cross-encoder's two dense layers, less ".weight"
+    other_heads: tuple[str, ...] = ()  # how the names begin of tensors that an embedder's files may keep too
     tokenizer_bytes_per_token = 0  # of memory, beyond the little that every process is allowed
     presets: Mapping[str, Preset] = {}
     lens_bands: Mapping[tuple[int, int], tuple[int, int]] = {}  # by depth and width, where one is published

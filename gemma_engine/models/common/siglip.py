@@ -164,5 +164,5 @@ class Siglip(Vision):
 
     def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Lazy:
         stream = add_residual(ctx, x, biased_linear(ctx, attended, "attention_out"))
-        hidden = biased_linear(ctx, layer_norm(ctx, stream, "ffn_norm"), "up", gelu=True)
+        hidden = ctx.ops.activate(biased_linear(ctx, layer_norm(ctx, stream, "ffn_norm"), "up"), "gelu")
         return add_residual(ctx, stream, biased_linear(ctx, hidden, "down"))

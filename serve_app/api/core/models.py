@@ -9,7 +9,8 @@ from fastapi import Request
 from deployments.router.dispatcher import Dispatcher
 from deployments.router.errors import DeadlineError
 from gemma_engine.core.card import ModelCard
-from gemma_engine.core.checks import check_task
+from gemma_engine.core.checks import can_do, check_task
+from gemma_engine.types import Task
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.errors import ApiError
 from serve_app.api.core.schema import ReplyBody, WorkBody
@@ -49,8 +50,8 @@ def listed_models(request: Request) -> dict[str, ListedModel]:
     }
 
 
-def look_up(request: Request, name: str | None, embeds: bool | None = None) -> ListedModel:
-    """`embeds` is the kind of model that the route needs, or None if any will do."""
+def look_up(request: Request, name: str | None, task: Task | None = None) -> ListedModel:
+    """`task` is what the route needs of a model, or None if any will do."""
     models = listed_models(request)
     if not models:
         raise ApiError(404, "no model that this key may use is served here", "model", "model_not_found")
@@ -60,7 +61,8 @@ def look_up(request: Request, name: str | None, embeds: bool | None = None) -> L
         message = f"there is no model {name[:200]!r} {where}; choose among: {', '.join(models)}"
         raise ApiError(404, message, "model", "model_not_found")
     bases = [model for model in models.values() if not model.adapter_key] or list(models.values())
-    fitting = [model for model in bases if _may_be(model, embeds=bool(embeds))] or bases
+    made_for_it = _that_may(bases, lambda card: card.task == (task or "text"))
+    fitting = made_for_it or _that_may(bases, lambda card: can_do(card, task or "text")) or bases
     if not name and fitting[1:]:
         raise ApiError(400, f"model is needed, to choose among: {', '.join(models)}", "model")
     model = models[name] if name else fitting[0]
@@ -69,9 +71,9 @@ def look_up(request: Request, name: str | None, embeds: bool | None = None) -> L
     return model
 
 
-async def find_model(request: Request, name: str | None, embeds: bool | None = False) -> ServedModel:
+async def find_model(request: Request, name: str | None, task: Task | None = "text") -> ServedModel:
     """This wakes a model on demand only if it has never been loaded."""
-    return await _wait_for(request, name, embeds, lambda model: model.card)
+    return await _wait_for(request, name, task, lambda model: model.card)
 
 
 async def wake_model(request: Request, name: str | None) -> ServedModel:
@@ -79,7 +81,7 @@ async def wake_model(request: Request, name: str | None) -> ServedModel:
     return await _wait_for(request, name, None, lambda model: model.card if _is_ready(model) else None)
 
 
-async def queue_for(request: Request, body: WorkBody, embeds: bool = False) -> ServedModel:
+async def queue_for(request: Request, body: WorkBody, task: Task = "text") -> ServedModel:
     """The body's model, with a place kept in its queue."""
 
     def join(model: ListedModel) -> ModelCard | None:
@@ -87,20 +89,20 @@ async def queue_for(request: Request, body: WorkBody, embeds: bool = False) -> S
         return model.card
 
     request.state.opening.is_for_stream = isinstance(body, ReplyBody) and body.stream
-    return await _wait_for(request, body.model, embeds, join)
+    return await _wait_for(request, body.model, task, join)
 
 
 async def _wait_for(
     request: Request,
     name: str | None,
-    embeds: bool | None,
+    task: Task | None,
     card_of: Callable[[ListedModel], ModelCard | None],
 ) -> ServedModel:
     """The name is looked up again at any news: a model that is loading may be replaced, or refused."""
-    while not (card := card_of(model := look_up(request, name, embeds))):
+    while not (card := card_of(model := look_up(request, name, task))):
         await _wait_for_news(request, model)
-    if embeds is not None:
-        check_task(card, embeds)
+    if task:
+        check_task(card, task)
     return ServedModel(model.name, model.dispatcher, card)
 
 
@@ -124,6 +126,6 @@ def _as_served(name: str, served: Container[str]) -> str:
     return next((each for each in (name, name.removesuffix(LATEST), name + LATEST) if each in served), name)
 
 
-def _may_be(model: ListedModel, embeds: bool) -> bool:
-    card = model.dispatcher.card_of(None)
-    return card is None or embeds == bool(card.embedder)
+def _that_may(models: list[ListedModel], fits: Callable[[ModelCard], bool]) -> list[ListedModel]:
+    """One that has never been loaded may."""
+    return [model for model in models if not (card := model.dispatcher.card_of(None)) or fits(card)]

@@ -40,7 +40,8 @@ def fitting_prompt(
 ) -> tuple[int, ...]:
     """For a text that is only read. With `truncate_to`, it is cut to that many tokens, or to the context."""
     if truncate_to is not None:
-        prompt = encode_truncated(card.tokenizer, encode, text, truncated_length(card, truncate_to), param)
+        most = truncated_length(card, truncate_to)
+        prompt = encode_truncated(card.tokenizer, card.embedder, encode, text, most, param)
     else:
         check_length(card, len(text), param)
         prompt = encode(text)

@@ -12,7 +12,7 @@ routes = APIRouter()
 
 @routes.get("/v1/lens")
 async def describe(request: Request, model: str | None = None) -> dict[str, Any]:
-    served = await find_model(request, model, embeds=None)
+    served = await find_model(request, model, task=None)
     if not (lens := served.card.lens):
         return {"model": served.name, "enabled": False}
     jacobian = {"model": lens.jacobian_model, "layers": lens.jacobian_layers, "texts": lens.jacobian_texts}

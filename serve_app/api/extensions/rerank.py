@@ -1,6 +1,11 @@
-"""POST /v1/rerank, in Cohere's and Jina's shape. A document's score is the model's "yes" against its "no"."""
+"""POST /v1/rerank, in Cohere's and Jina's shape.
 
+A document's score is a cross-encoder's own, or else a chat model's "yes" against its "no".
+"""
+
+import struct
 import uuid
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from typing import Annotated, Any
@@ -11,6 +16,8 @@ from pydantic import BeforeValidator, Field
 from gemma_engine import types
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
+from gemma_engine.readouts.vectors import Encode, pair_encoder
+from gemma_engine.sampling.scores import exp
 from gemma_engine.text import Message, Tokenizer, without_thinking
 from serve_app.api.core.admission import Admission, admission_of
 from serve_app.api.core.body import documented, read_body
@@ -52,21 +59,20 @@ class RerankBody(WorkBody):
 @routes.post("/v2/rerank", openapi_extra=documented(RerankBody))
 async def rerank(request: Request) -> Response:
     body = await read_body(request, RerankBody)
-    model = await queue_for(request, body)
-    question = types.Question(2, tokens=_answers(model.card.tokenizer))
+    model = await queue_for(request, body, "ranking")
+    card = model.card
+    question = None if card.embedder else types.Question(2, tokens=_answers(card.tokenizer))
     scope = cache_scope(request.state.client, body.cache_salt)
     admission = admission_of(request)
     today = today_for(request, body.today)
-    prompts = await admission.run(partial(_prompts, admission, model.card, body, today), is_long=True)
-    sequences = [
-        types.Request(
-            uuid.uuid4().hex, each, 0, question=question, cache_scope=scope, adapter=model.card.adapter
-        )
-        for each in prompts
-    ]
+    prompts = await admission.run(partial(_prompts, admission, card, body, today), is_long=True)
+    asked = types.Request(
+        "", (), 0, question=question, embeds=not question, cache_scope=scope, adapter=card.adapter
+    )
+    sequences = [replace(asked, id=uuid.uuid4().hex, prompt=each) for each in prompts]
 
     def render(events: list[types.TokenEvent]) -> dict[str, Any]:
-        scores = [event.decision.probabilities[0] for event in events if event.decision]
+        scores = list(map(_score, events))
         results = [
             {"index": index, "relevance_score": scores[index]}
             | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
@@ -80,6 +86,13 @@ async def rerank(request: Request) -> Response:
     return ReadoutResponse(model, sequences, body.is_flex, render)
 
 
+def _score(event: types.TokenEvent) -> float:
+    if event.decision:
+        return event.decision.probabilities[0]
+    (logit,) = struct.unpack("<f", event.embedding or b"")
+    return 1 / (1 + exp(-logit))
+
+
 def _answers(tokenizer: Tokenizer) -> tuple[int, int]:
     yes = tokenizer.token_id("yes")
     no = tokenizer.token_id("no")
@@ -91,13 +104,27 @@ def _answers(tokenizer: Tokenizer) -> tuple[int, int]:
 
 
 def _prompts(admission: Admission, card: ModelCard, body: RerankBody, today: date) -> list[tuple[int, ...]]:
-    tokenizer = card.tokenizer
     shared = len(body.query) + len(body.instruction)
     check_length(card, shared, "query")
     if shared * len(body.documents) > MAX_QUERY_CHARACTERS:
         raise RequestError(
             f"the query times the documents is over the limit of {MAX_QUERY_CHARACTERS:,} characters", "query"
         )
+    if not card.embedder:
+        encode = _chat_encoder(card.tokenizer, body, today)
+    elif "instruction" in body.model_fields_set:
+        raise RequestError("this reranker reads no instruction: leave it out", "instruction")
+    else:
+        encode = pair_encoder(card.tokenizer, card.embedder, body.query, body.max_tokens_per_doc)
+    most = body.truncate_prompt_tokens or (-1 if body.max_tokens_per_doc else None)
+    prompts = []
+    for index, document in enumerate(body.documents):
+        prompts.append(fitting_prompt(card, encode, document, most, f"documents[{index}]"))
+        admission.hold_tokens(len(prompts[-1]))
+    return prompts
+
+
+def _chat_encoder(tokenizer: Tokenizer, body: RerankBody, today: date) -> Encode:
     # A template that is made for reranking has roles of its own, and would skip a user's message.
     has_own_roles = not tokenizer.shows("user") and tokenizer.shows("document")
 
@@ -115,9 +142,4 @@ def _prompts(admission: Admission, card: ModelCard, body: RerankBody, today: dat
             messages = [Message("system", SYSTEM), Message("user", text)]
         return tokenizer.encode_chat(messages, without_thinking(today))
 
-    most = body.truncate_prompt_tokens or (-1 if body.max_tokens_per_doc else None)
-    prompts = []
-    for index, document in enumerate(body.documents):
-        prompts.append(fitting_prompt(card, encode, document, most, f"documents[{index}]"))
-        admission.hold_tokens(len(prompts[-1]))
-    return prompts
+    return encode

@@ -39,7 +39,7 @@ class DetokenizeBody(ModelBody):
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request, model: str | None = None) -> dict[str, Any]:
-    card = (await find_model(request, model, embeds=None)).card
+    card = (await find_model(request, model, task=None)).card
     tokenizer = card.tokenizer
     eos = min(card.stop_tokens, default=None)
     pad = tokenizer.token_id("<pad>")
@@ -50,7 +50,7 @@ async def tokenizer_info(request: Request, model: str | None = None) -> dict[str
 @routes.post("/tokenize", openapi_extra=documented(TokenizeBody))
 async def tokenize(request: Request) -> Response:
     body = await read_body(request, TokenizeBody)
-    card = (await find_model(request, body.model, embeds=None)).card
+    card = (await find_model(request, body.model, task=None)).card
     if len(body.prompt) > MAX_CHARACTERS:
         raise RequestError(f"prompt is longer than the limit of {MAX_CHARACTERS:,} characters", "prompt")
     admission = admission_of(request)
@@ -65,7 +65,7 @@ async def tokenize(request: Request) -> Response:
 @routes.post("/detokenize", openapi_extra=documented(DetokenizeBody))
 async def detokenize(request: Request) -> Response:
     body = await read_body(request, DetokenizeBody)
-    card = (await find_model(request, body.model, embeds=None)).card
+    card = (await find_model(request, body.model, task=None)).card
     admission = admission_of(request)
 
     def answer() -> Response:

@@ -40,7 +40,7 @@ class OlderEmbedBody(VectorsBody):
 @routes.post("/embed", openapi_extra=documented(EmbedBody))
 async def ollama_embed(request: Request) -> Response:
     body = await read_body(request, EmbedBody)
-    model = await queue_for(request, body, embeds=True)
+    model = await queue_for(request, body, "embeddings")
     if not body.input:
         return JSONResponse({"model": model.name, "embeddings": []})
     admission = admission_of(request)
@@ -62,7 +62,7 @@ async def ollama_embed(request: Request) -> Response:
 @routes.post("/embeddings", openapi_extra=documented(OlderEmbedBody))
 async def older_embed(request: Request) -> Response:
     body = await read_body(request, OlderEmbedBody)
-    model = await queue_for(request, body, embeds=True)
+    model = await queue_for(request, body, "embeddings")
     if not body.prompt:
         return JSONResponse({"embedding": []})
     admission = admission_of(request)

@@ -50,7 +50,7 @@ async def running(request: Request) -> dict[str, Any]:
 
 @routes.post("/show", openapi_extra=documented(NameBody))
 async def show(request: Request) -> dict[str, Any]:
-    model = await find_model(request, (await read_body(request, NameBody)).model, embeds=None)
+    model = await find_model(request, (await read_body(request, NameBody)).model, task=None)
     card = model.card
     info = {
         "general.architecture": card.family,
@@ -58,7 +58,7 @@ async def show(request: Request) -> dict[str, Any]:
         "general.parameter_count": card.num_parameters,
         f"{card.family}.context_length": card.context,
     }
-    if card.embedder:
+    if card.embedder and card.task == "embeddings":
         info[f"{card.family}.embedding_length"] = card.embedder.dimensions
     sampling = card.defaults.sampling
     parameters = {"num_ctx": card.context} | vars(sampling)
@@ -123,7 +123,7 @@ def _details(parent: str, card: ModelCard | None) -> dict[str, Any]:
 def _capabilities(card: ModelCard) -> list[str]:
     """A grammar lets any model that can chat call tools."""
     if card.embedder:
-        return ["embedding"]
+        return ["embedding"] if card.task == "embeddings" else []
     tokenizer = card.tokenizer
     has = {"tools": tokenizer.chat_format, "thinking": tokenizer.thoughts, "vision": card.tower}
     return ["completion", *(name for name, part in has.items() if part)]

@@ -30,7 +30,7 @@ class EmbeddingBody(VectorsBody):
 @routes.post("/v1/embeddings", openapi_extra=documented(EmbeddingBody))
 async def embed(request: Request) -> Response:
     body = await read_body(request, EmbeddingBody)
-    model = await queue_for(request, body, embeds=True)
+    model = await queue_for(request, body, "embeddings")
     admission = admission_of(request)
     prompts = await admission.run(partial(_prompts, admission, model.card, body), is_long=True)
 

@@ -38,7 +38,7 @@ def _describe(request: Request, model: ListedModel) -> dict[str, Any]:
         entry["parent"] = model.dispatcher.name
     if not (card := model.card):
         return entry
-    if card.embedder:
+    if card.embedder and card.task == "embeddings":
         entry |= {"dimensions": card.embedder.dimensions, "prompts": dict(card.embedder.prompts)}
     if card.tower:
         entry["input_modalities"] = ["text", "image"]

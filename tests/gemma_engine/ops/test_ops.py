@@ -1,5 +1,6 @@
 """Each kernel against its reference op, for every instruction set that this CPU has."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -14,6 +15,7 @@ from gemma_engine.kernels.pool import arrange_threads
 from gemma_engine.loading.packing.gguf_blocks import pack_blocks
 from gemma_engine.loading.packing.panels import pack_matrix, packed_shape
 from gemma_engine.ops import Batch, Captures, Edits, Linear, Routes, RowLoras, Turning
+from gemma_engine.ops.call import ACTIVATIONS
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
 from gemma_engine.types import Seat
@@ -213,16 +215,23 @@ def test_norms_residuals_and_rope(native, gains):
         assert_allclose(got, expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("gelu", [False, True])
-def test_layer_norm_and_bias(native, gelu):
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_layer_norm_bias_and_activation(native, activation):
     x, (gains, biases) = 3 * normal(4, 96) + 50, jnp.asarray(normal(2, 2, 96))
 
     def run(ops):
-        return ops.evaluate(
-            ops.add_bias(ops.layer_norm(x, gains, biases, 1, eps=0.1), biases, 0, gelu=gelu), 4
-        )
+        biased = ops.add_bias(ops.layer_norm(x, gains, biases, 1, eps=0.1), biases, 0)
+        return ops.evaluate(ops.activate(biased, activation), 4)
 
     assert_allclose(run(native), run(reference), atol=2e-5)
+
+
+def test_exact_gelu_is_within_4e_6_everywhere(native):
+    x = np.float32([*np.linspace(-12, 12, 4092), -1e30, -100, 100, 1e4])
+    expected = [each * math.erfc(-each / math.sqrt(2)) / 2 for each in x.tolist()]
+    assert_allclose(
+        native.evaluate(native.activate(x[None], "exact_gelu"), 1)[0], expected, rtol=0, atol=4e-6
+    )
 
 
 def test_a_formula_by_hand_and_as_the_input_of_a_product(native):
