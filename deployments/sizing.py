@@ -11,7 +11,7 @@ from gemma_engine.errors import ModelError
 from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
 from gemma_engine.loading.draft import NoDraft
 from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
-from gemma_engine.loading.vision import TextOnly
+from gemma_engine.loading.towers import NoTower
 from gemma_engine.models import PRESETS
 from gemma_engine.system.topology import usable_cores
 
@@ -79,8 +79,9 @@ def most_replicas(model: ModelSettings, checkpoint: Checkpoint, ram: int) -> int
 def pinned(model: ModelSettings, plan: MemoryPlan) -> ModelSettings:
     """Settings that give this plan on any node, so that every replica, and any replacement, is alike."""
     fixed = {"max_context": plan.context, "cache_bytes": plan.cache_bytes, "step_tokens": plan.step_tokens}
-    if isinstance(plan.tower, TextOnly) and plan.tower.warning:
-        fixed["images"] = False
+    for sense, tower in plan.towers.items():
+        if isinstance(tower, NoTower) and tower.warning:
+            fixed[sense] = False
     if isinstance(plan.draft, NoDraft) and plan.draft.warning:
         fixed["drafter"] = False
     return ModelSettings.model_validate(model.model_dump() | fixed)

@@ -7,6 +7,7 @@ import pytest
 from tests.downloads import download_templates
 from tests.k_quants import write_mixed_gguf
 from tests.tiny_adapters import ADAPTERS, write_tiny_adapter
+from tests.tiny_hearing import write_hearing_model
 from tests.tiny_hybrid import write_hybrid
 from tests.tiny_models import write_tiny_model
 from tests.tiny_towers import write_seeing_model
@@ -46,6 +47,11 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seeing_model(tmp_path_factory):
     return functools.cache(lambda name: write_seeing_model(name, tmp_path_factory.mktemp(f"{name}-seeing")))
+
+
+@pytest.fixture(scope="session")
+def hearing_model(tmp_path_factory):
+    return functools.cache(lambda name: write_hearing_model(name, tmp_path_factory.mktemp(f"{name}-hearing")))
 
 
 @pytest.fixture(scope="session")

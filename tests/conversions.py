@@ -9,7 +9,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import load_file
 
-from tests.goldens import FOLDER
+from tests.goldens import FOLDER, load_golden
 
 RECORD = FOLDER / "conversions.json"
 
@@ -23,6 +23,7 @@ REARRANGEMENTS = {  # that llama.cpp's converter makes of a tower's tensors
         else values
     ),
     "x and y first": lambda values: values.swapaxes(0, 1) if values.ndim == 3 else values,
+    "softplus": lambda values: np.float32(np.logaddexp(0, values, dtype=np.float64)),
 }
 
 
@@ -56,8 +57,10 @@ def write_seeing_gguf(name, folder, path, change=None):
 
 
 def write_mmproj(name, folder, path, change=None):
-    """Of a model that `write_seeing_model` wrote."""
-    record, originals = json.loads((FOLDER / "mmproj.json").read_text())[name], hf_tensors(folder)
+    """Of a model that `write_seeing_model` or `write_hearing_model` wrote."""
+    hears = "audio_token_id" in json.loads((folder / "config.json").read_text())
+    record = (load_golden("audio")["mmproj"] if hears else load_golden("mmproj"))[name]
+    originals = hf_tensors(folder)
     tensors = {
         tensor: (np.ascontiguousarray(REARRANGEMENTS[how](originals[source])).reshape(shape), kind)
         for tensor, (kind, shape, source, how) in record["tensors"].items()

@@ -1,8 +1,12 @@
 """Random requests that mix every feature, for any of the four protocols."""
 
+from tests.documents import file_part, pdf
 from tests.pictures import blobs, user
+from tests.recordings import audio_part, recorded, speech
 
 PICTURES = blobs(0, 40, 30), blobs(1, 40, 30), blobs(2, 8, 200)
+RECORDINGS = [audio_part(recorded(speech(length))) for length in (9000, 33_000)]
+PDFS = file_part(pdf("Total: 12"), detail="low"), file_part(pdf("One", "Two"))
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1, "x"]}}}}}]
 PREFIXES = ("", "Once upon a time, and a very good time it was, ", "ab ab ab ab " * 8)
 SCHEMA = {"properties": {"n": {"type": "integer"}, "tags": {"items": {"enum": ["x", "y"]}, "minItems": 4}}}
@@ -101,9 +105,14 @@ def chat_request(chance, card, text, body):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
     if card.tower and chance.random() < 0.6:
         messages[1] = user(chance.choice(PICTURES), text[-30:], detail="low")
+        if chance.random() < 0.3:
+            messages[1]["content"][0] = PDFS[0]
         if card.tower.two_way != "none":  # which must read an image in one step
             body.pop("workspace_off", None)
             body.get("lens", {})["prompt_positions"] = "last"
+    elif chance.random() < 0.7:
+        messages[1] = user(text[-30:])
+        messages[1]["content"].append(chance.choice([PDFS[1], *(RECORDINGS if card.audio_tower else ())]))
     body |= maybe(chance, 0.4, {"logprobs": True, "top_logprobs": 2})
     if thoughts := card.tokenizer.thoughts:
         liking = {card.tokenizer.special_id(thoughts.open): 6, card.tokenizer.special_id(thoughts.close): 4}

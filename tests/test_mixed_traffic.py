@@ -31,6 +31,7 @@ from tests.mixed_requests import RARE_REQUESTS, random_request
 from tests.serve_app.api.client import serving
 from tests.simulated_service import generation, simulated_service
 from tests.tiny_adapters import write_tiny_adapter
+from tests.tiny_hearing import HEARING_MODELS
 from tests.tiny_models import ASSISTANT
 from tests.virtual_time import InlineExecutor, in_virtual_time
 
@@ -87,8 +88,9 @@ def crowded_conditions(monkeypatch):
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def models(request, seeing_model, hybrid_model, tiny_model, tmp_path_factory):
-    model = str(hybrid_model if request.param == "hybrid" else seeing_model(request.param))
+def models(request, seeing_model, hearing_model, hybrid_model, tiny_model, tmp_path_factory):
+    write = hearing_model if request.param in HEARING_MODELS else seeing_model
+    model = str(hybrid_model if request.param == "hybrid" else write(request.param))
     draft, lens = DRAFTERS[request.param], None
     draft = tiny_model(draft) if draft == ASSISTANT else draft and model
     if request.param == "gemma-27b-like":
@@ -178,8 +180,9 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
         return events
 
     monkeypatch.setattr(Engine, "step", step_and_count)
-    wanted = {"hits", "loaded", "preemptions", "resumes", "ended_by", "dropped_turns"}
+    wanted = {"hits", "loaded", "preemptions", "resumes", "ended_by", "dropped_turns", "file_data"}
     wanted |= {"accepted_drafts", "images"} if calm.card.tower else set()
+    wanted |= {"input_audio"} if calm.card.audio_tower else set()
     wanted |= {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
     for seed in range(SEEDS + 20):  # more crowds come until each of those has happened
         chance = random.Random(seed)
@@ -191,6 +194,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
             assert reply == own, (seed, request)
         parts = "reasoning_content", "tool_calls", "ended_by", "dropped_turns"
         seen.update(part for part in parts if re.search(f"'{part}': (?!None)", str(expected)))
+        seen.update(part for part in ("input_audio", "file_data") if part in str(requests))
         seen["preemptions"] = sum(engine.stats.preemptions for engine in engines)
         seen["loaded"] = min(engine.stats.loaded_tokens for engine in engines)
         seen["store_faults"] = sum(engine.stats.store_faults for engine in engines)

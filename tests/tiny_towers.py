@@ -67,21 +67,24 @@ def write_seeing_model(name, folder):
         make = _embedder if name == "gemma-12b-like" else _gemma4_tower
         config["audio_config"] = {"audio_embed_dim": 8} if make is _embedder else None  # llama.cpp insists
     config |= {"vision_config": tower, **dict(zip(keys, MARKER_IDS, strict=True))}
-    tensors |= make(tower, config["text_config"]["hidden_size"], _Noise(random))
+    tensors |= make(tower, config["text_config"]["hidden_size"], Noise(random))
     write_bf16_safetensors(folder / "model.safetensors", tensors)
     (folder / "config.json").write_text(json.dumps(config))
+    add_markers(folder, dict(zip(MARKER_IDS, markers, strict=True)))
+    return folder
 
+
+def add_markers(folder, markers):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     pieces = {token: piece for piece, token in tokenizer["model"]["vocab"].items()}
-    for token, marker in zip(MARKER_IDS, markers, strict=True):
+    for token, marker in markers.items():
         pieces[token] = marker
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": token, "content": marker})
     tokenizer["model"]["vocab"] = {piece: token for token, piece in pieces.items()}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return folder
 
 
-class _Noise:
+class Noise:
     def __init__(self, random):
         self.normal, self.uniform = random.normal, random.uniform
 

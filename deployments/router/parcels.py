@@ -1,12 +1,12 @@
-"""Pictures travel to a replica apart from the requests that name them, once however many those are."""
+"""Pictures and clips travel to a replica apart from the requests that name them, and only once."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from gemma_engine.types import Request, UndecodedView, View
+from gemma_engine.types import Medium, Request
 
-Parcel = Mapping[bytes, View | UndecodedView]  # by digest: the pixels of one view, or the views of one file
+Parcel = Mapping[bytes, Medium]  # by digest: one clip, the pixels of one view, or the views of one file
 
 
 class ParcelName(NamedTuple):
@@ -15,7 +15,7 @@ class ParcelName(NamedTuple):
 
 
 def parcels_of(request: Request) -> dict[ParcelName, Parcel]:
-    by_data: dict[int, dict[bytes, View | UndecodedView]] = {}
+    by_data: dict[int, dict[bytes, Medium]] = {}
     for digest, view in request.media.items():
         by_data.setdefault(id(view.data), {})[digest] = view
     return {ParcelName(request.cache_scope, tuple(parcel)): parcel for parcel in by_data.values()}
@@ -27,7 +27,7 @@ def parcel_bytes(parcel: Parcel) -> int:
 
 def with_media(batch: Iterable[Request], parcels: Mapping[ParcelName, Parcel]) -> list[Request]:
     """The requests, each with those views of the parcels that it names."""
-    by_scope: dict[bytes, dict[bytes, View | UndecodedView]] = {}
+    by_scope: dict[bytes, dict[bytes, Medium]] = {}
     for name, parcel in parcels.items():
         by_scope.setdefault(name.cache_scope, {}).update(parcel)
 

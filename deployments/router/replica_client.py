@@ -52,7 +52,8 @@ class ReplicaClient:
         self.wanted: Wanted | None = None  # when it gave that card
         self.adapter_fault: str | None = None
         self.jobs: dict[str, Job] = {}  # by the id of their present attempt
-        self.cargo = Cargo(requests_bytes(card.context, capacity, bool(card.tower)) // routers, capacity)
+        has_tower = bool(card.tower or card.audio_tower)
+        self.cargo = Cargo(requests_bytes(card.context, capacity, has_tower) // routers, capacity)
         self.lost = asyncio.Event()  # to new jobs. Those that it has may yet finish
         self._capacity = capacity
         self._observer = observer

@@ -7,7 +7,7 @@ from gemma_engine.cache.layout import CacheLayout
 from gemma_engine.errors import RequestError
 from gemma_engine.lens.card import LensCard
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import Defaults, Embedder, Task, TowerConfig, WeightType
+from gemma_engine.types import AudioConfig, Defaults, Embedder, Task, TowerConfig, WeightType
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class ModelCard:
     only_decides: bool = False  # it was trained for decisions, on a prompt of its own
     tower: TowerConfig | None = None
     no_images: str = "it has no vision tower"  # why, if there is none
+    audio_tower: AudioConfig | None = None
+    no_audio: str = "it has no audio tower"
     cache: CacheLayout | None = None  # replicas of one fingerprint may differ in these two
     longest_chunk: int = 1
     family: str = ""  # these three only describe it
@@ -71,6 +73,11 @@ class ModelCard:
         if not self.tower:
             raise RequestError(f"this model takes no images: {self.no_images}", param, "images_unsupported")
         return self.tower
+
+    def require_audio_tower(self, param: str) -> AudioConfig:
+        if not self.audio_tower:
+            raise RequestError(f"this model takes no audio: {self.no_audio}", param, "audio_unsupported")
+        return self.audio_tower
 
     def require_lens(self, param: str) -> LensCard:
         if not self.lens:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError, RequestError
-from gemma_engine.types import Request, Span, Task, TowerConfig, UndecodedView, View
+from gemma_engine.models import HEARINGS
+from gemma_engine.types import AudioConfig, Clip, Request, Span, Task, TowerConfig, UndecodedView, View
+from gemma_engine.types.audio import CLIP_SAMPLES
 
 
 def check_request(card: ModelCard, request: Request) -> None:
@@ -93,13 +95,21 @@ def _check_room(card: ModelCard, request: Request) -> None:
 def _check_spans(card: ModelCard, request: Request, spans: Sequence[Span], prompt_length: int) -> None:
     end = 0
     for span in spans:
-        tower = card.require_tower("images")
         if not end <= span.start < span.stop < prompt_length:
-            raise RequestError("the images must be in order, apart, and before the prompt's last token")
-        if span.digest not in request.media:
-            raise RequestError("the request names an image that it does not hold")
-        _check_view(tower, request.media[span.digest], span.stop - span.start)
+            raise RequestError("the spans must be in order, apart, and before the prompt's last token")
+        if not (medium := request.media.get(span.digest)):
+            raise RequestError("the request names an image or a clip that it does not hold")
+        if isinstance(medium, Clip):
+            _check_clip(card.require_audio_tower("audio"), medium, span.stop - span.start)
+        else:
+            _check_view(card.require_tower("images"), medium, span.stop - span.start)
         end = span.stop
+
+
+def _check_clip(tower: AudioConfig, clip: Clip, num_tokens: int) -> None:
+    is_whole_samples = len(clip.data) % 2 == 0 and clip.size <= CLIP_SAMPLES
+    if not is_whole_samples or HEARINGS[tower.kind].count_tokens(clip.size) != num_tokens:
+        raise RequestError(f"the tower makes no {num_tokens} tokens of {len(clip.data)} bytes of sound")
 
 
 def _check_view(tower: TowerConfig, view: View | UndecodedView, num_tokens: int) -> None:
@@ -117,7 +127,7 @@ def _check_question(card: ModelCard, request: Request) -> None:
     if not question:
         return
     if request.spans:
-        raise RequestError("a decision cannot be asked about an image", "images")
+        raise RequestError("a decision cannot be asked about an image or a clip", "images")
     if question.tokens:
         check_tokens(card, question.tokens, "question")
     elif not 2 <= question.options <= len(card.codes):
@@ -130,11 +140,12 @@ def _check_question(card: ModelCard, request: Request) -> None:
 
 def _check_lens(card: ModelCard, request: Request) -> None:
     # Such a span is one step, and each watched layer of each position costs as much as a token.
-    has_blocks = bool(request.spans) and card.require_tower("images").two_way != "none"
+    images = [span for span in request.spans if not isinstance(request.media[span.digest], Clip)]
+    has_blocks = bool(images) and card.require_tower("images").two_way != "none"
     if watch := request.watch:
         card.require_lens("lens").check_watch(watch)
         check_tokens(card, [token for forms in watch.pinned for token in forms], "lens")
-        if has_blocks and watch.first_position < (end := request.spans[-1].stop):
+        if has_blocks and watch.first_position < (end := images[-1].stop):
             raise RequestError(
                 f"the lens can watch this model only after its images, from position {end}", "lens"
             )

@@ -57,8 +57,8 @@ class Engine:
         self._store = open_store(model, self._pacer, clock)
         if self._store:
             self._cache.attach(self._store, self._pacer.seconds_to_read)
-        self._encoder = model.tower and SpanEncoder(
-            model.tower, kept_soft_tokens(options), clock, self._store
+        self._encoder = model.towers and SpanEncoder(
+            model.towers, kept_soft_tokens(options), clock, self._store
         )
         self._drafter: Drafter | None = None
         if options.speculation and self._cache.can_rewind:

@@ -57,7 +57,7 @@ def generate(
     if engine.busy:
         raise RequestError("generate needs an idle engine: it would swallow the events of other requests")
     card = engine.card.of(adapter)
-    check_task(card, embeds=False)
+    check_task(card, "text")
     tokenizer = card.tokenizer
     defaults = card.defaults
     given: dict = {"temperature": temperature, "top_k": top_k, "top_p": top_p}

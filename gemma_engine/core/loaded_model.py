@@ -17,7 +17,7 @@ from gemma_engine.core.opened_model import OpenedModel, open_for_serving
 from gemma_engine.errors import ModelError
 from gemma_engine.execution.head import Head
 from gemma_engine.execution.runner import ModelRunner, Programs
-from gemma_engine.execution.tower_runner import TowerRunner
+from gemma_engine.execution.tower_runner import AudioRunner, TowerRunners, VisionRunner
 from gemma_engine.kernels.pool import arrange_threads
 from gemma_engine.lens.editor import Editor
 from gemma_engine.lens.jacobians import Jacobians
@@ -28,7 +28,8 @@ from gemma_engine.loading.memory_plan import MemoryPlan
 from gemma_engine.loading.packing.loras import lora_bytes
 from gemma_engine.loading.packing.placement import Placement
 from gemma_engine.loading.packing.weights import load_tower
-from gemma_engine.models import VISIONS
+from gemma_engine.loading.towers import audio_config, vision_config
+from gemma_engine.models import HEARINGS, VISIONS
 from gemma_engine.ops import Ops
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.ops.reference import ReferenceOps
@@ -41,7 +42,7 @@ from gemma_engine.speculation.draft_model import DraftModel
 from gemma_engine.speculation.loading import load_drafter
 from gemma_engine.system.memory import GIB, Reservation, available_memory, release_free_memory
 from gemma_engine.system.topology import Topology, read_topology
-from gemma_engine.types import EngineOptions, Seat
+from gemma_engine.types import EngineOptions, Seat, Sense
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ class LoadedModel:
     editor: Editor | None
     grammar_vocabularies: GrammarVocabularies
     draft: DraftModel | Assistant | None
-    tower: TowerRunner | None
+    towers: TowerRunners | None
 
     @property
     def card(self) -> ModelCard:
@@ -110,7 +111,12 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
 
     jacobians = Jacobians(opened.lens_file, config.width) if opened.lens_file else None
     weights = load_weights(checkpoint, options.precision, placement)
-    tower, tower_weights = _load_tower(opened, ops, placement)
+    tower_weights = {
+        sense: load_tower(tower, options.precision, placement)
+        for sense, tower in opened.towers.items()
+        if isinstance(tower, StoredTower)
+    }
+    vision = vision_config(opened.towers)
     arrays = jax.device_put(weights.arrays)  # aligned arrays are shared, not copied
     is_screened = options.screened_head and "screen" in arrays and options.ops == "native"
     dense = [DenseLayer(layer, ops.precise) for layer in checkpoint.dense]
@@ -124,7 +130,7 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
         jacobians=jacobians,
         dense=dense,
     )
-    longest_chunk = options.step_size + (tower.config.applied_to(config) if tower else config).longest_block
+    longest_chunk = options.step_size + (vision.applied_to(config) if vision else config).longest_block
     card_of = partial(describe, replace(opened, adapters={}), ops, identity, longest_chunk)
     adapters = Adapters.of(checkpoint, card_of, opened.adapters)
     release_free_memory()
@@ -136,7 +142,8 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
         opened.plan.layout,
         options,
         adapters.loras,
-        tower.config if tower else None,
+        vision,
+        hears="audio" in tower_weights,
     )
     head = Head(checkpoint.architecture, arrays, ops, sampler, is_screened)
     codes = list(opened.codes.values())
@@ -159,18 +166,18 @@ def _build(opened: OpenedModel, ops: Ops, sampler: Sampler, placement: Placement
         editor=editor,
         grammar_vocabularies=GrammarVocabularies(checkpoint.tokenizer, config.vocab_size),
         draft=load_drafter(opened.plan.draft, checkpoint, runner, ops, sampler, options, placement),
-        tower=tower,
+        towers=_compile_towers(opened, tower_weights, ops) if tower_weights else None,
     )
 
 
-def _load_tower(
-    opened: OpenedModel, ops: Ops, placement: Placement
-) -> tuple[TowerRunner, Weights] | tuple[None, None]:
-    if not isinstance(opened.tower, StoredTower):
-        return None, None
-    config = opened.tower.config
-    weights = load_tower(opened.tower, opened.options.precision, placement)
-    return TowerRunner(config, VISIONS[config.kind], jax.device_put(weights.arrays), ops), weights
+def _compile_towers(opened: OpenedModel, weights: Mapping[Sense, Weights], ops: Ops) -> TowerRunners:
+    arrays = {sense: jax.device_put(each.arrays) for sense, each in weights.items()}
+    vision, audio = vision_config(opened.towers), audio_config(opened.towers)
+    return TowerRunners(
+        opened.checkpoint.config.width,
+        VisionRunner(vision, VISIONS[vision.kind], arrays["images"], ops) if vision else None,
+        AudioRunner(audio, HEARINGS[audio.kind], arrays["audio"], ops) if audio else None,
+    )
 
 
 def _placement(seats: list[Seat], options: EngineOptions, ops: Ops) -> Placement:

@@ -8,10 +8,9 @@ from gemma_engine.errors import ModelError
 from gemma_engine.lens.file import LensFile, open_lens
 from gemma_engine.loading import Checkpoint, open_adapters
 from gemma_engine.loading.draft import open_draft
-from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
 from gemma_engine.loading.opening import fetch_checkpoint
-from gemma_engine.loading.vision import TextOnly, usable_tower
+from gemma_engine.loading.towers import NoTower, Towers, usable_towers
 from gemma_engine.readouts.codes import CodeHead, find_codes, read_trained_head
 from gemma_engine.system.memory import Reservation
 from gemma_engine.types import EngineOptions
@@ -26,7 +25,7 @@ class OpenedModel:
     options: EngineOptions  # less what this model has no use for
     plan: MemoryPlan
     reservation: Reservation  # of the cache's memory, so that an engine that starts meanwhile leaves it
-    tower: StoredTower | TextOnly
+    towers: Towers
     codes: dict[str, int]
     decision_head: CodeHead | None  # if one was trained
     lens_file: LensFile | None
@@ -44,9 +43,10 @@ def open_for_serving(model: str, options: EngineOptions) -> OpenedModel:
         logger.warning(
             "Memory allows a context of %d tokens, not the model's %d.", plan.context, config.context
         )
-    tower = usable_tower(plan.tower, checkpoint)
-    if isinstance(tower, TextOnly) and tower.warning:
-        logger.warning(tower.warning)
+    towers = usable_towers(plan.towers, checkpoint)
+    for tower in towers.values():
+        if isinstance(tower, NoTower) and tower.warning:
+            logger.warning(tower.warning)
     codes = find_codes(checkpoint.tokenizer)
     head_folder = options.decision_head or checkpoint.decision_head
     return OpenedModel(
@@ -55,7 +55,7 @@ def open_for_serving(model: str, options: EngineOptions) -> OpenedModel:
         options=options.replace(step_tokens=plan.step_tokens),
         plan=plan,
         reservation=reservation,
-        tower=tower,
+        towers=towers,
         codes=codes,
         decision_head=read_trained_head(head_folder, config, codes) if head_folder else None,
         lens_file=open_lens(options.lens, checkpoint) if options.lens else None,

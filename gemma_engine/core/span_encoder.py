@@ -14,8 +14,8 @@ from gemma_engine.cache.store.soft_tokens import load_soft_tokens, save_soft_tok
 from gemma_engine.cache.store.store import LEAST_PATIENCE_S
 from gemma_engine.core.sequence import SequenceGroup
 from gemma_engine.core.turns import Turns
-from gemma_engine.execution.tower_runner import Encoding, TowerRunner
-from gemma_engine.types import Span, UndecodedView, View
+from gemma_engine.execution.tower_runner import Encoding, TowerRunners
+from gemma_engine.types import Clip, Medium, Span, View
 
 _LEAST_SECONDS = 1e-6
 _MOST_SLICES = 8  # between two looks at the clock
@@ -25,7 +25,7 @@ class _Awaited(NamedTuple):
     """A span that a sequence has come to."""
 
     span: Span
-    view: View | UndecodedView
+    medium: Medium
     adapter: int
     flex: bool
     owner: str
@@ -44,12 +44,12 @@ class _Begun:
 
 class SpanEncoder:
     def __init__(
-        self, runner: TowerRunner, kept_tokens: int, clock: Callable[[], float], store: PrefixStore | None
+        self, towers: TowerRunners, kept_tokens: int, clock: Callable[[], float], store: PrefixStore | None
     ) -> None:
         """Beyond those that are about to be read, it keeps that many soft tokens of earlier spans."""
         self.soft_tokens: OrderedDict[bytes, np.ndarray] = OrderedDict()  # by digest, the latest used last
         self.num_encoded = 0
-        self._runner = runner
+        self._towers = towers
         self._kept_tokens = kept_tokens
         self._clock = clock
         self._store = store
@@ -86,9 +86,7 @@ class SpanEncoder:
     def _begin(self, awaited: _Awaited) -> _Begun:
         if not self._store or self._store.is_resting:
             return _Begun()
-        stored = load_soft_tokens(
-            self._store, awaited.adapter, awaited.span, self._runner.config.output_width
-        )
+        stored = load_soft_tokens(self._store, awaited.adapter, awaited.span, self._towers.output_width)
         return _Begun(stored, self._clock() + LEAST_PATIENCE_S)
 
     def _take_stored(self, begun: _Begun) -> np.ndarray | None:
@@ -104,9 +102,9 @@ class SpanEncoder:
 
     def _encode(self, awaited: _Awaited, begun: _Begun, seconds: float) -> np.ndarray | None:
         if not begun.encoding:
-            if not (view := self._decoded(awaited.view, begun)):
+            if not (medium := self._decoded(awaited.medium, begun)):
                 return None
-            begun.encoding = Encoding(self._runner, view)
+            begun.encoding = self._towers.begin(medium)
             self._slice_seconds = math.inf
         soft_tokens = self._advance(begun.encoding, seconds)
         if soft_tokens is not None:
@@ -115,10 +113,10 @@ class SpanEncoder:
                 save_soft_tokens(self._store, awaited.adapter, awaited.span, soft_tokens)
         return soft_tokens
 
-    def _decoded(self, view: View | UndecodedView, begun: _Begun) -> View | None:
-        if isinstance(view, View):
-            return view
-        begun.decoded = begun.decoded or self._decoder.submit(view.decode)
+    def _decoded(self, medium: Medium, begun: _Begun) -> View | Clip | None:
+        if isinstance(medium, View | Clip):
+            return medium
+        begun.decoded = begun.decoded or self._decoder.submit(medium.decode)
         return begun.decoded.result() if begun.decoded.done() else None
 
     def _turn(self, awaited: _Awaited) -> tuple[bool, bool, float, int]:
@@ -164,6 +162,6 @@ def _awaited(running: Collection[SequenceGroup]) -> list[_Awaited]:
                 and span.start <= sequence.computed
             ):
                 number = sequence.spans.index(span)
-                view = inputs.media[span]
-                awaited.append(_Awaited(span, view, sequence.adapter, group.flex, group.owner, number))
+                medium = inputs.media[span]
+                awaited.append(_Awaited(span, medium, sequence.adapter, group.flex, group.owner, number))
     return awaited

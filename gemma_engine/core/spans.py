@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from gemma_engine.types import Request, SoftRun, Span, UndecodedView, View
+from gemma_engine.types import Medium, Request, SoftRun, Span
 
 SoftTokens = Mapping[bytes, np.ndarray]  # those of each span that is encoded by now, by its digest
 
@@ -13,9 +13,7 @@ class SpanInputs:
     def __init__(self, spans: Iterable[Span], request: Request, soft_tokens: SoftTokens) -> None:
         self._soft_tokens = soft_tokens
         # In order.
-        self.media: dict[Span, View | UndecodedView] = {
-            request.scoped(span): request.media[span.digest] for span in spans
-        }
+        self.media: dict[Span, Medium] = {request.scoped(span): request.media[span.digest] for span in spans}
 
     def next_unencoded(self, position: int) -> Span | None:
         """The first that a sequence would have to wait for, if it went on from there."""

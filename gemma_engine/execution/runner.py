@@ -65,6 +65,7 @@ class ModelRunner:
         options: EngineOptions,
         loras: Mapping[str, PackedLoras] = {},
         tower: TowerConfig | None = None,
+        hears: bool = False,
     ) -> None:
         self._reads_blocks = bool(architecture.config.longest_block)  # of text
         longest_text = options.step_size + architecture.config.longest_block
@@ -90,7 +91,7 @@ class ModelRunner:
         }
         if options.step_size > USUAL_STEP_TOKENS:  # buffers so large are mapped afresh for every step
             buckets.add(_Bucket(USUAL_STEP_TOKENS, has_hooks))
-        if tower:
+        if tower or hears:
             rows = options.step_size + self.config.longest_block
             self._soft_values = aligned_zeros((rows, self.config.width), np.float32)
             buckets.add(_Bucket(rows, has_hooks, has_soft_tokens=True))

@@ -1,52 +1,109 @@
-"""Runs a vision tower on one view at a time, a few slices to a call. Compiles only when it is built."""
+"""Runs a tower on one view or clip at a time, a few slices to a call. Compiles only when it is built."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
+import flax.linen as nn
 import numpy as np
 from jax import Array
 
 from gemma_engine.execution.programs import aligned_zeros, compile_for
-from gemma_engine.layers import Axis
+from gemma_engine.layers import Axis, audio_tower, vision_tower
+from gemma_engine.layers.audio_tower import AudioTower, Samples
+from gemma_engine.layers.hearing import AudioLayers
 from gemma_engine.layers.parameters import storage_of
-from gemma_engine.layers.tower import Patches, Tower, most_chunks, new_state
 from gemma_engine.layers.vision import TowerLayers, slice_rows
+from gemma_engine.layers.vision_tower import Patches, VisionTower, most_chunks
 from gemma_engine.ops import Ops
-from gemma_engine.types import TowerConfig, View
+from gemma_engine.types import AudioConfig, Clip, TowerConfig, View
+from gemma_engine.types.audio import CLIP_TOKENS, SAMPLES_PER_TOKEN
 
 
-class TowerRunner:
+class _Programs:
     def __init__(
-        self, config: TowerConfig, vision: TowerLayers, arrays: Mapping[str, Array], ops: Ops
+        self, tower: nn.Module, new_state: Callable[[], object], arrays: Mapping[str, Array], example: object
     ) -> None:
-        self.config = config
         self.variables = {"params": dict(arrays)}
-        self.new_state = compile_for(partial(new_state, config, vision, ops))
-        example = self.variables, _no_patches(config), self.new_state.out_info, np.int32(0)
-        self.program = compile_for(Tower(config, vision, ops, storage_of(arrays)).apply, *example, donate=2)
+        self.new_state = compile_for(new_state)
+        arguments = self.variables, example, self.new_state.out_info, np.int32(0)
+        self.advance = compile_for(tower.apply, *arguments, donate=2)
 
 
 class Encoding:
-    """One view on its way through the tower. Its working memory goes when it does."""
+    """One view or clip on its way through its tower. Its working memory goes when it does."""
 
-    def __init__(self, runner: TowerRunner, view: View) -> None:
-        self._runner = runner
-        self._patches = _patches_of(view, runner.config)
-        self._tokens = int(self._patches.real) // runner.config.cell**2
-        self._state = runner.new_state()
+    def __init__(self, programs: _Programs, given: Patches | Samples, slices: int, tokens: int) -> None:
+        self._programs = programs
+        self._given = given
+        self._slices = slices
+        self._tokens = tokens
+        self._state = programs.new_state()
         self._done = 0
-        slices_per_layer = -(-int(self._patches.real) // slice_rows(runner.config))
-        self._slices = (runner.config.num_layers + 1) * slices_per_layer
 
     def advance(self, slices: int) -> np.ndarray | None:
         """Gives the soft tokens, if that finishes them."""
         self._done += slices
-        runner = self._runner
-        self._state = runner.program(runner.variables, self._patches, self._state, np.int32(self._done))
+        programs = self._programs
+        self._state = programs.advance(programs.variables, self._given, self._state, np.int32(self._done))
         soft_tokens = self._state.soft_tokens.block_until_ready()
         if self._done < self._slices:
             return None
-        return np.asarray(soft_tokens).reshape(-1, runner.config.output_width)[: self._tokens].copy()
+        return np.asarray(soft_tokens).reshape(-1, soft_tokens.shape[-1])[: self._tokens].copy()
+
+
+class VisionRunner:
+    def __init__(
+        self, config: TowerConfig, vision: TowerLayers, arrays: Mapping[str, Array], ops: Ops
+    ) -> None:
+        self._config = config
+        tower = VisionTower(config, vision, ops, storage_of(arrays))
+        new_state = partial(vision_tower.new_state, config, vision, ops)
+        self._programs = _Programs(tower, new_state, arrays, _no_patches(config))
+
+    def begin(self, view: View) -> Encoding:
+        config = self._config
+        patches = _patches_of(view, config)
+        slices = (config.num_layers + 1) * -(-int(patches.real) // slice_rows(config))
+        return Encoding(self._programs, patches, slices, int(patches.real) // config.cell**2)
+
+
+class AudioRunner:
+    def __init__(
+        self, config: AudioConfig, hearing: AudioLayers, arrays: Mapping[str, Array], ops: Ops
+    ) -> None:
+        self._config = config
+        self._hearing = hearing
+        tower = AudioTower(config, hearing, ops, storage_of(arrays))
+        self._programs = _Programs(
+            tower, partial(audio_tower.new_state, config), arrays, self._samples(Clip(b""))
+        )
+
+    def begin(self, clip: Clip) -> Encoding:
+        samples = self._samples(clip)
+        return Encoding(
+            self._programs, samples, audio_tower.count_slices(self._config), int(samples.num_tokens)
+        )
+
+    def _samples(self, clip: Clip) -> Samples:
+        by_token = aligned_zeros((1 + CLIP_TOKENS, SAMPLES_PER_TOKEN), np.int16)
+        by_token[1:].flat[: clip.size] = np.frombuffer(clip.data, "<i2")
+        return Samples(by_token, np.int32(clip.size), np.int32(self._hearing.count_tokens(clip.size)))
+
+
+class TowerRunners(NamedTuple):
+    """Those that a model has."""
+
+    output_width: int
+    vision: VisionRunner | None
+    audio: AudioRunner | None
+
+    def begin(self, medium: View | Clip) -> Encoding:
+        if isinstance(medium, Clip):
+            assert self.audio
+            return self.audio.begin(medium)
+        assert self.vision
+        return self.vision.begin(medium)
 
 
 def _no_patches(config: TowerConfig) -> Patches:

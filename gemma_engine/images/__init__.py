@@ -1,6 +1,6 @@
-"""From image files in a conversation to the spans of a prompt. Needs no JAX."""
+"""From image files to the views that a tower takes. Needs no JAX."""
 
 from gemma_engine.images.decoding import Picture
-from gemma_engine.images.prompt import ChatPrompt, check_pictures, encode_chat
+from gemma_engine.images.limits import check_pictures
 
-__all__ = ["ChatPrompt", "Picture", "check_pictures", "encode_chat"]
+__all__ = ["Picture", "check_pictures"]

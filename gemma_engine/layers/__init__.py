@@ -11,7 +11,7 @@ from gemma_engine.layers.attention import (
     attention_weights,
     head_norm_weights,
 )
-from gemma_engine.layers.context import DecoderContext, LayerContext, TowerContext, outputs_only
+from gemma_engine.layers.context import AudioContext, DecoderContext, LayerContext, TowerContext, outputs_only
 from gemma_engine.layers.delta_net import delta_net, delta_net_weights
 from gemma_engine.layers.experts import expert_weights, mixture_of_experts
 from gemma_engine.layers.linear import biased_linear, gated_mlp, gated_mlp_weights, linear
@@ -22,6 +22,7 @@ from gemma_engine.ops import Lazy, PagedCache
 
 __all__ = [
     "Architecture",
+    "AudioContext",
     "Axis",
     "DecoderContext",
     "LayerContext",

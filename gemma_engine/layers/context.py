@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from gemma_engine.ops import Batch, Int, Linear, Ops, RowLoras
-from gemma_engine.types import LayerSpec, ModelConfig, TowerConfig
+from gemma_engine.types import AudioConfig, LayerSpec, ModelConfig, TowerConfig
 
 if TYPE_CHECKING:
     from jax import Array
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class LayerContext:
     """What decoders and towers have in common, which is enough for products and norms."""
 
-    config: ModelConfig | TowerConfig
+    config: ModelConfig | TowerConfig | AudioConfig
     ops: Ops
     weights: Mapping[str, Array]  # whole stacks, by the names that were declared
     layer: Int  # its index in those stacks
@@ -52,6 +52,11 @@ class TowerContext(LayerContext):
     config: TowerConfig
     x_positions: Array  # of each row, in patches
     y_positions: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioContext(LayerContext):
+    config: AudioConfig
 
 
 def outputs_only(ctx: DecoderContext) -> DecoderContext:

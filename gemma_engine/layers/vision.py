@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING
 
 from gemma_engine.layers.context import TowerContext
 from gemma_engine.layers.norm import add_residual
-from gemma_engine.layers.weight import Stack, Weight
+from gemma_engine.layers.weight import Stack, Weight, tower_stacks
 from gemma_engine.ops import Lazy
 from gemma_engine.types import LayerSpec, TowerConfig
 
@@ -58,11 +57,7 @@ class TowerLayers(ABC):
         raise NotImplementedError
 
     def stacks(self, config: TowerConfig) -> dict[str, Stack]:
-        """The outer weights are few, and every patch goes through them, so they are never quantised."""
-        outer = self.outer_weights(config)
-        layers = tuple(range(config.num_layers))
-        stacks = {name: Stack(replace(weight, is_sensitive=True)) for name, weight in outer.items()}
-        return stacks | {name: Stack(weight, layers) for name, weight in self.layer_weights(config).items()}
+        return tower_stacks(self.outer_weights(config), self.layer_weights(config), config.num_layers)
 
 
 def slice_rows(config: TowerConfig) -> int:

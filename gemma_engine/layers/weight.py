@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gemma_engine.kernels.layout import BLOCK_COLUMNS
@@ -70,3 +70,9 @@ def biased_weights(axes: tuple[Axis, ...], *names: str) -> dict[str, Weight]:
     """Matrices, or the gains of LayerNorms, each with its bias."""
     biases = (f"{name}_bias" for name in names)
     return padded_weights(axes, *names) | padded_weights(axes[:1], *biases, typical=0.0)
+
+
+def tower_stacks(outer: Mapping[str, Weight], of_layer: Mapping[str, Weight], depth: int) -> dict[str, Stack]:
+    """The outer weights are few, and every input goes through them, so they are never quantised."""
+    stacks = {name: Stack(replace(weight, is_sensitive=True)) for name, weight in outer.items()}
+    return stacks | {name: Stack(weight, tuple(range(depth))) for name, weight in of_layer.items()}

@@ -2,13 +2,14 @@
 
 from gemma_engine.loading.draft import NoDraft
 from gemma_engine.loading.memory_plan import MemoryPlan
-from gemma_engine.loading.vision import TextOnly
+from gemma_engine.loading.towers import NoTower
 from gemma_engine.system.memory import GIB
+from gemma_engine.types import Sense
 
 
 def describe_choices(plan: MemoryPlan) -> dict[str, str]:
     """By topic."""
-    lines = {"images": _images(plan)}
+    lines: dict[str, str] = {sense: _tower(plan, sense) for sense in plan.towers}
     if isinstance(plan.draft, NoDraft):
         lines["drafter"] = plan.draft.warning or f"no: {plan.draft.reason}"
     else:
@@ -29,8 +30,10 @@ def describe_prefixes(plan: MemoryPlan) -> str:
     )
 
 
-def _images(plan: MemoryPlan) -> str:
-    if isinstance(plan.tower, TextOnly):
-        return plan.tower.warning or f"no: {plan.tower.reason}"
-    source = f", from {plan.tower.source}" if plan.tower.files else ""
-    return f"yes, with {plan.tower_bytes / GIB:.2f} GiB of the weights{source} (--no-images leaves them out)"
+def _tower(plan: MemoryPlan, sense: Sense) -> str:
+    tower = plan.towers[sense]
+    if isinstance(tower, NoTower):
+        return tower.warning or f"no: {tower.reason}"
+    source = f", from {tower.source}" if tower.files else ""
+    size = plan.tower_bytes[sense] / GIB
+    return f"yes, with {size:.2f} GiB of the weights{source} (--no-{sense} leaves them out)"

@@ -4,7 +4,6 @@ import bisect
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from gemma_engine.cache.layout import CacheLayout, layout_for
@@ -15,28 +14,31 @@ from gemma_engine.layers.architecture import LAYER_TABLE
 from gemma_engine.loading.draft import NoDraft, draft_layout, draft_precision, find_draft, without_drafter
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX
-from gemma_engine.loading.formats.tower import StoredTower
+from gemma_engine.loading.formats.tower import TOWER_NAMES, StoredTower
 from gemma_engine.loading.packing.layout import packed_bytes, plan_layout, plan_tower_layout
 from gemma_engine.loading.packing.loras import lora_bytes
-from gemma_engine.loading.vision import TextOnly, choose_tower
+from gemma_engine.loading.towers import NoTower, Towers, audio_config, choose_towers, left_out, vision_config
 from gemma_engine.models import FAMILIES, architecture_of
 from gemma_engine.system.memory import GIB, available_memory
 from gemma_engine.types import (
     MAX_GROUP_SIZE,
     USUAL_PREFIX_TOKENS,
     USUAL_STEP_TOKENS,
+    AudioConfig,
     EngineOptions,
     ModelConfig,
+    Sense,
     TowerConfig,
     WeightType,
 )
+from gemma_engine.types.audio import CLIP_TOKENS
 
 PROCESS_BYTES = GIB // 2  # Python, JAX, Ray and a small tokenizer
 MAPPED_PER_ROW = 1 << 19  # what the system maps, on average, around a row that is read from a file
 MAPPED_ROWS = 64  # of those, that may wait to be given back
 GRAMMAR_BYTES_PER_TOKEN = 400  # for each set of stop tokens
 PROMPT_BYTES_PER_TOKEN = 44  # as a Python number in a tuple, and again in an array
-LEAST_REQUESTS_BYTES = 64 << 20  # that routers may send a replica to hold: prompts, pictures and files
+LEAST_REQUESTS_BYTES = 64 << 20  # that routers may send a replica to hold: prompts, pictures, clips and files
 MOST_REQUESTS_BYTES = 256 << 20
 DECODING_BYTES = 320 << 20  # for a picture that comes as its file. A photo of 25 million pixels fits
 TOKENS_PER_THREAD = 8  # in a step
@@ -63,8 +65,8 @@ class MemoryPlan:
     cache_bytes: int
     total_bytes: int  # the expected peak of one replica, once its cache is full, spare pages aside
     precision: WeightType
-    tower: StoredTower | TextOnly
-    tower_bytes: int  # of the weights
+    towers: Towers
+    tower_bytes: Mapping[Sense, int]  # of the weights of those that it has
     draft: Checkpoint | NoDraft
     draft_bytes: int
     widened: Mapping[str, int]  # as in `PackedLayout`
@@ -95,7 +97,7 @@ def plan_memory(
         return plan
     with suppress(ModelError):
         larger = _plan(
-            checkpoint, options.replace(step_tokens=wanted), available, adapters, plan.tower, plan.draft
+            checkpoint, options.replace(step_tokens=wanted), available, adapters, plan.towers, plan.draft
         )
         if larger.context == plan.context:
             return larger
@@ -116,22 +118,25 @@ def _plan_what_fits(
     draft: Checkpoint | None,
     adapters: Collection[Checkpoint],
 ) -> MemoryPlan:
-    """A drafter and then a tower that nobody asked for are left out, if only then the model fits."""
-    plan = partial(_plan, checkpoint, options, available, adapters)
-    tower = choose_tower(checkpoint, options)
+    """Of what nobody asked for, audio, a drafter and images are left out in turn, until the model fits."""
+    towers = dict(choose_towers(checkpoint, options))
     chosen = draft or find_draft(checkpoint, options)
-    if not draft and isinstance(chosen, Checkpoint):
+    while True:
         try:
-            return plan(tower, chosen)
+            return _plan(checkpoint, options, available, adapters, towers, chosen)
         except ModelError as error:
-            chosen = without_drafter(error)
-    try:
-        return plan(tower, chosen)
-    except ModelError as error:
-        if options.mmproj or isinstance(tower, TextOnly):
-            raise
-        warning = f"Serving text only. With images: {error}"
-        return plan(TextOnly("its vision tower does not fit in memory", warning), chosen)
+            if audio_config(towers):
+                towers["audio"] = _too_large("audio", error)
+            elif not draft and isinstance(chosen, Checkpoint):
+                chosen = without_drafter(error)
+            elif vision_config(towers) and not options.mmproj:
+                towers["images"] = _too_large("images", error)
+            else:
+                raise
+
+
+def _too_large(sense: Sense, error: ModelError) -> NoTower:
+    return left_out(sense, f"its {TOWER_NAMES[sense]} does not fit in memory", f"With {sense}: {error}")
 
 
 def kept_soft_tokens(options: EngineOptions) -> int:
@@ -149,24 +154,31 @@ def _plan(
     options: EngineOptions,
     available: int,
     adapters: Collection[Checkpoint],
-    tower: StoredTower | TextOnly,
+    towers: Towers,
     draft: Checkpoint | NoDraft,
 ) -> MemoryPlan:
     config = checkpoint.config
-    tower_bytes = 0
-    for_images = 0
-    if isinstance(tower, StoredTower):
-        config = tower.config.applied_to(config)
-        tower_bytes = plan_tower_layout(tower, options.precision).size
-        for_images = DECODING_BYTES + _encoding_bytes(tower.config, options)
-    weights = packed_bytes(checkpoint, options.precision) + tower_bytes
+    for_spans = 0
+    if vision := vision_config(towers):
+        config = vision.applied_to(config)
+        for_spans += DECODING_BYTES + _view_bytes(vision)
+    if audio := audio_config(towers):
+        for_spans += _clip_bytes(audio)
+    if vision or audio:
+        for_spans += 4 * config.width * kept_soft_tokens(options)
+    tower_bytes = {
+        sense: plan_tower_layout(tower, options.precision).size
+        for sense, tower in towers.items()
+        if isinstance(tower, StoredTower)
+    }
+    weights = packed_bytes(checkpoint, options.precision) + sum(tower_bytes.values())
     weights += sum(map(lora_bytes, (checkpoint, *adapters)))
     if config.target_width:
         raise ModelError(
             f"{checkpoint.source} is an assistant, which can only draft for another model. "
             "Give it as --draft-model, and the model that it assists as --model."
         )
-    fixed = weights + for_images + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
+    fixed = weights + for_spans + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
     fixed += requests_bytes(options.max_context or config.context, options.max_batch, bool(tower_bytes))
     other_endings = {adapter.stop_tokens for adapter in adapters} - {checkpoint.stop_tokens}
     fixed += len(other_endings) * GRAMMAR_BYTES_PER_TOKEN * config.vocab_size
@@ -214,7 +226,7 @@ def _plan(
         cache_bytes=layout.size_in_bytes,
         total_bytes=fixed + layout.size_in_bytes,
         precision=packed.precision,
-        tower=tower,
+        towers=towers,
         tower_bytes=tower_bytes,
         draft=draft,
         draft_bytes=draft_bytes,
@@ -253,12 +265,16 @@ def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
     return PROCESS_BYTES + 4 * row * rows + mapped * (rows + MAPPED_ROWS) + lens
 
 
-def _encoding_bytes(tower: TowerConfig, options: EngineOptions) -> int:
-    """The largest view on its way through the tower, and the soft tokens that are kept."""
+def _view_bytes(tower: TowerConfig) -> int:
+    """The largest view on its way through the tower."""
     heads = tower.heads * Axis.of(tower.head_dim).size
     patch = 3 * tower.patch**2 + 4 * tower.width + 12 * heads  # queries in float32, and two layers of cache
-    soft_tokens = 3 * tower.most_tokens + kept_soft_tokens(options)
-    return tower.most_tokens * tower.cell**2 * patch + 4 * tower.output_width * soft_tokens
+    return tower.most_tokens * (tower.cell**2 * patch + 3 * 4 * tower.output_width)
+
+
+def _clip_bytes(tower: AudioConfig) -> int:
+    """Likewise the longest clip. A layer's rows and their rounded copies are some thirty times its width."""
+    return CLIP_TOKENS * 4 * (30 * tower.width + 3 * tower.output_width)
 
 
 def _tokenizer_bytes(checkpoint: Checkpoint) -> int:

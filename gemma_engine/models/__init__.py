@@ -5,6 +5,7 @@ from importlib import import_module
 
 from gemma_engine.layers import Architecture
 from gemma_engine.models.common import Family, Preset
+from gemma_engine.models.common.hearing import Hearing
 from gemma_engine.models.common.vision import Vision
 from gemma_engine.types import ModelConfig
 
@@ -18,6 +19,7 @@ PRESETS: dict[str, Preset] = {
     name: each for family in FAMILIES.values() for name, each in family.presets.items()
 }
 VISIONS: dict[str, Vision] = {each.name: each for family in FAMILIES.values() for each in family.visions}
+HEARINGS: dict[str, Hearing] = {each.name: each for family in FAMILIES.values() for each in family.hearings}
 
 
 def architecture_of(config: ModelConfig) -> Architecture:

@@ -1,5 +1,6 @@
 """A conversation, and the format that makes it one text which ends where the assistant starts to speak."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
@@ -10,7 +11,9 @@ THINKING_SWITCH = "enable_thinking"  # the variable by which templates know it
 FIXED_DATE = date(2024, 7, 26)  # for what must not change from day to day, such as a text's embedding
 # Lone surrogates, which no accepted text contains.
 IMAGE = "\ud801"  # an image's place in a message
-SOFT_TOKENS = "\ud802"  # the place of one view's soft tokens in a prompt
+SOFT_TOKENS = "\ud802"  # the place of one span's soft tokens in a prompt
+AUDIO = "\ud803"  # a recording's place in a message
+MARKS = re.compile(f"([{IMAGE}{AUDIO}])")
 
 Role = Literal["system", "user", "assistant", "tool", "query", "document"]  # the last two are a reranker's
 
@@ -68,7 +71,7 @@ class ChatFormat(Protocol):
 
 def trimmed(content: str) -> str:
     """Each of its texts, as Gemma's templates have it."""
-    return IMAGE.join(text.strip() for text in content.split(IMAGE))
+    return "".join(part.strip() for part in MARKS.split(content))
 
 
 def take_turns(messages: Sequence[Message]) -> list[Message]:

@@ -1,7 +1,6 @@
 """A model's own chat template. It comes from a downloaded file, so it runs in a sandbox."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,8 +16,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text.chat import FIXED_DATE, IMAGE, ChatOptions, Message, take_turns
+from gemma_engine.text.chat import AUDIO, FIXED_DATE, IMAGE, MARKS, ChatOptions, Message, take_turns
 from gemma_engine.text.template_loops import FILTERS, STEPS_VARIABLE, Calls, Steps, rewrite_loops
+
+_PART_TYPES = {IMAGE: "image", AUDIO: "audio"}
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,9 @@ class JinjaFormat:
         return text if text.startswith(self.start) else self.start + text
 
     def _fields(self, message: Message) -> dict[str, Any]:
-        """A template that knows nothing of images gets their places as part of the text."""
-        in_parts = self._needs_parts or (IMAGE in message.content and self._shows_images)
+        """A template that knows nothing of images or recordings gets their places as part of the text."""
+        marks = {mark for mark in _PART_TYPES if mark in message.content}
+        in_parts = self._needs_parts or (marks and marks <= self._shown_marks)
         return _fields(message) | ({"content": _parts(message.content)} if in_parts else {})
 
     @cached_property
@@ -65,8 +67,11 @@ class JinjaFormat:
         return "(said)" not in self._try("(said)") and "(said)" in self._try(_parts("(said)"))
 
     @cached_property
-    def _shows_images(self) -> bool:
-        shown = self._try(_parts(IMAGE + "(said)"))
+    def _shown_marks(self) -> set[str]:
+        return set(filter(self._shows, _PART_TYPES))
+
+    def _shows(self, mark: str) -> bool:
+        shown = self._try(_parts(mark + "(said)"))
         return "(said)" in shown and "'(said)'" not in shown and shown != self._try(_parts("(said)"))
 
     def _try(self, content: object) -> str:
@@ -93,8 +98,11 @@ def _date_variables(today: date) -> dict[str, Any]:
 
 
 def _parts(content: str) -> list[dict[str, str]]:
-    pieces = [piece for piece in re.split(f"({IMAGE})", content) if piece] or [""]
-    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    pieces = [piece for piece in MARKS.split(content) if piece] or [""]
+    return [
+        {"type": _PART_TYPES[each]} if each in _PART_TYPES else {"type": "text", "text": each}
+        for each in pieces
+    ]
 
 
 def _forms(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gemma_engine.errors import RequestError
 from gemma_engine.text.chat import (
     FIXED_DATE,
-    IMAGE,
+    MARKS,
     THINKING_SWITCH,
     Call,
     ChatFormat,
@@ -120,7 +120,7 @@ class Tokenizer:
     def render_chat(
         self, messages: Sequence[Message], options: ChatOptions, reply_so_far: Message | None = None
     ) -> str:
-        """Its messages are masked, and their images have yet to be spelt out."""
+        """Its messages are masked, and their images and recordings have yet to be spelt out."""
         if self.chat_format is None:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, or an instruction-tuned model",
@@ -174,8 +174,9 @@ class Tokenizer:
             thought = thought.removeprefix(syntax.label).removesuffix("\n")
             message = replace(message, thinking=thought, content=content.removeprefix(syntax.gap))
         calls = [Call(*self._mask([call.name, call.arguments], "messages")) for call in message.calls]
-        thinking, *texts = self._mask([message.thinking, *message.content.split(IMAGE)], "messages")
-        return replace(message, content=IMAGE.join(texts), thinking=thinking, calls=calls)
+        parts = MARKS.split(message.content)
+        thinking, *parts[::2] = self._mask([message.thinking, *parts[::2]], "messages")
+        return replace(message, content="".join(parts), thinking=thinking, calls=calls)
 
     def _start_of_reply(self, prompt: str, options: ChatOptions, reply: Message) -> str:
         """A template may have opened a thought, even one that has no switch."""

@@ -1,5 +1,6 @@
 """Plain data that every package shares. None of it needs JAX."""
 
+from gemma_engine.types.audio import AudioConfig, Clip, Sound
 from gemma_engine.types.engine import EngineStats
 from gemma_engine.types.events import Decision, FinishReason, Logprob, PromptProgress, TokenEvent
 from gemma_engine.types.lens import (
@@ -33,7 +34,7 @@ from gemma_engine.types.model import (
 from gemma_engine.types.options import USUAL_PREFIX_TOKENS, USUAL_STEP_TOKENS, EngineOptions
 from gemma_engine.types.request import Defaults, Guidance, Penalties, Question, Request, Sampling
 from gemma_engine.types.seat import Seat
-from gemma_engine.types.span import Span
+from gemma_engine.types.span import SENSES, Medium, Sense, Span
 from gemma_engine.types.step import (
     BASE_MODEL,
     MAX_GROUP_SIZE,
@@ -51,14 +52,17 @@ __all__ = [
     "MAX_GROUP_SIZE",
     "MAX_INTERVENTIONS",
     "PRECISIONS",
+    "SENSES",
     "USUAL_PREFIX_TOKENS",
     "USUAL_STEP_TOKENS",
     "WHOLE_PROMPT",
     "WORKSPACE_TOKENS",
     "Activation",
+    "AudioConfig",
     "CacheSpec",
     "Cell",
     "Chunk",
+    "Clip",
     "Column",
     "Decision",
     "Defaults",
@@ -76,6 +80,7 @@ __all__ = [
     "KeyValueSpec",
     "LayerSpec",
     "Logprob",
+    "Medium",
     "ModelConfig",
     "Pairing",
     "Penalties",
@@ -87,8 +92,10 @@ __all__ = [
     "Rope",
     "Sampling",
     "Seat",
+    "Sense",
     "SequenceId",
     "SoftRun",
+    "Sound",
     "Span",
     "StateSpec",
     "StepPlan",

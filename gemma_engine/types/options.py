@@ -119,16 +119,17 @@ class EngineOptions(BaseModel):
         Flag("a LoRA, as a PEFT folder, a Hugging Face id or a GGUF file; may be repeated", "NAME=PATH"),
     ] = {}
     images: Annotated[bool, Flag("leave the vision tower out")] = True
+    audio: Annotated[bool, Flag("leave the audio tower out")] = True
     mmproj: Annotated[
         _Place | None,
-        Flag("the vision tower, as a GGUF file (default: the model's, or one beside it)", "FILE"),
+        Flag("the towers, as a GGUF file (default: the model's, or one beside it)", "FILE"),
     ] = None
 
     @model_validator(mode="after")
     def _check_switches(self) -> Self:
         for thing, given, switch in (
             ("A draft model", self.draft_model, "speculation"),
-            ("An mmproj file", self.mmproj, "images"),
+            ("An mmproj file", self.mmproj and not self.audio, "images"),
             ("A lens", self.lens, "introspection"),
             ("A prefix store", self.prefix_store, "prefix_cache"),
         ):

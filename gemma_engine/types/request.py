@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from gemma_engine.errors import RequestError
 from gemma_engine.types.lens import Intervention, Watch, WorkspaceOff
-from gemma_engine.types.span import Span
-from gemma_engine.types.vision import UndecodedView, View
+from gemma_engine.types.span import Medium, Span
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ class Request:
     embeds: bool = False  # asks for the prompt's vector, in place of a reply
     spans: tuple[Span, ...] = ()  # in the prompt, in order
     # What the spans name, by digest.
-    media: Mapping[bytes, View | UndecodedView] = field(default_factory=dict, compare=False)
+    media: Mapping[bytes, Medium] = field(default_factory=dict, compare=False)
     workspace_off: WorkspaceOff | None = None  # acts before any interventions
 
     @property

@@ -1,6 +1,13 @@
 """The parts of a prompt that are not text."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
+
+from gemma_engine.types.audio import Clip
+from gemma_engine.types.vision import UndecodedView, View
+
+Sense = Literal["images", "audio"]  # each has a tower, and an option of the same name
+SENSES: tuple[Sense, ...] = get_args(Sense)
+Medium = View | UndecodedView | Clip  # what a tower makes a span of
 
 
 class Span(NamedTuple):

@@ -15,7 +15,7 @@ from serve_app.api.core.admission import Admission, Resources
 from serve_app.api.core.errors import ApiError
 from serve_app.api.errors import error_response
 from serve_app.api.opening import Opening
-from serve_app.api.uploads import MAX_BODY_BYTES
+from serve_app.api.uploads import most_body_bytes
 from serve_app.api.visit import LAST_WORDS_S, Visit
 
 
@@ -37,7 +37,7 @@ class Intake:
             with Admission(self._resources, self._fleet.accounts.of(key), record) as admission:
                 scope["state"] |= {"admission": admission, "opening": opening}
                 async with Visit(admission, opening).listed_in(self._fleet.requests) as visit:
-                    await _upload(admission, Headers(scope=scope), receive)
+                    await _upload(admission, scope, receive)
                     await self._serve(visit, scope, receive, opening.send)
         except Exception as error:
             if opening.awaits_answer:  # clients take a stream that merely closes for a success
@@ -60,18 +60,19 @@ class Intake:
             watching.cancel()
 
 
-async def _upload(admission: Admission, headers: Headers, receive: Receive) -> None:
+async def _upload(admission: Admission, scope: Scope, receive: Receive) -> None:
+    limit = most_body_bytes(scope)
     held = 0
 
     def hold(size: int) -> None:
         nonlocal held
-        if size > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+        if size > limit:
+            raise ApiError(413, f"the body is larger than the limit of {limit >> 20} MiB")
         if size > held:
             admission.hold(size - held)
             held = size
 
-    hold(int(headers.get("content-length", 0)))
+    hold(int(Headers(scope=scope).get("content-length", 0)))
     while (message := await receive())["type"] != "http.disconnect":
         admission.body_bytes += len(message.get("body", b""))
         hold(admission.body_bytes)

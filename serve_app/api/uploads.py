@@ -11,11 +11,18 @@ from contextlib import suppress
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.core.errors import ApiError
+from serve_app.api.errors import route_of
+from serve_app.api.openai import transcriptions
+from serve_app.media.recordings import MAX_UPLOAD_BYTES
 
 MAX_BODY_BYTES = 32 << 20
 PAUSE_S = 15.0  # the longest
 BYTES_PER_SECOND = 16 << 10  # the least, on average, after one such pause
 READS_PER_PASS = 8  # for each key, besides the first of each body
+
+
+def most_body_bytes(scope: Scope) -> int:
+    return MAX_UPLOAD_BYTES if route_of(scope) == transcriptions.PATH else MAX_BODY_BYTES
 
 
 class Uploads:
@@ -79,6 +86,6 @@ class _Upload:
         if not self._owes_ending:
             return
         with suppress(ApiError):
-            while not self._is_over and self._bytes <= MAX_BODY_BYTES:
+            while not self._is_over and self._bytes <= most_body_bytes(self._scope):
                 await self.receive()
         await self._send({"type": "http.response.body", "body": b""})

@@ -7,9 +7,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from serve_app.batch.asking import Asker
 from serve_app.batch.errors import JobError, RowError
 from serve_app.batch.output import Output, is_worse, outcome, write
-from serve_app.batch.recipe import Recipe, custom_id, digest
+from serve_app.batch.recipe import Recipe, custom_id, digest, files_digest
 from serve_app.batch.row import Row
 from serve_app.batch.service import Service
 from serve_app.batch.source import Source
@@ -23,7 +24,8 @@ Record = dict[str, Any]
 def identify(source: Source, recipe: Recipe, model: str) -> dict[str, Any]:
     """What makes two runs the same job. Text is there only as a digest, and newer keys only if used."""
     later = {
-        "image": recipe.images,
+        "image": recipe.file_columns,
+        "detail": recipe.detail != "auto" and recipe.detail,
         "choices": recipe.choices,
         **{name: [each] for name, each in recipe.sampling.items()},
     }
@@ -37,14 +39,15 @@ def identify(source: Source, recipe: Recipe, model: str) -> dict[str, Any]:
     } | {name: digest(value) for name, value in later.items() if value}
 
 
-def check_images(source: Source, recipe: Recipe, output: Output) -> None:
-    """The input names its pictures only by path, so next month's scans would get last month's answers."""
+def check_files(source: Source, recipe: Recipe, output: Output) -> None:
+    """The input names its files only by path, so next month's scans would get last month's answers."""
     for (_, row), record in zip(source.rows(), output.records(), strict=False):
-        with suppress(RowError):  # a picture that is gone contradicts no answer
-            if "images_digest" in record and record["images_digest"] != recipe.images_digest(row):
+        with suppress(RowError):  # a file that is gone contradicts no answer
+            if "images_digest" in record and record["images_digest"] != files_digest(recipe.files_of(row)):
+                named = row.path or f"the file that line {row.line} of the input names"
                 raise JobError(
-                    f"{output.path} has an answer for line {row.line} of the input, whose image has "
-                    f"changed since: restore the image, {START_AGAIN}"
+                    f"{output.path} has an answer for {named}, which has changed since: "
+                    f"restore it, {START_AGAIN}"
                 )
 
 
@@ -62,7 +65,6 @@ async def run_job(
     Gives the count of rows that were left as they were, because their retry did worse.
     """
     slots = asyncio.Semaphore(concurrency)
-    model = output.state.job["model"]
     num_kept = 0
 
     async def redo(number: int, row: Row, old: Record) -> Record:
@@ -78,12 +80,12 @@ async def run_job(
         name = custom_id(row, number)
         response = None
         error = None
-        images = {}
+        identity = {}
         try:
-            async with slots:  # first, since a body may hold images
-                route, body = recipe.request(row, name, usual_route)
-                images = {"images_digest": recipe.images_digest(row)} if recipe.images else {}
-                reply = await service.post(route, {"today": output.state.today} | body | {"model": model})
+            async with slots:  # first, since a body may hold files
+                if files := recipe.files_of(row):
+                    identity = {"images_digest": await asyncio.to_thread(files_digest, files)}
+                reply = await asker.ask(row, name, files)
             response = {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body}
             if reply.status != 200:
                 error = reply.error | {"line": row.line}
@@ -91,10 +93,10 @@ async def run_job(
             error = {"code": fault.code, "message": str(fault), "line": row.line}
         on_row()
         record = {"id": output.row_id(number), "custom_id": name, "response": response, "error": error}
-        return record if error else record | images
+        return record if error else record | identity
 
     async with service:
-        usual_route = await service.find_route(model, recipe)
+        asker = await Asker.of(service, recipe, output.state.job["model"], output.state.today)
         if retry:
             work = (redo(*row, old) for row, old in zip(source.rows(), output.records(), strict=True))
         else:

@@ -26,7 +26,8 @@ Outcome = Literal["answered", "cut off", "failed"]
 def outcome(record: dict[str, Any]) -> Outcome:
     if record["error"]:
         return "failed"
-    choices = record["response"]["body"].get("choices", ())
+    body = record["response"]["body"]
+    choices = body.get("choices", [body])  # a transcript has the reason itself
     return "cut off" if any(choice.get("finish_reason") == "length" for choice in choices) else "answered"
 
 

@@ -3,16 +3,20 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from serve_app.batch.contents import Part
 from serve_app.batch.errors import RowError
-from serve_app.batch.images import image_parts
+from serve_app.batch.files import File, identity_of, named_files
 from serve_app.batch.row import ID_COLUMNS, Row, as_text, column_name
+from serve_app.media.documents import PageDetail
 
 ROUTES = CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 DECISIONS = "/v1/decisions"
+TRANSCRIPTIONS = "/v1/audio/transcriptions"
 _ASKS_TO_SAMPLE = ("temperature", "top_p", "top_k", "min_p")
 
 # {name} or {{name}}. Other braces, such as those of an example in JSON, are text.
@@ -28,6 +32,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def files_digest(files: Sequence[File]) -> str:
+    return digest(list(map(identity_of, files)))
+
+
 @dataclass(frozen=True)
 class Recipe:
     template: str = "{prompt}"
@@ -35,35 +43,56 @@ class Recipe:
     schema: dict[str, Any] | None = None
     max_tokens: int | None = None
     raises_limits: bool = False  # `max_tokens` also replaces a request's own, if that is lower
-    images: tuple[str, ...] = ()  # the columns that name them
-    folder: Path = Path()  # from which they do
+    file_columns: tuple[str, ...] = ()
+    folder: Path = Path()  # from which they name files
+    detail: PageDetail = "auto"
+    encoding: str | None = None  # of files of text
     sampling: dict[str, Any] = field(default_factory=dict)  # by the API's names
     choices: tuple[str, ...] = ()  # one of which is the answer, with nothing generated
     extracts_greedily: bool = True  # under a schema, unless the flags or the row say how to sample
 
     @property
     def columns(self) -> frozenset[str]:
-        return self._text_columns.union(self.images)
+        return self._text_columns.union(self.file_columns)
 
     @property
     def _text_columns(self) -> frozenset[str]:
         return frozenset(column_name(match[2]) for match in _PLACEHOLDER.finditer(self.template))
 
-    def request(self, row: Row, name: str, usual_route: str) -> tuple[str, dict[str, Any]]:
+    @property
+    def asks_nothing(self) -> bool:
+        """Then a file is only embedded, or transcribed."""
+        return not (self.template.strip() or self.system or self.choices) and self.schema is None
+
+    def files_of(self, row: Row) -> list[File]:
+        if row.fault:
+            raise RowError(row.fault)
+        files = [file for name in self.file_columns for file in named_files(row.cells.get(name), self.folder)]
+        if self.file_columns and not files and not self._is_own_request(row):
+            raise RowError(f"the row has nothing under {', '.join(self.file_columns)}")
+        return [row.path] if row.path else files
+
+    def request(
+        self, row: Row, name: str, usual_route: str, parts: Sequence[Part] = ()
+    ) -> tuple[str, dict[str, Any]]:
         """The route and the body, but for the model. `name` is the row's custom id."""
         if row.fault:
             raise RowError(row.fault)
         if self.choices:
-            return DECISIONS, self.decision(self._prompt(row))
-        if isinstance(row.cells.get("body"), dict) and "body" not in self.columns:
+            return DECISIONS, self.decision(self._text(row, parts))
+        if self._is_own_request(row):
             route, body = _own_request(row)
-        elif usual_route == CHAT or self.images:
+        elif usual_route == CHAT:
             route = CHAT
-            body = {"messages": [{"role": "user", "content": self._content(row)}]}
+            body = {"messages": [{"role": "user", "content": self._content(row, parts)}]}
         else:
             route = usual_route
-            body = {"input" if usual_route == EMBEDDINGS else "prompt": self._prompt(row)}
+            body = {"input" if usual_route == EMBEDDINGS else "prompt": self._text(row, parts)}
         return route, {"seed": int(digest(name)[:12], 16)} | self.complete(body)
+
+    def transcription(self, recording: Path) -> dict[str, Any]:
+        limit = {"max_tokens": self.max_tokens} if self.max_tokens and self.asks_nothing else {}
+        return {"file": recording, "service_tier": "flex"} | limit
 
     def decision(self, text: str) -> dict[str, Any]:
         """It is asked in both orders, since models favour the first option."""
@@ -95,25 +124,30 @@ class Recipe:
                 body[key] = max(own, self.max_tokens)
         return body
 
-    def images_digest(self, row: Row) -> str:
-        return digest(self._image_parts(row))
+    def _is_own_request(self, row: Row) -> bool:
+        return isinstance(row.cells.get("body"), dict) and "body" not in self.columns
 
-    def _image_parts(self, row: Row) -> list[dict[str, Any]]:
-        return [part for name in self.images for part in image_parts(row.cells.get(name), self.folder)]
+    def _content(self, row: Row, parts: Sequence[Part]) -> str | list[dict[str, Any]]:
+        if all(isinstance(part, str) for part in parts):
+            return self._text(row, parts)
+        whole = [*parts, self._prompt(row)]
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in whole]
 
-    def _content(self, row: Row) -> str | list[dict[str, Any]]:
-        if not self.images:
-            return self._prompt(row)
-        if not (parts := self._image_parts(row)):
-            raise RowError(f"the row has nothing under {', '.join(self.images)}")
-        return [*parts, {"type": "text", "text": self._prompt(row)}]
+    def _text(self, row: Row, parts: Sequence[Part]) -> str:
+        texts = [part for part in parts if isinstance(part, str)]
+        if len(texts) < len(parts):
+            raise RowError(
+                "a picture can go only to a model that chats, without --choices", "images_unsupported"
+            )
+        return "\n\n".join(filter(None, [*texts, self._prompt(row)]))
 
     def _prompt(self, row: Row) -> str:
         if missing := sorted(self._text_columns - row.cells.keys()):
             found = ", ".join(repr(name[:40]) for name in list(row.cells)[:40]) or "nothing"
             raise RowError(f"the row has no {missing[0]!r}, but {found}: name those in --template")
         texts = {name: as_text(row.cells[name]) for name in self._text_columns}
-        if not self.images and not any(text.strip() for text in texts.values()):
+        has_files = self.file_columns or row.path
+        if not has_files and not any(text.strip() for text in texts.values()):
             raise RowError(f"the row has nothing under {', '.join(sorted(texts))}")
         return _PLACEHOLDER.sub(lambda match: texts[column_name(match[2])], self.template)
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from serve_app.batch.errors import JobError
@@ -34,6 +35,7 @@ class Row:
     cells: dict[str, Any] = field(default_factory=dict)  # by `column_name`
     fault: str | None = None
     original: Original = field(default=Original(), compare=False)
+    path: Path | None = None  # of the file that it stands for, in a folder
 
 
 def column_name(spelling: str) -> str:
@@ -85,18 +87,23 @@ def table_rows(
     if twice := repeated(names, columns):
         raise JobError(f"line {line} of {place} has two columns called {twice!r}: rename one")
     width = max(index for index, name in enumerate(names, 1) if name)
+    places = {name: index for index, name in enumerate(names)}
+    if delimiter is None:  # a sheet may store thousands of cells that only have a colour
+        header, names = header[:width], names[:width]
     for line, cells in records:
         texts = [cell.text.strip() for cell in cells]
         is_header = list(map(column_name, texts)) == names  # joined files repeat it
         if is_data("".join(texts)) and not is_header:
             fault = None
             if delimiter is None:
-                texts += [""] * (len(names) - len(texts))
-            elif any(texts[width:]) and len(texts) > len(names):
-                fault = f"{len(texts)} cells under {len(names)} columns: quote text with {delimiter!r} in it"
-            yield Row(
-                line, dict(zip(names, texts, strict=False)), fault, Original(header, cells, delimiter or ",")
-            )
+                by_name = {name: texts[index] if index < len(texts) else "" for name, index in places.items()}
+            else:
+                by_name = dict(zip(names, texts, strict=False))
+                if any(texts[width:]) and len(texts) > len(names):
+                    fault = (
+                        f"{len(texts)} cells under {len(names)} columns: quote text with {delimiter!r} in it"
+                    )
+            yield Row(line, by_name, fault, Original(header, cells, delimiter or ","))
 
 
 def as_text(value: Any) -> str:

@@ -6,12 +6,14 @@ import random
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import aiohttp
 
 from serve_app.batch.errors import JobError, RowError
-from serve_app.batch.recipe import CHAT, COMPLETIONS, DECISIONS, EMBEDDINGS, Recipe
+from serve_app.batch.files import reading
+from serve_app.batch.recipe import CHAT, COMPLETIONS, DECISIONS, EMBEDDINGS, TRANSCRIPTIONS, Recipe
 
 PAUSES_S = (0.25, 0.5, 1, 2, 4, 8, 16)  # between tries, while the service fails
 SILENCE_S = 30  # after which a service is asked whether it lives
@@ -136,7 +138,8 @@ class Service:
 
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> Response:
         method = "GET" if body is None else "POST"
-        async with self._http.request(method, self.url + route, json=body, allow_redirects=False) as reply:
+        sent: dict[str, Any] = {"data": _form(body)} if body and route == TRANSCRIPTIONS else {"json": body}
+        async with self._http.request(method, self.url + route, allow_redirects=False, **sent) as reply:
             try:
                 content = json.loads(await reply.read())
             except ValueError:
@@ -166,6 +169,18 @@ class Service:
                 return (await self._call("/health")).status == 200
         except _BROKEN:
             return False
+
+
+def _form(fields: dict[str, Any]) -> aiohttp.FormData:
+    """A file is read as it is sent, and closed afterwards."""
+    form = aiohttp.FormData()
+    for name, value in fields.items():
+        if isinstance(value, Path):
+            with reading(value):
+                form.add_field(name, value.open("rb"), filename="recording")
+        else:
+            form.add_field(name, str(value))
+    return form
 
 
 def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -2,27 +2,21 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from serve_app.batch.cells import CellReader
 from serve_app.batch.errors import JobError, RowError
+from serve_app.batch.files import identity_of
 from serve_app.batch.recipe import CHAT, Recipe, digest
 from serve_app.batch.row import Original, Row
-from serve_app.batch.rows import read_rows
 
 
 class Source:
     """The input, read through once before any work, so that what is wrong with the file is said at once."""
 
-    def __init__(
-        self, path: Path, recipe: Recipe, encoding: str | None, sheet: str | None, read_cell: CellReader
-    ) -> None:
-        if not path.is_file():
-            raise JobError(f"{path} is not a file: name one, and save a pipe's output to a file first")
+    def __init__(self, path: Path, recipe: Recipe, read_rows: Callable[[], Iterable[Row]]) -> None:
         self._path = path
-        self._read_rows = partial(read_rows, path, recipe.columns, encoding, sheet, read_cell)
+        self._read_rows = read_rows
         self._version = self._current_version()
         self.count = 0
         self.delimiter = ","
@@ -37,6 +31,8 @@ class Source:
             content.update(digest([row.cells, bool(row.fault)]).encode())
             if not usable:
                 try:
+                    for file in recipe.files_of(row):
+                        identity_of(file)
                     recipe.request(row, "", CHAT)
                     usable = True
                 except RowError as error:
@@ -55,9 +51,10 @@ class Source:
         if self._current_version() != self._version:
             raise JobError(f"{self._path} changed while the job ran: restore it, or choose another -o")
 
-    def _current_version(self) -> tuple[int, int]:
+    def _current_version(self) -> tuple[int, int] | None:
+        """A folder's files are listed once, and the output may be written among them."""
         status = self._path.stat()
-        return status.st_size, status.st_mtime_ns
+        return None if self._path.is_dir() else (status.st_size, status.st_mtime_ns)
 
 
 def numbered_header(row: Original) -> Iterator[tuple[str, int]]:

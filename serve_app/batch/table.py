@@ -24,6 +24,7 @@ SUFFIXES = (".csv", ".xlsx")
 
 # Excel's limits.
 _MOST_ROWS = 1_048_576
+_MOST_COLUMNS = 16_384
 _LONGEST_CELL = 32_767
 _MOST_DIGITS = 15
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
@@ -44,6 +45,8 @@ def check_table(path: Path, source: Source, others: Iterable[Path]) -> None:
         raise JobError(
             f"a sheet holds {_MOST_ROWS - 1:,} rows, not {source.count:,}: give --table a .csv name"
         )
+    if path.suffix.lower() == ".xlsx" and len(source.header) >= _MOST_COLUMNS - 1:
+        raise JobError("the input fills a sheet's last columns: clear those, or give --table a .csv name")
 
 
 def check_replaceable(path: Path, own_tables: Collection[str]) -> None:
@@ -110,7 +113,7 @@ def _answer(record: dict[str, Any], recipe: Recipe, fields: list[str]) -> list[A
     if answers := body.get("answers"):
         chances = [round(each["probability"], 4) for each in answers[0]["probabilities"]]
         return [answers[0]["choice"], max(chances), *chances, None]
-    first = (body.get("choices") or body["data"])[0]
+    first = (body.get("choices") or body.get("data") or [body])[0]
     reply = first["message"]["content"] if "message" in first else first.get("text", first.get("embedding"))
     fault = "cut off: --retry with a larger --max-tokens" if outcome(record) == "cut off" else None
     if recipe.schema is None:

@@ -1,9 +1,9 @@
 """The rows of one sheet of an .xlsx workbook."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +11,32 @@ from serve_app.batch.cells import CellReader
 from serve_app.batch.errors import JobError
 from serve_app.batch.row import HEADER_LINES, Cell, Row, names_all, no_header, past_titles, table_rows
 
+_StoredRow = dict[int, Any]  # openpyxl's cells, by their columns, from 1
+_EMPTY = Cell("")
+
 
 def sheet_rows(
     path: Path, columns: frozenset[str], wanted: str | None, read_cell: CellReader
 ) -> Iterator[Row]:
-    def cells_of(row: Iterable[Any]) -> list[Cell]:
-        return [Cell("") if stored.value is None else read_cell(stored) for stored in row]
+    def cells_of(row: _StoredRow) -> list[Cell]:
+        """Up to the last that holds something."""
+        filled = {column: read_cell(stored) for column, stored in row.items() if stored.value is not None}
+        return [filled.get(column, _EMPTY) for column in range(1, max(filled, default=0) + 1)]
+
+    def head_of(sheet: Any) -> dict[int, list[str]]:
+        rows = takewhile(lambda numbered: numbered[0] <= HEADER_LINES, _rows(sheet))
+        return {number: [cell.text for cell in cells_of(row)] for number, row in rows}
 
     try:
         with _opened(path, formulas=False) as values, _opened(path, formulas=True) as formulas:
-            heads = {
-                sheet.title: [
-                    [cell.text for cell in cells_of(row)] for row in islice(_rows(sheet), HEADER_LINES)
-                ]
-                for sheet in _candidates(path, values.worksheets, wanted)
-            }
-            name, above = _find_table(path, heads, columns)
-            records = enumerate(map(cells_of, _computed_rows(path, values[name], formulas[name])), 1)
-            yield from table_rows(f"{path} ({name})", islice(records, above, None), columns)
+            heads = {sheet.title: head_of(sheet) for sheet in _candidates(path, values.worksheets, wanted)}
+            name, header_line = _find_table(path, heads, columns)
+            rows = _computed_rows(path, values[name], formulas[name])
+            stored = next(row for number, row in rows if number == header_line)
+            header = cells_of(stored)
+            header += [_EMPTY] * (max(stored) - len(header))  # unnamed columns are part of a job's digest
+            records = chain([(header_line, header)], ((number, cells_of(row)) for number, row in rows))
+            yield from table_rows(f"{path} ({name})", records, columns)
     except (JobError, MemoryError):
         raise
     except Exception as error:  # it lets through those of its zip and XML libraries
@@ -45,8 +53,6 @@ def _opened(path: Path, formulas: bool) -> Iterator[Any]:
         path.open("rb") as file,
         closing(openpyxl.load_workbook(file, read_only=True, data_only=not formulas)) as book,
     ):
-        # Its own conversion misses East Asian dates, and makes "#VALUE!" of a number that no date has.
-        book._date_formats = set()
         yield book
 
 
@@ -62,15 +68,17 @@ def _candidates(path: Path, sheets: list[Any], wanted: str | None) -> list[Any]:
     return chosen
 
 
-def _find_table(path: Path, heads: dict[str, list[list[str]]], columns: frozenset[str]) -> tuple[str, int]:
-    """From the first rows of each sheet: the table's sheet, and the count of rows above its header."""
+def _find_table(
+    path: Path, heads: dict[str, dict[int, list[str]]], columns: frozenset[str]
+) -> tuple[str, int]:
+    """From the first rows of each sheet, by their numbers: the table's sheet, and the row of its header."""
     found = {
         name: rows
         for name, head in heads.items()
-        if (rows := [n for n, row in enumerate(head) if names_all(row, columns)])
+        if (rows := [number for number, row in head.items() if names_all(row, columns)])
     }
     if not found:
-        raise no_header(str(path), (row for head in heads.values() for row in head), columns)
+        raise no_header(str(path), (row for head in heads.values() for row in head.values()), columns)
     if len(found) > 1:
         raise JobError(
             f"{path} has those columns on the sheets {', '.join(map(repr, found))}: choose with --sheet"
@@ -79,24 +87,29 @@ def _find_table(path: Path, heads: dict[str, list[list[str]]], columns: frozense
     return name, rows[past_titles([heads[name][row] for row in rows])]
 
 
-def _computed_rows(path: Path, values: Any, formulas: Any) -> Iterator[Any]:
+def _computed_rows(path: Path, values: Any, formulas: Any) -> Iterator[tuple[int, _StoredRow]]:
     """Formulas are read only as far as a cell that is stored and yet empty, which most sheets never have."""
     unread = _rows(formulas)
-    seen = 0
-    written = ()
-    for number, row in enumerate(_rows(values), 1):
-        for index, cell in enumerate(row):
-            if cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate"):
-                written = next(islice(unread, number - seen - 1, None)) if seen < number else written
-                seen = number
-                if written[index].data_type == "f":
-                    raise JobError(
-                        f"the formula in {cell.coordinate} of {path} has never been computed: "
-                        "open the workbook in a spreadsheet program, and save it"
-                    )
-        yield row
+    for number, row in _rows(values):
+        if empty := [column for column, cell in row.items() if cell.value is None and cell.data_type == "n"]:
+            written = next(cells for its_number, cells in unread if its_number == number)
+            for cell in (written[column] for column in empty if written[column].data_type == "f"):
+                raise JobError(
+                    f"the formula in {cell.coordinate} of {path} has never been computed: "
+                    "open the workbook in a spreadsheet program, and save it"
+                )
+        yield number, row
 
 
-def _rows(sheet: Any) -> Iterator[Any]:
-    sheet.reset_dimensions()  # some programs write too small a size, which would drop rows
-    return iter(sheet.rows)
+def _rows(sheet: Any) -> Iterator[tuple[int, _StoredRow]]:
+    """Only what is stored. openpyxl's own rows fill every gap, even up to a coloured cell in column XFD."""
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book = sheet.parent
+    with sheet._get_source() as source:
+        # It is told of no formats of dates. Its own conversion misses East Asian ones, and makes "#VALUE!"
+        # of a number that no date has.
+        parser = WorkSheetParser(source, sheet._shared_strings, data_only=book.data_only, epoch=book.epoch)
+        for number, cells in parser.parse():
+            yield number, {cell["column"]: ReadOnlyCell(sheet, **cell) for cell in cells}

@@ -24,7 +24,7 @@ _OUTSIDE = """\
 The certificate covers only the private lines. These lie outside it, and are for you to read:
   gemma_engine/layers            the allowed functions, and the decoder that embeds tokens and runs each layer
   gemma_engine/ops and kernels   the arithmetic itself, in JAX and C++
-  the rest of the service        loading, the vision tower, tokenizing, sampling and HTTP
+  the rest of the service        loading, the towers, tokenizing, sampling and HTTP
   and the public lines of the file:"""
 
 

@@ -1,4 +1,4 @@
-"""`gemma-serve batch`: answer every row of a file."""
+"""`gemma-serve batch`: answer every row of a file, or every file of a folder."""
 
 import argparse
 import asyncio
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,19 +25,22 @@ from gemma_engine.types import USUAL_PREFIX_TOKENS
 from serve_app.api.keyring import KEY_VARIABLE
 from serve_app.batch import cells, format_1
 from serve_app.batch.errors import JobError
-from serve_app.batch.job import check_images, identify, run_job
+from serve_app.batch.folder import folder_rows, holds_documents
+from serve_app.batch.job import check_files, identify, run_job
 from serve_app.batch.output import Outcome, Output, claim, count_rows
 from serve_app.batch.recipe import Recipe, unwrapped
 from serve_app.batch.row import column_name, filled
+from serve_app.batch.rows import read_rows
 from serve_app.batch.service import Service
 from serve_app.batch.source import Source
-from serve_app.batch.state import State, read_state
+from serve_app.batch.state import State, read_state, state_path
 from serve_app.batch.table import SUFFIXES, check_replaceable, check_table, write_table
 from serve_app.cli.console import INTERRUPTED, UsageError, say
 from serve_app.cli.flags import add_engine_options, add_today, count
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import holding_address
 from serve_app.cli.preparation import Memory, prepare
+from serve_app.media.documents import PAGE_DETAILS
 
 _SOME_ROWS_FAILED = 3
 _SAMPLING = {
@@ -56,10 +60,15 @@ class _Target(NamedTuple):
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("batch", help="answer every row of a file")
+    parser = commands.add_parser("batch", help="answer every row of a file, or every file of a folder")
     parser.set_defaults(run=run)
     flag = parser.add_argument
-    flag("input", type=Path, metavar="INPUT", help="a workbook, CSV, Parquet, JSONL, or a prompt to a line")
+    flag(
+        "input",
+        type=Path,
+        metavar="INPUT",
+        help="a workbook, CSV, Parquet, JSONL, a prompt to a line, or a folder",
+    )
     flag(
         "--table", type=Path, metavar="FILE", help="a .csv or .xlsx with the input's columns and the answers"
     )
@@ -72,13 +81,20 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag("--api-key", metavar="KEY", help="of the service (default: $GEMMA_SERVE_API_KEY)")
     flag("--max-tokens", type=count, metavar="N", help="the longest reply")
     flag("--system", metavar="TEXT", help="a system message for every row")
-    flag("--template", default="{prompt}", metavar="TEXT", help="the prompt, with {column} for a row's cell")
+    flag("--template", metavar="TEXT", help="the prompt, with {column} for a row's cell")
     flag(
+        "--file",
         "--image",
         action="append",
         default=[],
         metavar="COLUMN",
-        help="with the path of an image to show; may be repeated",
+        help="with the path of a PDF, picture, recording, Word or text file; may be repeated",
+    )
+    flag(
+        "--detail",
+        choices=PAGE_DETAILS,
+        default="auto",
+        help="of pictures, and which pages of a PDF are shown as such",
     )
     flag("--schema", type=Path, metavar="FILE", help="a JSON schema for every reply, which is then greedy")
     flag(
@@ -89,8 +105,13 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag("--stop", action="append", metavar="TEXT", help="ends a reply; may be repeated")
     add_today(parser, "the service's, on the day that the job begins")
     flag("--retry", action="store_true", help="redo only the failed and cut-off rows of a finished job")
-    flag("--concurrency", type=count, metavar="N", help="requests at once (default: 128, or 16 with --image)")
-    flag("--encoding", metavar="NAME", help="of INPUT, if it is neither UTF-8 nor UTF-16")
+    flag("--concurrency", type=count, metavar="N", help="requests at once (default: 128, or 16 with files)")
+    flag(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="of INPUT and files of text, if it is neither UTF-8 nor UTF-16",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -115,26 +136,30 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read_recipe(args: argparse.Namespace) -> Recipe:
+    usual_template = "" if args.is_folder else "{prompt}"
     recipe = Recipe(
-        args.template,
+        usual_template if args.template is None else args.template,
         args.system,
         _read_schema(args.schema),
         args.max_tokens,
-        images=tuple(map(column_name, args.image)),
+        file_columns=tuple(map(column_name, args.file)),
         folder=args.input.parent,
+        detail=args.detail,
+        encoding=args.encoding,
         sampling={name: value for name in (*_SAMPLING, "stop") if (value := getattr(args, name)) is not None},
         choices=args.choices,
     )
-    if not recipe.columns:
+    if args.is_folder and (args.file or args.sheet):
+        raise UsageError("each file of a folder is a row already: leave out --file and --sheet")
+    if not (recipe.columns or args.is_folder):
         raise UsageError("--template names no column: put one in braces, as in 'Translate: {text}'")
-    if recipe.choices and (args.schema or args.max_tokens or args.image or recipe.sampling):
-        raise UsageError(
-            "--choices writes no reply, so it takes no --schema, --max-tokens, --image or sampling"
-        )
+    if recipe.choices and (args.schema or args.max_tokens or recipe.sampling):
+        raise UsageError("--choices writes no reply, so it takes no --schema, --max-tokens or sampling")
     return recipe
 
 
 def _run(args: argparse.Namespace) -> Counter[Outcome]:
+    args.is_folder = holds_documents(args.input)
     recipe = _read_recipe(args)
     read_cell = cells.read_cell
     if not (args.output or args.table):
@@ -148,7 +173,7 @@ def _run(args: argparse.Namespace) -> Counter[Outcome]:
     if begun and begun.begun_in == 1:
         recipe = replace(recipe, extracts_greedily=False)
         read_cell = format_1.read_cell
-    source = Source(args.input, recipe, args.encoding, args.sheet, read_cell)
+    source = _open_source(args, recipe, read_cell)
     if args.table:
         check_table(args.table, source, (args.input, args.output))
         if not args.overwrite:
@@ -159,13 +184,28 @@ def _run(args: argparse.Namespace) -> Counter[Outcome]:
     today = str(args.today or (begun and begun.today) or target.today or date.today())
     wanted = State(identify(source, recipe, target.model), today)
     with claim(args.output, wanted, may_differ=("max_tokens",) if args.retry else ()) as output:
-        if recipe.images:
-            check_images(source, recipe, output)
+        if recipe.file_columns or args.is_folder:
+            check_files(source, recipe, output)
         _answer_rows(args, source, recipe, output, target)
         if args.table:
             write_table(args.table, source, recipe, output, args.overwrite)
             say(f"Wrote {args.table}.")
         return output.tally()
+
+
+def _open_source(args: argparse.Namespace, recipe: Recipe, read_cell: cells.CellReader) -> Source:
+    path = args.input
+    if args.is_folder:
+        own_files = [args.output, state_path(args.output), *filter(None, (args.table, args.schema))]
+        rows = folder_rows(path, own_files)
+        return Source(path, recipe, lambda: rows)
+    if not path.is_file():
+        raise JobError(
+            f"{path} is not a file or a folder: name one, and save a pipe's output to a file first"
+        )
+    return Source(
+        path, recipe, partial(read_rows, path, recipe.columns, args.encoding, args.sheet, read_cell)
+    )
 
 
 def _choose_target(args: argparse.Namespace, finished_model: str | None) -> _Target:
@@ -210,7 +250,7 @@ def _answer_rows(
         tqdm(total=total, initial=done, unit="row", smoothing=0, disable=None) as bar,
     ):
         service = Service(url, target.key)
-        concurrency = args.concurrency or (16 if args.image else 128)
+        concurrency = args.concurrency or (16 if args.file or args.is_folder else 128)
         num_kept = asyncio.run(run_job(source, recipe, output, service, concurrency, args.retry, bar.update))
     if num_kept:
         say(f"{num_kept} rows keep their cut-off replies, since the retry failed or was cut off sooner.")
@@ -257,6 +297,14 @@ def _read_schema(path: Path | None) -> dict[str, Any] | None:
     if not isinstance(schema, dict):
         raise UsageError(f'--schema {path} must hold an object, such as {{"type": "object"}}')
     return unwrapped(schema)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding of text, as cp1252 is") from None
+    return name
 
 
 def _choices(text: str) -> tuple[str, ...]:

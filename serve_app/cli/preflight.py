@@ -21,7 +21,7 @@ from gemma_engine.loading.choices import describe_choices, describe_prefixes
 from gemma_engine.loading.draft import open_draft
 from gemma_engine.loading.memory_plan import MemoryPlan
 from gemma_engine.loading.packing.loras import pack_adapter
-from gemma_engine.loading.vision import usable_tower
+from gemma_engine.loading.towers import usable_towers
 from gemma_engine.readouts.codes import find_codes, read_trained_head
 from gemma_engine.system.topology import Topology, read_topology
 from gemma_engine.text import Message
@@ -125,7 +125,7 @@ def _describe(
     model: ModelSettings, plan: MemoryPlan, checkpoint: Checkpoint, filled: Topology | None
 ) -> None:
     say(f"Model: {checkpoint.source}" + (", on demand" if model.on_demand else ""))
-    for topic, line in describe_choices(replace(plan, tower=usable_tower(plan.tower, checkpoint))).items():
+    for topic, line in describe_choices(replace(plan, towers=usable_towers(plan.towers, checkpoint))).items():
         say(f"{topic.capitalize()}: {line}")
     if filled:
         flags = f"--replicas {model.replicas} --threads {model.threads} --step-tokens {plan.step_tokens}"

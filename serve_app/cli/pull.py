@@ -18,7 +18,7 @@ from gemma_engine.loading.formats.peft_config import is_peft
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX
 from gemma_engine.loading.formats.tower import StoredTower
 from gemma_engine.loading.packing.weights import pack_ahead
-from gemma_engine.loading.vision import choose_tower
+from gemma_engine.loading.towers import choose_towers
 from serve_app.cli.config_file import read_config
 from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_engine_options, explain, flag_of
@@ -80,7 +80,7 @@ def _read_models(args: argparse.Namespace) -> list[ModelSettings]:
 def _pack(model: ModelSettings, checkpoint: Checkpoint, draft: Checkpoint | None) -> None:
     options = model.engine_options
     drafter = draft or find_draft(checkpoint, options)
-    for part in (checkpoint, choose_tower(checkpoint, options), drafter):
+    for part in (checkpoint, *choose_towers(checkpoint, options).values(), drafter):
         if isinstance(part, Checkpoint | StoredTower):
             precision = (
                 draft_precision(part)

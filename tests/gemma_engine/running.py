@@ -35,3 +35,16 @@ def prompt_errors(engine, golden, **fields):
 def greedy(engine, golden):
     prompt = tuple(golden["tokens"][: golden["greedy_prompt_length"]])
     return run(engine, Request("a", prompt, 16, GREEDY, ignore_eos=True))[0].tokens
+
+
+def errors_against(golden, engine, prompt):
+    """Each token of the reply is a request of its own, so all but the first follow a prefix hit."""
+    errors = []
+    for count, (tokens, expected) in enumerate(zip(golden["tokens"], golden["logprobs"], strict=True)):
+        given = prompt.tokens + tuple(golden["reply"][:count])
+        (reply,) = run(engine, Request("a", given, 1, logprobs=20, spans=prompt.spans, media=prompt.media))
+        assert not count or reply.cached_tokens > len(prompt.tokens) - 17
+        errors += [
+            dict(reply.logprobs[0].top)[token] - value for token, value in zip(tokens, expected, strict=True)
+        ]
+    return np.abs(errors)

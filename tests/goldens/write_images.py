@@ -110,7 +110,7 @@ def record_mmproj(folder, converter):
             [tensor.tensor_type.name, values.shape, name, how]
             for name, each in originals.items()
             for how, rearrange in REARRANGEMENTS.items()
-            if each.size == values.size and np.array_equal(rearrange(each).ravel(), values.ravel())
+            if each.size == values.size and np.allclose(rearrange(each).ravel(), values.ravel(), 1e-6, 0)
         )
     return {"keys": keys, "tensors": tensors}
 

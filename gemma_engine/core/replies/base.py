@@ -11,7 +11,7 @@ from gemma_engine.core.spans import SoftTokens, SpanInputs
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.tap import Tap
 from gemma_engine.sampling import Scores
-from gemma_engine.types import WHOLE_PROMPT, Chunk, PromptProgress, Request, SequenceId, TokenEvent
+from gemma_engine.types import WHOLE_PROMPT, Chunk, Clip, PromptProgress, Request, SequenceId, TokenEvent
 
 
 class Reply(ABC):
@@ -95,13 +95,14 @@ class Reply(ABC):
             surcharge = surcharge._replace(per_output=len(tap.watch.layers), outputs_from=tap.next_position)
             output_from = min(output_from, tap.next_position)
         is_two_way = self._model.runner.config.longest_block > 0
+        of_images = (span for span, medium in spans.media.items() if not isinstance(medium, Clip))
         return Sequence(
             id,
             tokens,
             output_from,
             scope=scope,
             surcharge=surcharge,
-            blocks=tuple(range(span.start, span.stop) for span in spans.media if is_two_way),
+            blocks=tuple(range(span.start, span.stop) for span in of_images if is_two_way),
             adapter=self._model.adapters.numbers[self.request.adapter],
             spans=spans if spans.media else None,
             tap=tap,

@@ -12,7 +12,7 @@ from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.loading.formats.tower import StoredTower, no_tower
 from gemma_engine.models import architecture_of
 from gemma_engine.text import Tokenizer
-from gemma_engine.types import Defaults, Embedder, ModelConfig
+from gemma_engine.types import Defaults, Embedder, ModelConfig, Sense
 
 # Chat models' files often name only one of their ends as the end-of-sequence token.
 END_PIECES = frozenset(
@@ -43,9 +43,9 @@ class Checkpoint:
     loras: Mapping[tuple[str, int], Lora] = field(default_factory=dict, repr=False)
     embedder: Embedder | None = None
     dense: tuple[Dense, ...] = field(default=(), repr=False)
-    open_tower: Callable[[], StoredTower] = field(default=no_tower, repr=False)
+    open_tower: Callable[[Sense], StoredTower] = field(default=no_tower, repr=False)
     find_drafter: Callable[[], Path | None] = field(default=lambda: None, repr=False)  # published with it
-    changes_tower: bool = False  # by an adapter
+    changed_towers: tuple[Sense, ...] = ()  # by an adapter
     decision_head: str | None = None  # the folder with that of a model that only decides
 
     def merged(self) -> "Checkpoint":

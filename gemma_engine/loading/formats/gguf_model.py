@@ -34,7 +34,7 @@ _DENSE = ("dense_2.weight", "dense_3.weight", "dense.0.weight", "dense.1.weight"
 _POOLINGS: dict[int, Literal["mean", "first", "last"]] = {1: "mean", 2: "first", 3: "last"}
 _RANKING = 4
 # Ollama keeps these in the model's own file. The last are layers that guess further ahead.
-_OTHER_PARTS = (*TOWER_PREFIXES, "a.", "model.vision_tower.", "mtp.")
+_OTHER_PARTS = (*TOWER_PREFIXES, "model.vision_tower.", "mtp.")
 
 
 def open_gguf(path: Path) -> Checkpoint:

@@ -9,9 +9,9 @@ from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import END_PIECES, with_bans
 from gemma_engine.loading.formats.compressed_tensors import check_quantisation
 from gemma_engine.loading.formats.defaults import from_generation_config
-from gemma_engine.models import FAMILIES, VISIONS
+from gemma_engine.models import FAMILIES, HEARINGS, VISIONS
 from gemma_engine.models.common import Family, HfSettings, UnsupportedError
-from gemma_engine.types import Defaults, ModelConfig, TowerConfig
+from gemma_engine.types import AudioConfig, Defaults, ModelConfig, TowerConfig
 
 Settings = dict[str, Any]
 
@@ -43,6 +43,13 @@ def read_tower_config(folder: Path, decoder: ModelConfig) -> TowerConfig | None:
     joined = read_json(folder / "processor_config.json", optional=True).get("image_processor")
     processor = joined or read_json(folder / "preprocessor_config.json", optional=True)
     return vision.config_from_hf(settings, processor, decoder)
+
+
+def read_audio_config(folder: Path, decoder: ModelConfig) -> AudioConfig | None:
+    settings = read_json(folder / "config.json")
+    hearing = next((each for each in HEARINGS.values() if each.hf_model_type == settings["model_type"]), None)
+    own = settings.get("audio_config")
+    return hearing.config_from_hf(own, decoder) if hearing and own else None
 
 
 def read_defaults(folder: Path, defaults: Defaults) -> Defaults:

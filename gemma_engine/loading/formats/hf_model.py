@@ -11,13 +11,14 @@ from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.compressed_tensors import joined
 from gemma_engine.loading.formats.hf_config import (
+    read_audio_config,
     read_config,
     read_defaults,
     read_json,
     read_stop_tokens,
     read_tower_config,
 )
-from gemma_engine.loading.formats.selection import select_tensors
+from gemma_engine.loading.formats.selection import converted, select_tensors
 from gemma_engine.loading.formats.tensors import (
     FLOAT_TYPES,
     Tensor,
@@ -29,19 +30,20 @@ from gemma_engine.loading.formats.tower import StoredTower, no_tower, select_tow
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family
 from gemma_engine.text.loading import added_tokens
-from gemma_engine.types import ModelConfig
+from gemma_engine.types import ModelConfig, Sense
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
 _WRAPPERS = {"model", "language_model", "text_model", "base_model", "bert", "roberta"}
-_TOWER_WRAPPERS = {
-    *("vision_tower", "vision_model", "vision_embedder"),
-    *("embed_vision", "multimodal_embedder", "multi_modal_projector", "connector"),
+_OF_VISION = ("vision_tower", "vision_model", "vision_embedder")
+_OF_PROJECTORS = ("embed_vision", "multimodal_embedder", "multi_modal_projector", "connector")
+_TOWER_WRAPPERS: dict[str, Sense] = {
+    "audio_tower": "audio",
+    "embed_audio": "audio",
+    **dict.fromkeys((*_OF_VISION, *_OF_PROJECTORS), "images"),
 }
 _SKIPPED = {
-    "audio_tower",
-    "embed_audio",
     "position_ids",
     "visual",
     "mtp",  # layers that guess further ahead
@@ -72,11 +74,7 @@ def hf_checkpoint(
     config = replace(config, tied_head=config.tied_head and _drop_tied_head(stored, family))
     if embedding := stored.get(family.tensor_names["embedding"].hf):
         config = family.with_added_tokens(config, added, embedding.shape[0])
-    tensors = select_tensors(folder, config, stored, "hf")
-    for role in family.hf_conversions.keys() & tensors.keys():
-        tensors[role] = {
-            layer: each.mapped(family.hf_conversions[role]) for layer, each in tensors[role].items()
-        }
+    tensors = converted(select_tensors(folder, config, stored, "hf"), family.hf_conversions)
     return Checkpoint(
         source=str(folder),
         config=config,
@@ -89,19 +87,19 @@ def hf_checkpoint(
     )
 
 
-def _open_tower(folder: Path, decoder: ModelConfig) -> StoredTower:
+def _open_tower(folder: Path, decoder: ModelConfig, sense: Sense) -> StoredTower:
     paths = [folder / name for name in weight_files(folder)]
     files = stamps(paths)
-    config = read_tower_config(folder, decoder)
-    if not (config and (stored := read_safetensors(paths, of_tower=True))):
-        return no_tower()
+    config = (read_audio_config if sense == "audio" else read_tower_config)(folder, decoder)
+    if not (config and (stored := read_safetensors(paths, sense))):
+        no_tower(sense)
     return select_tower(folder, config, stored, "hf", files)
 
 
-def read_safetensors(paths: list[Path], of_tower: bool = False) -> dict[str, Tensor]:
-    """The decoder's tensors or else the tower's, named without their wrappers."""
+def read_safetensors(paths: list[Path], sense: Sense | None = None) -> dict[str, Tensor]:
+    """The decoder's tensors or else those of that sense's tower, named without their wrappers."""
     stored: dict[str, Tensor] = {}
-    for name, tensor in chain.from_iterable(_read_file(path, of_tower) for path in paths):
+    for name, tensor in chain.from_iterable(_read_file(path, sense) for path in paths):
         if (other := stored.setdefault(name, tensor)) is not tensor:
             raise ModelError(
                 f"{paths[0].parent} holds both {other.name} and {tensor.name}. Save the model again."
@@ -110,7 +108,7 @@ def read_safetensors(paths: list[Path], of_tower: bool = False) -> dict[str, Ten
 
 
 def short_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS | _TOWER_WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS | _TOWER_WRAPPERS.keys())
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -137,7 +135,7 @@ def _drop_tied_head(stored: dict[str, Tensor], family: Family) -> bool:
     return True
 
 
-def _read_file(path: Path, of_tower: bool) -> Iterator[tuple[str, Tensor]]:
+def _read_file(path: Path, sense: Sense | None) -> Iterator[tuple[str, Tensor]]:
     """The safetensors package would map the whole file, and count every page read against our memory."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
@@ -147,7 +145,8 @@ def _read_file(path: Path, of_tower: bool) -> Iterator[tuple[str, Tensor]]:
         header = json.loads(file.read(header_bytes))
     header.pop("__metadata__", None)
     for name, entry in header.items():
-        if _SKIPPED.intersection(parts := name.split(".")) or _TOWER_WRAPPERS.isdisjoint(parts) == of_tower:
+        parts = name.split(".")
+        if _SKIPPED.intersection(parts) or next(filter(None, map(_TOWER_WRAPPERS.get, parts)), None) != sense:
             continue
         if entry["dtype"] not in (("I32", "I64") if name.endswith(_OF_INTEGERS) else FLOAT_TYPES):
             raise ModelError(

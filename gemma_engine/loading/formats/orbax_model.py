@@ -14,11 +14,11 @@ from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.orbax_store import Leaf, open_leaves
 from gemma_engine.loading.formats.selection import select_tensors
 from gemma_engine.loading.formats.tensors import FLOAT_TYPES, RowReader, Tensor
-from gemma_engine.loading.formats.tower import StoredTower, no_tower, select_tower
+from gemma_engine.loading.formats.tower import NoTowerError, StoredTower, no_tower, select_tower
 from gemma_engine.models import FAMILIES, PRESETS
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.loading import tokenizer_files
-from gemma_engine.types import ModelConfig, TowerConfig
+from gemma_engine.types import ModelConfig, Sense, TowerConfig
 
 # By kind and rank: the stored axes that make a matrix's rows, and those that make its columns.
 _AXES = {
@@ -72,14 +72,16 @@ def _parameters(folder: Path) -> dict[str, Leaf]:
 
 
 def _open_tower(
-    folder: Path, arrays: dict[str, Leaf], config: TowerConfig | None, files: dict[Path, str]
+    folder: Path, arrays: dict[str, Leaf], config: TowerConfig | None, files: dict[Path, str], sense: Sense
 ) -> StoredTower:
+    if sense == "audio":
+        raise NoTowerError("no audio tower is read from Orbax. If it has one, use safetensors or GGUF")
     stored = {
         _TOWER_WRAPPERS.sub("", name).removesuffix("/w"): _tensor(folder, name, "", array)
         for name, array in arrays.items()
         if _OTHER_SENSES.search(name) and "audio" not in name
     }
-    return select_tower(folder, config, stored, "orbax", files) if config and stored else no_tower()
+    return select_tower(folder, config, stored, "orbax", files) if config and stored else no_tower(sense)
 
 
 def _text_tensors(folder: Path, arrays: dict[str, Leaf]) -> Iterator[Tensor]:

@@ -18,6 +18,7 @@ from gemma_engine.models import FAMILIES
 from gemma_engine.text import Tokenizer
 from gemma_engine.text.loading import added_tokens, folder_template, reading, tokenizer_files
 from gemma_engine.text.vocabulary import SPACE
+from gemma_engine.types import SENSES, Sense
 
 _PART = re.compile(
     r"(?P<module>.+?)\.(?:token_adapter\.)?"
@@ -95,13 +96,13 @@ def _with_updates(base: Checkpoint, folder: Path, loras: dict[str, Lora]) -> Che
         stop_tokens=base.stop_tokens | read_stop_tokens(folder, base.config, added_tokens(folder)),
         files={**base.files, **stamps([folder / PEFT_WEIGHTS, folder / PEFT_CONFIG])},
         loras=select_loras(folder, base, loras, "hf"),
-        changes_tower=_changes_tower(folder),
+        changed_towers=tuple(sense for sense in SENSES if _changes_tower(folder, sense)),
     )
 
 
-def _changes_tower(folder: Path) -> bool:
+def _changes_tower(folder: Path, sense: Sense) -> bool:
     """Training on text alone leaves updates in the tower too, but those are still zero."""
-    stored = read_safetensors([folder / PEFT_WEIGHTS], of_tower=True)
+    stored = read_safetensors([folder / PEFT_WEIGHTS], sense)
     return any("lora_A" not in name and tensor.read().any() for name, tensor in stored.items())
 
 

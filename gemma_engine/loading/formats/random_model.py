@@ -10,7 +10,8 @@ from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.loading.formats.tower import StoredTower, no_tower
 from gemma_engine.models import FAMILIES, PRESETS, architecture_of
-from gemma_engine.types import ModelConfig
+from gemma_engine.models.common import Preset
+from gemma_engine.types import ModelConfig, Sense
 
 RANDOM_PREFIX = "random:"
 
@@ -41,5 +42,10 @@ def open_random(source: str) -> Checkpoint:
         family.defaults,
         family.stop_tokens,
         lambda: family.byte_tokenizer(preset.config),
-        open_tower=partial(StoredTower, source, preset.tower) if preset.tower else no_tower,
+        open_tower=partial(_open_tower, source, preset),
     )
+
+
+def _open_tower(source: str, preset: Preset, sense: Sense) -> StoredTower:
+    config = preset.audio_tower if sense == "audio" else preset.tower
+    return StoredTower(source, config) if config else no_tower(sense)

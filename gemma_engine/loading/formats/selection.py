@@ -1,7 +1,7 @@
 """Finding the tensors of a decoder or a tower among those stored, by their names in that format."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -71,6 +71,14 @@ def select(
     if unused:
         raise UnsupportedError(f"the tensor {min(unused)}")
     return {role: dict(sorted(by_layer.items())) for role, by_layer in selected.items()}
+
+
+def converted(tensors: Selected, conversions: Mapping[str, Callable[[np.ndarray], np.ndarray]]) -> Selected:
+    """`conversions` are by role."""
+    return tensors | {
+        role: {layer: each.mapped(conversions[role]) for layer, each in tensors[role].items()}
+        for role in conversions.keys() & tensors.keys()
+    }
 
 
 def _find(

@@ -13,13 +13,14 @@ import numpy as np
 from gemma_engine import text
 from gemma_engine.layers import DecoderContext, Lazy, PagedCache, Weight
 from gemma_engine.models.common.gguf_header import GgufHeader
+from gemma_engine.models.common.hearing import Hearing
 from gemma_engine.models.common.hf_settings import HfSettings
 from gemma_engine.models.common.tensor_names import TensorNames
 from gemma_engine.models.common.vision import Vision
 from gemma_engine.text.chat import ChatFormat
 from gemma_engine.text.markup import Markup
 from gemma_engine.text.template import JinjaFormat
-from gemma_engine.types import Defaults, LayerSpec, ModelConfig, TowerConfig
+from gemma_engine.types import AudioConfig, Defaults, LayerSpec, ModelConfig, TowerConfig
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Preset:
     lens: str | None = None  # OWNER/REPOSITORY/FILE of a published Jacobian lens
     is_gated: bool = True  # `hf_repo` needs an account
     tower: TowerConfig | None = None
+    audio_tower: AudioConfig | None = None
 
 
 class Family(ABC):
@@ -51,6 +53,7 @@ class Family(ABC):
     stop_tokens: frozenset[int] = frozenset()
     markup = Markup()
     visions: tuple[Vision, ...] = ()  # the towers that its decoder may have
+    hearings: tuple[Hearing, ...] = ()
     gguf_embedder: str | None = None  # the family of a GGUF file that has this one's name, and pools
     embedding_prompts: tuple[tuple[str, str], ...] = ()  # which a GGUF file does not keep
     ranking_head: tuple[TensorNames, ...] = ()  # a cross-encoder's two dense layers, less ".weight"

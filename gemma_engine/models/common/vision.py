@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from gemma_engine.layers.vision import TowerLayers
-from gemma_engine.models.common.tensor_names import TensorNames
+from gemma_engine.models.common.tower_files import Shapes, TowerFiles
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import Detail, ModelConfig, TowerConfig
 
 Size = tuple[int, int]  # width and height
-Shapes = Mapping[str, tuple[int, ...]]  # of stored tensors, by name
 
 
 class Layout(NamedTuple):
@@ -26,11 +25,7 @@ class Layout(NamedTuple):
         return cls(text, [tokens_each] * text.count(SOFT_TOKENS))
 
 
-class Vision(TowerLayers):
-    name: str  # GGUF's projector type
-    hf_model_type: str
-    tensor_names: Mapping[str, TensorNames]  # by role
-    gain_offset = 0.0  # as a family's
+class Vision(TowerLayers, TowerFiles):
     marker: str  # what a chat template writes for an image
     placeholder: str  # the token that stands for a soft one, if the vocabulary has it
 

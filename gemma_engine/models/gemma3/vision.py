@@ -20,7 +20,8 @@ from gemma_engine.layers import (
 from gemma_engine.layers.vision import cell_sums
 from gemma_engine.models.common import siglip
 from gemma_engine.models.common.tensor_names import TensorNames
-from gemma_engine.models.common.vision import Layout, Shapes, Size
+from gemma_engine.models.common.tower_files import Shapes
+from gemma_engine.models.common.vision import Layout, Size
 from gemma_engine.ops import Lazy
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import Detail, ModelConfig, TowerConfig

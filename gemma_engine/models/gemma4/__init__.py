@@ -29,6 +29,7 @@ from gemma_engine.layers import (
 from gemma_engine.models.common import Family, GgufHeader, HfSettings, Preset, TensorNames
 from gemma_engine.models.common.gemma_tokenizer import gemma_format, gemma_tokenizer
 from gemma_engine.models.gemma3 import Gemma3
+from gemma_engine.models.gemma4.audio import CONFORMER, PROJECTOR
 from gemma_engine.models.gemma4.chat import (
     MARKUP,
     SPECIAL_TOKENS,
@@ -67,6 +68,7 @@ class Gemma4(Family):
     stop_tokens = frozenset(SPECIAL_TOKENS[end] for end in ("<eos>", "<turn|>", "<|tool_response>"))
     markup = MARKUP
     visions = (TOWER, EMBEDDER)
+    hearings = (CONFORMER, PROJECTOR)
     tokenizer_bytes_per_token = 1000  # it has two merges for each
     presets: Mapping[str, Preset] = PRESETS
 

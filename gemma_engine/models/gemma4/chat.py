@@ -8,7 +8,7 @@ from typing import Any
 from gemma_engine.errors import RequestError
 from gemma_engine.models.gemma4.tool_schemas import plain_tools
 from gemma_engine.text import Call, ChatOptions, Message
-from gemma_engine.text.chat import IMAGE, ChatFormat, trimmed
+from gemma_engine.text.chat import MARKS, ChatFormat, trimmed
 from gemma_engine.text.markup import CallSyntax, Markup, ThoughtSyntax
 
 _TOOL_MARKERS = (
@@ -25,13 +25,13 @@ SPECIAL_TOKENS = {
     **{piece: token for token, piece in enumerate(_TOOL_MARKERS, 46)},
     **{"<|think|>": 98, "<|channel>": 100, "<channel|>": 101, "<|turn>": 105, "<turn|>": 106},
     **{"<|image>": 255_999, "<|image|>": 258_880, "<image|>": 258_882},
+    **{"<|audio>": 256_000, "<|audio|>": 258_881, "<audio|>": 258_883},
 }
 TURN_MARKERS = ("<|turn>", "<turn|>")
-_MEDIA_MARKERS = ("<|audio>", "<|audio|>", "<audio|>", "<|video|>")
 
 THOUGHTS = ThoughtSyntax("<|channel>", "thought\n", "<channel|>")
 CALLS = CallSyntax("<|tool_call>", "call:", "", "", "<tool_call|>", separator="", quote='<|"|>')
-MARKUP = Markup(THOUGHTS, CALLS, other_markers=(*SPECIAL_TOKENS, *_MEDIA_MARKERS))
+MARKUP = Markup(THOUGHTS, CALLS, other_markers=(*SPECIAL_TOKENS, "<|video|>"))
 
 _OPEN_THOUGHT = THOUGHTS.open + THOUGHTS.label
 _value = CALLS.write_value
@@ -133,8 +133,8 @@ def _call(call: Call) -> str:
 
 def _result(turn: Message, result: Message) -> str:
     name = turn.calls[result.answers].name
-    value = _value({"value": result.content.replace(IMAGE, "")})
-    return f"<|tool_response>response:{name}{value}<tool_response|>" + IMAGE * result.content.count(IMAGE)
+    value = _value({"value": MARKS.sub("", result.content)})
+    return f"<|tool_response>response:{name}{value}<tool_response|>" + "".join(MARKS.findall(result.content))
 
 
 def _declaration(function: Mapping[str, Any]) -> str:

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from gemma_engine.models.common import HfSettings, Preset
+from gemma_engine.models.gemma4.audio import CONFORMER, PROJECTOR
 from gemma_engine.models.gemma4.config import GLOBAL, HF_DEFAULTS, LOCAL, config_from_hf
 from gemma_engine.models.gemma4.vision import EMBEDDER, TOWER
-from gemma_engine.types import TowerConfig
+from gemma_engine.types import AudioConfig, TowerConfig
 
 _SHAPE_KEYS = (
     "num_hidden_layers",
@@ -60,6 +61,11 @@ def _tower(size: str) -> TowerConfig:
     return TOWER.config_from_hf(small if size.startswith("E") else _LARGE_TOWER, {}, decoder)
 
 
+def _audio_tower(size: str) -> AudioConfig | None:
+    hearing = {"E2B": CONFORMER, "E4B": CONFORMER, "12B": PROJECTOR}.get(size)
+    return hearing.config_from_hf({}, config_from_hf(HfSettings(SETTINGS[size]))) if hearing else None
+
+
 PRESETS = {
     f"gemma-4-{size.lower()}": Preset(
         served_name=f"gemma-4-{size.lower()}-it",
@@ -69,6 +75,7 @@ PRESETS = {
         gguf_repo=f"ggml-org/gemma-4-{size}-it-GGUF",
         is_gated=False,
         tower=_tower(size),
+        audio_tower=_audio_tower(size),
     )
     for size, settings in SETTINGS.items()
 }

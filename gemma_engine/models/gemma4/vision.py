@@ -23,9 +23,11 @@ from gemma_engine.layers import (
 )
 from gemma_engine.layers.vision import add_positions, cell_sums, joined, signed
 from gemma_engine.models.common import UnsupportedError
-from gemma_engine.models.common.vision import Layout, Shapes, Size, Vision
+from gemma_engine.models.common.tower_files import Shapes
+from gemma_engine.models.common.vision import Layout, Size, Vision
+from gemma_engine.models.gemma4.clamping import bound_weights, clamped_linear
 from gemma_engine.models.gemma4.config import is_edge_size
-from gemma_engine.models.gemma4.vision_names import BOUNDS, EMBEDDER_NAMES, TOWER_NAMES
+from gemma_engine.models.gemma4.vision_names import EMBEDDER_NAMES, TOWER_NAMES
 from gemma_engine.ops import Lazy, Turning
 from gemma_engine.text.chat import SOFT_TOKENS
 from gemma_engine.types import WHOLE_PROMPT, Detail, LayerSpec, ModelConfig, Rope, TowerConfig
@@ -146,12 +148,7 @@ class Gemma4Tower(_Gemma4Vision):
             | padded_weights((width,), "attention_norm", "post_attention_norm", "ffn_norm", "post_ffn_norm")
             | padded_weights((_head(config),), "query_norm", "key_norm", typical=config.head_dim**-0.25)
         )
-        if config.clamps:
-            for bound in BOUNDS:
-                names = (f"{matrix}_{bound}" for matrix in matrices)
-                typical = 1e4 if "max" in bound else -1e4
-                weights |= padded_weights((Axis.of(1, 1),), *names, is_bound=True, typical=typical)
-        return weights
+        return weights | bound_weights(matrices) if config.clamps else weights
 
     def layer_spec(self, config: TowerConfig) -> LayerSpec:
         size = _head(config).size
@@ -168,7 +165,7 @@ class Gemma4Tower(_Gemma4Vision):
         config = ctx.config
         given = rms_norm(ctx, x, "attention_norm")
         qkv = ctx.ops.evaluate(
-            joined(ctx, (_clamped(ctx, given, name) for name in ("query", "key", "value"))), ctx.rows
+            joined(ctx, (clamped_linear(ctx, given, name) for name in ("query", "key", "value"))), ctx.rows
         )
         gains = ctx.weights["query_norm"], ctx.weights["key_norm"]
         turning = Turning(
@@ -179,13 +176,13 @@ class Gemma4Tower(_Gemma4Vision):
         )
 
     def after_attention(self, ctx: TowerContext, x: Array, attended: Array) -> Lazy:
-        update = _clamped(ctx, ctx.ops.scale(attended, _filled(ctx.config) ** 0.5), "attention_out")
+        update = clamped_linear(ctx, ctx.ops.scale(attended, _filled(ctx.config) ** 0.5), "attention_out")
         stream = add_residual(ctx, x, update, norm="post_attention_norm")
         given = rms_norm(ctx, stream, "ffn_norm")
-        gates = _clamped(ctx, given, "gate")
-        ups = _clamped(ctx, given, "up")
+        gates = clamped_linear(ctx, given, "gate")
+        ups = clamped_linear(ctx, given, "up")
         gated = ctx.ops.gate(gates, ups, activation="gelu")
-        return add_residual(ctx, stream, _clamped(ctx, gated, "down"), norm="post_ffn_norm")
+        return add_residual(ctx, stream, clamped_linear(ctx, gated, "down"), norm="post_ffn_norm")
 
     def pool(self, ctx: TowerContext, x: Array) -> Lazy:
         return cell_sums(x, ctx.config.cell) * (ctx.config.width**0.5 / ctx.config.cell**2)
@@ -292,15 +289,6 @@ def _rotations(ctx: TowerContext) -> Array:
         for each in (ctx.x_positions, ctx.y_positions)
     )
     return arrays.where(np.arange(2 * half) % half < quarter, by_x, by_y)
-
-
-def _clamped(ctx: TowerContext, x: Lazy, name: str) -> Lazy:
-    if not ctx.config.clamps:
-        return linear(ctx, x, name)
-    bounds = [ctx.weights[f"{name}_{bound}"] for bound in BOUNDS]
-    lowest_input, highest_input, lowest_output, highest_output = bounds
-    product = linear(ctx, ctx.ops.clip(x, lowest_input, highest_input, ctx.layer), name)
-    return ctx.ops.clip(product, lowest_output, highest_output, ctx.layer)
 
 
 TOWER = Gemma4Tower()

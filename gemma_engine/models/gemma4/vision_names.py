@@ -1,8 +1,7 @@
 """What each format calls the tensors of Gemma 4's towers. Orbax keeps all layers in one stack."""
 
 from gemma_engine.models.common.tensor_names import TensorNames
-
-BOUNDS = ("input_min", "input_max", "output_min", "output_max")
+from gemma_engine.models.gemma4.clamping import BOUNDS
 
 _STACKED = "transformer/stacked_layers/block"
 _PROJECTION = TensorNames(

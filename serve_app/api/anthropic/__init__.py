@@ -50,6 +50,8 @@ async def count_tokens(request: Request) -> dict[str, int]:
     today = today_for(request, body.today)
     conversation = await admission.run(lambda: conversation_of(body, card, today))
     scope = cache_scope(request.state.client, body.cache_salt)
-    render = partial(chat_prompt, card, conversation, output_format_of(body), scope, admission.hold)
-    prompt = await work_on(admission, card, conversation, render, is_long=True)
+    render = partial(
+        chat_prompt, card, output_format=output_format_of(body), cache_scope=scope, hold=admission.hold
+    )
+    prompt = await work_on(admission, card, conversation, scope, render, is_long=True)
     return {"input_tokens": len(prompt.tokens)}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import date
 from itertools import groupby
 
@@ -12,14 +13,14 @@ from serve_app.api.anthropic.schemas import (
     CountBody,
     DirectiveBlock,
     InputBlock,
-    InputMessage,
     PartBlock,
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
 )
+from serve_app.api.core.conversation.attachments import Pdf
 from serve_app.api.core.conversation.content import Content
-from serve_app.api.core.conversation.turns import Conversation, Turn
+from serve_app.api.core.conversation.turns import Conversation, Role, Turn
 from serve_app.api.core.output_format import JsonFormat
 from serve_app.api.core.tools.toolset import Tool, ToolCall, Toolset, demand, offer
 
@@ -29,12 +30,13 @@ SUMMARY = "A summary of the conversation so far:\n"
 def conversation_of(body: CountBody, card: ModelCard, today: date) -> Conversation:
     turns: list[Turn] = []
     for number, message in enumerate(body.messages):
-        _check(message, f"messages.{number}")
-        if summaries := [
-            each for each in message.content if isinstance(each, CompactionBlock) and each.content
-        ]:
+        blocks = [
+            _checked(block, message.role, f"messages.{number}.content.{index}")
+            for index, block in enumerate(message.content)
+        ]
+        if summaries := [each for each in blocks if isinstance(each, CompactionBlock) and each.content]:
             turns = [Turn("user", SUMMARY + summaries[-1].content)]
-        turns += _turns(message)
+        turns += _turns(message.role, blocks)
     turns = [Turn("system", body.system), *turns] if body.system or not turns else turns
     return Conversation(
         turns,
@@ -62,43 +64,47 @@ def _toolset(body: CountBody) -> Toolset | None:
     return demand(tools, choice.name)
 
 
-def _check(message: InputMessage, path: str) -> None:
+def _checked(block: InputBlock, role: Role, path: str) -> InputBlock:
     """Claude Code drops a block and tries again if the error starts with its path, in Anthropic's form."""
-    for number, block in enumerate(message.content if message.role != "assistant" else ()):
-        if isinstance(block, PartBlock) and block.content.fault:
-            param = f"{path}.content.{number}.{block.type}"
-            raise RequestError(f"{param}: {block.content.fault}", param)
-        if isinstance(block, ToolUseBlock):
-            raise RequestError(f"{path}.content.{number}: a tool_use must be the assistant's", "messages")
+    if role != "assistant" and isinstance(block, ToolUseBlock):
+        raise RequestError(f"{path}: a tool_use must be the assistant's", "messages")
+    if role == "assistant" or not isinstance(block, PartBlock):
+        return block
+    place = f"{path}.{block.type}"
+    content = block.content
+    if content.fault:
+        raise RequestError(f"{place}: {content.fault}", place)
+    placed = (replace(each, place=place) if isinstance(each, Pdf) else each for each in content.attachments)
+    return PartBlock(block.type, replace(content, attachments=tuple(placed)))
 
 
-def _turns(message: InputMessage) -> Iterator[Turn]:
+def _turns(role: Role, given: Sequence[InputBlock]) -> Iterator[Turn]:
     """A user's results come before its words. Those of a hosted tool stand within the assistant's message."""
-    blocks = [block for block in message.content if not isinstance(block, DirectiveBlock | CompactionBlock)]
-    if message.role != "assistant":
+    blocks = [block for block in given if not isinstance(block, DirectiveBlock | CompactionBlock)]
+    if role != "assistant":
         blocks.sort(key=lambda block: not isinstance(block, ToolResultBlock))
-    if not message.content:
-        yield Turn(message.role, "")
+    if not given:
+        yield Turn(role, "")
     for are_results, run in groupby(blocks, lambda block: isinstance(block, ToolResultBlock)):
         if are_results:
             yield from (_result(block) for block in run if isinstance(block, ToolResultBlock))
         else:
-            yield _turn(message, list(run))
+            yield _turn(role, list(run))
 
 
 def _result(block: ToolResultBlock) -> Turn:
     text = f"Error: {block.content.text}" if block.is_error else block.content.text
-    return Turn("tool", text, call_id=block.tool_use_id, pictures=block.content.pictures)
+    return Turn("tool", text, call_id=block.tool_use_id, attachments=block.content.attachments)
 
 
-def _turn(message: InputMessage, blocks: Sequence[InputBlock]) -> Turn:
+def _turn(role: Role, blocks: Sequence[InputBlock]) -> Turn:
     content = Content.joined(block.content for block in blocks if isinstance(block, PartBlock))
-    if message.role != "assistant":
-        return Turn(message.role, content.text, pictures=content.pictures)
+    if role != "assistant":
+        return Turn(role, content.text, attachments=content.attachments)
     calls = [
         ToolCall(block.name, json.dumps(block.input, ensure_ascii=False), block.id)
         for block in blocks
         if isinstance(block, ToolUseBlock)
     ]
     thinking = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
-    return Turn("assistant", content.text, calls, thinking, pictures=content.pictures)
+    return Turn("assistant", content.text, calls, thinking, attachments=content.attachments)

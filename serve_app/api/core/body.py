@@ -27,10 +27,10 @@ class _Shape(NamedTuple):
     text_bytes: int
 
 
-def documented(schema: type[BaseModel]) -> dict[str, Any]:
+def documented(schema: type[BaseModel], media_type: str = "application/json") -> dict[str, Any]:
     """A route's `openapi_extra`. FastAPI's own parsing would let through what `read_body` refuses."""
     DOCUMENTED.add(schema)
-    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema.__name__}"}}}
+    content = {media_type: {"schema": {"$ref": f"#/components/schemas/{schema.__name__}"}}}
     return {"requestBody": {"required": True, "content": content}}
 
 
@@ -49,6 +49,13 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
     body = await admission.run(lambda: _parse(data, schema), size=parsed_bytes + 3 * shape.text_bytes)
     admission.release(len(data))
     return body
+
+
+def validated(fields: dict[str, Any], schema: type[Body]) -> Body:
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        raise _first_fault(error) from None
 
 
 def _measure(data: bytearray) -> _Shape:
@@ -73,10 +80,7 @@ def _parse(data: bytearray, schema: type[Body]) -> Body:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object")
-    try:
-        return schema.model_validate(value)
-    except ValidationError as error:
-        raise _first_fault(error) from None
+    return validated(value, schema)
 
 
 def _refuse_infinity(value: Any) -> None:

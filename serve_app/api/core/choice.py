@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from gemma_engine.chat_prompt import ChatPrompt
 from gemma_engine.core.card import ModelCard
-from gemma_engine.images import ChatPrompt
 from gemma_engine.text import Transcript
 from gemma_engine.types import FinishReason, Request, TokenEvent
 from serve_app.api.core.admission import Admission
@@ -144,7 +144,7 @@ async def chat_choices(
         admission.hold_tokens(min(len(fitted.prompt.tokens), card.context))  # a longer one will be refused
         return fitted
 
-    def prepare() -> list[Choice]:
+    def prepare(conversation: Conversation) -> list[Choice]:
         prompt, dropped_turns = prompt_for(conversation)
         is_guided = options.guidance_scale != 1
         negative = prompt_for(negative_conversation(conversation)).prompt if is_guided else None
@@ -154,4 +154,6 @@ async def chat_choices(
         requests = make_requests(card, options, [prompt], negative, grammar)
         return [Choice(each, card, options, conversation, dropped_turns) for each in requests]
 
-    return await work_on(admission, card, conversation, prepare, is_long=form is not None)
+    return await work_on(
+        admission, card, conversation, options.cache_scope, prepare, is_long=form is not None
+    )

@@ -30,7 +30,7 @@ class Translator(Protocol):
 
     stream_type: bytes
 
-    def whole(self, progress: Progress) -> dict[str, Any]:
+    def whole(self, progress: Progress) -> dict[str, Any] | str:
         """The body, given every event at once."""
 
     def start(self, usage: Usage) -> bytes:
@@ -91,7 +91,7 @@ class GeneratingResponse(RunningResponse):
             for index, new in progress.events.items():
                 events[index] += new
         whole = partial(self._translator.whole, replace(progress, events=events))
-        await self._send_json(send, whole, self._unsent_bytes)
+        await self._send_body(send, whole, self._unsent_bytes)
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
         """It opens at once and never falls silent, or clients would give up on a long prompt."""

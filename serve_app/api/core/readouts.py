@@ -37,4 +37,4 @@ class ReadoutResponse(RunningResponse):
         in_order = [events[index] for index in sorted(events)]
         head = {"model": self._model.name, "system_fingerprint": ticket.fingerprint}
         size = SEQUENCE_BYTES * len(in_order) + sum(map(unsent_bytes, in_order))
-        await self._send_json(send, lambda: head | self._render(in_order), size)
+        await self._send_body(send, lambda: head | self._render(in_order), size)

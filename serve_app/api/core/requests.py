@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, TypeVar
 
+from gemma_engine.chat_prompt import ChatPrompt
 from gemma_engine.core.card import ModelCard
 from gemma_engine.core.checks import check_prompt, check_request, longest_fitting_reply
 from gemma_engine.errors import ContextError, RequestError
-from gemma_engine.images import ChatPrompt
 from gemma_engine.readouts.vectors import encode_truncated
 from gemma_engine.types import Guidance, Penalties, Request, Sampling
 from serve_app.api.core.lens import (

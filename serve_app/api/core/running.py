@@ -54,8 +54,15 @@ class RunningResponse(Response, ABC):
             return write()
         return await self._admission.run(write, is_long=True, size=2 * size)
 
-    async def _send_json(self, send: Send, payload: Callable[[], dict[str, Any]], size: int) -> None:
-        data = await self._write(lambda: to_json(payload(), inf_nan_mode="null"), size)
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+    async def _send_body(self, send: Send, payload: Callable[[], dict[str, Any] | str], size: int) -> None:
+        """A string goes as plain text."""
+
+        def written() -> tuple[bytes, bytes]:
+            if isinstance(body := payload(), str):
+                return b"text/plain; charset=utf-8", body.encode()
+            return b"application/json", to_json(body, inf_nan_mode="null")
+
+        media_type, data = await self._write(written, size)
+        headers = [(b"content-type", media_type), (b"content-length", b"%d" % len(data))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data})

@@ -14,6 +14,7 @@ from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.conversation.preparing import work_on
 from serve_app.api.core.conversation.prompt import chat_prompt
 from serve_app.api.core.conversation.truncation import fitted_prompt
+from serve_app.api.core.conversation.turns import Conversation
 from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import find_model
 from serve_app.api.core.options import cache_scope
@@ -85,7 +86,7 @@ async def render_chat(request: Request) -> Response:
     conversation = await admission.run(lambda: conversation_of(body, card, today))
     scope = cache_scope(request.state.client, body.cache_salt)
 
-    def answer() -> Response:
+    def answer(conversation: Conversation) -> Response:
         encode = partial(
             chat_prompt, card, output_format=output_format_of(body), cache_scope=scope, hold=admission.hold
         )
@@ -95,7 +96,7 @@ async def render_chat(request: Request) -> Response:
         fields = {"prompt": card.tokenizer.decode(tokens), "tokens": tokens, "count": len(tokens)}
         return _reply(admission, fields)
 
-    return await work_on(admission, card, conversation, answer, is_long=True)
+    return await work_on(admission, card, conversation, scope, answer, is_long=True)
 
 
 def _reply(admission: Admission, fields: dict[str, Any]) -> Response:

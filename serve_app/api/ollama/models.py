@@ -125,5 +125,10 @@ def _capabilities(card: ModelCard) -> list[str]:
     if card.embedder:
         return ["embedding"] if card.task == "embeddings" else []
     tokenizer = card.tokenizer
-    has = {"tools": tokenizer.chat_format, "thinking": tokenizer.thoughts, "vision": card.tower}
+    has = {
+        "tools": tokenizer.chat_format,
+        "thinking": tokenizer.thoughts,
+        "vision": card.tower,
+        "audio": card.audio_tower,
+    }
     return ["completion", *(name for name, part in has.items() if part)]

@@ -50,7 +50,7 @@ def conversation_of(body: OllamaChatBody | GenerateBody, card: ModelCard, today:
     if isinstance(body, GenerateBody):
         content = _content(body.prompt, body.images, "images")
         turns = [Turn("system", body.system)] if body.system else []
-        turns.append(Turn("user", content.text, pictures=content.pictures))
+        turns.append(Turn("user", content.text, attachments=content.attachments))
     else:
         turns = list(_turns(body.messages))
         functions = (tool.function for tool in body.tools)
@@ -82,7 +82,7 @@ def _turns(messages: Sequence[OllamaMessage]) -> Iterator[Turn]:
         )
         if message.role == "tool":
             call_id = open_calls.answer(message.tool_call_id, message.tool_name)
-            yield Turn("tool", content.text, call_id=call_id, pictures=content.pictures)
+            yield Turn("tool", content.text, call_id=call_id, attachments=content.attachments)
         elif message.role == "assistant":
             calls = [
                 ToolCall(
@@ -91,9 +91,9 @@ def _turns(messages: Sequence[OllamaMessage]) -> Iterator[Turn]:
                 for index, call in enumerate(message.tool_calls)
             ]
             open_calls = _OpenCalls(calls) if calls else open_calls
-            yield Turn("assistant", content.text, calls, message.thinking, pictures=content.pictures)
+            yield Turn("assistant", content.text, calls, message.thinking, attachments=content.attachments)
         else:
-            yield Turn(message.role, content.text, pictures=content.pictures)
+            yield Turn(message.role, content.text, attachments=content.attachments)
 
 
 class _OpenCalls:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import ConfigDict, Field, PlainValidator
 
 from gemma_engine.images import Picture
-from serve_app.api.core.conversation.content import Unreadable, read_picture
+from serve_app.api.core.conversation.attachments import Recording
+from serve_app.api.core.conversation.content import Unreadable, read_picture_or_recording
 from serve_app.api.core.schema import (
     MAX_LOGPROBS,
     MAX_MESSAGES,
@@ -18,7 +19,8 @@ from serve_app.api.core.schema import (
     ToolName,
 )
 
-Images = list[Annotated[Picture | Unreadable, PlainValidator(lambda data: read_picture(data), str)]]
+# Ollama's clients send recordings there too.
+Images = list[Annotated[Picture | Recording | Unreadable, PlainValidator(read_picture_or_recording, str)]]
 
 
 class ModelOptions(Schema):

@@ -84,11 +84,11 @@ def _thinking(body: ChatBody, card: ModelCard) -> bool | None:
 
 def _turn(message: ChatMessage) -> Turn:
     text = message.content.text
-    pictures = message.content.pictures
+    attachments = message.content.attachments
     if message.role == "tool" or message.role == "function":
-        return Turn("tool", text, call_id=message.tool_call_id, pictures=pictures)
+        return Turn("tool", text, call_id=message.tool_call_id, attachments=attachments)
     if message.role != "assistant":
-        return Turn("user" if message.role == "user" else "system", text, pictures=pictures)
+        return Turn("user" if message.role == "user" else "system", text, attachments=attachments)
     calls = [ToolCall(call.function.name, call.function.arguments, call.id) for call in message.tool_calls]
     if older := message.function_call:
         calls.append(ToolCall(older.name, older.arguments))
@@ -97,7 +97,7 @@ def _turn(message: ChatMessage) -> Turn:
         text or message.refusal,
         calls,
         message.reasoning_content or message.reasoning,
-        pictures=pictures,
+        attachments=attachments,
     )
 
 

@@ -40,6 +40,6 @@ def _describe(request: Request, model: ListedModel) -> dict[str, Any]:
         return entry
     if card.embedder and card.task == "embeddings":
         entry |= {"dimensions": card.embedder.dimensions, "prompts": dict(card.embedder.prompts)}
-    if card.tower:
-        entry["input_modalities"] = ["text", "image"]
+    if senses := [name for name, tower in (("image", card.tower), ("audio", card.audio_tower)) if tower]:
+        entry["input_modalities"] = ["text", *senses]
     return entry | {"max_model_len": card.context, "precision": card.precision, "kernels": card.kernels}

@@ -10,7 +10,8 @@ from deployments.router.errors import QueueFullError
 from deployments.router.warmth import REPORT_PERIOD_S
 from gemma_engine import Engine
 from gemma_engine.cache.prefix import marks_of
-from gemma_engine.images import Picture, encode_chat
+from gemma_engine.chat_prompt import encode_chat
+from gemma_engine.images import Picture
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE
 from gemma_engine.types import Request

@@ -4,17 +4,17 @@ import functools
 import shutil
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from gemma_engine import Engine
+from gemma_engine.chat_prompt import encode_chat
 from gemma_engine.errors import RequestError
-from gemma_engine.images import Picture, encode_chat
+from gemma_engine.images import Picture
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE
 from gemma_engine.text.template import JinjaFormat
 from gemma_engine.types import Request, View, Watch
-from tests.gemma_engine.running import GREEDY, answer, drain, run
+from tests.gemma_engine.running import GREEDY, answer, drain, errors_against, run
 from tests.goldens import load_golden
 from tests.pictures import blobs, saved
 from tests.tiny_towers import MARKER_IDS, TOWERS, chats, write_seeing_model
@@ -51,19 +51,6 @@ def ask(engine, *parts, id="a", **fields):
 
 def decoded(view):
     return view if isinstance(view, View) else view.decode()
-
-
-def errors_against(golden, engine, prompt):
-    """Each token of the reply is a request of its own, so all but the first follow a prefix hit."""
-    errors = []
-    for count, (tokens, expected) in enumerate(zip(golden["tokens"], golden["logprobs"], strict=True)):
-        given = prompt.tokens + tuple(golden["reply"][:count])
-        (reply,) = run(engine, Request("a", given, 1, logprobs=20, spans=prompt.spans, media=prompt.media))
-        assert not count or reply.cached_tokens > len(prompt.tokens) - 17
-        errors += [
-            dict(reply.logprobs[0].top)[token] - value for token, value in zip(tokens, expected, strict=True)
-        ]
-    return np.abs(errors)
 
 
 @pytest.mark.parametrize("chat", chats())
@@ -149,7 +136,7 @@ def test_text_gets_the_same_bits_with_and_without_the_tower(engine_for, seeing_m
     engine, text = engine_for(name), Request("b", tuple(range(2, 90)), 5, logprobs=1, prompt_logprobs=True)
     pictured = ask(engine, blobs(13, 20, 20), "?")
     assert answer(run(engine, pictured, text)[1]) == answer(run(blind, text)[0])
-    with pytest.raises(RequestError, match="takes no images: the operator has switched them off"):
+    with pytest.raises(RequestError, match="takes no images: the operator has switched it off"):
         blind.add(pictured)
 
 
@@ -206,5 +193,5 @@ def test_a_tokenizer_without_the_markers_serves_only_text(tiny_model, tmp_path):
     shutil.copy(tiny_model(E2B) / "tokenizer.json", folder)
     assert (
         Engine.load(folder, max_batch=1, introspection=False).card.no_images
-        == "its tokenizer cannot mark them"
+        == "its tokenizer has no markers for that"
     )

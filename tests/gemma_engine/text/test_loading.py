@@ -170,7 +170,7 @@ def test_a_foreign_tokenizer_model(proto, tmp_path):
     ("metadata", "cause"),
     [
         (byte_level_keys("tekken"), "pre-tokenizer 'tekken'"),
-        (gguf_keys(model="bert", tokens=[]), "'bert'"),
+        (gguf_keys(model="rwkv", tokens=[]), "'rwkv'"),
         (gguf_keys("gemma3"), "tokenizer.ggml.tokens' is missing"),
     ],
 )

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemma_engine.images import prompt, views
+from gemma_engine import chat_prompt
+from gemma_engine.images import views
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.types import View
 from serve_app.api import intake
@@ -31,7 +32,7 @@ MIB = 1 << 20
 @pytest.fixture
 def engine(seeing_model):
     checkpoint = open_checkpoint(str(seeing_model("gemma-e2b-like")))
-    fields = {"tokenizer": checkpoint.tokenizer, "tower": checkpoint.open_tower().config}
+    fields = {"tokenizer": checkpoint.tokenizer, "tower": checkpoint.open_tower("images").config}
     return FakeEngine(context=8192, vocab_size=checkpoint.config.vocab_size, **fields)
 
 
@@ -133,7 +134,7 @@ async def test_another_keys_picture_has_a_thread_while_one_key_has_many(engine, 
 
 
 async def test_pictures_past_a_prompts_pixels_stay_in_their_files(engine, monkeypatch):
-    monkeypatch.setattr(prompt, "PIXEL_BYTES", 1)
+    monkeypatch.setattr(chat_prompt, "PIXEL_BYTES", 1)
     async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher) as api:
         await api.ok(CHAT, photos("files", 2))
         monkeypatch.setattr(views, "DECODING_BYTES", 0)  # which makes them too large for a replica

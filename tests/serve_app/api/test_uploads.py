@@ -39,7 +39,7 @@ async def test_a_key_gets_a_few_reads_in_a_pass_and_another_does_not_wait_for_it
             assert message.get("more_body") or not pieces  # or the server would read the rest unpaced
             sent.append(message)
 
-        scope = {"method": "POST", "state": {"record": SimpleNamespace(key_name=key_name)}}
+        scope = {"method": "POST", "path": "/", "state": {"record": SimpleNamespace(key_name=key_name)}}
         await uploads(scope, receive, send)
         assert (sent[0]["body"], sent[-1].get("more_body")) == (reply, None)
         return passes

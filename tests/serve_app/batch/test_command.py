@@ -371,7 +371,7 @@ async def test_a_column_of_image_paths(seeing_model, capsys):
         assert "belongs to a job with another" in capsys.readouterr().err
         blobs(1, 30, 30).save("scans/a b.png")
         assert await batch(api, *flags, "scan") == 1
-        assert "line 2 of the input, whose image has changed" in capsys.readouterr().err
+        assert "line 2 of the input names, which has changed" in capsys.readouterr().err
     assert [row["error"] for row in records()[:2]] == [None, None] and engine.stats.encoded_spans == 1
-    causes = "there is no image file gone.png", "image 1 is not a JPEG", "the row has nothing under scan"
+    causes = "there is no file gone.png", "broken.png is damaged", "the row has nothing under scan"
     assert all(cause in row["error"]["message"] for row, cause in zip(records()[2:], causes, strict=True))

@@ -93,6 +93,31 @@ def test_parquet():
     ]
 
 
+def test_nanoseconds_and_far_dates_stop_nothing():
+    import pyarrow.parquet
+
+    columns = {
+        "ticket": ["a"],
+        "at": pyarrow.array([1_000_000_001], pyarrow.timestamp("ns")),
+        "took": pyarrow.array([1], pyarrow.duration("ns")),
+        "until": pyarrow.array([3_000_000], pyarrow.date32()),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), "in.parquet")
+    (row,) = read_rows(Path("in.parquet"), TICKET)
+    assert (row.cells["ticket"], row.cells["at"]) == ("a", "1970-01-01 00:00:01.000000001")
+
+
+def test_coloured_empty_cells_in_the_last_column_and_row_are_not_read():
+    book = openpyxl.load_workbook(path := workbook(Open=ROWS))
+    plain = list(read_rows(path, TICKET))
+    for place in ("XFD1", "XFD3", "XFD4", "XFD1048576", "A1048576"):
+        book.active[place].fill = openpyxl.styles.PatternFill("solid", "FFFF00")
+    book.save(path)
+    assert [(row.original, row.cells["ticket"]) for row in read_rows(path, TICKET)] == [
+        (row.original, row.cells["ticket"]) for row in plain
+    ]
+
+
 async def test_replies_go_beside_the_rows_as_text_and_a_finished_job_needs_no_service():
     workbook(Open=[*ROWS, [9]])
     (engine := FakeEngine()).say("=1+1", END_OF_TURN)

@@ -1,17 +1,14 @@
 """A picture that a tool gave stays in the history. If the model cannot see it, it must not be fatal."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.images import Picture
 from gemma_engine.images.decoding import PictureError, read_header
-from gemma_engine.images.prompt import MAX_IMAGES, MAX_TOTAL_PIXELS
-from gemma_engine.text.chat import IMAGE
-from serve_app.api.core.conversation.content import Content, Unreadable
-from serve_app.api.core.conversation.turns import Conversation, Turn
+from gemma_engine.images.limits import MAX_IMAGES, MAX_TOTAL_PIXELS
+from serve_app.api.core.conversation.content import Unreadable
+from serve_app.api.core.conversation.turns import Conversation
 
 UNREADABLE = Unreadable("An image").line
 TOO_OLD = "(An earlier image was left out here, to make room for later ones.)"
@@ -20,7 +17,7 @@ STEP = 16  # old pictures go so many at a time, so that the prompt's start seldo
 
 def with_readable_pictures(card: ModelCard, conversation: Conversation) -> Conversation:
     """As far as their headers tell. What is wrong with a user's own picture is left to be refused."""
-    lines: dict[int, str] = {}
+    lines: dict[int, list[str]] = {}
     pixels: list[int] = []  # of all that stay, but for the results'
     results: list[tuple[Picture, int]] = []
     for turn in conversation.turns:
@@ -33,17 +30,17 @@ def with_readable_pictures(card: ModelCard, conversation: Conversation) -> Conve
             elif size:
                 results.append((picture, size))
             else:
-                lines[id(picture)] = UNREADABLE
+                lines[id(picture)] = [UNREADABLE]
 
     count = len(pixels) + len(results)
     total = sum(pixels) + sum(size for _, size in results)
     for number, (picture, size) in enumerate(results[:-1]):
         if number % STEP == 0 and count <= MAX_IMAGES and total <= MAX_TOTAL_PIXELS:
             break
-        lines[id(picture)] = TOO_OLD
+        lines[id(picture)] = [TOO_OLD]
         count -= 1
         total -= size
-    return _replaced(conversation, lines) if lines else conversation
+    return conversation.with_parts(lines) if lines else conversation
 
 
 def without_damaged(conversation: Conversation, error: PictureError) -> Conversation:
@@ -51,7 +48,7 @@ def without_damaged(conversation: Conversation, error: PictureError) -> Conversa
     results = (turn for turn in conversation.turns if turn.role == "tool")
     if not any(picture is error.picture for turn in results for picture in turn.pictures):
         raise error
-    return _replaced(conversation, {id(error.picture): UNREADABLE})
+    return conversation.with_parts({id(error.picture): [UNREADABLE]})
 
 
 def _count_pixels(picture: Picture) -> int:
@@ -59,19 +56,3 @@ def _count_pixels(picture: Picture) -> int:
         return math.prod(read_header(picture, "", "").size)
     except PictureError:
         return 0
-
-
-def _replaced(conversation: Conversation, lines: Mapping[int, str]) -> Conversation:
-    """`lines` take the places of the pictures with those identities."""
-
-    def mended(turn: Turn) -> Turn:
-        if not any(id(picture) in lines for picture in turn.pictures):
-            return turn
-        first, *texts = turn.text.split(IMAGE)
-        parts: list[str | Picture] = [first]
-        for picture, text in zip(turn.pictures, texts, strict=True):
-            parts += lines.get(id(picture), picture), text
-        content = Content.of(filter(None, parts))
-        return replace(turn, text=content.text, pictures=content.pictures)
-
-    return replace(conversation, turns=list(map(mended, conversation.turns)))

@@ -2,38 +2,53 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.images import check_pictures
+from gemma_engine.types import Sound
 from serve_app.api.core.admission import WORK_BYTES_PER_CHARACTER, Admission
+from serve_app.api.core.conversation.files import files_of, with_files_read
 from serve_app.api.core.conversation.pictures import with_readable_pictures
 from serve_app.api.core.conversation.turns import Conversation
 from serve_app.api.core.requests import INLINE_CHARACTERS
+from serve_app.media import decoders
 
 T = TypeVar("T")
 
 
 async def work_on(
-    admission: Admission, card: ModelCard, conversation: Conversation, work: Callable[[], T], is_long: bool
+    admission: Admission,
+    card: ModelCard,
+    conversation: Conversation,
+    cache_scope: bytes,
+    work: Callable[[Conversation], T],
+    is_long: bool,
 ) -> T:
-    """A few bytes can hold a huge picture, so the headers are first asked what decoding will take."""
-    chats = [conversation, replace(conversation, turns=conversation.negative_turns or ())]
-    turns = [turn for chat in chats for turn in chat.turns]
-    pictures = [picture for turn in turns for picture in turn.pictures]
-    if not pictures:
+    """`work` is given the conversation with its files read."""
+    turns = conversation.all_turns
+    attachments = [each for turn in turns for each in turn.attachments]
+    if not attachments:
         is_plain = not (conversation.toolset or conversation.variables or any(turn.calls for turn in turns))
         characters = sum(len(turn.text) + len(turn.thinking) + 64 for turn in turns)
-        return await admission.run(work, is_long or not is_plain or characters > INLINE_CHARACTERS)
+        is_long = is_long or not is_plain or characters > INLINE_CHARACTERS
+        return await admission.run(partial(work, conversation), is_long)
 
-    def largest_decoding() -> int:
-        return max(_decoding_bytes(card, chat) for chat in chats)
+    if files_of(conversation):
+        read = partial(with_files_read, card, conversation, cache_scope, admission.hold)
+        conversation = await admission.run(read, is_long=True, size=decoders.MEMORY_BYTES)
 
-    decoding_bytes = await admission.run(largest_decoding, is_long=True, size=admission.body_bytes)
+    # A few bytes can hold a huge picture, so the headers are first asked what decoding will take.
+    chats = [conversation, replace(conversation, turns=conversation.negative_turns or ())]
+    decoding_bytes = await admission.run(
+        lambda: max(_decoding_bytes(card, chat) for chat in chats), is_long=True, size=admission.body_bytes
+    )
     admission.check_work(decoding_bytes, "decoding an image")
-    text_bytes = admission.body_bytes - sum(len(picture.data) for picture in pictures) * 4 // 3
+    in_base64 = sum(len(each.data) for each in attachments if not isinstance(each, Sound)) * 4 // 3
+    text_bytes = max(admission.body_bytes - in_base64, sum(len(turn.text) for turn in conversation.all_turns))
     size = max(decoding_bytes, text_bytes * WORK_BYTES_PER_CHARACTER)
-    return await admission.run(work, is_long=True, size=size)
+    return await admission.run(partial(work, conversation), is_long=True, size=size)
 
 
 def _decoding_bytes(card: ModelCard, conversation: Conversation) -> int:

@@ -4,15 +4,17 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
 
+from gemma_engine.chat_prompt import ChatPrompt, encode_chat
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
-from gemma_engine.images import ChatPrompt, encode_chat
+from gemma_engine.images import Picture
 from gemma_engine.images.decoding import PictureError
 from gemma_engine.text import Call, ChatOptions, Message
-from gemma_engine.text.chat import IMAGE, THINKING_SWITCH
+from gemma_engine.text.chat import AUDIO, IMAGE, MARKS, THINKING_SWITCH
 from gemma_engine.text.thoughts import leaves_thought_open
+from gemma_engine.types import Sound
 from serve_app.api.core.conversation.pictures import with_readable_pictures, without_damaged
 from serve_app.api.core.conversation.turns import Conversation, Turn, with_results
 from serve_app.api.core.output_format import JsonFormat, OutputFormat
@@ -51,7 +53,8 @@ def _encode(
     has_own_calls = card.tokenizer.calls is not None
     turns = with_results(conversation.turns)
     messages = list(_messages(turns, has_own_calls))
-    pictures = [picture for turn, results in turns for each in (turn, *results) for picture in each.pictures]
+    attached = (each.attachments for turn, results in turns for each in (turn, *results))
+    shown = [each for each in chain(*attached) if isinstance(each, Picture | Sound)]
     reply_so_far = None
     if conversation.continues:
         _check_continuable(conversation, output_format)
@@ -69,7 +72,7 @@ def _encode(
     variables = {**conversation.variables, **({} if thinking is None else {THINKING_SWITCH: thinking})}
     check_length(card, _characters(conversation, messages, declared), conversation.param)
     options = ChatOptions(declared, variables, conversation.today)
-    return encode_chat(card, messages, pictures, options, reply_so_far, conversation.param, cache_scope, hold)
+    return encode_chat(card, messages, shown, options, reply_so_far, conversation.param, cache_scope, hold)
 
 
 def thought_after(
@@ -115,8 +118,12 @@ def _messages(turns: list[tuple[Turn, list[Turn]]], has_own_calls: bool) -> Iter
         if has_own_calls:
             yield from (Message("tool", each.text, answers=number) for number, each in enumerate(results))
         elif results:  # no such model has learnt to see an image inside a result, so those follow it
-            texts = (write_result(each.text.replace(IMAGE, "(image)")) for each in results)
-            yield Message("user", "\n".join(texts) + IMAGE * sum(len(each.pictures) for each in results))
+            texts = (
+                write_result(each.text.replace(IMAGE, "(image)").replace(AUDIO, "(audio)"))
+                for each in results
+            )
+            marks = (mark for each in results for mark in MARKS.findall(each.text))
+            yield Message("user", "\n".join(texts) + "".join(marks))
 
 
 def _message(turn: Turn, has_own_calls: bool) -> Message:

@@ -12,12 +12,13 @@ from dataclasses import replace
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from gemma_engine.chat_prompt import ChatPrompt, count_sound_tokens
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError
-from gemma_engine.images import ChatPrompt
 from gemma_engine.images.decoding import PictureError, read_header
-from gemma_engine.images.prompt import MAX_IMAGES, count_tokens
-from gemma_engine.text.chat import IMAGE
+from gemma_engine.images.limits import MAX_IMAGES, count_tokens
+from gemma_engine.text.chat import MARKS
+from gemma_engine.types import Sound
 from serve_app.api.core.conversation.pictures import with_readable_pictures
 from serve_app.api.core.conversation.turns import Conversation, Turn, with_results
 
@@ -112,10 +113,12 @@ class _History:
 
 def _size(card: ModelCard, turn: Turn) -> int:
     """In tokens, near enough. Thinking is left out, as templates leave out all but the latest."""
-    texts = chain([turn.text.replace(IMAGE, "")], (call.arguments for call in turn.calls))
+    texts = chain([MARKS.sub("", turn.text)], (call.arguments for call in turn.calls))
     longest = card.context * card.tokenizer.max_token_bytes  # more than that cannot fit anyway
     tokens = TURN_TOKENS + sum(len(card.tokenizer.encode(text[:longest].strip())) for text in texts)
     for picture in turn.pictures:
         with suppress(PictureError):
             tokens += count_tokens(card.tower, picture, read_header(picture, "", "")) if card.tower else 0
-    return tokens
+    return tokens + sum(
+        count_sound_tokens(card, each, "") for each in turn.attachments if isinstance(each, Sound)
+    )

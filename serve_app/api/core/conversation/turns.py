@@ -6,20 +6,40 @@ from datetime import date
 from typing import Any, Literal
 
 from gemma_engine.images import Picture
+from gemma_engine.text.chat import MARKS
+from serve_app.api.core.conversation.attachments import Attachment
+from serve_app.api.core.conversation.content import Content, Part
 from serve_app.api.core.tools.toolset import ToolCall, Toolset
 
 NO_RESULT = "(no result)"
 STRAY_RESULT = "The result of an earlier call to a tool:\n"
 
+Role = Literal["system", "user", "assistant", "tool"]
+
 
 @dataclass(frozen=True)
 class Turn:
-    role: Literal["system", "user", "assistant", "tool"]  # a tool's turn is the result of a call
+    role: Role  # a tool's turn is the result of a call
     text: str
     calls: Sequence[ToolCall] = ()  # this and the thinking are the assistant's alone
     thinking: str = ""
     call_id: str = ""  # of the call that a result answers
-    pictures: Sequence[Picture] = ()  # one for each `IMAGE` in the text
+    attachments: Sequence[Attachment] = ()  # one for each mark in the text
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [each for each in self.attachments if isinstance(each, Picture)]
+
+    def with_parts(self, parts: Mapping[int, Sequence[Part]]) -> "Turn":
+        """They take the places of the attachments that have those identities."""
+        if not any(id(each) in parts for each in self.attachments):
+            return self
+        first, *texts = MARKS.split(self.text)[::2]
+        mended: list[Part] = [first]
+        for attachment, text in zip(self.attachments, texts, strict=True):
+            mended += *parts.get(id(attachment), [attachment]), text
+        content = Content.of(filter(None, mended))
+        return replace(self, text=content.text, attachments=content.attachments)
 
 
 @dataclass(frozen=True)
@@ -33,6 +53,14 @@ class Conversation:
     param: str = "messages"  # what the protocol calls the turns
     today: date | None = None  # for the chat template; None reads the clock
     truncates: bool = False  # its oldest turns are dropped if it does not fit
+
+    @property
+    def all_turns(self) -> list[Turn]:
+        return [*self.turns, *(self.negative_turns or ())]
+
+    def with_parts(self, parts: Mapping[int, Sequence[Part]]) -> "Conversation":
+        negative = self.negative_turns and [turn.with_parts(parts) for turn in self.negative_turns]
+        return replace(self, turns=[turn.with_parts(parts) for turn in self.turns], negative_turns=negative)
 
 
 class _Exchange:
@@ -82,5 +110,5 @@ def with_results(turns: Sequence[Turn]) -> list[tuple[Turn, list[Turn]]]:
 
 
 def _joined(results: list[Turn], call_id: str) -> Turn:
-    pictures = [picture for each in results for picture in each.pictures]
-    return Turn("tool", "\n".join(each.text for each in results), call_id=call_id, pictures=pictures)
+    attachments = [attachment for each in results for attachment in each.attachments]
+    return Turn("tool", "\n".join(each.text for each in results), call_id=call_id, attachments=attachments)

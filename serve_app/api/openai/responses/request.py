@@ -76,12 +76,14 @@ def _turns(items: Sequence[Item]) -> Iterator[Turn]:
             continue
         for item in run:
             if isinstance(item, OutputItem):
-                yield Turn("tool", item.output.text, call_id=item.call_id, pictures=item.output.pictures)
+                yield Turn(
+                    "tool", item.output.text, call_id=item.call_id, attachments=item.output.attachments
+                )
             elif isinstance(item, MessageItem):
                 yield Turn(
                     "user" if item.role == "user" else "system",
                     item.content.text,
-                    pictures=item.content.pictures,
+                    attachments=item.content.attachments,
                 )
 
 
@@ -97,7 +99,7 @@ def _reply(items: list[Item]) -> Turn:
         "\n\n".join(content.text for content in contents),
         [_call(item) for item in items if isinstance(item, CallItem)],
         "\n\n".join(item.content or item.summary for item in items if isinstance(item, ReasoningItem)),
-        pictures=[picture for content in contents for picture in content.pictures],
+        attachments=[each for content in contents for each in content.attachments],
     )
 
 

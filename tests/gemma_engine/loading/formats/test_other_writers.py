@@ -60,7 +60,7 @@ def test_mlx_keeps_a_patchs_channels_last(tmp_path, monkeypatch):
     tensors[name] = np.ascontiguousarray(tensors[name].transpose(0, 2, 3, 1))
     save_file(tensors, folder / "model.safetensors", {"format": "mlx"})
     ours, theirs = (
-        load_tower(open_checkpoint(str(each)).open_tower(), "auto") for each in (original, folder)
+        load_tower(open_checkpoint(str(each)).open_tower("images"), "auto") for each in (original, folder)
     )
     assert theirs.digest == ours.digest
 

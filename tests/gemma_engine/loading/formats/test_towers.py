@@ -15,11 +15,12 @@ from gemma_engine.loading.formats.gguf_file import read_gguf
 from gemma_engine.loading.formats.gguf_tower import find_gguf_tower
 from gemma_engine.loading.memory_plan import plan_memory
 from gemma_engine.loading.packing.weights import load_tower
-from gemma_engine.loading.vision import choose_tower
+from gemma_engine.loading.towers import choose_towers
 from gemma_engine.models import PRESETS
 from gemma_engine.types import EngineOptions
 from tests.conversions import write_converted, write_mmproj, write_orbax
 from tests.orbax_towers import orbax_tower
+from tests.tiny_hearing import HEARING_MODELS
 from tests.tiny_towers import TOWERS
 
 GEMMA3, E2B, EXPERTS, DENSE = TOWERS
@@ -29,8 +30,8 @@ def identity(tower):
     return replace(tower.config, norm_eps=round(tower.config.norm_eps, 9)), load_tower(tower, "auto").digest
 
 
-def tower_of(model, **options):
-    return choose_tower(open_checkpoint(str(model)), EngineOptions(**options))
+def tower_of(model, sense="images", **options):
+    return choose_towers(open_checkpoint(str(model)), EngineOptions(**options))[sense]
 
 
 @pytest.mark.parametrize("name", TOWERS)
@@ -43,6 +44,14 @@ def test_an_mmproj_file_is_the_same_tower(seeing_model, tiny_model, tmp_path, na
     file = write_mmproj(name, seeing_model(name), tmp_path / "mmproj-m-f16.gguf")
     found = tower_of(model, mmproj=str(file)) if name == GEMMA3 else tower_of(model)
     assert identity(found) == identity(tower_of(seeing_model(name)))
+
+
+@pytest.mark.parametrize("name", HEARING_MODELS)
+def test_one_mmproj_file_holds_both_towers(hearing_model, tiny_model, tmp_path, name):
+    model = write_converted(name, tiny_model(name), tmp_path / "m-Q8_0.gguf")
+    write_mmproj(name, hearing_model(name), tmp_path / "mmproj-m-f16.gguf")
+    for sense in ("images", "audio"):
+        assert identity(tower_of(model, sense)) == identity(tower_of(hearing_model(name), sense))
 
 
 def renaming(pairs):
@@ -68,7 +77,7 @@ def test_so_are_an_early_one_and_ollamas(seeing_model, tmp_path):
     names |= {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2", "mm.": "mm.mm_"}
     metadata, stored = read_gguf([path := write_mmproj(GEMMA3, folder, tmp_path / "b.gguf", renaming(names))])
     settings = {key.removeprefix("clip."): value for key, value in metadata.items()}
-    inside = find_gguf_tower(path, settings, stored, open_checkpoint(str(folder)).config)
+    inside = find_gguf_tower(path, settings, stored, open_checkpoint(str(folder)).config, "images")
     assert identity(inside) == identity(tower_of(folder))
 
 
@@ -133,7 +142,7 @@ def test_the_plan_counts_the_tower_and_leaves_it_out_if_only_text_fits():
     published = 416_866_032 + 1152 * 2560  # parameters, before heads and the MLP are padded
     assert 1 < (seeing.weight_bytes - blind.weight_bytes) / (2 * published) < 1.05
     tight = plan_memory(checkpoint, options.replace(cache_bytes=blind.cache_bytes), blind.total_bytes)
-    assert (tight.total_bytes, tight.tower.reason) == (
+    assert (tight.total_bytes, tight.towers["images"].reason) == (
         blind.total_bytes,
         "its vision tower does not fit in memory",
     )
@@ -149,4 +158,4 @@ def test_an_adapter_changes_the_tower_only_if_it_was_trained_there(tiny_adapter,
     settings.write_text(
         json.dumps(json.loads(settings.read_text()) | {"base_model_name_or_path": str(seeing_model(GEMMA3))})
     )
-    assert open_checkpoint(str(folder)).changes_tower == bool(value)
+    assert open_checkpoint(str(folder)).changed_towers == (("images",) if value else ())

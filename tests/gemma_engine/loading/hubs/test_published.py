@@ -8,7 +8,8 @@ import huggingface_hub
 import pytest
 
 from gemma_engine import Engine, ModelError
-from gemma_engine.images import Picture, encode_chat
+from gemma_engine.chat_prompt import encode_chat
+from gemma_engine.images import Picture
 from gemma_engine.loading import fetch, open_checkpoint
 from gemma_engine.loading.choices import describe_choices
 from gemma_engine.loading.formats.gguf_names import gguf_models
@@ -98,7 +99,9 @@ def test_a_repository_gives_its_model_tower_and_drafter(hub, parts, spelling):
     stem = repo.partition("/")[2].removesuffix("-GGUF")
     files = [f"{name.replace('*', stem)}.gguf" for name in SPELLINGS[spelling]]
     plan = planned(spelling)
-    assert [each.source.split(f"/{hub.main}/")[1] for each in (plan, plan.tower, plan.draft)] == files
+    assert [
+        each.source.split(f"/{hub.main}/")[1] for each in (plan, plan.towers["images"], plan.draft)
+    ] == files
     assert len(hub.downloads) == 3
 
     hub.requests.clear()
@@ -150,7 +153,9 @@ def test_a_folder_gives_them_too(parts, tmp_path, files):
     others = dict.fromkeys(["dflash-m-it-Q8_0.gguf", "eagle3-m-it.gguf", "imatrix_unsloth.gguf"], b"")
     folder = write_folder(tmp_path / "m", dict(zip(files, parts.values(), strict=True)) | others)
     for plan in (planned(folder), planned(folder / files[0])):
-        assert [each.source for each in (plan, plan.tower, plan.draft)] == [str(folder / f) for f in files]
+        assert [each.source for each in (plan, plan.towers["images"], plan.draft)] == [
+            str(folder / f) for f in files
+        ]
 
 
 def test_a_whole_model_may_have_mtp_in_its_name():

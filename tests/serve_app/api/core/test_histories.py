@@ -51,7 +51,7 @@ def card_of(templates, seeing_model, hybrid_model):
         if name != "built-in":
             family = FAMILIES[checkpoint.config.family]
             tokenizer = tokenizer.with_format(family.chat_format(JinjaFormat(templates[name], {})))
-        return replace(card_with(tokenizer), tower=checkpoint.open_tower().config, context=1 << 16)
+        return replace(card_with(tokenizer), tower=checkpoint.open_tower("images").config, context=1 << 16)
 
     return make
 

@@ -51,7 +51,7 @@ def new_state(config: TowerConfig, vision: TowerLayers, ops: Ops) -> TowerState:
     return state._replace(queries=jnp.zeros((chunks, rows, spec.heads * spec.head_dim)), pages=pages)
 
 
-class Tower(nn.Module):
+class VisionTower(nn.Module):
     config: TowerConfig
     vision: TowerLayers
     ops: Ops
