@@ -169,10 +169,11 @@ class CacheManager:
         stored = next(filter(loader.should_load, sequences), None)
         if not (is_searching or stored):
             return False
+        if stored and not is_searching:
+            self._give_back(stored)
+            loader.load(stored)  # while the others hold their pages, or they would evict each other for ever
         for sequence in sequences:
             self._give_back(sequence)
-        if stored and not is_searching:
-            loader.load(stored)  # another's turn will come, and may find its prefix in memory by then
         return True
 
     def _give_back(self, sequence: CachedTokens) -> None:

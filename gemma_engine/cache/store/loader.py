@@ -21,6 +21,7 @@ from gemma_engine.cache.store.parts import SHORTEST_SECTIONS, Part, Prefix
 from gemma_engine.cache.store.store import LEAST_PATIENCE_S, CalledOffError, PrefixStore
 
 SEARCH_SHARE = 0.1  # of the time that computing would take, for which a search is awaited
+MOST_LOADS = 3  # for one wait. If others evict what it has loaded so often, it is computed after all
 
 ComputingTime = Callable[[range], float]  # in seconds, for those positions of a prompt
 
@@ -49,6 +50,7 @@ class _Fetch:
     prefix: Prefix
     cached_tokens: int  # that it would start from, without the store
     deadline: float = 0.0
+    num_loads: int = 0
     search: "Future[Found | None] | None" = None
     found: Found = field(default_factory=Found)
     reads: "dict[Future[bool | None], _Read]" = field(default_factory=dict)
@@ -102,6 +104,8 @@ class Loader:
         fetch = self._fetches.get(sequence)
         if not fetch or tokens_in(fetch.found.usable) <= sequence.computed or self._store.is_resting:
             return False
+        if fetch.num_loads == MOST_LOADS:
+            return False
         fetch.cached_tokens = sequence.computed
         reading = self._store.seconds_to_read(sum(map(fetch.prefix.size, self._missing(fetch))))
         return reading < self._seconds_to_compute(fetch, fetch.found.usable)
@@ -109,6 +113,7 @@ class Loader:
     def load(self, sequence: CachedTokens) -> None:
         """For one that holds no pages. If its hit does not fit in the free ones, it is computed after all."""
         fetch = self._fetches[sequence]
+        fetch.num_loads += 1
         missing = self._missing(fetch)
         for part in sorted(set(fetch.prefix.parts_for(fetch.found.usable)).difference(missing)):
             self._hold(fetch, part)

@@ -11,9 +11,10 @@ import pytest
 
 from gemma_engine import Engine, ModelError
 from gemma_engine.cache.store import Folder
+from gemma_engine.chat_prompt import encode_chat
 from gemma_engine.core.budget import Pacer
 from gemma_engine.core.loaded_model import load_model
-from gemma_engine.images import Picture, encode_chat
+from gemma_engine.images import Picture
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE
 from gemma_engine.types import EngineOptions, Guidance, Request
@@ -43,12 +44,13 @@ def start(loaded, tmp_path, monkeypatch):
     monkeypatch.setattr(Pacer, "seconds_to_read", lambda _, positions: len(positions))
     engines = []
 
-    def start(name=WINDOWED, clock=time.monotonic, has_store=True, **card_fields):
+    def start(name=WINDOWED, clock=time.monotonic, has_store=True, kept_tokens=None, **card_fields):
         for engine in engines:  # they share their pages with the new one
             settle(engine)
         engines.clear()
         model = loaded(name)
         options = model.options.replace(prefix_store=tmp_path if has_store else None)
+        options = options.replace(prefix_cache_tokens=kept_tokens) if kept_tokens else options
         adapters = replace(model.adapters, card=replace(model.card, **card_fields))
         engine = Engine(replace(model, options=options, adapters=adapters), clock)
         engines.extend([engine] * has_store)
@@ -84,6 +86,14 @@ def test_a_chats_next_turn_and_another_question_are_loaded_and_give_the_same_rep
         expected = reply_alone(start, request, name)
         (reply,) = run(engine := start(name), request)
         assert (answer(reply), reply.cached_tokens, engine.stats.loaded_tokens) == (expected, cached, cached)
+
+
+def test_two_prompts_of_one_request_do_not_evict_each_other_while_they_load(start):
+    request = replace(CHAT, guidance=Guidance(1.5, TOKENS[100:900]))
+    run_in_step_with_the_writer(start(), request)
+    expected = reply_alone(start, request)
+    (reply,) = run(engine := start(kept_tokens=64), request)
+    assert (answer(reply), engine.stats.loaded_tokens) == (expected, 2 * 768)
 
 
 @pytest.mark.parametrize("name", [WINDOWED, HYBRID])
