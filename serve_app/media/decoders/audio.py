@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import BinaryIO
 
@@ -9,6 +10,7 @@ import av
 import av.subtitles.codeccontext  # these two it would load only when it opens a file
 import av.subtitles.stream
 import numpy as np
+from av.container import InputContainer
 
 from serve_app.media.decoders import Frame, Refusal, run_confined
 
@@ -24,24 +26,17 @@ def decode(file: BinaryIO, rate: int, piece_samples: int, most_seconds: int) -> 
     too_long = Refusal(
         f"is longer than the limit of {most_seconds // 60} minutes: split it", "file_too_large"
     )
-    try:
-        container = av.open(file, container_options={"format_whitelist": FORMATS})
-    except av.FFmpegError:
-        raise Refusal("is damaged, or is not WAV, MP3, M4A, FLAC, Ogg or WebM") from None
-    if not (stream := container.streams.best("audio")):
-        raise Refusal("has no sound track")
-    assert isinstance(stream, av.AudioStream) and isinstance(container, av.container.InputContainer)
-    stated_s = float((stream.duration or 0) * (stream.time_base or 0))
-    is_stated = container.format.name.startswith(STATED_LENGTHS)
-    if stated_s > (most_seconds + 1) * (1 if is_stated else 10):
+    if _seconds_in_packets(*_open(file)) > most_seconds + 1:
         raise too_long
+    container, stream = _open(file)
 
     total = 0
     for piece in cut_at_pauses(_resampled(_frames(container, stream), rate), rate, piece_samples):
         if (total := total + len(piece)) > most_seconds * rate:
             raise too_long
         yield Frame({"peak": int(np.abs(piece, dtype=np.int32).max())}, piece.astype("<i2").tobytes())
-    if is_stated and total / rate < stated_s - 1:
+    stated_s = float((stream.duration or 0) * (stream.time_base or 0))
+    if container.format.name.startswith(STATED_LENGTHS) and total / rate < stated_s - 1:
         raise Refusal(f"is cut short: it ends after {total / rate:.0f} of its {stated_s:.0f} s")
 
 
@@ -71,7 +66,28 @@ def _quietest(samples: np.ndarray, rate: int) -> int:
     return start + (first + steps_in_pause // 2) * step
 
 
-def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
+def _open(file: BinaryIO) -> tuple[InputContainer, av.AudioStream]:
+    file.seek(0)
+    try:
+        container = av.open(file, "r", container_options={"format_whitelist": FORMATS})
+    except av.FFmpegError:
+        raise Refusal("is damaged, or is not WAV, MP3, M4A, FLAC, Ogg or WebM") from None
+    if not isinstance(stream := container.streams.best("audio"), av.AudioStream):
+        raise Refusal("has no sound track")
+    return container, stream
+
+
+def _seconds_in_packets(container: InputContainer, stream: av.AudioStream) -> float:
+    """Many times quicker than decoding them, which will find any damage."""
+    ticks = 0
+    with container, suppress(av.FFmpegError):
+        time_base = float(stream.time_base or 0)
+        for packet in container.demux(stream):
+            ticks += packet.duration or 0
+    return ticks * time_base
+
+
+def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
     seconds = 0.0
     bad_packets = 0
     try:

@@ -90,6 +90,14 @@ def test_what_cannot_be_heard_is_named(cause):
         read(BAD_FILES[cause](), most_minutes=1)
 
 
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_one_that_is_too_long_is_refused_before_any_of_it_is_decoded(suffix):
+    held = []
+    with pytest.raises(MediaError, match="is longer than the limit"):
+        read_recording(recorded(speech(63 * RATE), suffix), 1, held.append)
+    assert not held
+
+
 def test_a_playlist_is_not_followed(tmp_path):
     (private := tmp_path / "private.wav").write_bytes(recorded(SPOKEN))
     with pytest.raises(MediaError, match="or is not WAV"):
