@@ -258,12 +258,17 @@ class Engine:
     def _read(self, plan: StepPlan, hidden: np.ndarray) -> list[TokenEvent]:
         chunks: dict[Reply, list[Chunk]] = {}
         rows = []
+        indices = []  # of those rows in `hidden`
+        first = 0
         for chunk in plan:
             reply = self._reply_of(chunk)
             chunks.setdefault(reply, []).append(chunk)
-            rows += [(reply, chunk, position) for position in chunk.outputs]
+            for position in reply.take_states(chunk, hidden[first : first + len(chunk.outputs)]):
+                rows.append((reply, chunk, position))
+                indices.append(first + position - chunk.outputs.start)
+            first += len(chunk.outputs)
         wanted = [reply.logits_for(chunk, position) for reply, chunk, position in rows]
-        scored = self._model.head.score(hidden, wanted)
+        scored = self._model.head.score(hidden[indices], wanted)
         for (reply, chunk, position), scores in zip(rows, scored, strict=True):
             reply.read(chunk, position, scores)
         return [event for reply, own in chunks.items() if (event := reply.end_step(own))]

@@ -39,9 +39,13 @@ class Reply(ABC):
     def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
         """For the scheduler, which computes the first of them first."""
 
+    def take_states(self, chunk: Chunk, hidden: np.ndarray) -> range:
+        """The head's inputs at the chunk's `outputs`. Gives the positions that it will then `read`."""
+        return chunk.outputs
+
     @abstractmethod
     def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
-        """What the head is to work out at one of the chunk's `outputs`."""
+        """What the head is to work out at one of those positions."""
 
     @abstractmethod
     def read(self, chunk: Chunk, position: int, scores: Scores) -> None:

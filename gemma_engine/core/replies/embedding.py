@@ -20,25 +20,28 @@ class EmbeddingReply(Reply):
         positions = range(len(request.prompt))
         poolings = {"mean": positions, "first": positions[:1], "last": positions[-1:]}
         self._pooled = poolings[model.card.embedder.pooling]
-        self._sum = np.zeros(1)  # a row at a time, so that it does not depend on how steps cut the prompt
+        self._sum = np.zeros(model.runner.config.width)
 
     def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
         is_one_block = self._model.runner.config.longest_block > 0
         return (self._prompt_only(self._pooled.start, soft_tokens, is_one_block, self._second_text_at()),)
 
+    def take_states(self, chunk: Chunk, hidden: np.ndarray) -> range:
+        outputs = chunk.outputs
+        pooled = hidden[: max(0, self._pooled.stop - outputs.start)]
+        # NumPy adds rows in order, so the sum does not depend on how steps cut the prompt.
+        self._sum = np.vstack([self._sum, pooled]).sum(axis=0)
+        return outputs[-1:] if chunk.end == len(self.request.prompt) else range(0)
+
     def logits_for(self, chunk: Chunk, position: int) -> LogitsRequest:
         return LogitsRequest("none")
 
     def read(self, chunk: Chunk, position: int, scores: Scores) -> None:
-        if position in self._pooled and scores.hidden is not None:
-            self._sum = self._sum + scores.hidden
-        if position == len(self.request.prompt) - 1:
-            self._event.embedding = embed(
-                self._sum / len(self._pooled), self._model.dense, is_score=bool(self._pairing)
-            )
-            self._event.finish_reason = "stop"
-            if not self._event.embedding:
-                self._fail("the model's vector is not finite: something overflowed")
+        mean = self._sum / len(self._pooled)
+        self._event.embedding = embed(mean, self._model.dense, is_score=bool(self._pairing))
+        self._event.finish_reason = "stop"
+        if not self._event.embedding:
+            self._fail("the model's vector is not finite: something overflowed")
 
     def _second_text_at(self) -> int:
         """No query can spell the separator, so the first is the true one."""
