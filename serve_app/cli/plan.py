@@ -34,9 +34,10 @@ _OPTIONS = (
     "drafter",
     "mmproj",
     "images",
+    "audio",
     "adapters",
 )
-_OPTIONAL = ("images", "drafter")  # parts that are served unless a setting of that name is false
+_OPTIONAL = ("images", "audio", "drafter")  # parts that are served unless a setting of that name is false
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:

@@ -24,7 +24,7 @@ from serve_app.cli.console import UsageError, say
 from serve_app.cli.flags import add_engine_options, explain, flag_of
 from serve_app.cli.model_flags import add_models, given_models
 
-_OPTIONS = ("precision", "images", "mmproj", "drafter", "draft_model", "adapters")
+_OPTIONS = ("precision", "images", "audio", "mmproj", "drafter", "draft_model", "adapters")
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:

@@ -40,6 +40,8 @@ def test_a_page_gives_its_text_and_its_picture_only_where_that_is_lacking():
 
 def test_a_request_may_ask_for_every_picture_or_for_none():
     assert outline(MIXED, "low").count(("low",)) == 5
+    picture, _ = read_pdf(pdf("In a font that is not embedded"), "low", True)
+    assert opened(picture.data).convert("L").getextrema()[0] < 50
     assert outline(pdf("Typed"), "high", can_see=False) == ["Typed"]
     assert outline(pdf(SCAN, "Typed"), "none", can_see=False) == ["Page 2:", "Typed"]
     with pytest.raises(ScanError, match="on page 3"):
