@@ -5,7 +5,7 @@ from tests.pictures import blobs, user
 from tests.recordings import audio_part, recorded, speech
 
 PICTURES = blobs(0, 40, 30), blobs(1, 40, 30), blobs(2, 8, 200)
-RECORDINGS = [audio_part(recorded(speech(length))) for length in (9000, 33_000)]
+RECORDINGS = [recorded(speech(length)) for length in (9000, 33_000)]
 PDFS = file_part(pdf("Total: 12"), detail="low"), file_part(pdf("One", "Two"))
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1, "x"]}}}}}]
 PREFIXES = ("", "Once upon a time, and a very good time it was, ", "ab ab ab ab " * 8)
@@ -36,6 +36,8 @@ def random_request(chance, card):
         question = {"type": "predicate", "instructions": "So?"}
         return "/v1/decisions", body | {"input": text, "questions": [question]}
     body["seed"] = chance.randrange(100)
+    if card.audio_tower and chance.random() < 0.1:
+        return "/v1/audio/transcriptions", body | {"file": RECORDINGS[0], "temperature": 1, "max_tokens": 20}
     if chance.random() < 0.25:
         return agents_request(chance, text, body)
     body |= sampling_fields(chance) | lens_fields(chance, card)
@@ -111,8 +113,9 @@ def chat_request(chance, card, text, body):
             body.pop("workspace_off", None)
             body.get("lens", {})["prompt_positions"] = "last"
     elif chance.random() < 0.7:
+        recordings = map(audio_part, RECORDINGS if card.audio_tower else ())
         messages[1] = user(text[-30:])
-        messages[1]["content"].append(chance.choice([PDFS[1], *(RECORDINGS if card.audio_tower else ())]))
+        messages[1]["content"].append(chance.choice([PDFS[1], *recordings]))
     body |= maybe(chance, 0.4, {"logprobs": True, "top_logprobs": 2})
     if thoughts := card.tokenizer.thoughts:
         liking = {card.tokenizer.special_id(thoughts.open): 6, card.tokenizer.special_id(thoughts.close): 4}

@@ -56,7 +56,7 @@ PRECISIONS = {"gemma-27b-like": "int8", "gemma-e2b-like": "q8", "gemma-26b-like"
 CACHE_BYTES = {
     "gemma-27b-like": 1_150_000,
     "gemma-e2b-like": 590_000,
-    "gemma-26b-like": 550_000,
+    "gemma-26b-like": 590_000,
     "hybrid": 2_300_000,
 }
 
@@ -67,6 +67,8 @@ async def answer(api, route, body, key=None):
         return {
             key: reply.get(key) for key in ("message", "eval_count", "prompt_eval_count", "dropped_turns")
         }
+    if "file" in body:
+        return reply["text"], reply["usage"]
     if "choices" not in reply:  # the rest has random ids, and says how much was cached
         items = [item | {"id": None} for item in reply.get("output", ())]
         return reply.get("answers") or (items, reply.get("content"), reply["usage"]["output_tokens"])
@@ -182,7 +184,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
     monkeypatch.setattr(Engine, "step", step_and_count)
     wanted = {"hits", "loaded", "preemptions", "resumes", "ended_by", "dropped_turns", "file_data"}
     wanted |= {"accepted_drafts", "images"} if calm.card.tower else set()
-    wanted |= {"input_audio"} if calm.card.audio_tower else set()
+    wanted |= {"input_audio", "transcriptions"} if calm.card.audio_tower else set()
     wanted |= {"reasoning_content", "tool_calls"} if calm.card.tokenizer.thoughts else set()
     for seed in range(SEEDS + 20):  # more crowds come until each of those has happened
         chance = random.Random(seed)
@@ -194,7 +196,7 @@ async def test_each_reply_is_the_one_given_alone_and_all_pages_come_back(models,
             assert reply == own, (seed, request)
         parts = "reasoning_content", "tool_calls", "ended_by", "dropped_turns"
         seen.update(part for part in parts if re.search(f"'{part}': (?!None)", str(expected)))
-        seen.update(part for part in ("input_audio", "file_data") if part in str(requests))
+        seen.update(part for part in ("input_audio", "file_data", "transcriptions") if part in str(requests))
         seen["preemptions"] = sum(engine.stats.preemptions for engine in engines)
         seen["loaded"] = min(engine.stats.loaded_tokens for engine in engines)
         seen["store_faults"] = sum(engine.stats.store_faults for engine in engines)

@@ -48,9 +48,8 @@ class Api:
             return response.status, await response.json()
 
     async def post(self, path, body, key=None):
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         headers = {"x-api-key": key} if key else {}
-        async with self.http.post(path, data=io.BytesIO(data), headers=headers) as response:
+        async with self.http.post(path, data=_encoded(body), headers=headers) as response:
             return response.status, await response.json()
 
     async def ok(self, path, body, key=None):
@@ -66,6 +65,13 @@ class Api:
             blocks = (await response.text()).removesuffix("\n\n").split("\n\n")
         payloads = [block.partition("data: ")[2] for block in blocks if not block.startswith(":")]
         return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
+
+
+def _encoded(body):
+    """As a form if it has a file."""
+    if isinstance(body, dict) and isinstance(body.get("file"), bytes):
+        return {name: str(value) for name, value in body.items()} | {"file": io.BytesIO(body["file"])}
+    return io.BytesIO(body if isinstance(body, bytes) else json.dumps(body).encode())
 
 
 def serving(*dispatchers, **settings):
