@@ -56,7 +56,7 @@ PRECISIONS = {"gemma-27b-like": "int8", "gemma-e2b-like": "q8", "gemma-26b-like"
 CACHE_BYTES = {
     "gemma-27b-like": 1_150_000,
     "gemma-e2b-like": 590_000,
-    "gemma-26b-like": 590_000,
+    "gemma-26b-like": 860_000,
     "hybrid": 2_300_000,
 }
 
