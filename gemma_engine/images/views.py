@@ -5,8 +5,6 @@ decodes the file itself.
 """
 
 import hashlib
-import threading
-from collections import OrderedDict
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,6 +13,7 @@ from gemma_engine.images.decoding import Picture, decode, read_header
 from gemma_engine.loading.memory_plan import DECODING_BYTES
 from gemma_engine.models import VISIONS
 from gemma_engine.models.common import Layout
+from gemma_engine.system.recent import Recent
 from gemma_engine.types import TowerConfig, UndecodedView, View
 
 REMEMBERED_PICTURES = 16_384  # at about a kilobyte each
@@ -45,8 +44,7 @@ class _Outline(NamedTuple):
     views: list[tuple[bytes, tuple[int, int]]]  # the digest and size of each
 
 
-_outlines: OrderedDict[tuple, _Outline] = OrderedDict()  # the latest used last
-_lock = threading.Lock()
+_outlines = Recent[_Outline](REMEMBERED_PICTURES)
 
 
 def views_of(
@@ -59,19 +57,14 @@ def views_of(
     key = scope, tower, picture.detail, hashlib.sha256(picture.data).digest()
     # A replica's plan has room to decode a photo, but not the very largest pictures.
     may_stay_in_file = read_header(picture, name, param).decoding_bytes <= DECODING_BYTES
-    with _lock:
-        if outline := _outlines.get(key):
-            _outlines.move_to_end(key)
+    outline = _outlines.get(key)
     if outline and may_stay_in_file:
         return _in_file(tower, picture, outline)
 
     layout, views = _decode(tower, picture, name, param)
     decoded = Views(layout, [(view.digest(), view) for view in views])
     outline = _Outline(layout, [(digest, view.size) for digest, view in decoded.views])
-    with _lock:
-        _outlines[key] = outline
-        if len(_outlines) > REMEMBERED_PICTURES:
-            _outlines.popitem(last=False)
+    _outlines.keep(key, outline)
     if may_stay_in_file and sum(len(view.pixels) for view in views) > pixel_bytes:
         return _in_file(tower, picture, outline)
     return decoded

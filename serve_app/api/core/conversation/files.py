@@ -1,8 +1,6 @@
 """Reads a conversation's PDFs and recordings. What a tool gave stays in the history, so it is never fatal."""
 
 import hashlib
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +8,7 @@ from functools import partial
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import RequestError
 from gemma_engine.images import Picture
+from gemma_engine.system.recent import Recent
 from gemma_engine.types import Sound
 from serve_app.api.core.conversation.attachments import Pdf, Recording
 from serve_app.api.core.conversation.content import Part, Unreadable
@@ -27,42 +26,25 @@ Hold = Callable[[int], None]
 _Parts = Sequence[str | Picture | Sound]
 
 
-class _Remembered:
+_recent = Recent[tuple[_Parts, int]](REMEMBERED_BYTES)  # each with its bytes
+
+
+def _remembered(key: tuple, read: Callable[[Hold], _Parts], hold: Hold) -> _Parts:
     """A chat sends all its files again at every turn, so what they gave is kept for a while."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[tuple, tuple[_Parts, int]] = OrderedDict()  # the latest used last
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: tuple, read: Callable[[Hold], _Parts], hold: Hold) -> _Parts:
-        with self._lock:
-            if known := self._entries.get(key):
-                self._entries.move_to_end(key)
-        if known:
-            hold(known[1])
-            return known[0]
-        sizes = [1024]  # for the entry itself
-
-        def hold_and_count(size: int) -> None:
-            hold(size)
-            sizes.append(size)
-
-        parts = read(hold_and_count)
-        self._keep(key, parts, sum(sizes))
+    if known := _recent.get(key):
+        parts, size = known
+        hold(size)
         return parts
+    sizes = [1024]  # for the entry itself
 
-    def _keep(self, key: tuple, parts: _Parts, size: int) -> None:
-        with self._lock:
-            if key not in self._entries and size <= REMEMBERED_BYTES // 2:
-                self._entries[key] = parts, size
-                self._bytes += size
-            while self._bytes > REMEMBERED_BYTES:
-                _, (_, oldest) = self._entries.popitem(last=False)
-                self._bytes -= oldest
+    def hold_and_count(size: int) -> None:
+        hold(size)
+        sizes.append(size)
 
-
-_remembered = _Remembered()
+    parts = read(hold_and_count)
+    if (size := sum(sizes)) <= REMEMBERED_BYTES // 2:
+        _recent.keep(key, (parts, size), size)
+    return parts
 
 
 def files_of(conversation: Conversation) -> list[tuple[Turn, Pdf | Recording]]:
@@ -101,7 +83,7 @@ def _read(
         if turn.role not in ("user", "tool"):
             raise RequestError("recordings can go only in the messages of users and tools", param)
         try:
-            return _remembered.get(key, lambda hold: [_sound(file, hold)], hold)
+            return _remembered(key, lambda hold: [_sound(file, hold)], hold)
         except MediaError as error:
             raise RequestError(f"{name}, a recording, {error}", param, error.code) from None
 
@@ -110,7 +92,7 @@ def _read(
         name, param = f"{file.place}: {name}", file.place
     try:
         read = partial(read_pdf, file.data, file.detail, can_see)
-        parts = _remembered.get((*key, file.detail, can_see), read, hold)
+        parts = _remembered((*key, file.detail, can_see), read, hold)
     except ScanError as error:
         message = (
             f"{name}, a PDF, {error}, and this model takes no images: {card.no_images}. "
