@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from serve_app.batch.errors import JobError, RowError
-from serve_app.batch.files import identity_of
+from serve_app.batch.files import check_file
 from serve_app.batch.recipe import CHAT, Recipe, digest
 from serve_app.batch.row import Original, Row
 
@@ -32,7 +32,8 @@ class Source:
             if not usable:
                 try:
                     for file in recipe.files_of(row):
-                        identity_of(file)
+                        if isinstance(file, Path):
+                            check_file(file)
                     recipe.request(row, "", CHAT)
                     usable = True
                 except RowError as error:
