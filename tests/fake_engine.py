@@ -251,3 +251,7 @@ async def until(condition):
     async with asyncio.timeout(120):
         while not condition():
             await asyncio.sleep(0.001)
+
+
+def counted(dispatcher, metric):
+    return next(each for each in dispatcher.meter.collect() if each.name == metric).samples[0].value

@@ -25,7 +25,7 @@ from gemma_engine.core.loaded_model import load_model
 from gemma_engine.execution.runner import ModelRunner
 from gemma_engine.types import Defaults, EngineOptions, Penalties, Sampling
 from serve_app.cli import main
-from tests.fake_engine import fake_dispatcher, until
+from tests.fake_engine import counted, fake_dispatcher, until
 from tests.goldens import FOLDER
 from tests.mixed_requests import RARE_REQUESTS, random_request
 from tests.serve_app.api.client import serving
@@ -145,11 +145,7 @@ async def in_a_crowd(engines, requests, chance, seen):
         fake_dispatcher(*engines, max_batch=8) as (dispatcher, replicas),
         serving(dispatcher, today=TODAY, api_key_env="CROWD_KEYS") as api,
     ):
-
-        def count(name):
-            return (
-                next(family for family in dispatcher.meter.collect() if family.name == name).samples[0].value
-            )
+        count = partial(counted, dispatcher)
 
         async def kill(replica, after_tokens):
             await until(lambda: answers.done() or count("vllm:generation_tokens") > after_tokens)

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from gemma_engine import Engine
-from tests.fake_engine import FakeEngine, fake_dispatcher, until
+from tests.fake_engine import FakeEngine, counted, fake_dispatcher, until
 from tests.recordings import RATE, audio_part, recorded, speech
 from tests.serve_app.api.client import serving
 from tests.tiny_hearing import CONFORMER
@@ -105,8 +105,7 @@ async def test_a_transcript_is_the_same_across_a_dying_replica(engine, load):
         await until(lambda: engines[0].stats.encoded_spans)
         replicas[0].die()
         assert (await disturbed).text == expected
-        resumes = next(each for each in dispatcher.meter.collect() if each.name == "gemma:resumes")
-        assert resumes.samples[0].value
+        assert counted(dispatcher, "gemma:resumes")
         await until(lambda: not any(each.busy for each in engines))
 
 

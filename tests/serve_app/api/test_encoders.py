@@ -16,7 +16,7 @@ from gemma_engine.text import tokenizer_from_gguf
 from gemma_engine.text.markup import Markup
 from tests import tiny_encoders as encoders
 from tests.conversions import hf_tensors
-from tests.fake_engine import FakeEngine, fake_dispatcher, until
+from tests.fake_engine import FakeEngine, counted, fake_dispatcher, until
 from tests.goldens import load_golden
 from tests.serve_app.api.client import serving
 from tests.tiny_encoders import PASSAGES, QUERY, write_encoder_gguf, write_tiny_encoder
@@ -121,9 +121,7 @@ async def test_scores_are_the_same_across_a_dying_replica(load):
         await until(lambda: dispatcher.replicas.ready[0].jobs)
         replicas[0].die()
         assert await disturbed == expected
-        assert (
-            next(each for each in dispatcher.meter.collect() if each.name == "gemma:resumes").samples[0].value
-        )
+        assert counted(dispatcher, "gemma:resumes")
         await until(lambda: not engines[0].busy)
 
 

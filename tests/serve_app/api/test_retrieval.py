@@ -15,7 +15,7 @@ from gemma_engine import Engine, ModelError
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.text.template import JinjaFormat
 from serve_app.api.extensions.rerank import INSTRUCTION, SYSTEM, RerankBody, _prompts
-from tests.fake_engine import FakeEngine, fake_dispatcher, until
+from tests.fake_engine import FakeEngine, counted, fake_dispatcher, until
 from tests.goldens import load_golden
 from tests.serve_app.api.client import admission, serving
 from tests.tiny_embedders import EMBEDDERS, PROMPTS, TEXTS, write_embedding_gemma_gguf, write_tiny_embedder
@@ -168,9 +168,7 @@ async def test_vectors_are_the_same_across_a_dying_replica(engine, load, folder)
         await until(lambda: dispatcher.replicas.ready[0].jobs)
         replicas[0].die()
         assert await disturbed == expected
-        assert (
-            next(each for each in dispatcher.meter.collect() if each.name == "gemma:resumes").samples[0].value
-        )
+        assert counted(dispatcher, "gemma:resumes")
         await until(lambda: not other.busy)
 
 
