@@ -1,6 +1,7 @@
 """An image file as people have them, to the upright RGB picture that they see."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -23,6 +24,16 @@ _BYTES_PER_WEBP_PIXEL = 17
 _BYTES_PER_CMYK_PIXEL = 13
 _BYTES_PER_RESIZED_ROW = 8192  # it is resized across first
 _BYTES_FOR_VIEWS = 64 << 20
+# Viewers ignore faulty tags. Pillow fails on most as it writes them back, by when it has turned the picture.
+_EXIF_FAULTS = (
+    SyntaxError,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    struct.error,
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,8 @@ def decode(picture: Picture, name: str, param: str) -> Image.Image:
     """Of an animation, the first frame."""
     with _opened(picture, name, param) as image:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with suppress(*_EXIF_FAULTS):
+            ImageOps.exif_transpose(image, in_place=True)
         to_srgb = _srgb_transform(image)
         if image.mode == "RGB" and not (to_srgb or image.has_transparency_data):
             return image

@@ -31,6 +31,31 @@ def test_exif_turns_it_upright(format, orientation, quarters):
     assert np.abs(pixels(data) - UPRIGHT).max() <= (5 if format == "JPEG" else 0)
 
 
+def exif_of(*entries):
+    """Each is a tag, its type, a count and four bytes."""
+    packed = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + packed + bytes(4)
+
+
+ON_ITS_SIDE = ExifTags.Base.Orientation, 3, 1, b"\6"
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "JPEG"])
+@pytest.mark.parametrize(
+    ("exif", "quarters"),
+    [
+        (b"Exif\0\0not a TIFF header", 0),
+        (exif_of(ON_ITS_SIDE, (ExifTags.Base.XResolution, 2, 3, b"72")), 1),
+        (exif_of(ON_ITS_SIDE, (ExifTags.Base.ResolutionUnit, 2, 2, b"2")), 1),
+    ],
+    ids=["unreadable", "text for a fraction", "text for an integer"],
+)
+def test_faulty_exif_does_not_spoil_a_picture(format, exif, quarters):
+    stored = Image.fromarray(np.rot90(UPRIGHT, quarters))
+    data = saved(stored, format, exif=exif, lossless=True, quality=100, subsampling=0)
+    assert np.abs(pixels(data) - UPRIGHT).max() <= (5 if format == "JPEG" else 0)
+
+
 def profile_with_swapped_red_and_blue():
     """sRGB's, under another name. The tags of its red and blue primaries have changed places."""
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
