@@ -1,6 +1,7 @@
 """The arrays of an Orbax checkpoint, each restored alone, so that the whole is never in memory."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 
 from gemma_engine.errors import ModelError
 
@@ -20,6 +22,7 @@ class Leaf(NamedTuple):
 
 def open_leaves(folder: Path) -> dict[str, Leaf]:
     """Every array, unread, by its path in the tree."""
+    _check_index(folder)
     checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
 
     def restore(keys: list[str], metadata: Any) -> np.ndarray:
@@ -44,3 +47,14 @@ def open_leaves(folder: Path) -> dict[str, Leaf]:
                 metadata.shape, np.dtype(metadata.dtype), partial(restore, keys, metadata)
             )
     return leaves
+
+
+def _check_index(folder: Path) -> None:
+    """Orbax opens all arrays at once, and gives up at the first fault. Each other then prints a traceback."""
+    if not any(folder.glob("*.ocdbt")) and not any(folder.glob("ocdbt.process_*")):
+        return  # each array has a folder of its own
+    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.resolve()}/"}}
+    with suppress(ValueError):
+        if tensorstore.KvStore.open(store).result().list().result():
+            return
+    raise ModelError(f"{folder}: its index is damaged. Download or copy the model again.")

@@ -168,7 +168,9 @@ def test_unusable_orbax_folders(tmp_path, monkeypatch):
         with pytest.raises(ModelError, match="is damaged"):
             load_weights(open_checkpoint(str(folder)), "auto")
     (folder / "manifest.ocdbt").write_bytes(b"nonsense")
-    assert_refused(folder, "is malformed")
+    assert_refused(folder, "its index is damaged")
+    (folder / "manifest.ocdbt").unlink()
+    assert_refused(folder, "its index is damaged")
 
 
 def test_a_missing_orbax_chunk_is_not_taken_for_zeros(tmp_path, monkeypatch):
