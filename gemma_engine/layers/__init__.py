@@ -14,7 +14,7 @@ from gemma_engine.layers.attention import (
 from gemma_engine.layers.context import AudioContext, DecoderContext, LayerContext, TowerContext, outputs_only
 from gemma_engine.layers.delta_net import delta_net, delta_net_weights
 from gemma_engine.layers.experts import expert_weights, mixture_of_experts
-from gemma_engine.layers.linear import biased_linear, gated_mlp, gated_mlp_weights, linear
+from gemma_engine.layers.linear import biased_linear, gated_mlp, gated_mlp_weights, joined, linear
 from gemma_engine.layers.norm import add_residual, layer_norm, norm_weights, rms_norm
 from gemma_engine.layers.per_layer_embedding import per_layer_embedding, per_layer_embedding_weights
 from gemma_engine.layers.weight import Axis, Stack, Weight, biased_weights, padded_weights
@@ -43,6 +43,7 @@ __all__ = [
     "gated_mlp",
     "gated_mlp_weights",
     "head_norm_weights",
+    "joined",
     "layer_norm",
     "linear",
     "mixture_of_experts",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import reduce
 from typing import TYPE_CHECKING
 
 from gemma_engine.layers.context import DecoderContext, LayerContext
@@ -19,6 +21,11 @@ def linear(ctx: LayerContext, x: Lazy, name: str) -> Array:
 
 def biased_linear(ctx: LayerContext, x: Lazy, name: str) -> Lazy:
     return ctx.ops.add_bias(linear(ctx, x, name), ctx.weights[f"{name}_bias"], ctx.layer)
+
+
+def joined(ctx: LayerContext, parts: Iterable[Lazy]) -> Lazy:
+    """Side by side, as if one product had given them all."""
+    return reduce(ctx.ops.join, parts)
 
 
 def gated_mlp_weights(width: int, spec: LayerSpec) -> dict[str, Weight]:

@@ -6,7 +6,6 @@ Shapes: R rows, one for each patch; D the tower's width. The patches of a cell a
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING
@@ -76,7 +75,3 @@ def signed(pixels: Array) -> Array:
 def cell_sums(x: Array, cell: int) -> Array:
     """Added one by one, since XLA would choose a reduction's order by the CPU."""
     return reduce(add, (x[index :: cell**2] for index in range(cell**2)))
-
-
-def joined(ctx: TowerContext, parts: Iterable[Lazy]) -> Lazy:
-    return reduce(ctx.ops.join, parts)

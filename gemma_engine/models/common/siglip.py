@@ -13,10 +13,11 @@ from gemma_engine.layers import (
     add_residual,
     biased_linear,
     biased_weights,
+    joined,
     layer_norm,
     padded_weights,
 )
-from gemma_engine.layers.vision import add_positions, joined, signed
+from gemma_engine.layers.vision import add_positions, signed
 from gemma_engine.models.common.config import UnsupportedError
 from gemma_engine.models.common.tensor_names import TensorNames
 from gemma_engine.models.common.vision import Vision

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import reduce
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from gemma_engine.layers import (
     add_residual,
     biased_linear,
     biased_weights,
+    joined,
     linear,
     norm_weights,
     padded_weights,
@@ -235,7 +235,7 @@ def _attention(ctx: AudioContext, x: Lazy) -> Lazy:
     queries = ops.multiply(queries, scales.__array_namespace__().tile(scales, heads), ctx.layer)
     queries = ops.scale(queries, scales.shape[1] ** -0.5 / math.log(2))
     keys = ops.scale(keys, math.log2(1 + math.e))
-    qkv = ops.evaluate(reduce(ops.join, (queries, keys, values)), ctx.rows)
+    qkv = ops.evaluate(joined(ctx, (queries, keys, values)), ctx.rows)
     attended = ops.attend_nearby(qkv, _distance_keys(ctx), ctx.rows, heads=heads, cap=SCORE_CAP)
     return clamped_linear(ctx, attended, "attention_out")
 

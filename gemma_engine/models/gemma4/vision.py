@@ -16,12 +16,13 @@ from gemma_engine.layers import (
     add_residual,
     biased_linear,
     biased_weights,
+    joined,
     layer_norm,
     linear,
     padded_weights,
     rms_norm,
 )
-from gemma_engine.layers.vision import add_positions, cell_sums, joined, signed
+from gemma_engine.layers.vision import add_positions, cell_sums, signed
 from gemma_engine.models.common import UnsupportedError
 from gemma_engine.models.common.tower_files import Shapes
 from gemma_engine.models.common.vision import Layout, Size, Vision
