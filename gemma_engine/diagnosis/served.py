@@ -21,7 +21,7 @@ from gemma_engine.ops import Int, Lazy
 from gemma_engine.ops.native import NativeOps
 from gemma_engine.types import EngineOptions, LayerSpec, SequenceId
 
-OPTIONS = EngineOptions(max_batch=4)
+OPTIONS = EngineOptions(max_batch=4, images=False, audio=False, drafter=False)  # only the decoder is checked
 
 
 class Harness:

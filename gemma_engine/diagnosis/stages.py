@@ -19,7 +19,7 @@ from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.kernels.layout import BLOCK_COLUMNS, INT8_COLUMNS
 from gemma_engine.layers.architecture import TABLES
-from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.loading import fetch_for, open_checkpoint
 from gemma_engine.sampling.reference import log_total
 from gemma_engine.text import Message, Tokenizer, without_thinking
 from gemma_engine.text.chat import FIXED_DATE
@@ -98,7 +98,8 @@ def diagnose(
     source: str, options: EngineOptions, text: str, on_layer: Callable[[int], object] = int
 ) -> Report:
     """`on_layer` is given the number of layers after each of them."""
-    checkpoint = open_checkpoint(fetch(source))
+    path = fetch_for(source, OPTIONS)
+    checkpoint = open_checkpoint(path)
     if checkpoint.embedder:
         raise ModelError(f"{source} is an embedding model, and only those that write text can be diagnosed.")
     if checkpoint.loras:
@@ -109,7 +110,7 @@ def diagnose(
     own_options = OPTIONS.replace(
         precision=options.precision, bf16_dots=options.bf16_dots, max_context=length
     )
-    model = load_model(source, own_options)
+    model = load_model(path, own_options)
     opening, own = _in_a_reply(checkpoint.tokenizer, text, length)
     tokens = [*opening, *islice(cycle(own), length - len(opening))]
     scored = slice(max(0, len(opening) - 1), min(len(opening) + len(own), length, MOST_LOGITS))

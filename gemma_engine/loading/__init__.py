@@ -5,7 +5,7 @@
 """
 
 from gemma_engine.loading.formats.checkpoint import Checkpoint
-from gemma_engine.loading.hubs.sources import fetch
+from gemma_engine.loading.hubs.sources import fetch, fetch_for
 from gemma_engine.loading.opening import open_adapters, open_checkpoint
 from gemma_engine.loading.packing.layout import packed_bytes
 from gemma_engine.loading.packing.weights import Weights, load_weights
@@ -14,6 +14,7 @@ __all__ = [
     "Checkpoint",
     "Weights",
     "fetch",
+    "fetch_for",
     "load_weights",
     "open_adapters",
     "open_checkpoint",

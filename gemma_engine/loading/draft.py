@@ -6,13 +6,14 @@ from gemma_engine.cache.layout import CacheLayout, layout_for
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.detect import explaining_faults
-from gemma_engine.loading.hubs.sources import fetch
+from gemma_engine.loading.hubs.sources import fetch_for
 from gemma_engine.loading.opening import open_checkpoint
 from gemma_engine.loading.packing.layout import plan_layout
 from gemma_engine.types import EngineOptions, ModelConfig
 
 MOST_DRAFTED_SEQUENCES = 4
 MOST_DRAFTED_TOKENS = 32_768
+_ALONE = EngineOptions(images=False, audio=False, drafter=False)  # a draft model uses none of its own
 
 
 class NoDraft(NamedTuple):
@@ -39,7 +40,7 @@ def without_drafter(error: ModelError) -> NoDraft:
 def open_draft(name: str | None, target: Checkpoint) -> Checkpoint | None:
     if not name:
         return None
-    draft = open_checkpoint(fetch(str(name)))
+    draft = open_checkpoint(fetch_for(str(name), _ALONE))
     for each in (target, draft):
         if each.config.is_recurrent:
             raise ModelError(

@@ -10,6 +10,7 @@ from typing import Literal
 
 Role = Literal["model", "tower", "drafter", "other"]
 
+COMPANIONS: tuple[Role, ...] = ("tower", "drafter")
 PREFERRED_QUANTS = ("Q8_0", "Q4_0", "BF16", "F16", "Q4_K_M", "Q4_K_XL")
 
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -60,8 +61,12 @@ def choose_drafter(names: Collection[str], model: str) -> str | None:
     return _companion(names, model, "drafter", ("q8_0", "", "bf16", "f16", "q4_0"))
 
 
-def companions(names: Collection[str], model: str) -> list[str]:
-    return [name for name in (choose_tower(names, model), choose_drafter(names, model)) if name]
+def companions(names: Collection[str], file: str, roles: Collection[Role] = COMPANIONS) -> list[str]:
+    """A tower or a drafter has none of its own."""
+    if _role(PurePosixPath(file.lower())) in COMPANIONS:
+        return []
+    chosen = {"tower": choose_tower(names, file), "drafter": choose_drafter(names, file)}
+    return [name for role, name in chosen.items() if name and role in roles]
 
 
 def towers(names: Collection[str]) -> list[str]:

@@ -17,7 +17,9 @@ from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.detect import explaining_faults, open_model
 from gemma_engine.loading.formats.gguf_names import (
+    COMPANIONS,
     PREFERRED_QUANTS,
+    Role,
     choose_model,
     companions,
     gguf_models,
@@ -68,6 +70,7 @@ class HfModel:
     repo: str
     revision: str | None = None
     choice: str | None = None  # picks a GGUF model, by its file or its quantisation
+    roles: tuple[Role, ...] = COMPANIONS  # of the files to download with that
 
     def cached(self) -> Remote | None:
         """If the cache has all of what a download would choose. That needs no network."""
@@ -122,11 +125,13 @@ class HfModel:
 
     def _with_companions(self, snapshot: Path, file: str) -> Path:
         """Another program may have downloaded the model alone. It can be served without them."""
+        if not self.roles:
+            return snapshot / file
         at_commit = replace(self, revision=snapshot.name)
         try:
             with _explaining(self.repo):
                 sizes = self._listing(snapshot.name) or at_commit._list()[0]
-                for name in companions(sizes, file):
+                for name in companions(sizes, file, self.roles):
                     at_commit._get_large(name, sizes[name], snapshot)
         except ModelError as error:
             logger.warning("Cannot fetch any tower or drafter that goes with %s. %s", file, error)
@@ -165,7 +170,7 @@ class HfModel:
                 else partial(_folder_outline, snapshot)
             )
         elif file := choose_model(sizes, self.choice) or "":
-            files = [*companions(sizes, file), *split_parts(file)]
+            files = [*companions(sizes, file, self.roles), *split_parts(file)]
             outline = partial(self._gguf_outline, {name: sizes[name] for name in split_parts(file)})
             if info.gated:  # which only a file's address tells
                 huggingface_hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUT_SECONDS)
@@ -194,9 +199,8 @@ class HfModel:
         folder = self._get("config.json" if is_model else PEFT_CONFIG).parent
         with explaining_faults(self.repo):
             (read_config if is_model else read_peft_config)(folder)
-        files = [name for name in (*SMALL_FILES, PEFT_CONFIG, PEFT_WEIGHTS) if name in sizes] + module_files(
-            sizes
-        )
+        files = [name for name in (*SMALL_FILES, PEFT_CONFIG, PEFT_WEIGHTS) if name in sizes]
+        files += module_files(sizes)
         if not is_model:
             return files
         if SINGLE_FILE in sizes:

@@ -1,11 +1,11 @@
 """A model that a hub has agreed to give, and the download of it."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from shutil import disk_usage
 
 from gemma_engine.errors import DownloadError, ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
@@ -42,7 +42,7 @@ class Remote:
 
     def _check_disk(self) -> None:
         cache = self.cache.absolute()
-        free = shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free
+        free = disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free
         if free < self.missing_bytes:
             raise ModelError(
                 f"Too little disk: {self.name} needs {self.missing_bytes / GIB:.1f} GiB, and {cache} has "

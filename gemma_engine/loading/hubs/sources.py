@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 from gemma_engine.errors import DownloadError, ModelError
+from gemma_engine.loading.formats.gguf_names import COMPANIONS, Role
 from gemma_engine.loading.formats.random_model import RANDOM_PREFIX, open_random
 from gemma_engine.loading.hubs import hf_hub, kaggle_hub, ollama_store
 from gemma_engine.loading.hubs.remote import Check, Remote
 from gemma_engine.models import FAMILIES, PRESETS
+from gemma_engine.types import EngineOptions
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +25,12 @@ _PINNED = re.compile(r".*@[0-9a-f]{40}([:/].*)?|([^/]+/){4}\d+")  # by a commit,
 
 def fetch(model: str, check: Check | None = None) -> str:
     """Give the absolute path of a model, downloading it first if need be. `random:SIZE` stays as it is."""
-    found = _locate(model)
+    return fetch_for(model, EngineOptions(), check)
+
+
+def fetch_for(model: str, options: EngineOptions, check: Check | None = None) -> str:
+    """Likewise, but without a file of towers or a drafter that these options would leave unused."""
+    found = _locate(model, _wanted_roles(model, options))
     return str(found.download(check)) if isinstance(found, Remote) else found
 
 
@@ -51,14 +58,26 @@ def short_name(model: str) -> str:
     return next(found, model)
 
 
-def _locate(model: str) -> Remote | str:
+def _wanted_roles(model: str, options: EngineOptions) -> tuple[Role, ...]:
+    """One file holds both towers. Before the download, only a model's name can tell that it has no audio."""
+    name = model.lower()
+    named = [preset for size, preset in PRESETS.items() if size == name or preset.served_name in name]
+    hears = options.audio and all(preset.audio_tower for preset in named)
+    is_wanted = {
+        "tower": (options.images or hears) and not options.mmproj,
+        "drafter": options.drafter and options.speculation and not options.draft_model,
+    }
+    return tuple(role for role in COMPANIONS if is_wanted[role])
+
+
+def _locate(model: str, roles: tuple[Role, ...] = COMPANIONS) -> Remote | str:
     model = short_name(model)
     if model.startswith(RANDOM_PREFIX):
         return open_random(model).source
     if model.startswith(ollama_store.SCHEME):
         return str(ollama_store.find_manifest(model.removeprefix(ollama_store.SCHEME)))
     if model.lower() in PRESETS:
-        return _locate_preset(model.lower())
+        return _locate_preset(model.lower(), roles)
     try:
         path = Path(model).expanduser()
         if model and path.exists():
@@ -74,7 +93,8 @@ def _locate(model: str) -> Remote | str:
         hint = f" For the Hugging Face model of that name, write {hf_hub.SCHEME}{model}" if hf_id else ""
         raise ModelError(f"{path.absolute()} does not exist. Check the path.{hint}")
     if hf_id:
-        return hf_hub.HfModel(hf_id["repo"], hf_id["revision"], hf_id["file"] or hf_id["quant"]).locate()
+        choice = hf_id["file"] or hf_id["quant"]
+        return hf_hub.HfModel(hf_id["repo"], hf_id["revision"], choice, roles).locate()
     if _KAGGLE_HANDLE.fullmatch(model):
         return kaggle_hub.KaggleModel(model).locate()
     raise ModelError(
@@ -83,7 +103,7 @@ def _locate(model: str) -> Remote | str:
     )
 
 
-def _locate_preset(name: str) -> Remote:
+def _locate_preset(name: str, roles: tuple[Role, ...]) -> Remote:
     """Its maker's own files where the user's accounts allow, else a conversion that needs none."""
     preset = PRESETS[name]
     repo = preset.hf_repo
@@ -96,7 +116,7 @@ def _locate_preset(name: str) -> Remote:
     for available, locate in (
         (lambda: not preset.is_gated or hf_hub.has_token(), original.locate),
         (kaggle_hub.has_credentials, on_kaggle.locate),
-        (lambda: True, hf_hub.HfModel(preset.gguf_repo).locate),
+        (lambda: True, hf_hub.HfModel(preset.gguf_repo, roles=roles).locate),
     ):
         try:
             if available():

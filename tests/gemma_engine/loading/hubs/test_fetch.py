@@ -1,7 +1,6 @@
 """Downloads. The real Hugging Face client talks to an in-process hub, and Kaggle's download is replaced."""
 
 import json
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -246,7 +245,7 @@ def test_disk_is_checked_before_the_weights_are_fetched(
 ):
     hub.repos = {"a/b": hf_files, "a/gguf": gguf_files}
     monkeypatch.setattr(remote, "LONG_DOWNLOAD_BYTES", 0)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=999))
+    monkeypatch.setattr(remote, "disk_usage", lambda path: SimpleNamespace(free=999))
     with pytest.raises(ModelError, match="Too little disk"):
         fetch(model)
     assert all(name.endswith(".json") for name in hub.downloads + kaggle.requests)

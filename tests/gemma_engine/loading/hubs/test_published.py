@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -10,8 +11,9 @@ import pytest
 from gemma_engine import Engine, ModelError
 from gemma_engine.chat_prompt import encode_chat
 from gemma_engine.images import Picture
-from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.loading import fetch, fetch_for, open_checkpoint
 from gemma_engine.loading.choices import describe_choices
+from gemma_engine.loading.draft import open_draft
 from gemma_engine.loading.formats.gguf_names import gguf_models
 from gemma_engine.loading.memory_plan import plan_memory
 from gemma_engine.text import ChatOptions, Message
@@ -107,6 +109,39 @@ def test_a_repository_gives_its_model_tower_and_drafter(hub, parts, spelling):
     hub.requests.clear()
     assert planned(spelling).source == plan.source
     assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "fetched"),
+    [
+        ("E4B", {"drafter": False}, ["mmproj"]),
+        ("E4B", {"speculation": False}, ["mmproj"]),
+        ("E4B", {"draft_model": "another", "mmproj": "another"}, []),
+        ("E4B", {"images": False, "audio": False}, ["mtp"]),
+        ("E4B", {"images": False}, ["mmproj", "mtp"]),  # which has its audio tower too
+        ("26B-A4B", {"images": False}, ["mtp"]),
+    ],
+)
+def test_what_is_switched_off_is_fetched_only_once_it_is_on(hub, parts, size, options, fetched):
+    def kinds():
+        return sorted(name.partition("-")[0] for name in hub.downloads)
+
+    repo = f"ggml-org/gemma-4-{size}-it-GGUF"
+    hub.repos[repo] = behind(NAMES[repo], parts)
+    for name in (f"gemma-4-{size}", repo):  # by the second time it is in the cache
+        fetch_for(name, EngineOptions(**options))
+        assert kinds() == ["gemma", *fetched]
+    fetch_for(repo, EngineOptions())
+    assert kinds() == ["gemma", "mmproj", "mtp"]
+
+
+def test_a_tower_or_a_draft_model_that_is_named_comes_alone(hub, parts, gguf_files):
+    repo = "ggml-org/gemma-4-E4B-it-GGUF"
+    hub.repos = {repo: behind(NAMES[repo], parts), "a/b": gguf_files}
+    fetch(f"{repo}/mmproj-gemma-4-E4B-it-Q8_0.gguf")
+    with suppress(ModelError):  # whether it fits does not matter here
+        open_draft("a/b", open_checkpoint("random:270m"))
+    assert hub.downloads == ["mmproj-gemma-4-E4B-it-Q8_0.gguf", "m-Q8_0.gguf"]
 
 
 @pytest.mark.parametrize("spelling", ["ggml-org/gemma-4-E4B-it-GGUF", "unsloth/gemma-4-26B-A4B-it-qat-GGUF"])
