@@ -22,30 +22,45 @@ from serve_app.cli import (
     serve,
     stored,
 )
-from serve_app.cli.console import INTERRUPTED, UsageError, complain, say, show_engine_progress
+from serve_app.cli.console import (
+    INTERRUPTED,
+    READER_LEFT,
+    UsageError,
+    complain,
+    flush_output,
+    say,
+    show_engine_progress,
+)
 from serve_app.cli.other_servers import advice
+
+_COMMANDS = serve, ps, pull, stored, batch, plan, bench, diagnose, lens, prefix_store, audit, execute
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = _parse(argv)
+        show_engine_progress()
+        args.run(args)
+    except (ClusterError, ModelError, UsageError) as error:
+        complain(f"gemma-serve: {error}")
+        return 1
+    except KeyboardInterrupt:
+        say("Stopped.")
+        return INTERRUPTED
+    except BrokenPipeError:
+        return READER_LEFT
+    finally:
+        flush_output()
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="gemma-serve", description="Serve Gemma on CPUs, with OpenAI's and Anthropic's APIs."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (
-        serve,
-        ps,
-        pull,
-        stored,
-        batch,
-        plan,
-        bench,
-        diagnose,
-        lens,
-        prefix_store,
-        audit,
-        execute,
-    ):
+    for command in _COMMANDS:
         command.add_parser(commands)
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     own = commands.choices.get(name, parser)
@@ -55,13 +70,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         own.error(f"unrecognized arguments: {' '.join(unknown)}")
-    show_engine_progress()
-    try:
-        args.run(args)
-    except (ClusterError, ModelError, UsageError) as error:
-        complain(f"gemma-serve: {error}")
-        return 1
-    except KeyboardInterrupt:
-        say("Stopped.")
-        return INTERRUPTED
-    return 0
+    return args

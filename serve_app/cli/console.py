@@ -1,19 +1,22 @@
 """How the commands speak to the person who runs them."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from serve_app.text_files import read_text
 
 INTERRUPTED = 130  # the exit status after a signal
+READER_LEFT = 141  # and the one that SIGPIPE gives other programs
 
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        with suppress(OSError):  # the work goes on if nobody hears of its progress
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 _voice = logging.getLogger(__name__)
@@ -32,6 +35,16 @@ def say(message: str) -> None:
 
 def complain(message: str) -> None:
     _voice.error(message)
+
+
+def flush_output() -> None:
+    """Drops what is left for a reader that has gone. Python reports any other fault as it exits."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            try:
+                stream.flush()
+            except BrokenPipeError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def read_user_text(path: Path) -> str:

@@ -77,15 +77,10 @@ def run(args: argparse.Namespace) -> None:
         nearest = () if models[1:] else _nearest_choices(models[0], args)
         choices = "".join(f"\n  {choice}" for choice in nearest)
         raise ModelError(f"{plans}\nThe nearest that fit:{choices}" if choices else str(plans))
-    print("\n\n".join(_describe(model, plan, args) for model, plan in zip(models, plans, strict=True)))
     entries = [_model_entry(model, plan, args.nodes) for model, plan in zip(models, plans, strict=True)]
-    if args.output:
-        try:
-            with args.output.open("x") as file:
-                yaml.safe_dump(_serve_config(entries), file, sort_keys=False)
-        except OSError as error:
-            raise UsageError(f"cannot write {args.output}: {error.strerror}") from None
-        say(f"Wrote {args.output}.")
+    if args.output:  # first, since `| head` may end the command at any line that it prints
+        _write_config(entries, args.output)
+    print("\n\n".join(_describe(model, plan, args) for model, plan in zip(models, plans, strict=True)))
     if not args.output and (args.nodes > 1 or entries[1:]):
         print("\nAdd -o FILE for its config, and the steps that start it.")
     elif args.nodes > 1:
@@ -214,13 +209,19 @@ def _all_replicas(plan: Planned, nodes: int) -> int:
     return plan.model.replicas * (1 if plan.model.on_demand else nodes)
 
 
-def _serve_config(entries: list[dict[str, Any]]) -> dict[str, Any]:
-    return {
+def _write_config(entries: list[dict[str, Any]], path: Path) -> None:
+    config = {
         "proxy_location": "HeadOnly",
         "http_options": {"host": "127.0.0.1", "port": 8000},
         "logging_config": {"enable_access_log": False},
         "applications": [{"name": "gemma", "import_path": BUILDER, "args": {"models": entries}}],
     }
+    try:
+        with path.open("x") as file:
+            yaml.safe_dump(config, file, sort_keys=False)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    say(f"Wrote {path}.")
 
 
 def _portable(name: str) -> str:
