@@ -69,7 +69,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     flag(Address, "host", "the address to listen on", metavar="HOST")
     flag(Address, "port", "the port to listen on")
     parser.add_argument(
-        "--api-key", metavar="K", help=f"require this key; {KEY_VARIABLE} keeps it out of `ps`"
+        "--api-key", metavar="K", help=f"require this key; {KEY_VARIABLE} keeps it from other users"
     )
     flag(
         Settings,
@@ -156,9 +156,8 @@ def _serve(args: argparse.Namespace, log: LogOutput) -> None:
     assert settings.listen
     with holding_address(settings.listen):
         if "api_key" in args:
-            os.environ[KEY_VARIABLE] = (
-                args.api_key
-            )  # which Ray's processes inherit, and Ray never writes down
+            # Ray's processes inherit it. In the settings, it would be shown and logged.
+            os.environ[settings.api_key_env or KEY_VARIABLE] = args.api_key
         has_keys = check_keys(settings)
         memory = Memory.now(settings)
         with LocalCluster(BUILDER, memory.for_replicas, log.write) as cluster:
@@ -222,7 +221,8 @@ def _greet(prepared: Prepared, seconds: float, has_keys: bool, show: Callable[[s
 
 
 def _print(line: str) -> None:
-    print(line, flush=True)
+    with suppress(OSError):  # the service outlives its reader
+        print(line, flush=True)
 
 
 def curl_line(address: Address, name: str, route: Route) -> str:

@@ -1,4 +1,4 @@
-"""No prompt, reply or key reaches a log or any of Ray's files, even when things go wrong."""
+"""No prompt, reply or key reaches a log, Ray's files or a child's command line, even when things go wrong."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
 from loadtest.drills.service import serve_replicas
@@ -47,6 +48,10 @@ def test_a_marker_is_written_nowhere(tiny_model):
         folders = [re.search(r"logs: (.*)\)", server.output)[1], os.environ["GEMMA_SERVE_CACHE"]]
         files = [path for folder in folders for path in Path(folder).rglob("*") if path.is_file()]
         written = server.output.encode() + b"".join(path.read_bytes() for path in files)
+        for child in server.process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                written += " ".join(child.cmdline()).encode()
+    assert b"--gcs-address" in written  # so these are the right command lines
     assert b"resuming after" in written  # so these are the right files
     assert MARKER.encode() not in written
     assert KEY.encode() not in written

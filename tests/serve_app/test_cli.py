@@ -1,12 +1,16 @@
 """From a plan to a service, and the flags that people bring with them."""
 
 import argparse
+import os
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from deployments.router.listener import free_port
+from serve_app.api.keyring import Keyring
 from serve_app.cli import main, serve
 from serve_app.cli.console import UsageError
 
@@ -86,3 +90,29 @@ def test_deploying_with_no_ray_says_so_in_a_line(capsys):
     assert main(["exec", "serve", "deploy", "a.yaml", "-a", f"http://127.0.0.1:{free_port()}"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "no Ray answers at" in line
+
+
+@pytest.mark.parametrize(("unbuffered", "status"), [("1", 141), ("", 0)])
+def test_a_reader_that_has_left_causes_no_traceback_and_the_config_is_written(tmp_path, unbuffered, status):
+    reading, writing = os.pipe()
+    os.close(reading)
+    config = tmp_path / "a.yaml"
+    command = [sys.executable, "-m", "serve_app.cli", "plan", "1b", "--ram=16GiB", "--cores=4", "-o", config]
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    with os.fdopen(writing) as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, env=environment)
+    assert (result.returncode, result.stderr) == (status, f"Wrote {config}.\n")
+
+
+def test_a_key_on_the_command_line_holds_although_the_config_names_a_variable(tmp_path, monkeypatch):
+    def stop(settings):
+        assert Keyring(settings).find("of-the-flag")
+        raise UsageError("far enough")
+
+    monkeypatch.setattr(os, "environ", os.environ | {"TEAM_KEYS": "of-the-variable"})
+    monkeypatch.setattr(serve, "check_keys", stop)
+    text = (CONFIGS / "gemma-3-4b.yaml").read_text()
+    (config := tmp_path / "a.yaml").write_text(
+        text.replace("    args:", "    args:\n      api_key_env: TEAM_KEYS")
+    )
+    assert main(["serve", f"--config={config}", f"--port={free_port()}", "--api-key=of-the-flag"]) == 1
