@@ -13,6 +13,7 @@ class Entry(NamedTuple):
     is_routed: bool = True  # new requests go to it. Else it is starting, or finishing what it has
     is_new: bool = False  # the change that is under way brings it
     is_asleep: bool = False
+    waits_for_room: bool = False  # it is asked for, but cannot wake while other models are busy
     fault: str | None = None  # why its replicas do not start
 
 

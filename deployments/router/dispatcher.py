@@ -135,14 +135,22 @@ class Dispatcher:
         assert card
         ticket.tokenizer = card.tokenizer.digest
         self._enqueue(ticket)
-        timeout_s = self._settings.request_timeout_s
-        late = DeadlineError(f"the request was not finished within the limit of {timeout_s:g} s")
-        deadline = self._loop.call_later(timeout_s, self.fail, ticket, late)
+        deadline = self._loop.call_later(
+            self._settings.request_timeout_s, lambda: self.fail(ticket, self.deadline_error())
+        )
         try:
             yield ticket
         finally:
             deadline.cancel()
             self._withdraw(ticket.jobs)
+
+    def deadline_error(self) -> DeadlineError:
+        """For a request whose time is up now. It names no other model, which its key may not know of."""
+        limit = f"within the limit of {self._settings.request_timeout_s:g} s"
+        if self.entry.waits_for_room:
+            cause = "the room that it needs is held by models in use"
+            return DeadlineError(f"{self.name} could not wake {limit}: {cause}")
+        return DeadlineError(f"the request was not finished {limit}")
 
     def finish(self, job: Job, reason: str) -> None:
         """The caller says when a job is over, since a stop string may end it before its replica does."""

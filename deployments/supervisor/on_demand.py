@@ -24,6 +24,9 @@ class OnDemand:
     def faults(self) -> dict[str, str]:
         return {id: fault for id, (fault, _) in self._faults.items()}
 
+    def waits_for_room(self, generation_id: str) -> bool:
+        return generation_id in self._waiting_since
+
     def is_busy(self, generation: Generation) -> bool:
         return generation.id in self._awake and bool(self._reports.load(generation.id).requests)
 
@@ -50,11 +53,17 @@ class OnDemand:
         self._make_room(generations, others, nodes)
         asleep = {each.id: each for each in generations if each.id not in self._awake}
         asked_for = (id for id in asleep if self._reports.load(id).requests and id not in self._faults)
-        self._waiting_since = {id: self._waiting_since.get(id, now) for id in asked_for}
-        for id in sorted(self._waiting_since, key=self._waiting_since.__getitem__):
-            if self._make_room(generations, [*others, (asleep[id], asleep[id].model.replicas)], nodes):
+        waiting_since = {id: self._waiting_since.get(id, now) for id in asked_for}
+        for id in sorted(waiting_since, key=waiting_since.__getitem__):
+            generation = asleep[id]
+            if self._make_room(generations, [*others, (generation, generation.model.replicas)], nodes):
                 self._awake.add(id)
-                logger.info("%s wakes.", asleep[id].name)
+                del waiting_since[id]
+                logger.info("%s wakes.", generation.name)
+            elif not self.waits_for_room(id):
+                busy = ", ".join(each.name for each in generations if self.is_busy(each))
+                logger.info("%s waits for room, which is held by %s.", generation.name, busy)
+        self._waiting_since = waiting_since
 
     def _make_room(self, generations: Sequence[Generation], needed: Counts, nodes: Sequence[Node]) -> bool:
         """Rests idle models until what is `needed` fits. False if it would take the room of a busy one."""

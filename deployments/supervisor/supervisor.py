@@ -153,7 +153,11 @@ class Supervisor:
         state = self.state
         faults = dict(cluster.failures) | self._on_demand.faults
         entries = {
-            id: entry._replace(is_asleep=state.orders[id].replicas == 0, fault=faults.get(id))
+            id: entry._replace(
+                is_asleep=state.orders[id].replicas == 0,
+                waits_for_room=self._on_demand.waits_for_room(id),
+                fault=faults.get(id),
+            )
             for id, entry in entries.items()
         }
         table = Table(state.table.number, self._routed.settings, entries, bool(state.change), state.refusal)

@@ -73,6 +73,23 @@ async def test_a_busy_model_never_makes_room_and_a_waiting_one_holds_up_no_other
 
 
 @in_virtual_time
+async def test_a_request_that_waits_for_room_until_its_deadline_is_told_so(caplog):
+    caplog.set_level("INFO", "deployments.supervisor")
+    async with simulated_service(*map(on_demand, ("busy", "m")), memory=1, request_timeout_s=8) as service:
+        await ask(service.api, "m")
+        await ask(service.api, "busy")
+        with service.fleets[0].roster.routed["busy"].demand.of(None):
+            await asyncio.sleep(2)
+            status, reply = await service.api.post("/v1/completions", {"model": "m", "prompt": "a"})
+        assert (status, reply["error"]["message"]) == (
+            504,
+            "m could not wake within the limit of 8 s: the room that it needs is held by models in use",
+        )
+        assert caplog.messages.count("m waits for room, which is held by busy.") == 1
+        assert await ask(service.api, "m") == "m"
+
+
+@in_virtual_time
 async def test_clients_of_three_models_with_room_for_one_are_all_answered():
     async with simulated_service(*map(on_demand, "abc"), memory=1, routers=2) as service:
 
