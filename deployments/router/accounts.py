@@ -107,4 +107,8 @@ class Accounts:
 
     def hear(self, router_id: str, uses: Mapping[Key, Use]) -> None:
         for key, use in uses.items():
-            self.of(key).hear(router_id, use)
+            if use.requests or use.tokens:
+                self.of(key).hear(router_id, use)
+            elif account := self._accounts.get(key.name):
+                # A router learns of new limits from the key's requests, so an idle one's may be old.
+                account.hear(router_id, use)

@@ -116,6 +116,17 @@ def test_limits_hold_over_all_routers_and_a_dead_routers_requests_are_forgotten(
     second.of(key).check_requests()
 
 
+def test_a_router_that_has_not_met_a_keys_new_limit_does_not_bring_the_old_one_back():
+    idle, busy = Accounts(Clock()), Accounts(Clock())
+    idle.of(Key("team", tokens_per_minute=10))
+    account = busy.of(Key("team", tokens_per_minute=600))
+    account.charge(100)
+    busy.hear("idle", idle.tell())
+    account.check_tokens()
+    idle.hear("busy", busy.tell())
+    assert list(idle.tell()) == [account.key]
+
+
 @in_virtual_time
 async def test_a_flow_of_shorter_prompts_over_a_slow_link_keeps_nobody_waiting():
     engine = held_engine()
