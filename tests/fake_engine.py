@@ -188,6 +188,9 @@ class FakeReplica:
     async def stats(self):
         return await self._unless_dead(self.thread.stats())
 
+    async def take_increments(self):
+        return await self._unless_dead(self.thread.take_increments())
+
     async def cached_marks(self):
         return await self._unless_dead(self.thread.cached_marks())
 

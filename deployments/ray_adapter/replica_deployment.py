@@ -17,7 +17,7 @@ from deployments.replica.core_claims import Claimant, pin_thread
 from deployments.replica.engine_thread import EngineThread
 from deployments.replica.retrying import keep_trying
 from deployments.replica.watchdog import exit_if_hung, exit_replica
-from deployments.router.link import Wanted
+from deployments.router.link import Increments, Wanted
 from deployments.settings import ModelSettings
 from deployments.sizing import with_memory_share
 from gemma_engine.system.memory import total_memory
@@ -102,6 +102,9 @@ class Replica:
 
     async def stats(self, _replica_id: str) -> EngineStats:
         return replace(await self._engine.stats(), memory_bytes=psutil.Process().memory_info().rss)
+
+    async def take_increments(self, _replica_id: str) -> Increments:
+        return await self._engine.take_increments()
 
     async def cached_marks(self, _replica_id: str) -> set[int]:
         return await self._engine.cached_marks()

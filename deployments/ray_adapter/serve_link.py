@@ -11,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.ray_adapter import internals
 from deployments.ray_adapter.frames import Frame, FrameReader, to_frames
 from deployments.router.dispatcher import Dispatcher
-from deployments.router.link import Description, Message, Wanted
+from deployments.router.link import Description, Increments, Message, Wanted
 from deployments.router.parcels import Parcel, ParcelName
 from gemma_engine.types import EngineStats, Request
 
@@ -72,6 +72,7 @@ class ServeLink:
         self._isolate = internals.method(handle, "isolate")
         self._abort = internals.method(handle, "abort")
         self._stats = internals.method(handle, "stats")
+        self._take_increments = internals.method(handle, "take_increments")
         self._cached_marks = internals.method(handle, "cached_marks")
         self._report_backlog = internals.method(handle, "report_backlog")
         self._timeout_s = CALL_TIMEOUT_S
@@ -120,6 +121,9 @@ class ServeLink:
 
     async def stats(self) -> EngineStats:
         return await self._call(self._stats)
+
+    async def take_increments(self) -> Increments:
+        return await self._call(self._take_increments)
 
     async def cached_marks(self) -> set[int]:
         return await self._call(self._cached_marks)

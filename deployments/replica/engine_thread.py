@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import operator
 import queue
 import threading
 import time
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from deployments.router.link import Description, Message, Returned, Wanted
+from deployments.router.link import Description, Increments, Message, Returned, Wanted
 from deployments.router.parcels import Parcel, ParcelName, with_media
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.types import EngineStats, PromptProgress, Request, TokenEvent
@@ -82,6 +83,7 @@ class EngineThread:
         self._owners: dict[str, _Outbox] = {}  # the thread's, by request id
         self._isolated: _Outbox | None = None  # the thread's too: the only stream that is served
         self._stats = EngineStats(0, 0, 0, 0, 0)
+        self._taken = Increments()  # by all routers so far
         self._turns = 0  # of the thread's loop
         self._waiting_for_work = False
         self._last_change: tuple[object, float] = (None, 0.0)
@@ -140,6 +142,12 @@ class EngineThread:
 
     async def stats(self) -> EngineStats:
         return self._stats
+
+    async def take_increments(self) -> Increments:
+        stats = self._stats
+        before = self._taken
+        self._taken = Increments(stats.preemptions, stats.loaded_tokens, stats.store_faults)
+        return Increments(*map(operator.sub, self._taken, before))
 
     async def cached_marks(self) -> set[int]:
         return await self._ask(lambda: self._engine.cached_marks())

@@ -11,8 +11,8 @@ from deployments.router.accounts import Accounts, Key, Use
 from deployments.router.dispatcher import Dispatcher
 from deployments.router.metrics import (
     KeyMeter,
+    Meter,
     exposition,
-    replica_counters,
     replica_gauges,
     stale_keys_gauge,
     waiting_gauge,
@@ -30,13 +30,13 @@ T = TypeVar("T")
 
 
 class Counts(NamedTuple):
-    """The counters of one router or replica."""
+    """The counters of one router."""
 
     version: int
     families: list[Metric]
 
 
-# By the id of whoever counted. The dead stay in it, since a sum that fell would be read as a counter's reset.
+# By the router's id. The dead stay in it, since a sum that fell would be read as a counter's reset.
 Ledger = dict[str, Counts]
 
 
@@ -46,8 +46,9 @@ class Report(NamedTuple):
 
 
 class Fleet:
-    """`run_on_routers` calls a method of this class on every router, this one included, and gives the answers
-    that came in time. A lone router needs none.
+    """`run_on_routers` calls a method of this class on every router, this one too, and gives the answers.
+
+    If any is late it gives none, and this router answers alone. A lone router needs no such function.
     """
 
     def __init__(
@@ -136,16 +137,18 @@ class Fleet:
     async def _replica_gauges(self, name: str) -> list[Metric]:
         """Of all the generations with that name."""
         dispatchers = (each for each in self.roster.dispatchers.values() if each.name == name)
-        answers = list(chain(*await asyncio.gather(*map(_ask_for_stats, dispatchers))))
-        for replica, stats in answers:
-            if total := stats.preemptions + stats.loaded_tokens + stats.store_faults:
-                self._merge({f"{name} {replica.id}": Counts(total, replica_counters(name, stats))})
-        return replica_gauges(name, [stats for _, stats in answers])
+        scrapes = (_scrape(replica, each.meter) for each in dispatchers for replica in each.replicas.ready)
+        return replica_gauges(name, await _answers(scrapes))
 
     def _merge(self, ledger: Ledger) -> None:
         for id, counts in ledger.items():
             if counts.version > self._ledger.setdefault(id, counts).version:
                 self._ledger[id] = counts
+
+
+async def _scrape(replica: ReplicaClient, meter: Meter) -> EngineStats:
+    meter.count_increments(await replica.link.take_increments())
+    return await replica.link.stats()
 
 
 async def _ask_for_stats(dispatcher: Dispatcher) -> list[tuple[ReplicaClient, EngineStats]]:

@@ -30,6 +30,14 @@ class Description(NamedTuple):
     adapter_fault: str | None = None  # why it has kept the adapters that it had
 
 
+class Increments(NamedTuple):
+    """Of the counters in `EngineStats`."""
+
+    preemptions: int = 0
+    loaded_tokens: int = 0
+    store_faults: int = 0
+
+
 class ReplicaLink(Protocol):
     """An exception means that the replica could not be reached. A request's own fault is an event."""
 
@@ -55,6 +63,9 @@ class ReplicaLink(Protocol):
     async def abort(self, request_ids: Sequence[str]) -> None: ...
 
     async def stats(self) -> EngineStats: ...
+
+    async def take_increments(self) -> Increments:
+        """Since any router last took them. So nothing need be remembered of a replica that has gone."""
 
     async def cached_marks(self) -> set[int]:
         """What its prefix cache holds. The answer waits for the end of a step."""

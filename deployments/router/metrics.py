@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily
 
 from deployments.router.jobs import Job
+from deployments.router.link import Increments
 from gemma_engine.types import EngineStats, TokenEvent
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, 3600)
@@ -40,6 +41,9 @@ class Meter:
         self._new_tokens = counter("vllm:generation_tokens", "Generated tokens.")
         self._queries = counter("vllm:prefix_cache_queries", "Tokens that the prefix cache could have held.")
         self._hits = counter("vllm:prefix_cache_hits", "Tokens that it did hold.")
+        self._preemptions = counter("vllm:num_preemptions", "For lack of pages.")
+        self._loaded_tokens = counter("gemma:prefix_store_loaded_tokens", "Read from disk, not computed.")
+        self._store_faults = counter("gemma:prefix_store_faults", "Reads and writes that failed.")
         self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self._next_token = histogram(
             "vllm:inter_token_latency_seconds", "Between tokens, averaged by message."
@@ -64,9 +68,13 @@ class Meter:
         self._endings.labels(self._model, reason).inc()
         self._latency.observe(now - job.ticket.arrived)
 
+    def count_increments(self, increments: Increments) -> None:
+        self._preemptions.inc(increments.preemptions)
+        self._loaded_tokens.inc(increments.loaded_tokens)
+        self._store_faults.inc(increments.store_faults)
+
     def collect(self) -> list[Metric]:
-        zeros = replica_counters(self._model, EngineStats(0, 0, 0, 0, 0))  # replicas add theirs
-        return [*self._registry.collect(), *zeros]
+        return list(self._registry.collect())
 
 
 class KeyMeter:
@@ -90,16 +98,6 @@ class KeyMeter:
 def stale_keys_gauge(is_stale: bool) -> Metric:
     text = "Routers that cannot read their file of keys, and use its last good contents."
     return GaugeMetricFamily("gemma:stale_key_files", text, is_stale)
-
-
-def replica_counters(model: str, stats: EngineStats) -> list[Metric]:
-    return [
-        _counter("vllm:num_preemptions", "For lack of pages.", model, stats.preemptions),
-        _counter(
-            "gemma:prefix_store_loaded_tokens", "Read from disk, not computed.", model, stats.loaded_tokens
-        ),
-        _counter("gemma:prefix_store_faults", "Reads and writes that failed.", model, stats.store_faults),
-    ]
 
 
 def replica_gauges(model: str, replicas: Sequence[EngineStats]) -> list[Metric]:
@@ -149,12 +147,6 @@ class _Collected:
 
 def waiting_gauge(model: str, count: int) -> Metric:
     return _gauge("vllm:num_requests_waiting", "Sequences waiting, in routers and replicas.", model, count)
-
-
-def _counter(name: str, text: str, model: str, value: float) -> Metric:
-    counter = CounterMetricFamily(name, text, labels=[_MODEL])
-    counter.add_metric([model], value)
-    return counter
 
 
 def _gauge(name: str, text: str, model: str, value: float) -> Metric:
