@@ -24,13 +24,13 @@ from deployments.ray_adapter import internals
 from deployments.ray_adapter.application import SUPERVISOR, Application
 from deployments.ray_adapter.failures import explain, root_cause
 from deployments.ray_adapter.local_cluster import ClusterError, kill_session, session_members
+from deployments.ray_adapter.log_sweep import SWEEP_S, sweep_logs
 from deployments.ray_adapter.supervisor_deployment import Outcome
 from deployments.settings import Settings
 from gemma_engine.errors import ModelError
 
 NAME = "gemma"
 POLL_S = 0.1
-SWEEP_S = 3600.0
 
 Builder = Callable[[Settings], Application]
 
@@ -71,7 +71,7 @@ def _run(order: dict[str, Any], report: Callable[..., None], draining: threading
     report(stage="ready")
 
     threading.Thread(target=_take_changes, args=(given, build, parent), daemon=True).start()
-    threading.Thread(target=_sweep_logs, args=(folder,), daemon=True).start()
+    threading.Thread(target=_keep_sweeping, args=(folder,), daemon=True).start()
     while not draining.wait(1):
         if dead := head.stopped_processes():
             raise ClusterError(f"Ray's {dead[0]} process stopped")
@@ -128,16 +128,11 @@ async def _change(application: Application) -> bool:
         await supervisor.shutdown_async()
 
 
-def _sweep_logs(folder: Path) -> None:
-    """Every replica that has ever run leaves a few files, and a model on demand may wake all day."""
+def _keep_sweeping(folder: Path) -> None:
     while True:
         time.sleep(SWEEP_S)
         with suppress(OSError, psutil.Error):
-            processes = psutil.Process(), *session_members(os.getpid())
-            in_use = {Path(file.path) for process in processes for file in process.open_files()}
-            for path in (folder / "session_latest" / "logs").resolve().rglob("*"):
-                if path.is_file() and path not in in_use and path.stat().st_mtime < time.time() - SWEEP_S:
-                    path.unlink()
+            sweep_logs(folder, [psutil.Process(), *session_members(os.getpid())])
 
 
 def _explain(error: Exception) -> str:
