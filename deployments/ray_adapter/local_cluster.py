@@ -48,8 +48,8 @@ class LocalCluster:
         memory: int = _ANY_MEMORY,
         on_log: Callable[[dict[str, Any]], None] = lambda entry: None,
     ) -> None:
-        self._order = {"builder": builder, "memory": memory}
         self._builder = builder
+        self._memory = memory
         self._on_log = on_log
         self._failed = False
 
@@ -113,7 +113,12 @@ class LocalCluster:
         self._changes.sendall(f"{settings.model_dump_json()}\n".encode())
 
     def _start_driver(self, changes: int) -> subprocess.Popen[bytes]:
-        order = self._order | {"folder": str(self.folder), "changes": changes}
+        order = {
+            "builder": self._builder,
+            "memory": self._memory,
+            "folder": str(self.folder),
+            "changes": changes,
+        }
         own = {"RAY_AUTH_MODE": "token", PIPE_VARIABLE: str(self.folder / "log")}
         environment = LEAN | quiet_environment(self.folder / "home") | own
         # Workers start before they are needed, and import the application while they wait.

@@ -94,21 +94,15 @@ def _connect(dispatcher: Dispatcher, stack: ExitStack) -> None:
 
 
 async def _run_on_routers(method: Callable[..., object], *arguments: object) -> list[object]:
-    answers = await _broadcast("run", method, *arguments)
-    return [answer for answer in answers if not isinstance(answer, BaseException)]
-
-
-async def _broadcast(method: str, *arguments: object) -> list[object]:
-    """To every router. An answer may be an exception."""
     me = serve.get_replica_context()
     routers = serve.get_deployment_handle(me.deployment, me.app_name)
-    answers = call_unattached(routers.broadcast, method, *arguments)
+    answers = call_unattached(routers.broadcast, "run", method, *arguments)
     # One may be frozen or cut off. The call is then left to end by itself: `internals.method` says why.
     call = asyncio.create_task(answers.results_async(timeout_s=ABANDON_S, return_exceptions=True))
     _broadcasts.add(call)
     call.add_done_callback(_forget)
     await asyncio.wait([call], timeout=ANSWER_TIMEOUT_S)
-    return call.result() if call.done() else []
+    return [each for each in call.result() if not isinstance(each, BaseException)] if call.done() else []
 
 
 def _forget(call: asyncio.Task[list[object]]) -> None:

@@ -42,9 +42,7 @@ def holding(address: Address) -> Iterator[None]:
         if sock.family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        sock.setsockopt(
-            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
-        )  # to pass an earlier run's closed connections
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # to pass an earlier run's connections
         sock.bind((address.host, address.port))
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or others would pass this socket too
         os.environ[_HELD_PORT] = str(address.port)
