@@ -41,6 +41,7 @@ class _Read:
     pages: list[int]
     copying: threading.Lock = field(default_factory=threading.Lock)
     is_called_off: bool = False
+    unchecked_layers: int = 0  # that are in the pages, though the file's checksum has not vouched for them
 
 
 @dataclass
@@ -187,6 +188,8 @@ class Loader:
                     if read.is_called_off or self._store.is_closed:
                         raise CalledOffError
                     layers[number, read.pages] = array
+                    read.unchecked_layers += 1
+        read.unchecked_layers = 0
         return True
 
     def _end_reads(self, sequence: CachedTokens, fetch: _Fetch) -> None:
@@ -209,10 +212,13 @@ class Loader:
             self._search(fetch, min(failed))
 
     def _call_off(self, fetch: _Fetch) -> None:
+        """Unchecked bytes are wiped: attention cannot mask a NaN that a page's next holder finds there."""
         for future, read in fetch.reads.items():
             future.cancel()
             with read.copying:
                 read.is_called_off = True
+            if not self._store.is_closed:
+                self._store.pages[read.part.group][: read.unchecked_layers, read.pages] = 0
         fetch.reads = {}
 
     def _is_resident(self, prefix: Prefix, part: Part) -> bool:

@@ -1,5 +1,6 @@
 """Soft tokens in the store. Without them, a hit that ends before a picture's end would need the tower."""
 
+import weakref
 from concurrent.futures import Future
 from functools import partial
 
@@ -10,7 +11,15 @@ from gemma_engine.types import Span
 
 
 def save_soft_tokens(store: PrefixStore, adapter: int, span: Span, values: np.ndarray) -> None:
-    store.save(partial(store.write, store.name(adapter, span.digest), values.nbytes, [values]))
+    """Unless they are evicted before their turn, or a slow disk would pile up gigabytes of them."""
+    name = store.name(adapter, span.digest)
+    if_still_kept = weakref.ref(values)
+
+    def write() -> None:
+        if (kept := if_still_kept()) is not None:
+            store.write(name, kept.nbytes, [kept])
+
+    store.save(write)
 
 
 def load_soft_tokens(store: PrefixStore, adapter: int, span: Span, width: int) -> "Future[np.ndarray | None]":

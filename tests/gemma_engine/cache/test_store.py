@@ -5,19 +5,23 @@ import functools
 import shutil
 import threading
 import time
+import weakref
+from concurrent.futures import wait
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from gemma_engine import Engine, ModelError
 from gemma_engine.cache.store import Folder
+from gemma_engine.cache.store.soft_tokens import save_soft_tokens
 from gemma_engine.chat_prompt import encode_chat
 from gemma_engine.core.budget import Pacer
 from gemma_engine.core.loaded_model import load_model
 from gemma_engine.images import Picture
 from gemma_engine.text import ChatOptions, Message
 from gemma_engine.text.chat import IMAGE
-from gemma_engine.types import EngineOptions, Guidance, Request
+from gemma_engine.types import BASE_MODEL, EngineOptions, Guidance, Request, Span
 from tests.gemma_engine.running import answer, drain, run
 from tests.pictures import blobs, saved
 
@@ -193,6 +197,24 @@ def test_a_bad_file_is_a_miss_from_there_on_and_is_written_again(start, tmp_path
     assert len(warnings(caplog)) == 4
 
 
+@pytest.mark.parametrize("leaves", [False, True])
+def test_the_bytes_of_a_bad_file_stay_in_no_page(start, tmp_path, leaves):
+    """These read as NaN, which attention cannot mask in the part of a page that is yet to be written."""
+    expected = reply_alone(start, CHAT, PLAIN)
+    run_in_step_with_the_writer(start(PLAIN), CHAT)
+    for path in tmp_path.rglob("*.kv"):
+        data = path.read_bytes()
+        path.write_bytes(data[:40].ljust(len(data), b"\xff"))
+    engine = start(PLAIN)
+    if leaves:
+        engine.add(CHAT)
+        while engine.stats.free_pages == engine.stats.pages:
+            engine.step()
+        wait(engine._cache.futures, 60)
+        engine.abort("a")
+    assert answer(run(engine, CHAT)[0]) == expected
+
+
 @pytest.mark.parametrize("fault", ["full", "read-only", "vanished"])
 def test_a_bad_folder_costs_one_warning_and_no_request(start, tmp_path, monkeypatch, caplog, fault):
     def refuse(*_):
@@ -259,6 +281,17 @@ def test_a_write_that_hangs_holds_no_page_and_gives_no_file_if_one_is_reused(sta
     wake.set()
     settle(engine)
     assert not list(Folder(tmp_path).files())
+
+
+def test_a_write_that_hangs_keeps_no_soft_tokens_in_memory(start):
+    store, wake = start(PLAIN)._store, threading.Event()
+    store.save(lambda: wake.wait(60))
+    values = np.ones((4, 8), np.float32)
+    save_soft_tokens(store, BASE_MODEL, Span(0, 4, b"a picture"), values)
+    values = weakref.ref(values)
+    is_kept = values() is not None
+    wake.set()
+    assert not is_kept
 
 
 def test_a_request_that_leaves_while_it_loads_gives_its_pages_back(start, monkeypatch):
