@@ -14,6 +14,7 @@ from deployments.settings import Address
 
 BUILDER = "serve_app.app:build"
 DEFAULT_MODEL = {"model": "270m", "precision": "q8"}
+NUDGE_S = 0.05
 
 
 @contextmanager
@@ -46,25 +47,34 @@ def _signals_wake_this_thread() -> Iterator[None]:
     """Python runs its handlers only on the main thread, and only once that has stopped waiting.
 
     Linux gives a signal to any thread, and to another than the main one if that has one pending already. A
-    main thread that waits for a pipe would then never hear of either. So each is followed by one that is
-    harmless, and sent to this thread alone.
+    main thread that waits for a pipe would then never hear of either. Nor does it hear of a signal that comes
+    just before its wait begins. So each is followed by harmless ones, to this thread alone, until it answers.
     """
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     main = threading.get_ident()
+    has_answered = has_ended = False  # not events, since a handler must take no lock
+
+    def answer(*_: object) -> None:
+        nonlocal has_answered
+        has_answered = True
 
     def pass_on() -> None:
-        with os.fdopen(reading, "rb", buffering=0) as numbers:
-            while number := numbers.read(1):
-                if number[0] != signal.SIGURG:
+        nonlocal has_answered
+        with os.fdopen(reading, "rb", buffering=0) as pipe:
+            while numbers := pipe.read(4096):
+                has_answered = set(numbers) == {signal.SIGURG}
+                while not (has_answered or has_ended):
                     signal.pthread_kill(main, signal.SIGURG)
+                    time.sleep(NUDGE_S)
 
-    handler = signal.signal(signal.SIGURG, lambda *_: None)
+    handler = signal.signal(signal.SIGURG, answer)
     wakeup = signal.set_wakeup_fd(writing)
     threading.Thread(target=pass_on, name="signals", daemon=True).start()
     try:
         yield
     finally:
+        has_ended = True
         signal.set_wakeup_fd(wakeup)
         os.close(writing)
         signal.signal(signal.SIGURG, handler)

@@ -1,6 +1,7 @@
 """What a service owes whoever runs it: word of its state, and the usual meanings of signals."""
 
 import os
+import queue
 import signal
 import socket
 import threading
@@ -42,14 +43,14 @@ class Reloads:
     """SIGHUP asks for a reload, unless the terminal has gone. Make it inside `signals_interrupt`."""
 
     def __init__(self) -> None:
-        self._is_wanted = threading.Event()
+        self._wishes: queue.SimpleQueue[None] = queue.SimpleQueue()  # whose `put` is safe in a handler
         interrupt = _interrupt()
         ends_with_terminal = _has_terminal() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup
 
         def handle(*_: object) -> None:
             if ends_with_terminal and not _has_terminal():
                 interrupt()
-            self._is_wanted.set()
+            self._wishes.put(None)
 
         signal.signal(signal.SIGHUP, handle)
 
@@ -57,8 +58,10 @@ class Reloads:
         """One at a time, on a thread. Signals that came before, or come meanwhile, ask for one more."""
 
         def run() -> None:
-            while self._is_wanted.wait():
-                self._is_wanted.clear()
+            while True:
+                self._wishes.get()
+                while not self._wishes.empty():
+                    self._wishes.get()
                 notify("RELOADING=1")
                 reload()
                 notify("READY=1")

@@ -1,5 +1,6 @@
 """Starting and stopping, where that needs no Ray."""
 
+import ctypes
 import os
 import select
 import signal
@@ -28,6 +29,15 @@ def test_a_signal_that_another_thread_gets_is_heard_while_the_main_one_waits():
         select.select([reading], [], [])
     rescue.cancel()
     assert not select.select([reading], [], [], 0)[0]
+
+
+def test_a_signal_is_heard_though_the_main_thread_begins_to_wait_after_it():
+    """Python looks for signals between its own instructions, and there are none between these waits."""
+    unslept = []
+    with pytest.raises(KeyboardInterrupt), signals_interrupt():
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        unslept.extend(map(ctypes.CDLL(None).sleep, [10] * 4))
+    assert len(unslept) == 4 and all(unslept)
 
 
 @pytest.fixture
