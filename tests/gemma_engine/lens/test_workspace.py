@@ -1,5 +1,6 @@
 """Workspace off, against hooks in transformers."""
 
+import tracemalloc
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,7 +9,8 @@ import pytest
 
 from gemma_engine import Engine
 from gemma_engine.lens.reader import LensReader
-from gemma_engine.types import Intervention, Request, Watch, WorkspaceOff
+from gemma_engine.lens.workspace import AblatingTap
+from gemma_engine.types import Cell, Column, Intervention, Request, Watch, WorkspaceOff
 from serve_app.cli import main
 from tests.fake_engine import fake_dispatcher
 from tests.gemma_engine.running import answer, drain, prompt_errors, run
@@ -50,8 +52,9 @@ def test_it_removes_what_transformers_does_and_nothing_of_that_is_left(engine, l
     engine.add(Request("a", tuple(golden["tokens"]), 0, workspace_off=off, watch=Watch(LAYERS, 0)))
     while "a" not in engine._replies:  # it is prepared on another thread
         engine.step()
-    removed = engine._replies["a"]._ablating.removed
+    tap = engine._replies["a"]._ablating
     drain(engine)
+    removed = list(map(tap.removed_at, range(tap.frontier)))
     assert [list(map(set, each)) for each in removed] == [list(map(set, each)) for each in golden["removed"]]
     for states, by_layer in zip(captured[-1].reshape(len(removed), len(LAYERS), -1), removed, strict=True):
         for layer, h, tokens in zip(LAYERS, states, by_layer, strict=True):
@@ -59,6 +62,18 @@ def test_it_removes_what_transformers_does_and_nothing_of_that_is_left(engine, l
                 [engine._model.editor.direction(token, layer, off.jacobian) for token in tokens]
             )
             assert np.abs(directions @ h).max() < 1e-5 * np.linalg.norm(h)
+
+
+def test_a_position_keeps_little_more_than_four_bytes_for_each_token_to_remove(engine):
+    layers, positions = tuple(range(30)), 100
+    tap = AblatingTap(None, (), 0, WorkspaceOff(layers), engine._model.editor)
+    column = Column(0, 0, (Cell(tuple((token, 0.1) for token in range(10)), ()),) * len(layers))
+    tracemalloc.start()
+    for _ in range(positions):
+        tap.choose(column, spared=())
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 8 * 10 * len(layers) * positions
 
 
 def test_removing_no_tokens_changes_no_bit(engine):
