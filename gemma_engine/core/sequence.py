@@ -83,7 +83,7 @@ class Sequence(CachedTokens):
             tokens=tokens,
             outputs=range(max(start, self.output_from), end),
             page_tables=page_tables,
-            blocks=self._blocks,
+            blocks=tuple(block for block in self._blocks if block.start < end and start < block.stop),
             soft_runs=self.span_inputs.soft_runs(start, end) if self.span_inputs else (),
             adapter=self.adapter,
             hooks=self._tap.hooks(start, end) if self._tap else None,

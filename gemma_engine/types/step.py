@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
     tokens: tuple[int, ...]  # known tokens, and then any drafts
     outputs: range  # the last of its positions: those whose output is wanted
     page_tables: tuple[memoryview, ...]  # a read-only copy from each cache group
-    blocks: tuple[range, ...] = ()  # of positions that see each other both ways
+    blocks: tuple[range, ...] = ()  # of positions that see each other both ways; only those that it reaches
     soft_runs: tuple[SoftRun, ...] = ()
     adapter: int = BASE_MODEL
     hooks: Hooks | None = None

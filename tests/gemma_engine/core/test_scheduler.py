@@ -70,6 +70,15 @@ def test_a_plan_stays_as_it_was_made():
     assert [table.tolist() for table in plan[0].page_tables] == [list(range(7)), [0, 1]]
 
 
+def test_a_chunk_names_only_the_blocks_that_it_reaches():
+    """The runner passes over a step's rows for each, and a long chat has hundreds of pictures."""
+    world = Simulation()
+    world.add([1] * 100, 1, blocks=tuple(range(start, start + 8) for start in (4, 40, 50, 80)))
+    world.step()
+    (chunk,) = world.scheduler.schedule()
+    assert chunk.blocks == (range(40, 48), range(50, 58))
+
+
 def test_no_more_than_max_batch_run():
     world = Simulation(max_batch=2)
     for token in range(3):
