@@ -86,7 +86,7 @@ def _check_room(card: ModelCard, request: Request) -> None:
     raise RequestError(
         f"{param} needs two sequences in the cache at once, and prompts of {lengths[0]} and {lengths[1]} "
         f"tokens with a reply of {request.max_tokens} do not fit: {remedy}, "
-        "or serve with a larger --cache-bytes",
+        "or serve with a larger --cache-bytes. A smaller --max-batch leaves more of that to long prompts",
         param,
         "context_length_exceeded",
     )
