@@ -21,7 +21,7 @@ from gemma_engine.types import EngineOptions, StateSpec
 
 class Admission(Enum):
     STARTED = auto()
-    LOADING = auto()  # from the store; ask again once they no longer await that
+    LOADING = auto()  # from the store; ask again once `awaits` is false
     NO_ROOM = auto()
 
 
@@ -63,12 +63,15 @@ class CacheManager:
         return self._loader.futures if self._loader else []
 
     def marks(self) -> set[int]:
-        """Of the prefixes from whose last section a sequence could go on, as far as their ends can tell."""
+        """Of the prefixes whose last page every group has. An estimate, since earlier ones may be gone."""
         fewest_first = sorted((group.allocator.marks for group in self._groups), key=len)
         return reduce(and_, fewest_first[1:], set(fewest_first[0]))
 
     def allow_spare_pages(self, is_allowed: bool, share: float = 1.0) -> list[range]:
-        """It keeps those that it has, up to that share of them. Gives each group's that it no longer uses."""
+        """Each group keeps up to that share of its spare pages, and takes fresh ones only if it is allowed.
+
+        Gives, for each group, the pages whose memory can go back to the system.
+        """
         unused = []
         for group in self._groups:
             most = group.layout.pages + int(share * group.layout.spare_pages)
@@ -104,7 +107,7 @@ class CacheManager:
 
     def admit(self, sequences: Sequence[CachedTokens]) -> Admission:
         """Start each from its longest cached prefix, or none if their known tokens would not all fit."""
-        first = sequences[0]
+        first = sequences[0]  # which remembers what they lacked, so that a long wait costs no look-ups
         free = [group.allocator.free for group in self._groups]
         if any(have < needed for have, needed in zip(free, first.pages_needed, strict=False)):
             return Admission.NO_ROOM

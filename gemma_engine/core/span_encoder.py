@@ -155,12 +155,10 @@ def _awaited(running: Collection[SequenceGroup]) -> list[_Awaited]:
     awaited = []
     for group in running:
         for sequence in group.sequences:
-            inputs = sequence.span_inputs
-            if (
-                inputs
-                and (span := inputs.next_unencoded(sequence.computed))
-                and span.start <= sequence.computed
-            ):
+            if not (inputs := sequence.span_inputs):
+                continue
+            span = inputs.next_unencoded(sequence.computed)
+            if span and span.start <= sequence.computed:
                 number = sequence.spans.index(span)
                 medium = inputs.media[span]
                 awaited.append(_Awaited(span, medium, sequence.adapter, group.flex, group.owner, number))

@@ -6,11 +6,11 @@ import numpy as np
 
 from gemma_engine.types import Medium, Request, SoftRun, Span
 
-SoftTokens = Mapping[bytes, np.ndarray]  # those of each span that is encoded by now, by its digest
+EncodedSpans = Mapping[bytes, np.ndarray]  # the soft tokens of each that is finished, by its digest
 
 
 class SpanInputs:
-    def __init__(self, spans: Iterable[Span], request: Request, soft_tokens: SoftTokens) -> None:
+    def __init__(self, spans: Iterable[Span], request: Request, soft_tokens: EncodedSpans) -> None:
         self._soft_tokens = soft_tokens
         # In order.
         self.media: dict[Span, Medium] = {request.scoped(span): request.media[span.digest] for span in spans}

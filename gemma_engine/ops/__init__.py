@@ -110,9 +110,8 @@ class PagedCache(NamedTuple):
     """One cache group. Within a page, the order of the numbers is the ops' own."""
 
     pages: Array  # int16 [layers, pages, *page_shape]; or float32 [layers, slots, state]
-    page_tables: (
-        Array  # [sequences, position // PAGE_TOKENS]; or for each sequence a `StateTable` of kernels.h
-    )
+    # [sequences, position // PAGE_TOKENS]; or for each sequence a `StateTable` of kernels.h
+    page_tables: Array
 
 
 class DeltaWeights(NamedTuple):

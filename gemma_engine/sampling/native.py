@@ -27,7 +27,7 @@ class _Row(ctypes.Structure):
 
 
 def sample(variant: str, rows: Sequence[Scores], draws: Sequence[Draw]) -> list[Scores]:
-    """The tokens of a draw's bias and history must lie in the vocabulary, as `ModelCard.check` makes sure."""
+    """The tokens of a draw's bias and history must lie in the vocabulary, as `check_request` makes sure."""
     table = (_Row * len(rows))()
     best = [_fill(*entry) for entry in zip(table, rows, draws, strict=True)]
     kernels.load_library(variant).gemma_sample(table, len(rows))

@@ -8,9 +8,8 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     """In cores."""
     quotas = []
     for folder in _folders("cpu", root):
-        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-            folder / "cpu.cfs_period_us"
-        )
+        in_v1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        words = _words(folder / "cpu.max") or in_v1
         if len(words) == 2 and words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas, default=None)

@@ -27,9 +27,8 @@ class Rope:
 
     base: float
     divisors: tuple[float, ...] = (1.0,)  # one for all pairs, or one each; infinity holds a pair still
-    width: int | None = (
-        None  # if given, only that many of a head's first values turn, as if they were the whole
-    )
+    # If given, only that many of a head's first values turn, as if they were the whole.
+    width: int | None = None
 
 
 @dataclass(frozen=True)
@@ -125,9 +124,8 @@ class ModelConfig:
     tied_head: bool = True
     logit_cap: float | None = None  # if given, logits are cap * tanh(x / cap)
     banned_tokens: tuple[int, ...] = ()  # are never drawn
-    target_width: int | None = (
-        None  # if given, it only drafts, from the state and cache of a model of that width
-    )
+    # If given, it only drafts, from the state and cache of a model of that width.
+    target_width: int | None = None
     encoder: Encoder | None = None
 
     @cached_property

@@ -6,7 +6,7 @@ The reply's own sequence can go only as far as the twin has, so a token takes tw
 from gemma_engine.core.loaded_model import LoadedModel
 from gemma_engine.core.replies.text import TextReply
 from gemma_engine.core.sequence import Sequence
-from gemma_engine.core.spans import SoftTokens, SpanInputs
+from gemma_engine.core.spans import EncodedSpans, SpanInputs
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.tap import Tap
 from gemma_engine.lens.workspace import AblatingTap
@@ -27,7 +27,7 @@ class AblatedReply(TextReply):
         self.taps = {self._twin: self._clean, self._own: self._ablating}
         self._spared: list[tuple[int, ...]] = []  # for each of the twin's new columns
 
-    def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
+    def sequences(self, soft_tokens: EncodedSpans) -> tuple[Sequence, ...]:
         spans = SpanInputs(self.request.spans, self.request, soft_tokens)
         twin = self._sequence(self._twin, self._tokens, 0, spans, self.request.prefix_scope)
         scope = self._scope and self._scope + repr(self._off).encode()

@@ -7,7 +7,7 @@ import numpy as np
 
 from gemma_engine.core.loaded_model import LoadedModel
 from gemma_engine.core.sequence import Sequence, Surcharge
-from gemma_engine.core.spans import SoftTokens, SpanInputs
+from gemma_engine.core.spans import EncodedSpans, SpanInputs
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.tap import Tap
 from gemma_engine.sampling import Scores
@@ -36,7 +36,7 @@ class Reply(ABC):
         return 0
 
     @abstractmethod
-    def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
+    def sequences(self, soft_tokens: EncodedSpans) -> tuple[Sequence, ...]:
         """For the scheduler, which computes the first of them first."""
 
     def take_states(self, chunk: Chunk, hidden: np.ndarray) -> range:
@@ -115,7 +115,7 @@ class Reply(ABC):
     def _prompt_only(
         self,
         output_from: int,
-        soft_tokens: SoftTokens,
+        soft_tokens: EncodedSpans,
         is_one_block: bool,
         second_text_at: int = WHOLE_PROMPT,
     ) -> Sequence:

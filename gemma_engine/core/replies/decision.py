@@ -3,7 +3,7 @@
 from gemma_engine.core.loaded_model import LoadedModel
 from gemma_engine.core.replies.base import Reply
 from gemma_engine.core.sequence import Sequence
-from gemma_engine.core.spans import SoftTokens
+from gemma_engine.core.spans import EncodedSpans
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.readouts.codes import CodeHead
 from gemma_engine.readouts.decision import decide
@@ -20,7 +20,7 @@ class DecisionReply(Reply):
         if tokens := list(request.question.tokens):
             self._head = CodeHead(tokens, model.head.rows(tokens), logit_cap=model.runner.config.logit_cap)
 
-    def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
+    def sequences(self, soft_tokens: EncodedSpans) -> tuple[Sequence, ...]:
         is_one_block = self._model.card.only_decides and self._model.runner.config.longest_block > 0
         return (self._prompt_only(len(self.request.prompt) - 1, soft_tokens, is_one_block),)
 

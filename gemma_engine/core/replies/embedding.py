@@ -5,7 +5,7 @@ import numpy as np
 from gemma_engine.core.loaded_model import LoadedModel
 from gemma_engine.core.replies.base import Reply
 from gemma_engine.core.sequence import Sequence
-from gemma_engine.core.spans import SoftTokens
+from gemma_engine.core.spans import EncodedSpans
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.readouts.embedding import embed
 from gemma_engine.sampling import Scores
@@ -22,7 +22,7 @@ class EmbeddingReply(Reply):
         self._pooled = poolings[model.card.embedder.pooling]
         self._sum = np.zeros(model.runner.config.width)
 
-    def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
+    def sequences(self, soft_tokens: EncodedSpans) -> tuple[Sequence, ...]:
         is_one_block = self._model.runner.config.longest_block > 0
         return (self._prompt_only(self._pooled.start, soft_tokens, is_one_block, self._second_text_at()),)
 

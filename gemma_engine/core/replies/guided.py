@@ -3,7 +3,7 @@
 from gemma_engine.core.loaded_model import LoadedModel
 from gemma_engine.core.replies.text import TextReply
 from gemma_engine.core.sequence import Sequence
-from gemma_engine.core.spans import SoftTokens, SpanInputs
+from gemma_engine.core.spans import EncodedSpans, SpanInputs
 from gemma_engine.execution.head import LogitsRequest
 from gemma_engine.lens.tap import Tap
 from gemma_engine.sampling import Draw, Scores
@@ -22,7 +22,7 @@ class GuidedReply(TextReply):
         # For the coming token. The shorter prompt's scores wait here until the longer one has been read.
         self._scores: dict[SequenceId, Scores] = {}
 
-    def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
+    def sequences(self, soft_tokens: EncodedSpans) -> tuple[Sequence, ...]:
         tokens = self._guidance.negative_prompt + self.request.generated
         spans = SpanInputs(self._guidance.spans, self.request, soft_tokens)
         negative = self._sequence(self._negative, tokens, len(tokens) - 1, spans, self._scope)

@@ -9,7 +9,7 @@ import numpy as np
 from gemma_engine.core.loaded_model import LoadedModel
 from gemma_engine.core.replies.base import Reply
 from gemma_engine.core.sequence import Sequence
-from gemma_engine.core.spans import SoftTokens, SpanInputs
+from gemma_engine.core.spans import EncodedSpans, SpanInputs
 from gemma_engine.execution.head import LogitsKind, LogitsRequest
 from gemma_engine.sampling import Draw, Scores, fits_shortlist, uniform
 from gemma_engine.sampling.constraint import Constraint
@@ -42,7 +42,7 @@ class TextReply(Reply):
             return 0
         return self._remaining - 1
 
-    def sequences(self, soft_tokens: SoftTokens) -> tuple[Sequence, ...]:
+    def sequences(self, soft_tokens: EncodedSpans) -> tuple[Sequence, ...]:
         spans = SpanInputs(self.request.spans, self.request, soft_tokens)
         return (self._sequence(self._own, self._tokens, self._output_from, spans, self._scope),)
 
