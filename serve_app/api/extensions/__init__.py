@@ -1,4 +1,4 @@
-"""Routes that are not OpenAI's: the tokenizer, the lens, another dialect of decisions, and monitoring."""
+"""Routes of no protocol's: the tokenizer, the lens, reranking, a dialect of decisions, and monitoring."""
 
 from fastapi import APIRouter
 

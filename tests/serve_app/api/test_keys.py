@@ -137,6 +137,25 @@ async def test_a_key_sees_only_its_own_models(file):
             assert reply.get("model") == (names[0] if names else None)
 
 
+async def test_metrics_show_a_key_no_other_keys_use_and_only_its_own_models(engine, file):
+    async def labels(key):
+        return {label for _, *labels in await metrics(api, key) for label in labels} & names
+
+    names = {"sales", "legal", "secret", "invalid_api_key"}
+    file.write_text("s name=sales models=fake\nl name=legal\no name=ops admin=true")
+    async with (
+        fake_dispatcher(engine) as (ours, _),
+        fake_dispatcher(FakeEngine(), name="secret") as (theirs, _),
+        serving(ours, theirs, api_key_file=file) as api,
+    ):
+        for key, model in (("s", "fake"), ("l", "secret"), ("wrong", "fake")):
+            await api.post(COMPLETE, BODY | {"model": model}, key)
+        assert await labels("s") == {"sales", "invalid_api_key"}
+        assert await labels("l") == names - {"sales"}
+        assert await labels("o") == names
+        assert (await metrics(api, "s"))["vllm:generation_tokens_total",] == 6
+
+
 async def test_keys_of_one_name_share_a_limit_on_requests(engine, file):
     engine.steps_left = 0
     async with serving_keys(engine, file, "a name=team max_requests=2\nb name=team max_requests=2\nc") as api:
@@ -165,7 +184,7 @@ async def test_a_burst_cannot_pass_the_limit_on_tokens_and_cached_ones_are_free(
 
 async def test_use_is_counted_and_logged_by_name_with_no_key_and_no_text(engine, file, log):
     engine.cached_tokens = 2
-    async with serving_keys(engine, file, "SECRET name=team\nOTHER") as api:
+    async with serving_keys(engine, file, "SECRET name=team\nOTHER admin=true") as api:
         await api.events(COMPLETE, BODY | {"n": 2}, "SECRET")
         await api.post(COMPLETE, {"prompt": "abc" * 99}, "SECRET")
         await api.post(COMPLETE, BODY | {"model": "abc"}, "OTHER")
