@@ -52,8 +52,16 @@ def _parse(data: bytearray, boundary: bytes | None) -> tuple[dict[str, Any], mem
     files = [part.file_object for part in parts if isinstance(part, File)]
     if len(files) != 1 or not isinstance(file := files[0], io.BytesIO):
         raise RequestError(f"the form has {len(files)} files: send one, as `curl -F file=@NAME` does", "file")
-    fields = {_text(part.field_name): _text(part.value) for part in parts if isinstance(part, Field)}
-    return {name: value for name, value in fields.items() if value}, file.getbuffer()
+    return _fields([part for part in parts if isinstance(part, Field)]), file.getbuffer()
+
+
+def _fields(parts: list[Field]) -> dict[str, Any]:
+    """One that is given several values is a list, so that none of them is passed over in silence."""
+    given: dict[str, set[str]] = {}
+    for part in parts:
+        if value := _text(part.value):
+            given.setdefault(_text(part.field_name), set()).add(value)
+    return {name: sorted(values) if len(values) > 1 else values.pop() for name, values in given.items()}
 
 
 def _text(value: bytes | None) -> str:

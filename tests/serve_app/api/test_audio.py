@@ -125,6 +125,7 @@ async def test_a_bad_recording_is_a_400_that_names_the_cause(api, file, cause):
     ("fields", "cause"),
     [
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        ({"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"response_format": "srt", "stream": True}, "cannot be streamed"),
     ],
