@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from gemma_engine.errors import RequestError
-from gemma_engine.text.json_schema import TYPE_NAMES
+from gemma_engine.text.json_schema import TYPE_NAMES, referred
 from gemma_engine.text.markup import PARAMETER
 from serve_app.api.core.json_schemas import checked
 from serve_app.api.core.output_format import GrammarSize, json_rule, literal
@@ -17,6 +17,7 @@ from serve_app.api.core.schema import JsonSchema
 _AS_PYTHON_WRITES = {"True": True, "False": False, "None": None}  # which is how the template shows them
 _NARROWING = ("pattern", "format", "minLength", "maxLength", "allOf", "not")
 _MOST_BRANCHES = 256
+_UNEXPLORED: JsonSchema = {}  # stands for the branches past those, and allows any value
 
 
 def tagged_rules(name: str, schema: JsonSchema, strict: bool, param: str) -> dict[str, str]:
@@ -35,6 +36,9 @@ def tagged_rules(name: str, schema: JsonSchema, strict: bool, param: str) -> dic
         )
     for number, (key, own) in enumerate(root["properties"].items()):
         branches = list(_branches(own, root))
+        if strict and any(each is _UNEXPLORED for each in branches):
+            reason = "it has too many alternatives for this model's calls"
+            raise RequestError(f"{param} cannot be enforced at properties.{key}: {reason}", param)
         rule = f"{name}_{number}"
         if texts := [each for each in branches if "string" in _types(each) and _constants(each) is None]:
             if strict and all(each.keys() & _NARROWING for each in texts):
@@ -104,13 +108,8 @@ def _branches(schema: Any, root: JsonSchema) -> Iterator[JsonSchema]:
         if not isinstance(each := pending.pop(0), dict):
             yield from [{}] if each else []
         elif isinstance(reference := each.get("$ref"), str):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step, True) if isinstance(target, dict) else True
-            pending.append(target)
-        elif keyword := next(
-            (key for key in ("anyOf", "oneOf") if key in each), len(each.get("allOf", ())) == 1 and "allOf"
-        ):
+            pending.append(_target(root, reference))
+        elif keyword := _union_keyword(each):
             rest = {key: value for key, value in each.items() if key != keyword}
             pending += [
                 rest | branch if isinstance(branch, dict) else branch
@@ -118,6 +117,20 @@ def _branches(schema: Any, root: JsonSchema) -> Iterator[JsonSchema]:
             ]
         else:
             yield each
+    if pending:
+        yield _UNEXPLORED
+
+
+def _target(root: JsonSchema, reference: str) -> Any:
+    try:
+        return referred(root, reference)
+    except (LookupError, TypeError, ValueError):  # such as an anchor, which only llguidance follows
+        return True
+
+
+def _union_keyword(schema: JsonSchema) -> str | None:
+    only_part = "allOf" if len(schema.get("allOf", ())) == 1 else None
+    return next((key for key in ("anyOf", "oneOf") if key in schema), only_part)
 
 
 def _constants(branch: JsonSchema) -> list[Any] | None:

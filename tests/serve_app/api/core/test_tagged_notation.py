@@ -21,6 +21,7 @@ from tests.serve_app.api.families import card_with
 
 DEFINITIONS = {
     "size": {"enum": ["1", 2]},
+    "Page[int]": {"type": "integer"},
     "point": {"type": "object", "properties": {"x": {"type": "integer"}}},
 }
 # Each schema with values that fit it, and values that do not.
@@ -30,6 +31,8 @@ SCHEMAS = [
     ({"type": ["number", "boolean", "null"]}, [-1.5, 2, True, False, None], ["x"]),
     ({"anyOf": [{"type": "string"}, {"type": "null"}]}, ["7", "[1]", None], []),
     ({"$ref": "#/$defs/size"}, ["1", 2], [3, "x"]),
+    ({"$ref": "#/$defs/Page%5Bint%5D"}, [1], ["x"]),
+    ({"anyOf": [{"const": f"zone{number}"} for number in range(300)]}, ["zone299"], []),
     ({"type": "array", "items": {"$ref": "#/$defs/point"}}, [[], [{"x": 1}, {}]], [[1], "x"]),
     ({}, ["text", 3, {"a": [None]}], []),
 ]
@@ -92,3 +95,8 @@ async def test_a_pattern_is_refused_only_if_strict(card):
     await choice_for(card, schema := {"type": "string", "pattern": "^a+$"})
     with pytest.raises(RequestError, match=r"at properties\.v: this model's calls can limit a string only"):
         await choice_for(card, schema, strict=True)
+
+
+async def test_a_union_too_wide_to_enforce_is_refused_if_strict(card):
+    with pytest.raises(RequestError, match=r"at properties\.v: it has too many alternatives"):
+        await choice_for(card, {"anyOf": [{"const": number} for number in range(300)]}, strict=True)
