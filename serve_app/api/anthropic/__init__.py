@@ -10,9 +10,8 @@ from serve_app.api.anthropic.schemas import CountBody, MessagesBody
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
-from serve_app.api.core.conversation.preparing import work_on
+from serve_app.api.core.conversation.preparing import read_conversation, work_on
 from serve_app.api.core.conversation.prompt import chat_prompt
-from serve_app.api.core.dates import today_for
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import find_model, queue_for
 from serve_app.api.core.options import cache_scope, sampling_options
@@ -34,10 +33,8 @@ async def create_message(request: Request) -> Response:
         stop=body.stop_sequences,
         output_format=output_format_of(body),
     )
-    admission = admission_of(request)
-    today = today_for(request, body.today)
-    conversation = await admission.run(lambda: conversation_of(body, model.card, today))
-    choices = await chat_choices(admission, model.card, conversation, options)
+    conversation = await read_conversation(request, body, model.card, conversation_of)
+    choices = await chat_choices(admission_of(request), model.card, conversation, options)
     translator = MessageTranslator(model.name, is_clamped=choices[0].request.max_tokens < body.max_tokens)
     return GeneratingResponse(model, choices, translator, body)
 
@@ -47,8 +44,7 @@ async def count_tokens(request: Request) -> dict[str, int]:
     body = await read_body(request, CountBody)
     card = (await find_model(request, body.model)).card
     admission = admission_of(request)
-    today = today_for(request, body.today)
-    conversation = await admission.run(lambda: conversation_of(body, card, today))
+    conversation = await read_conversation(request, body, card, conversation_of)
     scope = cache_scope(request.state.client, body.cache_salt)
     render = partial(
         chat_prompt, card, output_format=output_format_of(body), cache_scope=scope, hold=admission.hold

@@ -11,11 +11,10 @@ from gemma_engine.core.checks import check_tokens
 from gemma_engine.errors import RequestError
 from serve_app.api.core.admission import Admission, admission_of
 from serve_app.api.core.body import documented, read_body
-from serve_app.api.core.conversation.preparing import work_on
+from serve_app.api.core.conversation.preparing import read_conversation, work_on
 from serve_app.api.core.conversation.prompt import chat_prompt
 from serve_app.api.core.conversation.truncation import fitted_prompt
 from serve_app.api.core.conversation.turns import Conversation
-from serve_app.api.core.dates import today_for
 from serve_app.api.core.models import find_model
 from serve_app.api.core.options import cache_scope
 from serve_app.api.core.requests import INLINE_CHARACTERS
@@ -82,8 +81,7 @@ async def render_chat(request: Request) -> Response:
     body = await read_body(request, ChatBody)
     card = (await find_model(request, body.model)).card
     admission = admission_of(request)
-    today = today_for(request, body.today)
-    conversation = await admission.run(lambda: conversation_of(body, card, today))
+    conversation = await read_conversation(request, body, card, conversation_of)
     scope = cache_scope(request.state.client, body.cache_salt)
 
     def answer(conversation: Conversation) -> Response:

@@ -11,7 +11,7 @@ from gemma_engine.errors import RequestError
 from serve_app.api.core.admission import Admission, admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import Choice, chat_choices, text_choices
-from serve_app.api.core.dates import today_for
+from serve_app.api.core.conversation.preparing import read_conversation
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import look_up, queue_for, wake_model
 from serve_app.api.core.options import Options
@@ -44,8 +44,7 @@ async def _answer(request: Request, body: OllamaChatBody | GenerateBody) -> Resp
             partial(_raw_choices, admission, model.card, body, options), is_long=True
         )
     else:
-        today = today_for(request, body.today)
-        conversation = await admission.run(lambda: conversation_of(body, model.card, today))
+        conversation = await read_conversation(request, body, model.card, conversation_of)
         choices = await chat_choices(admission, model.card, conversation, options)
     return GeneratingResponse(model, choices, OllamaTranslator(model, body, admission.record), body)
 

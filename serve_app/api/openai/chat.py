@@ -12,8 +12,8 @@ from gemma_engine.text.chat import THINKING_SWITCH
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
+from serve_app.api.core.conversation.preparing import read_conversation
 from serve_app.api.core.conversation.turns import Conversation, Turn
-from serve_app.api.core.dates import today_for
 from serve_app.api.core.events import CallArguments, CallStart, End, Event, ScoredToken, Text, Thinking
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.logprobs import chat_logprob
@@ -38,10 +38,8 @@ async def chat(request: Request) -> Response:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    admission = admission_of(request)
-    today = today_for(request, body.today)
-    conversation = await admission.run(lambda: conversation_of(body, model.card, today))
-    choices = await chat_choices(admission, model.card, conversation, options)
+    conversation = await read_conversation(request, body, model.card, conversation_of)
+    choices = await chat_choices(admission_of(request), model.card, conversation, options)
     return GeneratingResponse(model, choices, ChatTranslator(model, body), body, body.n)
 
 

@@ -20,7 +20,7 @@ from serve_app.api.core.admission import Resources
 from serve_app.api.core.admission.workers import Workers
 from tests.fake_engine import FakeEngine, fake_dispatcher, until
 from tests.gemma_engine.images.test_decoding import claiming
-from tests.pictures import blobs, user
+from tests.pictures import blobs, saved, user
 from tests.serve_app.api.client import serving
 from tests.virtual_time import in_virtual_time
 
@@ -129,6 +129,19 @@ async def test_another_keys_picture_has_a_thread_while_one_key_has_many(engine, 
         await until(lambda: len(decoder.begun) == 2)
         calm = asyncio.create_task(api.ok(CHAT, photos("thread"), "calm"))
         await until(lambda: len(decoder.begun) == 3)
+        decoder.may_go.set()
+        await asyncio.gather(busy, calm)
+
+
+async def test_a_pictures_file_is_not_counted_as_text_which_would_make_it_wait(engine, decoder, resources):
+    resources.workers = Workers(200 * MIB)  # which has room to decode two
+    large = {"messages": [user(saved(blobs(0, 30, 20)) + bytes(2 * MIB))], "max_tokens": 1}
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher, api_key_env="KEYS") as api:
+        busy = asyncio.create_task(api.ok(CHAT, photos("not text"), "busy"))
+        await until(lambda: len(decoder.begun) == 1)
+        calm = asyncio.create_task(api.ok(CHAT, large | {"cache_salt": "not text"}, "calm"))
+        await until(lambda: len(decoder.begun) == 2)
+        assert not busy.done()
         decoder.may_go.set()
         await asyncio.gather(busy, calm)
 

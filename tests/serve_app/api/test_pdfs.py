@@ -2,11 +2,14 @@
 
 import asyncio
 import base64
+import re
 import threading
 
 import pytest
 
 from gemma_engine import Engine
+from serve_app.api import intake
+from serve_app.api.core.admission import Resources
 from serve_app.api.core.conversation import files
 from tests.documents import LOCK, file_part, pdf, pdf_url
 from tests.fake_engine import fake_dispatcher, until
@@ -75,8 +78,19 @@ async def test_a_bad_pdf_is_a_400_from_a_user_and_a_line_from_a_tool(api, file, 
 
 async def test_too_many_files_are_refused_before_any_is_read(api, monkeypatch):
     monkeypatch.delattr(files, "read_pdf")
-    status, reply = await api.post(CHAT, asking(*[file_part(TYPED)] * 65))
-    assert (status, reply["error"]["message"]) == (400, "there are 65 files, and the limit is 64")
+    for truncation in ("disabled", "auto"):  # which drops nothing from the user's last message
+        status, reply = await api.post(CHAT, asking(*[file_part(TYPED)] * 65, truncation=truncation))
+        assert (status, reply["error"]["message"]) == (400, "there are 65 files, and the limit is 64")
+
+
+async def test_an_agents_old_files_make_room_and_the_users_own_stays(api, monkeypatch):
+    monkeypatch.setattr(files, "read_pdf", lambda data, *_: [data.decode()])
+    monkeypatch.setattr(files, "TOO_OLD", "~")
+    results = [{"role": "tool", "content": [file_part(b"R%d." % number)]} for number in range(64)]
+    calls = {"role": "assistant", "tool_calls": [{"function": {"name": "read"}}]}
+    messages = [*asking(file_part(b"Mine."))["messages"], calls, *results]
+    prompt = (await api.ok(RENDER, {"messages": messages, "cache_salt": "agent"}))["prompt"]
+    assert re.findall(r"Mine|~|R\d+", prompt) == ["Mine", *"~" * 16, *(f"R{n}" for n in range(16, 64))]
 
 
 async def test_a_file_is_read_once_for_each_scope_and_text_is_answered_meanwhile(api, monkeypatch):
@@ -92,3 +106,31 @@ async def test_a_file_is_read_once_for_each_scope_and_text_is_answered_meanwhile
     await stuck
     await api.ok(CHAT, body | {"cache_salt": "a"})
     assert len(begun) == 3
+
+
+async def test_keys_take_turns_by_the_file_and_a_known_file_waits_for_nobody(engine, monkeypatch):
+    def read_pdf(data, *_):
+        begun.append(data)
+        if data != b"known":
+            may_go.wait(30)
+        return ["Text"]
+
+    def post(key, *names):
+        return asyncio.create_task(api.ok(CHAT, asking(*map(file_part, names)), key))
+
+    may_go, begun = threading.Event(), []
+    monkeypatch.setattr(files, "read_pdf", read_pdf)
+    monkeypatch.setenv("KEYS", "busy\ncalm")
+    resources = Resources(512 << 20)  # which has room for one decoder
+    monkeypatch.setattr(intake, "Resources", lambda _: resources)
+    async with fake_dispatcher(engine) as (dispatcher, _), serving(dispatcher, api_key_env="KEYS") as api:
+        await post("calm", b"known")
+        many = post("busy", b"first", b"second")
+        await until(lambda: b"first" in begun)
+        one = post("calm", b"other")
+        await until(lambda: resources.workers._heavy._waiting)
+        await post("calm", b"known")
+        assert begun == [b"known", b"first"]
+        may_go.set()
+        await asyncio.gather(many, one)
+    assert begun[2:] == [b"other", b"second"]

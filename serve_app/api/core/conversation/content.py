@@ -46,7 +46,7 @@ Part = str | Attachment | Unreadable
 class Content:
     text: str = ""  # with a mark in the place of each attachment, and a line for what is unreadable
     attachments: tuple[Attachment, ...] = ()
-    fault: str = ""  # the reason of the first that is
+    fault: str = ""  # why the first of those cannot be read
 
     @classmethod
     def of(cls, parts: Iterable[Part]) -> "Content":
@@ -73,6 +73,7 @@ class Content:
         return cls(part) if isinstance(part, str) else cls(part.line, fault=part.reason)
 
 
+# These only describe the parts in /openapi.json. `read_content` does the reading.
 class TextPart(Schema):
     type: Literal["text"]
     text: str

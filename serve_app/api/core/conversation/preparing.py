@@ -2,20 +2,34 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from typing import TypeVar
+
+from fastapi import Request
 
 from gemma_engine.core.card import ModelCard
 from gemma_engine.images import check_pictures
 from gemma_engine.types import Sound
-from serve_app.api.core.admission import WORK_BYTES_PER_CHARACTER, Admission
-from serve_app.api.core.conversation.files import files_of, with_files_read
+from serve_app.api.core.admission import WORK_BYTES_PER_CHARACTER, Admission, admission_of
+from serve_app.api.core.conversation.files import with_files_read
 from serve_app.api.core.conversation.pictures import with_readable_pictures
 from serve_app.api.core.conversation.turns import Conversation
+from serve_app.api.core.dates import today_for
 from serve_app.api.core.requests import INLINE_CHARACTERS
-from serve_app.media import decoders
+from serve_app.api.core.schema import WorkBody
 
 T = TypeVar("T")
+Body = TypeVar("Body", bound=WorkBody)
+
+
+async def read_conversation(
+    request: Request, body: Body, card: ModelCard, translate: Callable[[Body, ModelCard, date], Conversation]
+) -> Conversation:
+    """This at most copies the texts. Counted as tokenising is, a photo would wait for all other work."""
+    admission = admission_of(request)
+    work = partial(translate, body, card, today_for(request, body.today))
+    return await admission.run(work, size=admission.body_bytes)
 
 
 async def work_on(
@@ -35,9 +49,7 @@ async def work_on(
         is_long = is_long or not is_plain or characters > INLINE_CHARACTERS
         return await admission.run(partial(work, conversation), is_long)
 
-    if files_of(conversation):
-        read = partial(with_files_read, card, conversation, cache_scope, admission.hold)
-        conversation = await admission.run(read, is_long=True, size=decoders.MEMORY_BYTES)
+    conversation = await with_files_read(admission, card, conversation, cache_scope)
 
     # A few bytes can hold a huge picture, so the headers are first asked what decoding will take.
     chats = [conversation, replace(conversation, turns=conversation.negative_turns or ())]
@@ -52,7 +64,7 @@ async def work_on(
 
 
 def _decoding_bytes(card: ModelCard, conversation: Conversation) -> int:
-    """The limits on all its pictures together do not hold yet if some may be dropped."""
+    """With truncation, its pictures need not all fit the context, so each is checked alone."""
     turns = with_readable_pictures(card, conversation).turns
     pictures = [picture for turn in turns for picture in turn.pictures]
     groups = [[picture] for picture in pictures] if conversation.truncates else [pictures]

@@ -16,7 +16,7 @@ from gemma_engine.chat_prompt import ChatPrompt, count_sound_tokens
 from gemma_engine.core.card import ModelCard
 from gemma_engine.errors import ContextError
 from gemma_engine.images.decoding import PictureError, read_header
-from gemma_engine.images.limits import MAX_IMAGES, count_tokens
+from gemma_engine.images.limits import count_tokens
 from gemma_engine.text.chat import MARKS
 from gemma_engine.types import Sound
 from serve_app.api.core.conversation.pictures import with_readable_pictures
@@ -43,10 +43,9 @@ def fitted_prompt(
     room = card.context - max(1, min(max_tokens or card.context, int(card.context * REPLY_SHARE)))
 
     def if_it_fits(turns: Sequence[Turn]) -> ChatPrompt | None:
-        if sum(len(turn.pictures) for turn in turns if turn.role == "user") <= MAX_IMAGES:
-            with suppress(ContextError):
-                prompt = prompt_for(replace(conversation, turns=turns))
-                return prompt if len(prompt.tokens) <= room else None
+        with suppress(ContextError):
+            prompt = prompt_for(replace(conversation, turns=turns))
+            return prompt if len(prompt.tokens) <= room else None
         return None
 
     if prompt := if_it_fits(conversation.turns):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import cached_property
 from typing import Any, Literal
 
 from gemma_engine.images import Picture
@@ -57,6 +58,16 @@ class Conversation:
     @property
     def all_turns(self) -> list[Turn]:
         return [*self.turns, *(self.negative_turns or ())]
+
+    def may_lose_attachments(self, turn: Turn) -> bool:
+        """Whether they may go, to keep within the limits on their number."""
+        if turn.role == "user":
+            return self.truncates and turn is not self._last_of_user
+        return turn.role != "system"
+
+    @cached_property
+    def _last_of_user(self) -> Turn | None:
+        return next((turn for turn in reversed(self.turns) if turn.role == "user"), None)
 
     def with_parts(self, parts: Mapping[int, Sequence[Part]]) -> "Conversation":
         negative = self.negative_turns and [turn.with_parts(parts) for turn in self.negative_turns]

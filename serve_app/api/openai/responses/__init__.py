@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from serve_app.api.core.admission import admission_of
 from serve_app.api.core.body import documented, read_body
 from serve_app.api.core.choice import chat_choices
-from serve_app.api.core.dates import today_for
+from serve_app.api.core.conversation.preparing import read_conversation
 from serve_app.api.core.generating import GeneratingResponse
 from serve_app.api.core.models import queue_for
 from serve_app.api.core.options import sampling_options
@@ -23,8 +23,6 @@ async def respond(request: Request) -> Response:
     options = sampling_options(
         body, request, max_tokens=body.max_output_tokens, output_format=output_format_of(body)
     )
-    admission = admission_of(request)
-    today = today_for(request, body.today)
-    conversation = await admission.run(lambda: conversation_of(body, model.card, today))
-    choices = await chat_choices(admission, model.card, conversation, options)
+    conversation = await read_conversation(request, body, model.card, conversation_of)
+    choices = await chat_choices(admission_of(request), model.card, conversation, options)
     return GeneratingResponse(model, choices, ResponseTranslator(model.name, body, choices[0].request), body)

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
+from gemma_engine.errors import RequestError
 from gemma_engine.loading import open_checkpoint
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.gemma4.tool_schemas import MOST_ADDED, plain_tools
@@ -158,6 +159,20 @@ def test_old_screenshots_make_room_sixteen_at_a_time(card_of):
     prompts = [shown(card_of("built-in"), [ASK, *step * count]) for count in (64, 65, 80, 81)]
     assert [prompt.count("<|image>") for prompt in prompts] == [64, 49, 64, 49]
     assert prompts[2].startswith(prompts[1])
+
+
+def test_a_screenshot_goes_if_the_users_own_pictures_leave_it_no_room(card_of):
+    result = user(PICTURE, detail="low") | {"role": "tool", "tool_call_id": "id0"}
+    prompt = shown(card_of("built-in"), [user(*[PICTURE] * 64, detail="low"), calling(("shot", {})), result])
+    assert (prompt.count("<|image>"), prompt.count("An earlier image")) == (64, 1)
+
+
+def test_with_truncation_a_users_old_pictures_go_and_their_words_stay(card_of):
+    history = [user(PICTURE, f"Q{number}.", detail="low") for number in range(65)]
+    prompt = shown(card_of("built-in"), history, truncation="auto")
+    assert (prompt.count("<|image>"), prompt.count("An earlier image"), prompt.count("Q")) == (49, 16, 65)
+    with pytest.raises(RequestError, match="there are 65 images"):
+        shown(card_of("built-in"), [user(*[PICTURE] * 65, detail="low")], truncation="auto")
 
 
 def test_a_result_whose_call_is_gone_is_still_read():
