@@ -6,7 +6,7 @@ from pathlib import Path
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.detect import explaining_faults, open_adapter, open_model
-from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE
+from gemma_engine.loading.formats.hf_weights import SHARD_INDEX, SINGLE_FILE
 from gemma_engine.loading.formats.peft_adapter import open_peft_model
 from gemma_engine.loading.formats.peft_config import (
     PEFT_CONFIG,
@@ -44,10 +44,15 @@ def _find_base(adapter: Path, check: Check | None) -> Path:
         base = Path(fetch(name, check))
         if not (base / "config.json").is_file():
             raise ModelError("That is not a Hugging Face model.")
-        open_model(str(base))
+        is_embedder = open_model(str(base)).embedder is not None
     except ModelError as error:
         raise type(error)(
             f"{adapter} is an adapter for {name!r}. {error} To use another copy of the base, put it in "
             f"{PEFT_CONFIG} as base_model_name_or_path, or give it as --model with --adapter NAME={adapter}"
         ) from error
+    if is_embedder:
+        raise ModelError(
+            f"{adapter} is an adapter for the embedder or reranker {name!r}, and cannot be served alone. "
+            "Merge it into its base with PEFT's merge_and_unload, and serve the result."
+        )
     return base

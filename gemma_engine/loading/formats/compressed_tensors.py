@@ -43,7 +43,7 @@ def _unsupported(settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def joined(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_whole_matrices(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """With the parts of each quantised matrix as one tensor."""
     for name in [name.removesuffix("_packed") for name in stored if name.endswith(".weight_packed")]:
         stored.pop(f"{name}_shape", None)

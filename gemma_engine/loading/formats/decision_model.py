@@ -4,9 +4,10 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
+from gemma_engine.loading.formats.checkpoint import Checkpoint
 from gemma_engine.loading.formats.hf_config import read_config, read_json
-from gemma_engine.loading.formats.hf_model import hf_checkpoint, read_safetensors, weight_files
+from gemma_engine.loading.formats.hf_model import hf_checkpoint
+from gemma_engine.loading.formats.hf_weights import read_weights
 from gemma_engine.models import FAMILIES
 from gemma_engine.models.common import Family
 from gemma_engine.text import Tokenizer
@@ -17,9 +18,8 @@ from gemma_engine.types import WHOLE_PROMPT
 DECISION_CONFIG = "decision_config.json"
 READOUT = "readout.safetensors"
 TWO_WAY = "noncausal_full_attention"
-LONGEST_PASS = (
-    8192  # tokens, where the model names no limit: a prompt that is one step has all its rows in memory
-)
+# In tokens, where the model names no limit. A prompt that is one step has all its rows in memory.
+LONGEST_PASS = 8192
 
 
 def is_decision_model(folder: Path) -> bool:
@@ -37,9 +37,8 @@ def open_decision_model(folder: Path) -> Checkpoint:
         config = replace(
             config, layers=layers, context=min(config.context, settings["max_length"] or LONGEST_PASS)
         )
-    paths = [folder / name for name in weight_files(folder)]
-    files = stamps(paths)
-    checkpoint = hf_checkpoint(folder, config, read_safetensors(paths))
+    stored, files = read_weights(folder)
+    checkpoint = hf_checkpoint(folder, config, stored)
     family = FAMILIES[config.family]
     return replace(
         checkpoint, files=files, decision_head=str(folder), load_tokenizer=lambda: _tokenizer(folder, family)

@@ -9,7 +9,8 @@ import numpy as np
 from gemma_engine.errors import ModelError
 from gemma_engine.loading.formats.checkpoint import Checkpoint, stamps
 from gemma_engine.loading.formats.hf_config import read_config, read_defaults, read_stop_tokens
-from gemma_engine.loading.formats.hf_model import hf_checkpoint, read_safetensors, weight_files
+from gemma_engine.loading.formats.hf_model import hf_checkpoint
+from gemma_engine.loading.formats.hf_weights import read_safetensors, read_weights
 from gemma_engine.loading.formats.lora import Lora
 from gemma_engine.loading.formats.lora_selection import select_loras
 from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS, read_peft_config
@@ -61,9 +62,7 @@ def open_peft_model(folder: Path, base_folder: Path) -> Checkpoint:
     """One that is served alone, and so may change anything."""
     changes = _read_changes(folder)
     config = read_config(base_folder)
-    paths = [base_folder / name for name in weight_files(base_folder)]
-    files = stamps(paths)
-    stored = read_safetensors(paths)
+    stored, files = read_weights(base_folder)
     family = FAMILIES[config.family]
     embedding, head = (family.tensor_names[role].hf for role in ("embedding", "head"))
     rows = stored[embedding].shape[0]
@@ -138,9 +137,8 @@ def _is_table(name: str) -> bool:
 
 
 def _with_rows(table: Tensor, tokens: list[int], values: Tensor) -> Tensor:
-    if values.shape != (len(tokens), table.shape[1]) or not all(
-        0 <= each < table.shape[0] for each in tokens
-    ):
+    are_in_table = all(0 <= each < table.shape[0] for each in tokens)
+    if values.shape != (len(tokens), table.shape[1]) or not are_in_table:
         raise ValueError(f"{values.name} and trainable_token_indices do not fit a table of {table.shape}")
     places = np.array(tokens)
     trained = values.read()

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from gemma_engine.errors import ModelError
-from gemma_engine.loading.formats.checkpoint import Checkpoint, Dense, pooled_width, stamps
+from gemma_engine.loading.formats.checkpoint import Checkpoint, Dense, pooled_width
 from gemma_engine.loading.formats.hf_config import read_config, read_json
-from gemma_engine.loading.formats.hf_model import SINGLE_FILE, hf_checkpoint, read_safetensors, weight_files
+from gemma_engine.loading.formats.hf_model import hf_checkpoint
+from gemma_engine.loading.formats.hf_weights import SINGLE_FILE, read_safetensors, read_weights
 from gemma_engine.loading.formats.ranking_head import take_ranking_head
 from gemma_engine.loading.formats.tensors import Tensor
 from gemma_engine.models import FAMILIES
@@ -55,9 +56,8 @@ def open_cross_encoder(folder: Path) -> Checkpoint:
 def open_embedder(folder: Path) -> Checkpoint:
     modules = read_modules(folder)
     kinds = [kind for kind, _ in modules]
-    if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2 : -1 if kinds[-1] == "Normalize" else None]) - {
-        "Dense"
-    }:
+    after_pooling = kinds[2:-1] if kinds[-1] == "Normalize" else kinds[2:]
+    if kinds[:2] != ["Transformer", "Pooling"] or any(kind != "Dense" for kind in after_pooling):
         raise _unsupported(folder, f"the modules {', '.join(kinds)}")
     own, common = (
         read_json(folder / name, optional=True)
@@ -95,15 +95,13 @@ def open_embedder(folder: Path) -> Checkpoint:
 def _read_model(folder: Path) -> tuple[ModelConfig, dict[str, Tensor], dict[Path, str]]:
     """Its config, its tensors, and the stamps of their files."""
     config = read_config(folder)
-    paths = [folder / name for name in weight_files(folder)]
-    files = stamps(paths)
     longest = (
         read_json(folder / "sentence_bert_config.json", optional=True).get("max_seq_length")
         or read_json(folder / "tokenizer_config.json", optional=True).get("model_max_length")
         or config.context
     )
     config = replace(config, tied_head=True, context=int(min(config.context, longest)))
-    return config, read_safetensors(paths), files
+    return config, *read_weights(folder)
 
 
 def _without_heads(folder: Path, config: ModelConfig, stored: dict[str, Tensor]) -> Checkpoint:

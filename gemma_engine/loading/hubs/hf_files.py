@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from gemma_engine.loading.formats.decision_model import DECISION_CONFIG, READOUT
-from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE
+from gemma_engine.loading.formats.hf_weights import SHARD_INDEX, SINGLE_FILE
 from gemma_engine.loading.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS
 
 TOKENIZERS = ("tokenizer.json", "tokenizer.model")

@@ -26,7 +26,7 @@ from gemma_engine.loading.formats.gguf_names import (
     split_parts,
 )
 from gemma_engine.loading.formats.hf_config import is_quantised, read_config
-from gemma_engine.loading.formats.hf_model import SHARD_INDEX, SINGLE_FILE, weight_files
+from gemma_engine.loading.formats.hf_weights import SHARD_INDEX, SINGLE_FILE, weight_files
 from gemma_engine.loading.formats.peft_config import (
     PEFT_CONFIG,
     PEFT_WEIGHTS,

@@ -10,6 +10,7 @@ from gemma_engine.loading.memory_plan import plan_memory
 from gemma_engine.loading.packing.loras import join_adapters, pack_adapter
 from gemma_engine.types import EngineOptions
 from tests.tiny_adapters import WEIGHTS, write_gguf_adapter
+from tests.tiny_embedders import write_tiny_embedder
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -146,3 +147,10 @@ def test_the_memory_plan_counts_adapters(base, tiny_adapter):
     packed = sum(each.down.nbytes + each.up.nbytes for each in loras.values())
     without, with_two = (plan_memory(base, EngineOptions(), adapters=[adapter] * count) for count in (0, 2))
     assert with_two.total_bytes - without.total_bytes == 2 * packed
+
+
+def test_an_embedders_adapter_is_not_served_as_a_model_that_writes(tiny_adapter, tmp_path):
+    embedder = write_tiny_embedder("embedding-gemma", tmp_path / "base")
+    folder = tiny_adapter("plain", base_model_name_or_path=str(embedder), task_type=None)
+    with pytest.raises(ModelError, match=r"an adapter for the embedder or reranker .*merge_and_unload"):
+        open_checkpoint(str(folder))
