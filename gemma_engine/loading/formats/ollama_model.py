@@ -37,13 +37,14 @@ def open_ollama(manifest: Path) -> Checkpoint:
             if model.loras:
                 raise ModelError(f"{manifest} has several adapters, which is not supported.")
             model = open_gguf_adapter(blob, model)
+    before_modelfile = model  # which keeps the tokenizer, should the next steps build it
     if "template" in blobs:
         _check_template(manifest, blobs, model)
     if "params" in blobs:
         model = _with_parameters(model, read_json(blobs["params"]))
     preamble = _read_preamble(blobs)
     return replace(
-        model, source=str(manifest), load_tokenizer=lambda: model.tokenizer.with_preamble(preamble)
+        model, source=str(manifest), load_tokenizer=lambda: before_modelfile.tokenizer.with_preamble(preamble)
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from deployments.settings import ModelSettings
 from gemma_engine import ModelError
 from gemma_engine.loading import fetch, load_weights, open_checkpoint
 from gemma_engine.loading.packing.loras import pack_adapter
+from gemma_engine.models import FAMILIES
 from gemma_engine.text import Message
 from gemma_engine.types import Defaults, Penalties, Sampling
 from tests.gemma_engine.loading.writers import VOCAB, hf_settings, write_gguf, write_hf
@@ -107,6 +109,13 @@ def test_a_modelfiles_parameters_apply(with_modelfile):
 )
 def test_penalties_look_back_as_far_as_in_ollama(with_modelfile, parameters, penalties):
     assert with_modelfile(params=parameters).defaults.penalties == penalties
+
+
+def test_the_vocabulary_is_built_once(with_modelfile, monkeypatch):
+    family = FAMILIES["gemma3"]
+    monkeypatch.setattr(family, "tokenizer_from_gguf", build := Mock(wraps=family.tokenizer_from_gguf))
+    assert with_modelfile(template=b"{{ .Prompt }}", params={"stop": ["<end_of_turn>"]}).tokenizer
+    assert build.call_count == 1
 
 
 def test_a_modelfiles_system_and_messages_start_every_chat(with_modelfile):
