@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gemma_engine.errors import ModelError
+from gemma_engine.loading.formats.detect import is_orbax
 from gemma_engine.loading.formats.gguf_names import companions, list_folder, published_folder, split_parts
 from gemma_engine.loading.formats.ollama_model import blobs_of, is_manifest
 from gemma_engine.system.memory import GIB
+from gemma_engine.text.loading import tokenizer_files
 
 _CHUNK_BYTES = 16 << 20
 
@@ -51,6 +53,8 @@ def _files_of(source: Path) -> tuple[Path, list[Path]]:
     if source.is_dir():
         files = [path for path in source.rglob("*") if path.is_file()]
         files = [path for path in files if not path.relative_to(source).parts[0].startswith(".")]
+        if is_orbax(source) and not any(file.is_file() for file in tokenizer_files(source)):
+            return source.parent, [*filter(Path.is_file, tokenizer_files(source.parent)), *files]
         has_own_weights = any(path.suffix == ".safetensors" for path in files)
         return source, [path for path in files if not (has_own_weights and path.suffix == ".gguf")]
     root = published_folder(source)

@@ -90,11 +90,11 @@ def _open_path(path: Path) -> Checkpoint:
         if is_embedder(path):
             return open_embedder(path)
         return open_cross_encoder(path) if is_cross_encoder(path) else open_hf(path)
-    if _is_orbax(path):
+    if is_orbax(path):
         from gemma_engine.loading.formats.orbax_model import open_orbax  # Orbax imports JAX
 
         return open_orbax(path)
-    models = ggufs + [name for name in names if _is_orbax(path / name)]
+    models = ggufs + [name for name in names if is_orbax(path / name)]
     if len(models) == 1:
         return _open_path(path / models[0])
     if models:
@@ -110,5 +110,5 @@ def _check_whole(file: Path) -> None:
         raise ModelError(f"{file} is only part of a model. Give its folder: {file.parent}")
 
 
-def _is_orbax(path: Path) -> bool:
+def is_orbax(path: Path) -> bool:
     return any((path / marker).exists() for marker in _ORBAX_MARKERS)
