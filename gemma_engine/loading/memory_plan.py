@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from gemma_engine.cache.layout import CacheLayout, layout_for
@@ -90,6 +91,7 @@ def plan_memory(
     adapters: Collection[Checkpoint] = (),
 ) -> MemoryPlan:
     """A step is larger than usual if the threads want that, and if it costs no context."""
+    _check_servable(checkpoint, options)
     available = available_memory() if available_bytes is None else available_bytes
     plan = _plan_what_fits(checkpoint, options, available, draft, adapters)
     wanted = options.step_tokens or step_tokens_for(checkpoint.config, options.threads or 1)
@@ -157,15 +159,8 @@ def _plan(
     towers: Towers,
     draft: Checkpoint | NoDraft,
 ) -> MemoryPlan:
-    config = checkpoint.config
-    for_spans = 0
-    if vision := vision_config(towers):
-        config = vision.applied_to(config)
-        for_spans += DECODING_BYTES + _view_bytes(vision)
-    if audio := audio_config(towers):
-        for_spans += _clip_bytes(audio)
-    if vision or audio:
-        for_spans += 4 * config.width * kept_soft_tokens(options)
+    vision = vision_config(towers)
+    config = vision.applied_to(checkpoint.config) if vision else checkpoint.config
     tower_bytes = {
         sense: plan_tower_layout(tower, options.precision).size
         for sense, tower in towers.items()
@@ -173,25 +168,21 @@ def _plan(
     }
     weights = packed_bytes(checkpoint, options.precision) + sum(tower_bytes.values())
     weights += sum(map(lora_bytes, (checkpoint, *adapters)))
-    if config.target_width:
-        raise ModelError(
-            f"{checkpoint.source} is an assistant, which can only draft for another model. "
-            "Give it as --draft-model, and the model that it assists as --model."
-        )
-    fixed = weights + for_spans + _working_bytes(config, options) + _tokenizer_bytes(checkpoint)
-    fixed += requests_bytes(options.max_context or config.context, options.max_batch, bool(tower_bytes))
-    other_endings = {adapter.stop_tokens for adapter in adapters} - {checkpoint.stop_tokens}
-    fixed += len(other_endings) * GRAMMAR_BYTES_PER_TOKEN * config.vocab_size
     draft_bytes = _draft_bytes(draft, checkpoint, options) if isinstance(draft, Checkpoint) else 0
-    fixed += draft_bytes
+    other_endings = {adapter.stop_tokens for adapter in adapters} - {checkpoint.stop_tokens}
+    wanted = options.max_context or config.context
+    fixed = (
+        weights
+        + draft_bytes
+        + _span_bytes(config, towers, options)
+        + _working_bytes(config, options)
+        + _tokenizer_bytes(checkpoint)
+        + requests_bytes(wanted, options.max_batch, bool(tower_bytes))
+        + len(other_endings) * GRAMMAR_BYTES_PER_TOKEN * config.vocab_size
+    )
     room = options.cache_bytes or int(CACHE_SHARE * (available - fixed))
 
-    def size(context: int, sequences: int) -> int:
-        return layout_for(config, context, options.step_size, sequences).size_in_bytes
-
-    wanted = options.max_context or config.context
-    if wanted > config.context:
-        raise ModelError(f"--max-context is {wanted}, but this model's context is {config.context} tokens.")
+    size = partial(_cache_bytes, config, options)
     shortest = options.max_context or min(wanted, PAGE_TOKENS if options.cache_bytes else SHORTEST_CONTEXT)
     cache = options.cache_bytes or size(shortest, 1)
     if fixed + cache > available or (size(shortest, 1) > room and not options.cache_bytes):
@@ -207,12 +198,7 @@ def _plan(
             f"{size(shortest, 1)}. Make the cache larger or --max-context shorter."
         )
 
-    context = bisect.bisect(range(1, wanted + 1), room, key=lambda tokens: size(tokens, 1))
-    most = options.max_batch * (MAX_GROUP_SIZE if options.cache_bytes else 1)
-    sequences = bisect.bisect(range(1, most + 1), room, key=lambda n: size(context, n))
-    layout = layout_for(config, context, options.step_size, sequences)
-    if options.cache_bytes:
-        layout = layout.with_room(_fitting_tokens(layout, room))
+    layout = _largest_layout(config, options, wanted, room)
     if options.memory_share and _keeps_prefixes(checkpoint, options):
         tokens = _fitting_tokens(layout, int(CACHE_SHARE * (min(options.memory_share, available) - fixed)))
         layout = layout.with_spare_room(min(tokens, options.prefix_cache_tokens or tokens))
@@ -233,6 +219,32 @@ def _plan(
         widened=packed.widened,
         needs=Needs(*(fixed + (options.cache_bytes or int(each / CACHE_SHARE) + 2) for each in caches)),
     )
+
+
+def _check_servable(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    """What no amount of memory would mend."""
+    config = checkpoint.config
+    if config.target_width:
+        raise ModelError(
+            f"{checkpoint.source} is an assistant, which can only draft for another model. "
+            "Give it as --draft-model, and the model that it assists as --model."
+        )
+    if (wanted := options.max_context) and wanted > config.context:
+        raise ModelError(f"--max-context is {wanted}, but this model's context is {config.context} tokens.")
+
+
+def _cache_bytes(config: ModelConfig, options: EngineOptions, context: int, sequences: int) -> int:
+    return layout_for(config, context, options.step_size, sequences).size_in_bytes
+
+
+def _largest_layout(config: ModelConfig, options: EngineOptions, wanted: int, room: int) -> CacheLayout:
+    """As much of the wanted context as fits in that room, and then as many sequences."""
+    size = partial(_cache_bytes, config, options)
+    context = bisect.bisect(range(1, wanted + 1), room, key=lambda tokens: size(tokens, 1))
+    most = options.max_batch * (MAX_GROUP_SIZE if options.cache_bytes else 1)
+    sequences = bisect.bisect(range(1, most + 1), room, key=lambda count: size(context, count))
+    layout = layout_for(config, context, options.step_size, sequences)
+    return layout.with_room(_fitting_tokens(layout, room)) if options.cache_bytes else layout
 
 
 def _fitting_tokens(layout: CacheLayout, room: int) -> int:
@@ -263,6 +275,15 @@ def _working_bytes(config: ModelConfig, options: EngineOptions) -> int:
     mapped = MAPPED_PER_ROW if LAYER_TABLE in architecture_of(config).stacks else 0
     rows = options.step_size + config.longest_block
     return PROCESS_BYTES + 4 * row * rows + mapped * (rows + MAPPED_ROWS) + lens
+
+
+def _span_bytes(config: ModelConfig, towers: Towers, options: EngineOptions) -> int:
+    """What pictures and clips take on their way through the towers, and the soft tokens that are kept."""
+    vision, audio = vision_config(towers), audio_config(towers)
+    for_view = DECODING_BYTES + _view_bytes(vision) if vision else 0
+    for_clip = _clip_bytes(audio) if audio else 0
+    kept = 4 * config.width * kept_soft_tokens(options) if vision or audio else 0
+    return for_view + for_clip + kept
 
 
 def _view_bytes(tower: TowerConfig) -> int:
