@@ -141,9 +141,8 @@ class _NumpyOps(Unfused):
         if chosen < scores.shape[1]:
             self.close_calls = ranked[:, chosen - 1] - ranked[:, chosen] < CLOSE_CALL * ranked.std(axis=1)
         weights = np.exp(ranked[:, :chosen] - ranked[:, :1])
-        return ranking[:, :chosen], weights / weights.sum(axis=1, keepdims=True) * scales[
-            layer, ranking[:, :chosen]
-        ]
+        best = ranking[:, :chosen]
+        return best, weights / weights.sum(axis=1, keepdims=True) * scales[layer, best]
 
     def mix_experts(
         self,

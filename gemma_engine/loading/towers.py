@@ -41,9 +41,8 @@ def usable_towers(towers: Towers, checkpoint: Checkpoint) -> Towers:
     tokenizer = checkpoint.tokenizer
     usable = dict(towers)
     for sense, tower in towers.items():
-        if isinstance(tower, NoTower) or tokenizer.special_tokens.issuperset(
-            tokenizer.encode(_markers(tower))
-        ):
+        markers = tokenizer.encode(_markers(tower)) if isinstance(tower, StoredTower) else ()
+        if tokenizer.special_tokens.issuperset(markers):
             continue
         cause = f"The tokenizer of {checkpoint.source} lacks the markers that its {TOWER_NAMES[sense]} needs."
         usable[sense] = left_out(sense, "its tokenizer has no markers for that", cause)

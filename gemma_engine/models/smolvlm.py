@@ -70,9 +70,8 @@ class SmolVlmVision(siglip.Siglip):
         return super().outer_weights(config) | padded_weights(axes, "projection")
 
     def pool(self, ctx: TowerContext, x: Array) -> Lazy:
-        return ctx.ops.evaluate(layer_norm(ctx, x, "final_norm"), ctx.rows).reshape(
-            len(x) // ctx.config.cell**2, -1
-        )
+        normalised = ctx.ops.evaluate(layer_norm(ctx, x, "final_norm"), ctx.rows)
+        return normalised.reshape(len(x) // ctx.config.cell**2, -1)
 
     def project(self, ctx: TowerContext, cells: Lazy) -> Lazy:
         return linear(ctx, cells, "projection")

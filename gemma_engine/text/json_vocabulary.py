@@ -138,10 +138,8 @@ def unsplit_json_from_gguf(metadata: Mapping[str, Any]) -> str:
     """Likewise for BPE that merges across words, and writes spaces and bytes as SentencePiece does."""
     return _bpe_json(
         metadata,
-        special_kinds=(
-            GGUF_CONTROL,
-            GGUF_USER_DEFINED,
-        ),  # the converter makes markers that it parses the latter
+        # The converter files the markers of calls and thoughts as user-defined.
+        special_kinds=(GGUF_CONTROL, GGUF_USER_DEFINED),
         options={"byte_fallback": True},
         normalizer={"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
     )

@@ -54,9 +54,8 @@ def trailing_token(folder: Path) -> int | None:
         settings = _folder_settings(folder)
         if not settings.get("add_eos_token"):
             return None
-        return {piece: token for token, piece in added_tokens(folder).items()}[
-            _spelling(settings["eos_token"])
-        ]
+        by_piece = {piece: token for token, piece in added_tokens(folder).items()}
+        return by_piece[_spelling(settings["eos_token"])]
 
 
 def folder_pairing(folder: Path) -> Pairing:

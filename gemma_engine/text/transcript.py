@@ -38,17 +38,13 @@ class Transcript:
         for count, token in enumerate(event.tokens, 1):
             self.tokens.append(token)
             is_stop = event.finish_reason == "stop" and count == len(event.tokens)
+            may_end = len(self.tokens) > self._min_tokens
             if not (is_stop or (self.thoughts and self.thoughts.push(token))):
-                text += self._stream.push(token, may_stop=len(self.tokens) > self._min_tokens)
+                text += self._stream.push(token, may_stop=may_end)
             if self._stream.stopped:
                 self.finish_reason = "stop"
                 return text
-            if (
-                self._loops
-                and self._loops.push(token)
-                and not is_stop
-                and len(self.tokens) > self._min_tokens
-            ):
+            if self._loops and self._loops.push(token) and may_end and not is_stop:
                 self.is_loop = True
                 self.finish_reason = "length"
                 return text + self._stream.flush()

@@ -46,7 +46,7 @@ class Family(ABC):
     tensor_names: Mapping[str, TensorNames]  # by role: see `Weight.parts`
 
     gain_offset = 0.0  # added to the stored weights of norms, except in a GGUF, whose converter has done so
-    hf_conversions: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {}  # by role; and likewise
+    hf_conversions: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {}  # by role; a GGUF has had them
     gguf_pairs_rope_rows = False  # whether the converter made RoPE's partners neighbours in queries and keys
     defaults = Defaults()  # where the model's files are silent
     # Besides those that are declared. If there are none, ends of turns are found by name.

@@ -58,9 +58,8 @@ class GgufHeader:
         scaling = self.settings.get("rope.scaling.type", "linear")
         if scaling not in ("none", "linear"):
             raise UnsupportedError(f"{scaling} RoPE scaling")
-        given = self.settings.get("rope.scaling.factor") or self.settings.get(
-            "rope.scale_linear"
-        )  # its old name
+        by_old_name = self.settings.get("rope.scale_linear")
+        given = self.settings.get("rope.scaling.factor") or by_old_name
         factor = 1.0 if scaling == "none" else given or 1.0
         if self.rope_divisors is None:
             return (factor,)

@@ -77,12 +77,8 @@ class HfSettings(dict[str, Any]):
         if kind != "llama3":
             raise UnsupportedError(f"{kind} RoPE scaling")
         # Pairs that turn often in the original context keep their speed; slow ones are divided by the factor.
-        turns = (
-            rope["original_max_position_embeddings"]
-            * base ** (-np.arange(0, head_dim, 2) / head_dim)
-            / 2
-            / np.pi
-        )
+        frequencies = base ** (-np.arange(0, head_dim, 2) / head_dim)
+        turns = rope["original_max_position_embeddings"] * frequencies / 2 / np.pi
         speeds = np.interp(
             turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1]
         )

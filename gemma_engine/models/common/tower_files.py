@@ -13,5 +13,5 @@ class TowerFiles:
     name: str  # GGUF's projector type
     hf_model_type: str
     tensor_names: Mapping[str, TensorNames]  # by role
-    gain_offset = 0.0  # these two as a family's
+    gain_offset = 0.0  # these two mean what they do in `Family`
     hf_conversions: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {}

@@ -164,12 +164,10 @@ class Gemma3(Family):
 
     def tokenizer_from_gguf(self, metadata: Mapping[str, Any], config: ModelConfig) -> Tokenizer:
         with reading("the GGUF file's tokenizer"):
-            if (
-                metadata.get("tokenizer.ggml.model", "llama") != "llama"
-            ):  # converted without a tokenizer.model
-                return _tokenizer(
-                    JsonVocabulary(unsplit_json_from_gguf(metadata), MARKERS), gguf_template(metadata)
-                )
+            is_from_json = metadata.get("tokenizer.ggml.model", "llama") != "llama"
+            if is_from_json:  # it was converted without a tokenizer.model
+                vocabulary = JsonVocabulary(unsplit_json_from_gguf(metadata), MARKERS)
+                return _tokenizer(vocabulary, gguf_template(metadata))
             stored = gguf_pieces(metadata)[: max(VOCAB_SIZE, config.vocab_size)]
             pieces = ((piece, score, _piece_kind(piece, kind)) for piece, score, kind in stored)
             model = bpe_model(pieces, metadata.get("tokenizer.ggml.add_space_prefix", False))
