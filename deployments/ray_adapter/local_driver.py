@@ -25,6 +25,7 @@ from deployments.ray_adapter.application import SUPERVISOR, Application
 from deployments.ray_adapter.failures import explain, root_cause
 from deployments.ray_adapter.local_cluster import ClusterError, kill_session, session_members
 from deployments.ray_adapter.log_sweep import SWEEP_S, sweep_logs
+from deployments.ray_adapter.model_applications import deployment_name
 from deployments.ray_adapter.supervisor_deployment import Outcome
 from deployments.settings import Settings
 from gemma_engine.errors import ModelError
@@ -88,16 +89,21 @@ async def _drain() -> None:
 
 
 def _is_running(settings: Settings) -> bool:
-    """Raise at the first replica that fails to start, where Serve would try again."""
+    """Raise at the first replica that fails to start, where Serve would try again.
+
+    Models on demand need only be listed. An early request may wake one, and is then told of any failure.
+    """
+    on_demand = {deployment_name(model) for model in settings.models if model.on_demand}
     applications = serve.status().applications.values()
-    for application in applications:
+    needed = [each for each in applications if on_demand.isdisjoint(each.deployments)]
+    for application in needed:
         messages = [each.message for each in application.deployments.values()]
         failures = list(filter(internals.has_failed_to_start, messages))
         if failures or application.status == ApplicationStatus.DEPLOY_FAILED:
             print(*failures, application.message, file=sys.stderr, flush=True)
             raise ClusterError(explain(failures[0] if failures else application.message))
-    running = [each for each in applications if each.status == ApplicationStatus.RUNNING]
-    return len(running) > len(settings.models)
+    are_all_listed = len(applications) > len(settings.models)
+    return are_all_listed and all(each.status == ApplicationStatus.RUNNING for each in needed)
 
 
 def _take_changes(given: Iterator[Settings], build: Builder, parent: socket.socket) -> None:

@@ -10,13 +10,13 @@ import ray
 from ray import serve
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 
-from deployments.lineup import Generation, plain_name
+from deployments.lineup import plain_name
 from deployments.ray_adapter import internals
 from deployments.ray_adapter.failures import explain
 from deployments.ray_adapter.pinning import PinnedRouter
 from deployments.ray_adapter.replica_deployment import EngineLoader, Replica
 from deployments.ray_adapter.scaling import replica_count
-from deployments.settings import Settings
+from deployments.settings import ModelSettings, Settings
 from deployments.supervisor.room import Node
 from deployments.supervisor.supervisor import Cluster, Order, State
 from gemma_engine.errors import ModelError
@@ -40,8 +40,8 @@ def application_name(owner: str, generation_id: str) -> str:
     return f"{owner}-{generation_id}"
 
 
-def deployment_name(generation: Generation) -> str:
-    return f"model-{plain_name(generation.model)}"
+def deployment_name(model: ModelSettings) -> str:
+    return f"model-{plain_name(model)}"
 
 
 class Refusal:
@@ -115,7 +115,7 @@ class ModelApplications:
         internals.remember(self._name(generation.id), generation.adapters)
         deployment = serve.deployment(Replica, request_router_config={"request_router_class": PinnedRouter})
         deployment = deployment.options(
-            name=deployment_name(generation),
+            name=deployment_name(generation.model),
             ray_actor_options={"num_cpus": generation.cpus, "memory": generation.memory or None},
             **generation.model.model_dump(include={"max_replicas_per_node"}, exclude_none=True),
             graceful_shutdown_wait_loop_s=0.1,  # another model may be waiting for its memory

@@ -90,7 +90,7 @@ class Router:
 def _connect(dispatcher: Dispatcher, stack: ExitStack) -> None:
     generation = dispatcher.entry.generation
     application = application_name(serve.get_replica_context().app_name, generation.id)
-    follow_replicas(internals.new_handle(deployment_name(generation), application), dispatcher, stack)
+    follow_replicas(internals.new_handle(deployment_name(generation.model), application), dispatcher, stack)
 
 
 async def _run_on_routers(method: Callable[..., object], *arguments: object) -> list[object]:
