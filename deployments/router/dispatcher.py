@@ -150,7 +150,8 @@ class Dispatcher:
         if self.entry.waits_for_room:
             cause = "the room that it needs is held by models in use"
             return DeadlineError(f"{self.name} could not wake {limit}: {cause}")
-        return DeadlineError(f"the request was not finished {limit}")
+        cause = "" if self.replicas.ready else f": {self.name} has no replica that is ready"
+        return DeadlineError(f"the request was not finished {limit}{cause}")
 
     def finish(self, job: Job, reason: str) -> None:
         """The caller says when a job is over, since a stop string may end it before its replica does."""

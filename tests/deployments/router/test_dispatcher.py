@@ -178,6 +178,14 @@ async def test_the_deadline_stops_running_and_waiting_work():
 
 
 @in_virtual_time
+async def test_a_deadline_that_passes_with_no_replica_says_so():
+    async with fake_dispatcher(FakeEngine(), request_timeout_s=5) as (dispatcher, _):
+        dispatcher.replicas.remove("0")
+        with pytest.raises(DeadlineError, match="5 s: fake has no replica that is ready"):
+            await run(dispatcher, request("a"))
+
+
+@in_virtual_time
 async def test_a_reader_that_stalls_loses_its_request(monkeypatch):
     monkeypatch.setattr("deployments.router.dispatcher.MOST_UNTAKEN_TOKENS", 20)
     engine = FakeEngine()
