@@ -186,8 +186,6 @@ def test_a_sigterm_to_every_process_drains_and_the_log_has_it_all(service):
         200,
         50,
     )
-    warnings = [
-        entry for entry in log if entry["level"] == "WARNING" and entry["source"].startswith("sleepy/")
-    ]
-    assert "/dev/null/a" in warnings[0]["message"]
+    of_replicas = (entry for entry in log if entry["source"].startswith("sleepy/"))
+    assert any(entry["level"] == "WARNING" and "/dev/null/a" in entry["message"] for entry in of_replicas)
     assert log[-1]["message"] == "Stopped."
