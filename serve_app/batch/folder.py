@@ -38,4 +38,5 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 def _row(number: int, path: Path, name: str) -> Row:
     fault = f"{name} is a link to a folder, which is not followed" if path.is_dir() else None
-    return Row(number, {COLUMN: name, "custom_id": name}, fault, Original([COLUMN], [Cell(name, name)]), path)
+    original = Original([COLUMN], {0: Cell(name, name)})
+    return Row(number, {COLUMN: name, "custom_id": name}, fault, original, path)

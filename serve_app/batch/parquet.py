@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.batch.errors import JobError
-from serve_app.batch.row import Cell, Row, as_text, names_all, no_header, table_rows
+from serve_app.batch.row import Cell, Row, as_text, in_order, names_all, no_header, table_rows
 
 _NOT_IN_PYTHON = (ValueError, OverflowError, LookupError)
 
@@ -24,7 +24,8 @@ def parquet_rows(path: Path, columns: frozenset[str]) -> Iterator[Row]:
                 raise no_header(str(path), [header], columns)
             batches = (map(_values, batch.columns) for batch in file.iter_batches(1024))
             records = chain([header], (record for batch in batches for record in zip(*batch, strict=True)))
-            yield from table_rows(str(path), enumerate(list(map(_cell, each)) for each in records), columns)
+            cells = (in_order(map(_cell, record)) for record in records)
+            yield from table_rows(str(path), enumerate(cells), columns)
     except (pyarrow.ArrowException, ValueError) as error:
         raise JobError(f"{path} cannot be read as Parquet: {error}") from None
 

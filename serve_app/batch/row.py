@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from serve_app.batch.errors import JobError
@@ -21,12 +22,19 @@ class Cell(NamedTuple):
     format: str = "General"
 
 
+Cells = Mapping[int, Cell]  # by their places, from 0. A sheet has gaps, of up to 16,383 cells in a row
+
+
 class Original(NamedTuple):
     """A row as it was given, for the table that goes back."""
 
     header: Sequence[str] = ()
-    cells: Sequence[Cell] = ()
+    cells: Cells = MappingProxyType({})
     delimiter: str = ","
+
+    @property
+    def width(self) -> int:
+        return max(len(self.header), _width(self.cells))
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,14 @@ class Row:
     fault: str | None = None
     original: Original = field(default=Original(), compare=False)
     path: Path | None = None  # of the file that it stands for, in a folder
+
+
+def in_order(cells: Iterable[Cell]) -> Cells:
+    return dict(enumerate(cells))
+
+
+def _width(cells: Cells) -> int:
+    return max(cells, default=-1) + 1
 
 
 def column_name(spelling: str) -> str:
@@ -76,13 +92,13 @@ def no_header(place: str, head: Iterable[Sequence[str]], columns: frozenset[str]
 
 def table_rows(
     place: str,
-    records: Iterator[tuple[int, Sequence[Cell]]],
+    records: Iterator[tuple[int, Cells]],
     columns: frozenset[str],
     delimiter: str | None = None,
 ) -> Iterator[Row]:
     """From the header on, each with its line. A file of text has a `delimiter`."""
     line, first = next(records)
-    header = [cell.text for cell in first]
+    header = [first[index].text if index in first else "" for index in range(_width(first))]
     names = list(map(column_name, header))
     if twice := repeated(names, columns):
         raise JobError(f"line {line} of {place} has two columns called {twice!r}: rename one")
@@ -90,20 +106,21 @@ def table_rows(
     places = {name: index for index, name in enumerate(names)}
     if delimiter is None:  # a sheet may store thousands of cells that only have a colour
         header, names = header[:width], names[:width]
+    named = {index: name for index, name in enumerate(names) if name}
     for line, cells in records:
-        texts = [cell.text.strip() for cell in cells]
-        is_header = list(map(column_name, texts)) == names  # joined files repeat it
-        if is_data("".join(texts)) and not is_header:
-            fault = None
-            if delimiter is None:
-                by_name = {name: texts[index] if index < len(texts) else "" for name, index in places.items()}
-            else:
-                by_name = dict(zip(names, texts, strict=False))
-                if any(texts[width:]) and len(texts) > len(names):
-                    fault = (
-                        f"{len(texts)} cells under {len(names)} columns: quote text with {delimiter!r} in it"
-                    )
-            yield Row(line, by_name, fault, Original(header, cells, delimiter or ","))
+        texts = {index: text for index, cell in cells.items() if (text := cell.text.strip())}
+        count = _width(cells)
+        is_header = count == len(names) and named == {index: column_name(texts[index]) for index in texts}
+        if is_header or not is_data("".join(texts.values())):  # joined files repeat the header
+            continue
+        fault = None
+        if delimiter is None:
+            by_name = {name: texts.get(index, "") for name, index in places.items()}
+        else:
+            by_name = {name: texts.get(index, "") for index, name in enumerate(names[:count])}
+            if max(texts) >= width and count > len(names):
+                fault = f"{count} cells under {len(names)} columns: quote text with {delimiter!r} in it"
+        yield Row(line, by_name, fault, Original(header, cells, delimiter or ","))
 
 
 def as_text(value: Any) -> str:

@@ -13,10 +13,12 @@ from serve_app.batch.parquet import parquet_rows
 from serve_app.batch.row import (
     HEADER_LINES,
     Cell,
+    Cells,
     Original,
     Row,
     as_text,
     column_name,
+    in_order,
     is_data,
     names_all,
     no_header,
@@ -75,7 +77,7 @@ def _text_rows(path: Path, columns: frozenset[str], encoding: str | None) -> Ite
         raise no_header(str(path), (_split(line, each) for line in head for each in _DELIMITERS), columns)
     prompts = ((number, line.strip()) for number, line in enumerate(lines, 1) if is_data(line))
     return (
-        Row(number, {"prompt": text}, None, Original(["prompt"], [Cell(text)])) for number, text in prompts
+        Row(number, {"prompt": text}, None, Original(["prompt"], {0: Cell(text)})) for number, text in prompts
     )
 
 
@@ -106,7 +108,7 @@ def _json_row(number: int, line: str, columns: frozenset[str]) -> Row:
     names = [column_name(key) for key in record]
     if twice := repeated(names, columns):
         return Row(number, fault=f"two keys are spelt like {twice!r}")
-    original = Original(list(record), [Cell(as_text(each), each) for each in record.values()])
+    original = Original(list(record), in_order(Cell(as_text(each), each) for each in record.values()))
     return Row(number, dict(zip(names, record.values(), strict=True)), None, original)
 
 
@@ -131,15 +133,13 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
-def _records(
-    path: Path, lines: Iterator[str], above: int, delimiter: str
-) -> Iterator[tuple[int, list[Cell]]]:
+def _records(path: Path, lines: Iterator[str], above: int, delimiter: str) -> Iterator[tuple[int, Cells]]:
     # Strict, or one stray quote would silently swallow the rows below it.
     table = csv.reader(islice(lines, above, None), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = above + 1
     try:
         for texts in table:
-            yield line, list(map(Cell, texts))
+            yield line, in_order(map(Cell, texts))
             line = above + table.line_num + 1
     except csv.Error:
         raise JobError(

@@ -22,12 +22,15 @@ class Source:
         self.delimiter = ","
         self.header: dict[tuple[str, int], None] = {}  # the columns of all its rows, in order
         content = hashlib.sha256()
+        widest = Original()  # of the rows under the latest header
         first_fault = None
         usable = False
         for _, row in self.rows():
             self.count += 1
             self.delimiter = row.original.delimiter
-            self.header |= dict.fromkeys(numbered_header(row.original))
+            if row.original.header != widest.header or row.original.width > widest.width:
+                widest = row.original
+                self.header |= dict.fromkeys(numbered_header(widest))
             content.update(digest([row.cells, bool(row.fault)]).encode())
             if not usable:
                 try:
@@ -61,6 +64,6 @@ class Source:
 def numbered_header(row: Original) -> Iterator[tuple[str, int]]:
     """Each name with its count so far, since names may repeat, and cells may lie past the last."""
     seen: Counter[str] = Counter()
-    for name in (*row.header, *[""] * (len(row.cells) - len(row.header))):
+    for name in (*row.header, *[""] * (row.width - len(row.header))):
         seen[name] += 1
         yield name, seen[name]

@@ -27,6 +27,8 @@ _MOST_ROWS = 1_048_576
 _MOST_COLUMNS = 16_384
 _LONGEST_CELL = 32_767
 _MOST_DIGITS = 15
+
+_EMPTY = Cell("")
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 
 
@@ -100,8 +102,9 @@ def _properties(recipe: Recipe) -> dict[str, Any]:
 
 
 def _own_cells(row: Row, source: Source) -> list[Cell]:
-    by_column = dict(zip(numbered_header(row.original), row.original.cells, strict=False))
-    return [by_column.get(column, Cell("")) for column in source.header]
+    columns = list(numbered_header(row.original))
+    by_column = {columns[index]: cell for index, cell in row.original.cells.items()}
+    return [by_column.get(column, _EMPTY) for column in source.header]
 
 
 def _answer(record: dict[str, Any], recipe: Recipe, fields: list[str]) -> list[Any]:

@@ -9,23 +9,21 @@ from typing import Any
 
 from serve_app.batch.cells import CellReader
 from serve_app.batch.errors import JobError
-from serve_app.batch.row import HEADER_LINES, Cell, Row, names_all, no_header, past_titles, table_rows
+from serve_app.batch.row import HEADER_LINES, Cell, Cells, Row, names_all, no_header, past_titles, table_rows
 
 _StoredRow = dict[int, Any]  # openpyxl's cells, by their columns, from 1
-_EMPTY = Cell("")
 
 
 def sheet_rows(
     path: Path, columns: frozenset[str], wanted: str | None, read_cell: CellReader
 ) -> Iterator[Row]:
-    def cells_of(row: _StoredRow) -> list[Cell]:
-        """Up to the last that holds something."""
-        filled = {column: read_cell(stored) for column, stored in row.items() if stored.value is not None}
-        return [filled.get(column, _EMPTY) for column in range(1, max(filled, default=0) + 1)]
+    def cells_of(row: _StoredRow) -> Cells:
+        """Those that hold something."""
+        return {column - 1: read_cell(row[column]) for column in sorted(row) if row[column].value is not None}
 
     def head_of(sheet: Any) -> dict[int, list[str]]:
         rows = takewhile(lambda numbered: numbered[0] <= HEADER_LINES, _rows(sheet))
-        return {number: [cell.text for cell in cells_of(row)] for number, row in rows}
+        return {number: [cell.text for cell in cells_of(row).values()] for number, row in rows}
 
     try:
         with _opened(path, formulas=False) as values, _opened(path, formulas=True) as formulas:
@@ -33,8 +31,7 @@ def sheet_rows(
             name, header_line = _find_table(path, heads, columns)
             rows = _computed_rows(path, values[name], formulas[name])
             stored = next(row for number, row in rows if number == header_line)
-            header = cells_of(stored)
-            header += [_EMPTY] * (max(stored) - len(header))  # unnamed columns are part of a job's digest
+            header = {max(stored) - 1: Cell(""), **cells_of(stored)}  # unnamed columns enter a job's digest
             records = chain([(header_line, header)], ((number, cells_of(row)) for number, row in rows))
             yield from table_rows(f"{path} ({name})", records, columns)
     except (JobError, MemoryError):

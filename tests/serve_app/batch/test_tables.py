@@ -12,10 +12,13 @@ import pytest
 
 from gemma_engine import Engine
 from serve_app.batch.errors import JobError
+from serve_app.batch.recipe import Recipe
 from serve_app.batch.rows import read_rows
+from serve_app.batch.source import Source
 from serve_app.cli import main
 from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher, until
 from tests.serve_app.api.client import serving
+from tests.serve_app.api.core.test_growth import lines_in
 from tests.serve_app.batch.running import exit_status
 
 TICKET = frozenset({"ticket"})
@@ -115,6 +118,33 @@ def test_coloured_empty_cells_in_the_last_column_and_row_are_not_read():
     book.save(path)
     assert [(row.original, row.cells["ticket"]) for row in read_rows(path, TICKET)] == [
         (row.original, row.cells["ticket"]) for row in plain
+    ]
+
+
+@pytest.mark.parametrize("title", [None, "Far"])
+def test_a_value_in_the_last_column_costs_what_one_nearby_does(title):
+    def lines_for(count, column):
+        book = openpyxl.Workbook()
+        for number in range(count + 1):
+            book.active.append({"A": f"T{number}", column: "x"} if number else {"A": "Ticket", column: title})
+        book.save(path := Path("in.xlsx"))
+        return lines_in(lambda: Source(path, Recipe("{ticket}"), lambda: read_rows(path, TICKET)))
+
+    lines_for(1, "B")  # which imports the reader
+    near, far = (lines_for(8, column) - lines_for(4, column) for column in ("B", "XFD"))
+    assert far < 2 * near
+
+
+async def test_cells_past_the_header_keep_their_columns():
+    workbook(Open=[["Ticket", None, "Team"], ["a"], ["b", None, "post", None, "far"], ["c", "near"]])
+    async with fake_dispatcher(FakeEngine()) as (dispatcher, _), serving(dispatcher) as api:
+        flags = "--template", "{ticket}", "--max-tokens", "1", "--table", "out.csv"
+        assert await exit_status("batch", "in.xlsx", "--url", api.url, *flags) == 0
+    assert [row[:-2] for row in read_back("out.csv")] == [
+        ["Ticket", "", "Team", "", ""],
+        ["a", "", "", "", ""],
+        ["b", "", "post", "", "far"],
+        ["c", "near", "", "", ""],
     ]
 
 
