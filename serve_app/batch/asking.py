@@ -34,16 +34,16 @@ class Asker:
         """`name` is the row's custom id."""
         if files and self.recipe.asks_nothing and self.usual_route != EMBEDDINGS:
             if recording := len(files) == 1 and _as_recording(files[0]):
-                return await self._post(TRANSCRIPTIONS, self.recipe.transcription(recording))
+                return await self._post(TRANSCRIPTIONS, self.recipe.transcription(recording, name))
             raise RowError("nothing is asked about this file: give --template, --schema or --choices")
-        parts = [part for file in files for part in await self._parts(file)]
+        parts = [part for file in files for part in await self._parts(file, name)]
         return await self._post(*self.recipe.request(row, name, self.usual_route, parts))
 
-    async def _parts(self, file: File) -> list[Part]:
+    async def _parts(self, file: File, name: str) -> list[Part]:
         """A recording becomes its transcript, since a model that is given minutes of sound at once loops."""
         if not (recording := _as_recording(file)):
             return await asyncio.to_thread(self.reader.parts, file)
-        reply = await self._post(TRANSCRIPTIONS, self.recipe.transcription(recording))
+        reply = await self._post(TRANSCRIPTIONS, self.recipe.transcription(recording, name))
         if reply.status != 200:
             raise RowError(reply.error["message"], reply.error["code"])
         return [reply.body["text"]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from gemma_engine.images import Picture
 from serve_app.batch.errors import RowError
-from serve_app.batch.files import File, check_file, data_url, image_part, reading
+from serve_app.batch.files import File, check_file, data_url, image_part, reading, with_picture_read
 from serve_app.media.documents import PageDetail, ScanError, read_pdf, read_tiff, read_word
 from serve_app.media.sandbox import MediaError
 from serve_app.text_files import open_text
@@ -25,7 +25,7 @@ class Reader:
 
     def parts(self, file: File) -> list[Part]:
         """Of anything but a recording, which only the service can read."""
-        if isinstance(file, str):
+        if isinstance(file := with_picture_read(file), str):
             return [self._picture(file)]
         try:
             with reading(file):
@@ -40,8 +40,6 @@ class Reader:
 
     def _parts(self, path: Path) -> list[Part]:
         match check_file(path):
-            case "picture":
-                return [self._picture(data_url(path.read_bytes()))]
             case "tiff":
                 return [self._picture(data_url(page)) for page in read_tiff(path.read_bytes())]
             case "pdf":

@@ -38,15 +38,20 @@ def check_file(path: Path) -> Kind | None:
         return kind
 
 
-def identity_of(file: File) -> Any:
-    """What enters a row's digest. For a picture, that has always been its part of the message."""
-    if isinstance(file, str):
-        return image_part(file)
+def with_picture_read(file: File) -> File:
+    """A picture's path becomes its data URL, which is both digested and sent."""
+    if isinstance(file, str) or check_file(file) != "picture":
+        return file
     with reading(file):
-        if check_file(file) == "picture":
-            return image_part(data_url(file.read_bytes()))
-        with file.open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
+        return data_url(file.read_bytes())
+
+
+def identity_of(file: File) -> Any:
+    """What enters a row's digest. Stored jobs know a picture by its part of the message."""
+    if isinstance(file := with_picture_read(file), str):
+        return image_part(file)
+    with reading(file), file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def data_url(picture: bytes) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from serve_app.batch.asking import Asker
 from serve_app.batch.errors import JobError, RowError
+from serve_app.batch.files import with_picture_read
 from serve_app.batch.output import Output, is_worse, outcome, write
 from serve_app.batch.recipe import Recipe, custom_id, digest, files_digest
 from serve_app.batch.row import Row
@@ -84,6 +85,7 @@ async def run_job(
         try:
             async with slots:  # first, since a body may hold files
                 if files := recipe.files_of(row):
+                    files = [await asyncio.to_thread(with_picture_read, file) for file in files]
                     identity = {"images_digest": await asyncio.to_thread(files_digest, files)}
                 reply = await asker.ask(row, name, files)
             response = {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body}

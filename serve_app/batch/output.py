@@ -39,7 +39,8 @@ def is_worse(new: dict[str, Any], old: dict[str, Any]) -> bool:
             case "failed":
                 return -1
             case "cut off":
-                return record["response"]["body"].get("usage", {}).get("completion_tokens", 0)
+                usage = record["response"]["body"].get("usage", {})
+                return usage.get("completion_tokens") or usage.get("output_tokens", 0)  # a transcript's
         return math.inf
 
     return merit(new) < merit(old)

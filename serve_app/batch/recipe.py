@@ -68,6 +68,8 @@ class Recipe:
         if row.fault:
             raise RowError(row.fault)
         files = [file for name in self.file_columns for file in named_files(row.cells.get(name), self.folder)]
+        if files and self._is_own_request(row):
+            raise RowError("--file adds nothing to a row that is a request: put the file in its body")
         if self.file_columns and not files and not self._is_own_request(row):
             raise RowError(f"the row has nothing under {', '.join(self.file_columns)}")
         return [row.path] if row.path else files
@@ -88,11 +90,12 @@ class Recipe:
         else:
             route = usual_route
             body = {"input" if usual_route == EMBEDDINGS else "prompt": self._text(row, parts)}
-        return route, {"seed": int(digest(name)[:12], 16)} | self.complete(body)
+        return route, {"seed": _seed(name)} | self.complete(body)
 
-    def transcription(self, recording: Path) -> dict[str, Any]:
-        limit = {"max_tokens": self.max_tokens} if self.max_tokens and self.asks_nothing else {}
-        return {"file": recording, "service_tier": "flex"} | limit
+    def transcription(self, recording: Path, name: str) -> dict[str, Any]:
+        """The job's settings are for its answers, so they apply only if the transcript is the answer."""
+        body = {"file": recording, "service_tier": "flex"}
+        return {"seed": _seed(name)} | self.complete(body) if self.asks_nothing else body
 
     def decision(self, text: str) -> dict[str, Any]:
         """It is asked in both orders, since models favour the first option."""
@@ -150,6 +153,10 @@ class Recipe:
         if not has_files and not any(text.strip() for text in texts.values()):
             raise RowError(f"the row has nothing under {', '.join(sorted(texts))}")
         return _PLACEHOLDER.sub(lambda match: texts[column_name(match[2])], self.template)
+
+
+def _seed(name: str) -> int:
+    return int(digest(name)[:12], 16)
 
 
 def _own_request(row: Row) -> tuple[str, dict[str, Any]]:

@@ -1,12 +1,15 @@
 """A folder of documents in, and a table out."""
 
 import csv
+import hashlib
 import json
 from pathlib import Path
 
 import pytest
 
 from gemma_engine import Engine
+from serve_app.batch.output import is_worse
+from serve_app.batch.recipe import Recipe, files_digest
 from tests.documents import LOCK, pdf, word
 from tests.fake_engine import END_OF_TURN, FakeEngine, fake_dispatcher
 from tests.pictures import disc, saved
@@ -77,6 +80,33 @@ async def test_a_job_whose_files_lie_in_its_folder_goes_on_unless_a_document_has
     given({"a.txt": b"Other"})
     assert await batch(*command) == 1
     assert "a.txt" in capsys.readouterr().err
+
+
+async def test_a_picture_is_read_once_and_keeps_the_digest_that_jobs_have_stored(batch, monkeypatch):
+    given({"a.gif": b"GIF89a"})
+    reads = []
+    read_bytes = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: reads.append(path.name) or read_bytes(path))
+    await batch("in", "--template", "Well?", "-o", "out.jsonl")
+    assert reads.count("a.gif") == 1
+    stored = b'[{"image_url": {"url": "data:;base64,R0lGODlh"}, "type": "image_url"}]'
+    assert files_digest([Path("in/a.gif")]) == hashlib.sha256(stored).hexdigest()
+
+
+def test_the_flags_reach_a_transcript_only_if_it_is_the_answer():
+    def fields(template):
+        recipe = Recipe(template, max_tokens=9, sampling={"repetition_penalty": 1.1})
+        return recipe.transcription(Path("a.wav"), "a").keys() - {"file", "service_tier"}
+
+    assert (fields(""), fields("Who speaks?")) == ({"max_tokens", "repetition_penalty", "seed"}, set())
+
+
+def test_a_transcript_that_is_cut_off_sooner_is_worse():
+    longer, shorter = (
+        {"error": None, "response": {"body": {"finish_reason": "length", "usage": {"output_tokens": count}}}}
+        for count in (9, 3)
+    )
+    assert is_worse(shorter, longer) and not is_worse(longer, shorter)
 
 
 async def test_a_folder_needs_a_question(batch):

@@ -86,3 +86,10 @@ def test_a_request_keeps_its_own_settings_unless_a_retry_raises_its_limit():
     assert Recipe(max_tokens=9, raises_limits=True).request(row, "x", CHAT)[1]["max_completion_tokens"] == 9
     with pytest.raises(RowError, match="url must be"):
         Recipe().request(Row(1, {"url": "/v1/moderations", "body": {}}), "x", CHAT)
+
+
+def test_a_file_beside_a_request_of_its_own_is_refused_and_not_left_out():
+    recipe = Recipe(file_columns=("scan",))
+    assert recipe.files_of(Row(1, {"body": {"messages": []}})) == []
+    with pytest.raises(RowError, match="put the file in its body"):
+        recipe.files_of(Row(1, {"body": {"messages": []}, "scan": "a.png"}))
