@@ -1,14 +1,7 @@
 // The service's HTTP API. Routes are relative, so the page also works under a prefix.
 
 import { $ } from "./dom.js";
-
-/** Its message says what happened and what to do. `status` is 0 if the service gave no answer. */
-export class Failure extends Error {
-  constructor(message, status = 0) {
-    super(message);
-    this.status = status;
-  }
-}
+import { Failure, explain } from "./errors.js";
 
 const GONE = "The service cannot be reached. Check that gemma-serve is running, and then try again.";
 
@@ -18,28 +11,24 @@ function readKey() {
   return key;
 }
 
-function explain({ message, param }) {
-  const [, word] = message.match(/(["'].*?["']) is not one token/) ?? [];
-  if (word) return `${word} is not one token for this model. Pins and edits need one: try a shorter or commoner word.`;
-  const text = message.replace(`${param}: `, "");
-  return text[0].toUpperCase() + text.slice(1);
-}
-
 function unreachable(error) {
   throw error instanceof TypeError ? new Failure(GONE) : error;
 }
 
-async function call(route, options = {}) {
+/** With a body, it is a POST. */
+async function call(route, body, signal) {
   const key = readKey();
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(route, { ...options, headers }).catch(unreachable);
+  const posted = body && { method: "POST", body: JSON.stringify(body) };
+  const response = await fetch(route, { ...posted, headers, signal }).catch(unreachable);
   if (response.ok) return response;
   if (response.status === 401) {
     const fault = key ? "The API key was refused. Enter another" : "This service needs an API key. Enter it";
     throw new Failure(`${fault} at the top of the page.`, 401);
   }
   const { error } = await response.json().catch(() => ({}));
-  throw new Failure(error?.message ? explain(error) : `The service answered with HTTP ${response.status}.`, response.status);
+  const message = error?.message ? explain(error, body) : `The service answered with HTTP ${response.status}.`;
+  throw new Failure(message, response.status);
 }
 
 export async function get(route) {
@@ -47,9 +36,8 @@ export async function get(route) {
 }
 
 /** Fails if the service would refuse these fields. Nothing is generated. */
-export async function check(fields) {
-  const body = { model: $("model").value, prompt: "?", max_tokens: 0, ...fields };
-  await call("v1/completions", { method: "POST", body: JSON.stringify(body) });
+export async function check(model, fields) {
+  await call("v1/completions", { model, prompt: "?", max_tokens: 0, ...fields });
 }
 
 const routeOf = (body) => (body.messages ? "v1/chat/completions" : "v1/completions");
@@ -57,7 +45,7 @@ const routeOf = (body) => (body.messages ? "v1/chat/completions" : "v1/completio
 /** The chunks of a streamed reply. Each has the usage so far, or else says how much of the prompt is read. */
 export async function* stream(body, signal) {
   const streamed = { ...body, stream: true, return_progress: true, stream_options: { continuous_usage_stats: true } };
-  const response = await call(routeOf(body), { method: "POST", body: JSON.stringify(streamed), signal });
+  const response = await call(routeOf(body), streamed, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   const next = () => reader.read().catch(unreachable);
   let unread = "";
@@ -68,20 +56,24 @@ export async function* stream(body, signal) {
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Failure(explain(chunk.error), 500);
+      if (chunk.error) throw new Failure(explain(chunk.error, body), 500);
       yield chunk;
     }
   }
   throw new Failure(GONE);
 }
 
-/** The key is left to a variable, so that the command can be shared. */
+/**
+ * The key is left to a variable, so that the command can be shared.
+ * The body goes through standard input, since Linux allows an argument only 128 KiB.
+ */
 export function asCurl(body) {
-  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  return [
-    `curl ${quote(new URL(routeOf(body), location.href).href)}`,
+  const url = new URL(routeOf(body), location.href).href.replaceAll("'", "%27");
+  const command = [
+    `curl '${url}'`,
     "-H 'Content-Type: application/json'",
     ...($("key").value.trim() ? ['-H "Authorization: Bearer $GEMMA_SERVE_API_KEY"'] : []),
-    `-d ${quote(JSON.stringify(body, null, 2))}`,
-  ].join(" \\\n  ");
+    "--data-binary @- <<'JSON'",
+  ];
+  return `${command.join(" \\\n  ")}\n${JSON.stringify(body, null, 2)}\nJSON\n`;
 }

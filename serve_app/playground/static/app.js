@@ -1,44 +1,56 @@
-// What each control does to the conversations, the pins and the edits.
+// What each control does to the conversations.
 
-import { Failure, asCurl, check, get } from "./api.js";
+import { asCurl } from "./api.js";
+import { Composer, questionOf, restoreDraft, resultsOf } from "./composer.js";
 import { Conversation, repliesOf } from "./conversation.js";
 import { showDetails } from "./details.js";
-import { $, element, isPartOfCharacter, pinColour, visible } from "./dom.js";
+import { $, copy, ignoreSecondClicks, on } from "./dom.js";
 import { Heatmap } from "./heatmap.js";
-import { acceptImages, attached, contentOf, partsOf, setAttached } from "./images.js";
-import { chosen, fitToEditKind, fitToModel, readEdit, readEdits, readForms, readLens, readSettings, restoreForms } from "./settings.js";
+import { describe, forgetModels, listModels } from "./models.js";
+import { Probes } from "./probes.js";
+import { chosen, fitToEditKind, fitToModel, readEdit, readForms, readLens, readSettings, restoreForms } from "./settings.js";
 import { load, save } from "./storage.js";
-import { Transcript, describeEdit } from "./transcript.js";
-
-const MOST_PINS = 16, MOST_EDITS = 4; // the service's limits
+import { Transcript } from "./transcript.js";
 
 const saved = load();
-const hooks = { readLens: () => readLens(pins), onChange: draw, onFailure: (error) => report(error.message) };
+const bands = new Map(); // by model
+let frame;
+const onFailure = (error) => report(error.message);
+const hooks = { describe: describeModel, readLens, onChange: drawSoon, onFailure };
 const conversations = {
-  chat: new Conversation(saved.conversations?.chat ?? [], hooks),
-  completion: new Conversation(saved.conversations?.completion ?? [], hooks),
+  chat: new Conversation(saved.conversations?.chat, hooks),
+  completion: new Conversation(saved.conversations?.completion, hooks),
 };
-let { pins = [], edits = [] } = saved;
-let band = [];
-let seeing = []; // the models that take images
-let setUp = Promise.resolve(); // finding the model, reading images, and checking pins and edits
 
+const isChat = () => chosen("mode") === "chat";
 const current = () => conversations[chosen("mode")];
 const shownReply = () => current().last?.[chosen("side")] ?? current().last?.plain;
+const keep = () => save({ conversations, forms: readForms(), model: $("model").value || saved.model });
 
+/** What the user does clears the last problem, may report another, and is shown and kept. */
+const action = (work) => async (...given) => {
+  report("");
+  try {
+    await work(...given);
+  } catch (error) {
+    onFailure(error);
+  }
+  draw();
+  keep();
+};
+
+const composer = new Composer({ onChange: action(() => {}), onFailure });
+const probes = new Probes({ onChange: action(({ pins }) => pins || showNewest()), onFailure });
+const pin = (token) => probes.pin(token);
 const heatmap = new Heatmap($("heatmap"), {
   onPin: pin,
-  onSelect: () => showDetails(shownReply().columns, heatmap.selected, pins, pin),
+  onSelect: (columns, selected) => showDetails(columns, selected, current().pins, pin),
 });
 const transcript = new Transcript($("transcript"), {
-  onRunAgain: (turn, reply) => prepare(() => current().write(turn, reply)),
-  onTakeBack: takeBack,
+  onRunAgain: action(runAgain),
+  onEdit: action(takeBack),
+  onRemove: action((turn) => current().remove([turn])),
 });
-
-/** Runs short calls one after another. Stop does not cancel them, and no reply holds them up. */
-function prepare(work) {
-  setUp = setUp.then(() => (report(""), work())).catch((error) => report(error.message));
-}
 
 function report(problem) {
   $("problem").textContent = problem;
@@ -46,38 +58,64 @@ function report(problem) {
   if (problem) $("problem").scrollIntoView({ block: "nearest" });
 }
 
+/** Chunks can come faster than a large heat map is laid out. */
+function drawSoon() {
+  cancelAnimationFrame(frame);
+  frame = requestAnimationFrame(draw);
+}
+
 function draw() {
-  const conversation = current(), [call] = conversation.openCalls;
+  const conversation = current(), { last, pins } = conversation;
   const isRunning = Object.values(conversations).some((each) => each.isRunning);
   if (!isRunning && document.activeElement === $("stop")) $("prompt").focus();
   $("send").disabled = !conversation.canSend;
   $("stop").disabled = !isRunning;
-  $("attach").hidden = chosen("mode") !== "chat" || !seeing.includes($("model").value);
-  $("chat-fields").hidden = chosen("mode") !== "chat";
-  $("prompt").placeholder = call ? `Type what ${call.function.name} returned.` : "Enter sends. Shift+Enter starts a new line.";
-  $("lens").hidden = !repliesOf(conversation.last).some(({ columns }) => columns.length);
-  $("sides").hidden = !conversation.last?.edited;
+  $("chat-fields").hidden = !isChat();
+  $("lens").hidden = !pins.length && !repliesOf(last).some(({ columns }) => columns.length);
+  $("sides").hidden = !last?.edited;
+  $("details").hidden = !shownReply()?.columns.length;
+  composer.show(conversation, isChat());
+  probes.show(conversation);
   transcript.show(conversation.turns);
-  heatmap.show(shownReply() ?? { columns: [] }, band, pins);
+  heatmap.show(shownReply() ?? { columns: [] }, bands.get(last?.settings.model) ?? [], pins);
 }
 
 // The conversation
 
-async function send() {
-  if (!current().canSend || !($("prompt").value || attached().length) || !$("sampling").reportValidity()) return;
-  if (attached().length && $("attach").hidden) throw new Failure("Only a chat with a model that sees takes images. Remove them first.");
-  if (!$("model").value) await listModels();
-  current().send(contentOf($("prompt").value), readSettings(), readEdits(edits));
-  if (chosen("mode") === "chat") $("prompt").value = "";
-  setAttached([]);
+/** The mode, the text and the settings are those of this moment, however long the model takes to load. */
+async function sendQuestion() {
+  const [conversation, inChat] = [current(), isChat()], { draft } = conversation, { text } = draft;
+  if (!conversation.canSend || !$("sampling").reportValidity()) return;
+  const settings = readSettings();
+  if (inChat) draft.text = ""; // a completion's prompt stays, to be tried in other words
+  await composer.reading;
+  conversation.send(questionOf({ text, files: draft.files }, inChat), settings);
+  draft.files = [];
   heatmap.forgetSelection();
+  showNewest();
+}
+
+function sendResults() {
+  if (!$("sampling").reportValidity()) return;
+  current().send(resultsOf(current()), readSettings());
+  current().draft.results = [];
+  $("prompt").focus();
+  showNewest();
+}
+
+function runAgain() {
+  if (!$("sampling").reportValidity()) return;
+  current().runAgain(readSettings());
+  showNewest();
+}
+
+function showNewest() {
   transcript.follow();
+  $("transcript").scrollIntoView({ block: "nearest" });
 }
 
 function takeBack(turn) {
-  const { text, images } = partsOf(turn.prompt ?? turn.message.content);
-  $("prompt").value = [...new Set([text, $("prompt").value])].filter(Boolean).join("\n");
-  setAttached([...images, ...attached()]);
+  restoreDraft(current().draft, turn);
   current().remove([turn]);
   $("prompt").focus();
 }
@@ -90,138 +128,63 @@ function clear() {
   if (current().last && confirm("Erase this conversation?")) current().remove(current().turns);
 }
 
-async function copyAsCurl() {
-  const { last } = current();
-  const isSent = last && ["", last.prompt].includes($("prompt").value) && !attached().length;
-  const turn = isSent ? last : current().nextTurn(contentOf($("prompt").value), readSettings());
-  $("curl-text").value = asCurl(current().bodyOf(turn, readEdits(edits)));
-  // Browsers keep the clipboard from pages that come over plain HTTP from another machine.
-  const copied = await navigator.clipboard?.writeText($("curl-text").value).then(() => true, () => false);
-  $("curl-title").textContent = copied ? "Copied to the clipboard" : "Copy this command";
+/** Of the draft, or else of the last question, with its seed unless another is typed. The lens is this page's own affair. */
+function copyAsCurl() {
+  const conversation = current(), { last, draft } = conversation;
+  const isSent = last && ["", last.prompt].includes(draft.text) && !draft.files.length;
+  const settings = readSettings(isSent ? last.settings.seed : undefined);
+  const body = conversation.bodyOf(isSent ? last : questionOf(draft, isChat()), settings);
+  $("curl-text").textContent = asCurl({ ...body, ...(!$("edit-form").hidden && conversation.editFields()) });
   $("curl").showModal();
-  $("curl-text").select();
-}
-
-// Pins and edits
-
-function pin(token) {
-  const word = token.trim() || token;
-  prepare(async () => {
-    if (isPartOfCharacter(token)) throw new Failure("That token is only part of a character, so it cannot be pinned.");
-    if (!pins.includes(word)) {
-      if (pins.length === MOST_PINS) throw new Failure(`There can be ${MOST_PINS} pins. Click one to remove it first.`);
-      await check({ lens: { type: "logit", layers: [0], pinned: [...pins, word] } });
-      setPins([...pins, word]);
-    }
-    if ($("pin-word").value === token) $("pin-form").reset();
-    const isRanked = ({ columns }) => columns.length && columns.every(({ layers }) => Object.hasOwn(layers[0].pinned, word));
-    if (!repliesOf(current().last).every(isRanked)) current().reread();
-  });
-}
-
-function addEdit(edit) {
-  prepare(async () => {
-    if (edits.some((other) => JSON.stringify(other) === JSON.stringify(edit))) return; // as from a double click
-    if (edits.length === MOST_EDITS) throw new Failure(`There can be ${MOST_EDITS} edits. Click one to remove it first.`);
-    await check(readEdits([...edits, edit]));
-    setEdits([...edits, edit]);
-  });
-}
-
-function setPins(words) {
-  pins = words;
-  showChips($("pins"), pins, visible, setPins, $("pin-word"));
-  [...$("pins").children].forEach((chip, index) => chip.style.setProperty("--colour", pinColour(index)));
-  draw();
-}
-
-function setEdits(changed) {
-  edits = changed;
-  showEdits();
-  current().setEdits(readEdits(edits));
-  if (current().last?.edited) transcript.follow();
-}
-
-const showEdits = () => showChips($("edits"), edits, describeEdit, setEdits, $("edit-form").elements.alpha);
-
-/** Each chip is a button that removes its item, and hands the focus on. */
-function showChips(parent, items, label, onChange, heir) {
-  const chips = items.map((item) => {
-    const click = () => {
-      onChange(items.filter((other) => other !== item));
-      heir.focus({ preventScroll: true });
-    };
-    return element("button", { type: "button", class: "chip", "aria-label": `Remove ${label(item)}`, click }, label(item));
-  });
-  parent.replaceChildren(...chips);
+  $("curl-title").textContent = copy($("curl-text")) ? "Copied to the clipboard" : "Copy this command";
 }
 
 // Models
 
-async function listModels() {
-  const wanted = $("model").value || saved.model;
-  const models = (await whenReady("v1/models")).data.filter((model) => !model.dimensions); // which only embed
-  $("model").replaceChildren(...models.map(({ id, parent }) => new Option(parent ? `${id} (adapter)` : id, id, false, id === wanted)));
-  await describeModel();
+async function describeModel(model) {
+  const facts = await describe(model);
+  bands.set(facts.model, facts.band);
+  if (facts.model === $("model").value) fitToModel(facts);
+  return facts;
 }
 
-async function describeModel() {
-  const facts = await whenReady(`v1/lens?${new URLSearchParams({ model: $("model").value })}`);
-  seeing = (await get("v1/models")).data.filter((model) => model.input_modalities?.includes("image")).map(({ id }) => id);
-  band = facts.band ?? [];
-  fitToModel(facts);
-  draw();
-}
-
-async function whenReady(route) {
-  for (;;) {
-    try {
-      return await get(route).finally(() => ($("waiting").hidden = true));
-    } catch (error) {
-      if (![0, 502, 503].includes(error.status)) throw error;
-      $("waiting").textContent = error.status ? "The model is loading. This page goes on by itself." : "Waiting for gemma-serve to start.";
-      $("waiting").hidden = false;
-      await new Promise((resume) => setTimeout(resume, 1000));
-    }
-  }
+async function findModels() {
+  forgetModels();
+  await listModels(saved.model);
+  await describeModel($("model").value);
+  current().followControls(); // no reply's columns are kept over a reload
 }
 
 // Controls
 
-const on = (target, event, action) => target.addEventListener(event, action);
-const onSubmit = (id, action) => on($(id), "submit", (event) => (event.preventDefault(), action()));
-const keep = () => save({ conversations, pins, edits, forms: readForms(), images: attached(), model: $("model").value });
+function onSubmit(id, work) {
+  on($(id), "submit", (event) => {
+    event.preventDefault();
+    work();
+  });
+}
 
-onSubmit("composer", () => prepare(send));
+onSubmit("composer", action(sendQuestion));
+onSubmit("results", action(sendResults));
 onSubmit("pin-form", () => pin($("pin-word").value));
-onSubmit("edit-form", () => addEdit(readEdit()));
+onSubmit("edit-form", () => probes.addEdit(readEdit()));
 onSubmit("lens-settings", () => {});
 on($("stop"), "click", stop);
-on($("clear"), "click", clear);
-on($("copy"), "click", () => copyAsCurl().catch((error) => report(error.message)));
-on($("key"), "change", () => prepare(listModels));
-on($("model"), "change", () => prepare(describeModel));
+on($("clear"), "click", action(clear));
+on($("copy"), "click", action(copyAsCurl));
+on($("key"), "change", action(findModels));
+on($("model"), "change", action(findModels));
 on($("sides"), "change", draw);
-on($("modes"), "change", draw);
-on($("lens-settings"), "change", () => current().reread());
-on($("workspace"), "change", () => setEdits(edits));
+on($("modes"), "change", action(() => (showNewest(), current().followControls())));
+on($("lens-settings"), "change", action(() => current().followControls()));
+on($("workspace"), "input", ({ target }) => probes.setWorkspace(target.value));
 on($("edit-form"), "change", ({ target }) => target.name === "kind" && fitToEditKind());
-on($("prompt"), "keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("composer").requestSubmit();
-});
 on(document, "keydown", ({ key }) => key === "Escape" && !$("curl").open && stop());
 on(document, "visibilitychange", keep);
 on(window, "beforeunload", (event) => keep() || event.preventDefault()); // which makes the browser ask
+ignoreSecondClicks();
 
 restoreForms(saved.forms ?? {});
-setAttached(saved.images ?? []);
-acceptImages(prepare);
 fitToEditKind();
-showEdits();
-setPins(pins);
-prepare(async () => {
-  await listModels();
-  if (current().last?.settings.model === $("model").value) current().reread(); // its columns were not kept
-});
+draw();
+action(findModels)();

@@ -12,7 +12,7 @@ const NEAR_THE_TOP = 5; // a pinned word that ranks better than this marks its c
 const clamp = (value, count) => Math.max(0, Math.min(value, count - 1));
 
 export class Heatmap {
-  selected = { x: 0, y: 0 }; // indices of a column, and of one of its layers
+  #selected = { x: 0, y: 0 }; // indices of a column, and of one of its layers
   #wanted = { position: 0, layer: Infinity }; // what was last chosen, which outlives a change of lens
   #drawn = []; // for each column: its data, its header and its cells
   #rows = [];
@@ -79,23 +79,23 @@ export class Heatmap {
 
   #select(x, y) {
     this.#mark(x, y, {});
-    const { position, layers } = this.#drawn[this.selected.x].column;
-    this.#wanted = { position, layer: layers[this.selected.y].layer };
+    const { position, layers } = this.#drawn[this.#selected.x].column;
+    this.#wanted = { position, layer: layers[this.#selected.y].layer };
   }
 
   #mark(x, y, focusOptions) {
-    this.selected = { x: clamp(x, this.#drawn.length), y: clamp(y, this.#rows.length) };
+    this.#selected = { x: clamp(x, this.#drawn.length), y: clamp(y, this.#rows.length) };
     const former = this.table.querySelector("[aria-selected=true]");
     if (former) Object.assign(former, { tabIndex: -1, ariaSelected: null });
-    const cell = this.#drawn[this.selected.x].cells[this.selected.y];
+    const cell = this.#drawn[this.#selected.x].cells[this.#selected.y];
     Object.assign(cell, { tabIndex: 0, ariaSelected: "true" });
     if (focusOptions) cell.focus(focusOptions);
-    this.onSelect();
+    this.onSelect(this.#drawn.map(({ column }) => column), this.#selected);
   }
 
   #onKey(event) {
     const move = MOVES[event.key];
-    if (move) this.#select(this.selected.x + move[0], this.selected.y + move[1]);
+    if (move) this.#select(this.#selected.x + move[0], this.#selected.y + move[1]);
     else if (event.key === "Enter" || event.key === " ") event.target.click();
     else return;
     event.preventDefault();

@@ -6,11 +6,11 @@ const STRENGTHS = { steer: 0.015, ablate: 1, swap: 1 };
 
 export const chosen = (name) => document.querySelector(`[name=${name}]:checked`).value;
 
-const keptFields = () => [...document.querySelectorAll("#prompt, #workspace, #modes input, #sampling :is(input, select, textarea)")];
+const keptFields = () => [...document.querySelectorAll(":is(#modes, #sampling, #lens-settings) :is(input, select, textarea)")];
 const keyOf = (field) => (field.type === "radio" ? field.value : field.id || field.name);
-const stateOf = (field) => (field.type === "radio" ? "checked" : "value");
+const stateOf = (field) => (["radio", "checkbox"].includes(field.type) ? "checked" : "value");
 
-/** All that was typed, but for the API key. */
+/** All that both modes share, but for the API key. */
 export const readForms = () => Object.fromEntries(keptFields().map((field) => [keyOf(field), field[stateOf(field)]]));
 
 export function restoreForms(values) {
@@ -18,13 +18,13 @@ export function restoreForms(values) {
 }
 
 /** A seed is always sent, so that an edited reply differs from the plain one by its edits alone. */
-export function readSettings() {
+export function readSettings(seed = Math.floor(Math.random() * 2 ** 31)) {
   const given = [...new FormData($("sampling"))].filter(([, value]) => value !== "");
-  const seed = Math.floor(Math.random() * 2 ** 31);
   const sampling = { model: $("model").value, seed, ...Object.fromEntries(given.map(([name, value]) => [name, Number(value)])) };
   if (chosen("mode") !== "chat") return sampling;
   const messages = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  return { ...sampling, messages, reasoning_effort: $("thinking").value || undefined, tools: readTools() };
+  const [reasoning_effort, detail] = ["thinking", "detail"].map((id) => $(id).value || undefined);
+  return { ...sampling, messages, reasoning_effort, detail, tools: readTools() };
 }
 
 /** One function or a list of them, with or without OpenAI's wrapper. */
@@ -37,19 +37,11 @@ function readTools() {
   }
 }
 
-/** The fields that make a reply an edited one, or null. */
-export function readEdits(edits) {
-  const [lens, workspace_off] = [$("lens-settings").elements.type.value || undefined, $("workspace").value || undefined];
-  if ($("edit-form").hidden || !(edits.length || workspace_off)) return null;
-  return { interventions: edits.map((edit) => ({ ...edit, lens })), workspace_off };
-}
-
-export function readLens(pinned) {
-  const form = $("lens-settings");
-  const { type, words_only, whole_prompt } = form.elements;
-  if (form.hidden || !type.value) return undefined;
-  const prompt_positions = whole_prompt.checked ? "all" : "last";
-  return { type: type.value, words_only: words_only.checked, prompt_positions, pinned };
+/** With no type, the service takes the best lens that a model has. */
+export function readLens() {
+  const { lens, words_only, whole_prompt } = $("lens-settings").elements;
+  if (lens.value === "off") return undefined;
+  return { type: lens.value || undefined, words_only: words_only.checked, prompt_positions: whole_prompt.checked ? "all" : "last" };
 }
 
 export function readEdit() {
@@ -63,9 +55,9 @@ export function readEdit() {
 export function fitToModel({ enabled, layers, band, jacobian }) {
   $("lens-settings").hidden = $("edit-form").hidden = !enabled;
   if (!enabled) return;
-  const { type } = $("lens-settings").elements;
-  type.options[0].disabled = !jacobian;
-  if (type.value) type.value = jacobian ? "jacobian" : "logit";
+  const [best, logit] = $("lens-settings").elements.lens.options;
+  best.text = jacobian ? "Jacobian lens" : "Logit lens";
+  logit.hidden = !jacobian;
   $("edit-form").elements.layers.placeholder = band.join("-");
   $("lens-facts").textContent =
     `${layers} layers; edits act best in ${band.join(" to ")}. ` +

@@ -1,14 +1,13 @@
 // Shows a conversation's turns. Nodes are kept and updated, so that a click or a selection outlives a token.
 
+import { preview, splitContent } from "./attachments.js";
 import { repliesOf } from "./conversation.js";
-import { element, setChildren, setText, visible } from "./dom.js";
-import { partsOf, thumbnail } from "./images.js";
+import { element, on, setChildren, setText } from "./dom.js";
+import { Markdown } from "./markdown.js";
+import { describeEdit } from "./probes.js";
 
 const ENDINGS = { length: "reached max tokens", stopped: "stopped", failed: "failed", refused: "refused" };
-
-export function describeEdit({ kind, source, target, alpha }) {
-  return `${kind} ${[source, target].filter(Boolean).map(visible).join(" → ")} (${alpha})`;
-}
+const BELOW_THE_END = 72; // pixels, for a reply's figures and its turn's buttons
 
 function describeReading({ total, cache, processed, time_ms }) {
   const count = (tokens) => tokens.toLocaleString("en");
@@ -18,34 +17,46 @@ function describeReading({ total, cache, processed, time_ms }) {
   return `reading the prompt: ${parts.filter(Boolean).join(" · ")}`;
 }
 
-function describeProgress({ work, reading, tokens, speed, ending }) {
-  if (work === "writing" && (ending || !tokens)) return reading ? describeReading(reading) : "reading the prompt";
+function describeWork({ work, progress, tokens, speed, ending }) {
+  if (work === "waiting") return "waiting for the model";
+  if (work === "reading") return progress ? describeReading(progress) : "reading the prompt";
   const lens = work === "rereading" && "reading it again through the lens";
   return [`${tokens} tokens`, speed && `${speed.toFixed(1)} tokens/s`, ENDINGS[ending], lens].filter(Boolean).join(" · ");
 }
 
+function question({ role, content }) {
+  const { text, files } = splitContent(content);
+  return element("p", { class: `question ${role}` }, ...files.map(preview), text);
+}
+
+/** A completion is shown raw, after its prompt. */
+function completion(prompt) {
+  const said = element("span", {});
+  const node = element("p", { class: "raw" }, element("span", { class: "given" }, prompt), said);
+  return { node, show: (text) => setText(said, text) };
+}
+
 export class Transcript {
   #views = new WeakMap(); // for each turn and reply: its node, and the function that updates it
-  #follows = true; // the words that are coming, until its reader scrolls
+  #follows = true; // the newest words, until its reader scrolls
 
-  constructor(node, { onRunAgain, onTakeBack }) {
-    Object.assign(this, { node, onRunAgain, onTakeBack });
-    for (const event of ["wheel", "touchmove", "pointerdown", "keydown"]) {
-      node.addEventListener(event, () => (this.#follows = false), { passive: true });
-    }
+  /** `actions` are `onRunAgain`, `onEdit` and `onRemove`, each of a turn. */
+  constructor(node, actions) {
+    Object.assign(this, { node, actions });
+    for (const event of ["wheel", "touchmove", "pointerdown", "keydown"]) on(node, event, () => (this.#follows = false), { passive: true });
   }
 
   show(turns) {
     setChildren(this.node, turns.map((turn) => this.#updated(turn, () => this.#turn(turn), turn === turns.at(-1))));
-    const end = this.#follows && [...this.node.querySelectorAll(".writing .end")].at(-1);
-    if (!end) return;
-    const [inner, outer] = [end, this.node].map((each) => each.getBoundingClientRect());
-    if (inner.top < outer.top || inner.bottom + 40 > outer.bottom) this.node.scrollTop += inner.bottom + 40 - outer.bottom;
+    if (!this.#follows) return;
+    const growing = [...this.node.querySelectorAll(".coming .text")].at(-1);
+    if (!growing) this.node.scrollTop = this.node.scrollHeight;
+    else this.node.scrollTop += growing.getBoundingClientRect().bottom + BELOW_THE_END - this.node.getBoundingClientRect().bottom;
   }
 
+  /** From the next `show` on. */
   follow() {
     this.#follows = true;
-    this.node.scrollIntoView({ block: "nearest" });
   }
 
   #updated(item, create, isLast) {
@@ -56,40 +67,44 @@ export class Transcript {
   }
 
   #turn(turn) {
+    const button = (name, action) => element("button", { type: "button", click: () => this.actions[action](turn) }, name);
+    const again = button("Run again", "onRunAgain");
+    const leftOut = element("span", {}, "This is left out of the chat.");
+    const buttons = element("p", { class: "actions hint" }, leftOut, again, button("Edit", "onEdit"), button("Remove", "onRemove"));
     const cards = element("div", { class: "replies" });
-    const { text, images } = partsOf(turn.message?.content ?? "");
-    const question = element("p", { class: `question ${turn.message?.role}` }, ...images.map(thumbnail), text);
-    return {
-      node: element("div", { class: "turn" }, ...(turn.message ? [question] : []), cards),
-      update: (isLast) => setChildren(cards, repliesOf(turn).map((each) => this.#updated(each, () => this.#reply(turn, each), isLast))),
+    const update = (isLast) => {
+      setChildren(cards, repliesOf(turn).map((reply) => this.#updated(reply, () => this.#reply(turn, reply))));
+      buttons.hidden = !isLast && !turn.plain.isVoid; // later replies were written from the others
+      leftOut.hidden = !turn.plain.isVoid || !turn.messages;
+      again.hidden = !isLast || turn.plain.isComing;
     };
+    return { node: element("div", { class: "turn" }, ...(turn.messages ?? []).map(question), cards, buttons), update };
   }
 
   #reply(turn, reply) {
     const { interventions = [], workspace_off } = reply.fields;
     const edits = [...(workspace_off ? [`workspace off: ${workspace_off}`] : []), ...interventions.map(describeEdit)];
-    const [thinking, said, calls, progress] = ["p", "span", "pre", "span"].map((tag) => element(tag, {}));
+    const [thinking, title, work] = ["p", "b", "span"].map((tag) => element(tag, {}));
     const thought = element("details", { class: "thought" }, element("summary", {}, "Thinking"), thinking);
-    const again = element("button", { type: "button", click: () => this.onRunAgain(turn, reply) }, "Run again");
-    const back = element("button", { type: "button", click: () => this.onTakeBack(turn) }, "Edit the question");
+    const said = turn.messages ? new Markdown() : completion(turn.prompt);
+    const calls = element("pre", { class: "calls" });
     const node = element(
       "article",
       { class: edits.length ? "reply edited" : "reply" },
       thought,
-      element("p", { class: "text" }, element("span", { class: "given" }, turn.prompt ?? ""), said, element("span", { class: "end" })),
+      element("div", { class: "text" }, said.node),
       calls,
-      element("p", { class: "hint" }, element("b", {}, edits.join(", ") || turn.settings.model), " · ", progress, again, back),
+      element("p", { class: "hint" }, title, work),
     );
-    const update = (isLast) => {
+    const update = () => {
       setText(thinking, reply.thinking);
-      setText(said, reply.text);
+      said.show(reply.text);
       setText(calls, reply.calls.map((call) => `${call.function.name}(${call.function.arguments})`).join("\n"));
-      setText(progress, describeProgress(reply));
+      setText(title, edits.join(", ") || turn.settings.model);
+      setText(work, `${title.textContent && " · "}${describeWork(reply)}`);
       [thought.hidden, calls.hidden] = [!reply.thinking, !reply.calls.length];
-      again.hidden = !isLast || reply.work || !["stopped", "failed", "refused"].includes(reply.ending);
-      back.hidden = again.hidden || reply !== turn.plain || repliesOf(turn).some((each) => each.tokens);
       node.ariaBusy = Boolean(reply.work);
-      node.classList.toggle("writing", reply.work === "writing");
+      node.classList.toggle("coming", reply.isComing);
     };
     return { node, update };
   }

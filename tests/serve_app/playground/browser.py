@@ -1,5 +1,6 @@
 """The playground in headless Chromium, against the real API."""
 
+import json
 import shutil
 from contextlib import asynccontextmanager
 
@@ -36,7 +37,7 @@ async def opened(url):
         await page.goto(url)
         yield page
     assert not errors
-    assert all(each.startswith(url) for each in urls)
+    assert all(each.startswith((url, "data:")) for each in urls)
 
 
 @asynccontextmanager
@@ -58,5 +59,58 @@ async def idle(page):
 
 
 async def say(page, text):
-    await page.get_by_label("Prompt", exact=True).fill(text)
+    await box(page).fill(text)
     await page.keyboard.press("Enter")
+
+
+def box(page):
+    return page.get_by_label("Prompt", exact=True)
+
+
+def replies(page):
+    return page.locator(".reply .text")
+
+
+async def answered(page, text):
+    """Says that, and waits for the end of its reply."""
+    count = await page.locator(".turn").count()
+    await say(page, text)
+    await expect(page.locator(".turn")).to_have_count(count + 1)
+    await idle(page)
+
+
+async def attach(page, name, media_type, data):
+    count = await page.locator("#attached button").count()
+    await page.locator("#files").set_input_files({"name": name, "mimeType": media_type, "buffer": data})
+    await expect(page.locator("#attached button")).to_have_count(count + 1)
+
+
+async def hang(page, wanted):
+    """Chats with that in their bodies get no answer."""
+    await page.route(
+        "**/chat/completions", lambda route: None if wanted in route.request.post_data else route.fallback()
+    )
+
+
+def bodies_of(page):
+    """A list that gets the body of each request for a reply."""
+    bodies = []
+
+    def note(request):
+        if request.method == "POST" and (body := json.loads(request.post_data)).get("stream"):
+            bodies.append(body)
+
+    page.on("request", note)
+    return bodies
+
+
+async def curl_command(page):
+    await button(page, "Copy as curl").click()
+    await expect(page.get_by_label("Command")).to_be_visible()
+    command = await page.get_by_label("Command").text_content()
+    await button(page, "Close").click()
+    return command
+
+
+async def curl_body(page):
+    return json.loads((await curl_command(page)).partition("<<'JSON'")[2].removesuffix("JSON\n"))

@@ -1,16 +1,22 @@
 """The playground's main jobs."""
 
-import json
-import shlex
-
 from playwright.async_api import expect
 
 from gemma_engine import Engine
 from tests.fake_engine import EOS, FakeEngine, until
-from tests.pictures import blobs, saved
-from tests.serve_app.playground.browser import idle, needs_chromium, playground, say
-
-MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'><b>bold</b>"
+from tests.serve_app.playground.browser import (
+    answered,
+    bodies_of,
+    box,
+    button,
+    curl_body,
+    curl_command,
+    idle,
+    needs_chromium,
+    playground,
+    replies,
+    say,
+)
 
 pytestmark = needs_chromium
 
@@ -59,24 +65,20 @@ async def test_chat_pin_and_steer():
         await expect(page.locator(".reply")).to_have_count(1)
 
 
-async def test_markup_stays_text_and_stop_stops():
+async def test_stop_stops_and_the_chat_goes_on_from_what_was_said():
     engine = FakeEngine(context=1024)
-    engine.say(MARKUP, EOS)
+    engine.say("A whole reply.", EOS)
+    engine.steps_left = 4
     async with playground(engine) as page:
-        await say(page, MARKUP)
-        await expect(page.locator(".reply .text")).to_have_text(MARKUP)
-        await expect(page.locator(".question")).to_have_text(MARKUP)
-        assert await page.locator("#transcript :is(script, img), .text b, .question b").count() == 0
-        assert await page.evaluate("window.ran") is None
-        await idle(page)
-
-        engine.steps_left = 3
-        await say(page, "Again")
-        await expect(page.locator(".reply .text").last).to_have_text("<sc")
-        await page.get_by_role("button", name="Stop").click()
-        await expect(page.locator(".reply .hint").last).to_contain_text("stopped")
+        bodies = bodies_of(page)
+        await say(page, "Hi")
+        await expect(replies(page)).to_have_text("A wh")
+        await button(page, "Stop").click()
+        await expect(page.locator(".reply .hint")).to_contain_text("stopped")
         await until(lambda: engine.aborted)
-        assert engine.card.tokenizer.decode(engine.requests[-1].prompt).count(MARKUP) == 2
+        engine.steps_left = 99
+        await answered(page, "Go on")
+        assert [message["content"] for message in bodies[-1]["messages"]] == ["Hi", "A wh", "Go on"]
 
 
 async def test_a_key_raw_completion_and_curl(monkeypatch):
@@ -94,42 +96,10 @@ async def test_a_key_raw_completion_and_curl(monkeypatch):
         await say(page, "it's $HOME")
         await expect(page.locator(".reply .text")).to_have_text("it's $HOMEit's")
 
-        await page.get_by_role("button", name="Copy as curl").click()
-        await expect(page.get_by_label("Command")).to_be_visible()
-        command = await page.get_by_label("Command").input_value()
-        words = shlex.split(command.replace("\\\n", ""))
-        assert words[:2] == ["curl", f"{page.url}v1/completions"]
-        assert json.loads(words[-1])["prompt"] == "it's $HOME"
-        assert json.loads(words[-1])["seed"] == engine.requests[-1].seed
-        assert "Authorization: Bearer $GEMMA_SERVE_API_KEY" in words
-        assert "sesame" not in command
-
-
-HAND_OVER = """([kind, bytes, type]) => {
-  const data = new DataTransfer();
-  data.items.add(new File([new Uint8Array(bytes)], "given", { type }));
-  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
-  const event = new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options);
-  document.getElementById("prompt").dispatchEvent(event);
-}"""
-
-
-async def test_images_are_attached_pasted_and_dropped(seeing_model):
-    engine = Engine.load(seeing_model("gemma-27b-like"), max_batch=2)
-    files = [saved(blobs(seed, 40, 30)) for seed in range(3)]
-    async with playground(engine) as page:
-        async with page.expect_file_chooser() as chooser:
-            await page.get_by_role("button", name="Attach image").click()
-        await (await chooser.value).set_files({"name": "a.png", "mimeType": "image/png", "buffer": files[0]})
-        for kind, data in zip(("paste", "drop"), files[1:], strict=True):
-            await page.evaluate(HAND_OVER, [kind, list(data), "image/png"])
-        await page.get_by_label("Remove image 3").click()
-        await page.evaluate(HAND_OVER, ["drop", [0], "application/pdf"])
-        await expect(page.get_by_role("alert")).to_have_text("given is not a JPEG, PNG, GIF or WebP image.")
-        await page.get_by_label("Max tokens").fill("2")
-        await say(page, "Which?")
-        await expect(page.locator(".reply .hint")).to_contain_text("tokens/s")
-        await expect(page.locator(".question img")).to_have_count(2)
-        await expect(page.locator(".question img").first).to_have_js_property("naturalWidth", 40)
-        await expect(page.locator("#attached img")).to_have_count(0)
-        assert engine.stats.encoded_spans == 2
+        command, body = await curl_command(page), await curl_body(page)
+        assert command.startswith(f"curl '{page.url}v1/completions'")
+        assert (body["prompt"], body["seed"]) == ("it's $HOME", engine.requests[-1].seed)
+        assert '"Authorization: Bearer $GEMMA_SERVE_API_KEY"' in command and "sesame" not in command
+        await box(page).fill("")
+        await box(page).press("Control+V")
+        await expect(box(page)).to_have_value(command)
