@@ -7,7 +7,6 @@ from typing import NamedTuple
 from fastapi import Request
 
 from deployments.router.dispatcher import Dispatcher
-from deployments.router.errors import DeadlineError
 from gemma_engine.core.card import ModelCard
 from gemma_engine.core.checks import can_do, check_task
 from gemma_engine.types import Task
@@ -99,8 +98,12 @@ async def _wait_for(
     card_of: Callable[[ListedModel], ModelCard | None],
 ) -> ServedModel:
     """The name is looked up again at any news: a model that is loading may be replaced, or refused."""
-    while not (card := card_of(model := look_up(request, name, task))):
-        await _wait_for_news(request, model)
+    try:
+        async with asyncio.timeout(request.app.state.fleet.roster.settings.request_timeout_s):
+            while not (card := card_of(model := look_up(request, name, task))):
+                await _wait_for_news(request, model)
+    except TimeoutError:
+        raise model.dispatcher.deadline_error() from None
     if task:
         check_task(card, task)
     return ServedModel(model.name, model.dispatcher, card)
@@ -109,12 +112,10 @@ async def _wait_for(
 async def _wait_for_news(request: Request, model: ListedModel) -> None:
     news = model.dispatcher.next_news()
     with model.dispatcher.demand.of(model.adapter_key):
-        if request.method == "POST":  # which has a deadline already
-            return await request.state.opening.keep_alive_until(news)
-        timeout_s = request.app.state.fleet.roster.settings.request_timeout_s
-        await asyncio.wait([news], timeout=timeout_s)
-        if not news.done():
-            raise DeadlineError(f"{model.name} was not loaded within the limit of {timeout_s:g} s")
+        if request.method == "POST":
+            await request.state.opening.keep_alive_until(news)
+        else:
+            await asyncio.wait([news])
 
 
 def _is_ready(model: ListedModel) -> bool:

@@ -72,11 +72,13 @@ async def test_a_busy_model_never_makes_room_and_a_waiting_one_holds_up_no_other
         assert service.engine("b").aborted == []
 
 
+@pytest.mark.parametrize("has_run", [False, True])
 @in_virtual_time
-async def test_a_request_that_waits_for_room_until_its_deadline_is_told_so(caplog):
+async def test_a_request_that_waits_for_room_until_its_deadline_is_told_so(caplog, has_run):
     caplog.set_level("INFO", "deployments.supervisor")
     async with simulated_service(*map(on_demand, ("busy", "m")), memory=1, request_timeout_s=8) as service:
-        await ask(service.api, "m")
+        if has_run:
+            await ask(service.api, "m")
         await ask(service.api, "busy")
         with service.fleets[0].roster.routed["busy"].demand.of(None):
             await asyncio.sleep(2)
