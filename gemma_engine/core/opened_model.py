@@ -6,10 +6,9 @@ from functools import partial
 
 from gemma_engine.errors import ModelError
 from gemma_engine.lens.file import LensFile, open_lens
-from gemma_engine.loading import Checkpoint, open_adapters
+from gemma_engine.loading import Checkpoint, fetch_for, open_adapters, open_checkpoint
 from gemma_engine.loading.draft import open_draft
 from gemma_engine.loading.memory_plan import MemoryPlan, plan_memory
-from gemma_engine.loading.opening import fetch_checkpoint
 from gemma_engine.loading.towers import NoTower, Towers, usable_towers
 from gemma_engine.readouts.codes import CodeHead, find_codes, read_trained_head
 from gemma_engine.system.memory import Reservation
@@ -32,7 +31,8 @@ class OpenedModel:
 
 
 def open_for_serving(model: str, options: EngineOptions) -> OpenedModel:
-    checkpoint = fetch_checkpoint(model, partial(plan_memory, options=options))
+    check = partial(plan_memory, options=options)  # which may refuse it before a long download
+    checkpoint = open_checkpoint(fetch_for(model, options, check), check)
     options = _options_for(checkpoint, options)
     draft = open_draft(options.draft_model, checkpoint)
     adapters = open_adapters(options.adapters, checkpoint)

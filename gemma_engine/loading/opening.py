@@ -29,11 +29,6 @@ def open_checkpoint(source: str, check: Check | None = None) -> Checkpoint:
         return open_peft_model(folder, _find_base(folder, check))
 
 
-def fetch_checkpoint(model: str, check: Check) -> Checkpoint:
-    """`check` may refuse it before a long download."""
-    return open_checkpoint(fetch(model, check), check)
-
-
 def open_adapters(names: Mapping[str, str], base: Checkpoint) -> dict[str, Checkpoint]:
     return {name: open_adapter(fetch(str(place)), base) for name, place in names.items()}
 

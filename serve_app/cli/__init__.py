@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="gemma-serve", description="Serve Gemma on CPUs, with OpenAI's and Anthropic's APIs."
+        prog="gemma-serve", description="Serve Gemma on CPUs, with OpenAI's, Anthropic's and Ollama's APIs."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -14,7 +14,7 @@ from deployments.settings import ModelSettings, Settings
 from deployments.sizing import known_shape, pinned, router_bytes
 from gemma_engine.cache.layout import TYPICAL_TOKENS
 from gemma_engine.errors import ModelError
-from gemma_engine.loading import fetch, open_checkpoint
+from gemma_engine.loading import fetch_for, open_checkpoint
 from gemma_engine.loading.choices import describe_choices, describe_prefixes
 from gemma_engine.models import PRESETS
 from gemma_engine.system.memory import GIB
@@ -128,7 +128,10 @@ To stop it, run the first of these on the first node, and then the second on eve
 
 def _plan(models: list[ModelSettings], args: argparse.Namespace) -> list[Planned] | ModelError:
     """A model that cannot be read raises; if they do not fit, the reason is returned."""
-    shapes = [Shape(*known_shape(each) or (each, open_checkpoint(fetch(each.model)))) for each in models]
+    shapes = [
+        Shape(*known_shape(each) or (each, open_checkpoint(fetch_for(each.model, each.engine_options))))
+        for each in models
+    ]
     try:
         shapes = fill_cores(shapes, args.ram, Topology.even(args.cores, args.numa_nodes))
         return divide_memory(shapes, args.ram, args.cores)

@@ -16,7 +16,7 @@ from gemma_engine.cache.store.store import describe_fault
 from gemma_engine.errors import ModelError, RequestError
 from gemma_engine.kernels import select_variant
 from gemma_engine.lens.file import open_lens
-from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
+from gemma_engine.loading import Checkpoint, fetch, fetch_for, open_adapters, open_checkpoint
 from gemma_engine.loading.choices import describe_choices, describe_prefixes
 from gemma_engine.loading.draft import open_draft
 from gemma_engine.loading.memory_plan import MemoryPlan
@@ -72,13 +72,13 @@ def find_model(model: ModelSettings, ram: int, may_fall_back: bool = False) -> F
     alone = model.model_copy(update={"adapters": {}, "draft_model": None, "mmproj": None})
     check = partial(plan_replica, alone, ram=ram)
     try:
-        source = fetch(model.model, check)
+        source = fetch_for(model.model, model.engine_options, check)
     except ModelError as error:
         if not may_fall_back or model.adapters:
             raise
         say(f"{error}\nServing {FALLBACK_MODEL} instead, under its own name.")
         model = model.model_copy(update={"model": FALLBACK_MODEL, "name": None})
-        source = fetch(model.model)
+        source = fetch_for(model.model, model.engine_options)
     checkpoint = open_checkpoint(source, check)
     route = _route(checkpoint)
     if head := model.decision_head or checkpoint.decision_head:

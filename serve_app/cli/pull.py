@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from deployments.settings import ModelSettings, Settings
 from gemma_engine.errors import ModelError
-from gemma_engine.loading import Checkpoint, fetch, open_adapters, open_checkpoint
+from gemma_engine.loading import Checkpoint, fetch, fetch_for, open_adapters, open_checkpoint
 from gemma_engine.loading.copying import Copy
 from gemma_engine.loading.draft import draft_precision, find_draft, open_draft
 from gemma_engine.loading.formats.peft_config import is_peft
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         say(f"Finding {model.model} ...")
         if model.model.startswith(RANDOM_PREFIX):
             raise UsageError(f"{model.model} has no files: its weights are drawn at each start")
-        checkpoint = open_checkpoint(fetch(model.model))
+        checkpoint = open_checkpoint(fetch_for(model.model, model.engine_options))
         draft = open_draft(model.draft_model, checkpoint)
         open_adapters(model.adapters, checkpoint)
         if "to" in args:

@@ -115,12 +115,12 @@ def hub(monkeypatch, tiny_model):
     """The names that can be fetched."""
     available = {preflight.FALLBACK_MODEL}
 
-    def fetch(name, check=None):
+    def fetch(name, options, check=None):
         if name not in available:
             raise ModelError("Accept the terms and set HF_TOKEN.")
         return str(tiny_model("qwen3"))
 
-    monkeypatch.setattr(preflight, "fetch", fetch)
+    monkeypatch.setattr(preflight, "fetch_for", fetch)
     return available
 
 

@@ -31,9 +31,10 @@ def has_safetensors(names: Collection[str]) -> bool:
     return "config.json" in names and (SINGLE_FILE in names or SHARD_INDEX in names)
 
 
-def module_files(names: Collection[str]) -> list[str]:
-    """Those of sentence-transformers' modules."""
-    return [name for name in names if re.fullmatch(r"\d+_\w+/(config\.json|model\.safetensors)", name)]
+def small_files(names: Collection[str]) -> list[str]:
+    """With those of sentence-transformers' modules."""
+    modules = [name for name in names if re.fullmatch(r"\d+_\w+/(config\.json|model\.safetensors)", name)]
+    return [name for name in SMALL_FILES if name in names] + modules
 
 
 def has_adapter(names: Collection[str]) -> bool:

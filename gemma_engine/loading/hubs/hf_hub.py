@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,11 +35,10 @@ from gemma_engine.loading.formats.peft_config import (
 )
 from gemma_engine.loading.formats.random_model import outline_of
 from gemma_engine.loading.hubs.hf_files import (
-    SMALL_FILES,
     TOKENIZERS,
     has_adapter,
     has_safetensors,
-    module_files,
+    small_files,
 )
 from gemma_engine.loading.hubs.hf_resuming import fetch_blob
 from gemma_engine.loading.hubs.remote import Remote, unreachable
@@ -113,7 +112,7 @@ class HfModel:
 
     def _in_snapshot(self, snapshot: Path, choice: str | None) -> Remote | None:
         names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
-        folder = Remote(self._pinned(snapshot.name), lambda: snapshot)
+        folder = Remote(self._pinned(snapshot.name), partial(self._with_small_files, snapshot))
         if not self.choice and has_safetensors(names):
             is_whole = names >= set(weight_files(snapshot)) and not names.isdisjoint(TOKENIZERS)
             return folder if is_whole else None
@@ -125,17 +124,25 @@ class HfModel:
 
     def _with_companions(self, snapshot: Path, file: str) -> Path:
         """Another program may have downloaded the model alone. It can be served without them."""
-        if not self.roles:
-            return snapshot / file
+        if self.roles:
+            self._complete(snapshot, partial(companions, file=file, roles=self.roles), "tower or drafter")
+        return snapshot / file
+
+    def _with_small_files(self, snapshot: Path) -> Path:
+        """Another program may have had no use for the chat template, or for an embedder's pooling."""
+        self._complete(snapshot, small_files, "settings")
+        return snapshot
+
+    def _complete(self, snapshot: Path, choose: Callable[[dict[str, int]], Iterable[str]], what: str) -> None:
         at_commit = replace(self, revision=snapshot.name)
         try:
             with _explaining(self.repo):
                 sizes = self._listing(snapshot.name) or at_commit._list()[0]
-                for name in companions(sizes, file, self.roles):
-                    at_commit._get_large(name, sizes[name], snapshot)
+                for name in choose(sizes):
+                    if not (snapshot / name).exists():
+                        at_commit._get_large(name, sizes[name], snapshot)
         except ModelError as error:
-            logger.warning("Cannot fetch any tower or drafter that goes with %s. %s", file, error)
-        return snapshot / file
+            logger.warning("Cannot fetch any %s of %s that the cache lacks. %s", what, self.repo, error)
 
     def _list(self) -> tuple[dict[str, int], huggingface_hub.ModelInfo]:
         """Its files' sizes. They are remembered, so that a later start need not ask."""
@@ -199,8 +206,7 @@ class HfModel:
         folder = self._get("config.json" if is_model else PEFT_CONFIG).parent
         with explaining_faults(self.repo):
             (read_config if is_model else read_peft_config)(folder)
-        files = [name for name in (*SMALL_FILES, PEFT_CONFIG, PEFT_WEIGHTS) if name in sizes]
-        files += module_files(sizes)
+        files = [*small_files(sizes), *(name for name in (PEFT_CONFIG, PEFT_WEIGHTS) if name in sizes)]
         if not is_model:
             return files
         if SINGLE_FILE in sizes:

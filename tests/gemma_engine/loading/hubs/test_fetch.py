@@ -78,6 +78,17 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, hf_files):
     assert not hub.requests
 
 
+def test_the_settings_that_another_program_left_out_are_fetched(hub, hf_files):
+    settings = dict.fromkeys(("chat_template.jinja", "modules.json", "1_Pooling/config.json"), b"{}")
+    hub.repos["a/embedder"] = hf_files | settings
+    for name in hf_files:
+        huggingface_hub.hf_hub_download("a/embedder", name)
+    hub.downloads.clear()
+    folder = fetch("a/embedder")
+    assert sorted(hub.downloads) == sorted(settings)
+    assert all(Path(folder, name).exists() for name in settings)
+
+
 def test_an_interrupted_download_is_completed(hub, hf_files):
     hub.repos["a/b"], hub.broken = hf_files, {"model-00002-of-00002.safetensors"}
     with pytest.raises(ModelError, match="HTTP 400"):

@@ -135,6 +135,15 @@ def test_what_is_switched_off_is_fetched_only_once_it_is_on(hub, parts, size, op
     assert kinds() == ["gemma", "mmproj", "mtp"]
 
 
+@pytest.mark.parametrize("command", ["pull", "plan"])
+def test_commands_do_not_fetch_what_is_switched_off(hub, parts, command):
+    repo = "ggml-org/gemma-4-E4B-it-GGUF"
+    hub.repos[repo] = behind(NAMES[repo], parts)
+    machine = ["--cores", "8", "--ram", "16GiB"] if command == "plan" else []
+    assert main([command, repo, "--no-images", "--no-audio", "--no-drafter", *machine]) == 0
+    assert hub.downloads == ["gemma-4-E4B-it-Q8_0.gguf"]
+
+
 def test_a_tower_or_a_draft_model_that_is_named_comes_alone(hub, parts, gguf_files):
     repo = "ggml-org/gemma-4-E4B-it-GGUF"
     hub.repos = {repo: behind(NAMES[repo], parts), "a/b": gguf_files}
