@@ -14,8 +14,8 @@ class Scratch {
   template <class T>
   T* get(size_t count) {
     if (count * sizeof(T) > bytes_) {
+      data_.reset(operator new(count * sizeof(T), kAlignment));
       bytes_ = count * sizeof(T);
-      data_.reset(operator new(bytes_, kAlignment));
     }
     return static_cast<T*>(data_.get());
   }
