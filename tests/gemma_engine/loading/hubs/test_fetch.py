@@ -79,7 +79,9 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, hf_files):
 
 
 def test_the_settings_that_another_program_left_out_are_fetched(hub, hf_files):
-    settings = dict.fromkeys(("chat_template.jinja", "modules.json", "1_Pooling/config.json"), b"{}")
+    settings = {
+        name: name.encode() for name in ("chat_template.jinja", "modules.json", "1_Pooling/config.json")
+    }
     hub.repos["a/embedder"] = hf_files | settings
     for name in hf_files:
         huggingface_hub.hf_hub_download("a/embedder", name)
