@@ -2,99 +2,12 @@
 
 import argparse
 import asyncio
-import random
-import tempfile
 import time
-from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 import psutil
 
-from loadtest.drills.mix import long_requests
-from loadtest.drills.service import serve_replicas, service
-from loadtest.drills.traffic import Traffic
-
-
-async def kills(model: str, flags: str, count: int = 20) -> bool:
-    """`count` SIGKILLs among two replicas, some in pairs, with 50 streams of mixed traffic for each."""
-    tight = "--replicas 2 --threads 1 --max-batch 8 --max-context 1024 --cache-bytes 30MiB"  # too few pages
-    async with service(model, f"{tight} {flags}", max_tokens=32) as (server, traffic):
-        await traffic.wait_for("gemma:replicas", 2)
-        await traffic.mix()
-        return await _kill_under_load(server, traffic, count, lambda _: asyncio.sleep(0))
-
-
-async def store(model: str, flags: str, count: int = 20) -> bool:
-    """As `kills`, with a prefix store and long prompts that are always new. Each kill waits for a write."""
-    tight = "--replicas 2 --threads 1 --max-batch 8 --max-context 2048 --cache-bytes 120MiB"
-    with tempfile.TemporaryDirectory() as folder:
-        own = f"{tight} --prefix-store {folder} --prefix-store-bytes 2GiB {flags}"
-        async with service(model, own, max_tokens=32) as (server, traffic):
-            await traffic.wait_for("gemma:replicas", 2)
-            await traffic.mix()
-            traffic.mixed += long_requests(traffic.body(0))
-            traffic.is_cold = True
-            cut_short: set[Path] = set()
-
-            async def during_a_write(victim: psutil.Process) -> None:
-                cut_short.update(await asyncio.to_thread(_freeze_while_writing, victim))
-
-            is_same = await _kill_under_load(server, traffic, count, during_a_write)
-            loaded = await traffic.metric("gemma:prefix_store_loaded_tokens_total")
-            faults = await traffic.metric("gemma:prefix_store_faults_total")
-            print(
-                f"{len(cut_short)} kills cut a write short. {loaded:.0f} tokens loaded, {faults:.0f} faults"
-            )
-            resumed = await traffic.metric("gemma:recomputed_tokens_count")
-            within = {
-                n: await traffic.metric("gemma:recomputed_tokens_bucket", le=f"{n}.0")
-                for n in (256, 512, 1024)
-            }
-            print(f"{resumed:.0f} sequences went on. By the most tokens that they computed again: {within}")
-            return is_same and bool(cut_short and loaded) and not faults and within[1024] == resumed
-
-
-def _freeze_while_writing(victim: psutil.Process, seconds: float = 30) -> set[Path]:
-    """Gives the files that it has not finished, or none if it wrote nothing in time."""
-
-    def unfinished() -> set[Path]:
-        return {Path(file.path) for file in victim.open_files() if file.path.endswith(".unfinished")}
-
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        if unfinished():
-            victim.suspend()
-            if files := unfinished():
-                return files
-            victim.resume()
-        time.sleep(0.002)
-    return set()
-
-
-async def _kill_under_load(
-    server: psutil.Process,
-    traffic: Traffic,
-    count: int,
-    before_kill: Callable[[psutil.Process], Awaitable[None]],
-) -> bool:
-    chance = random.Random(0)
-    killed = 0
-    await traffic.learn()
-    async with asyncio.timeout(180 * count), traffic.flowing(clients=12), traffic.watching_counters():
-        while killed < count or traffic.identical + len(traffic.faults) < 50 * count:
-            victims = chance.sample(serve_replicas(server, "model-"), chance.choice([1, 1, 2]))
-            for victim in victims:
-                await asyncio.sleep(chance.uniform(0.2, 3))
-                await before_kill(victim)
-                victim.kill()
-            killed += len(victims)
-            await asyncio.sleep(3)  # for the router to notice
-            await traffic.wait_for("gemma:replicas", 2)
-            await asyncio.sleep(chance.uniform(0, 20))
-    resumes = await traffic.metric("gemma:resumes_total")
-    preemptions = await traffic.metric("vllm:num_preemptions_total")
-    print(f"{killed} kills, {resumes:.0f} sequences resumed, {preemptions:.0f} preempted")
-    return traffic.verdict() and resumes > 0
+from loadtest.drills.kills import kills, store
+from loadtest.drills.service import service
 
 
 async def overload(model: str, flags: str, count: int = 160) -> bool:
@@ -131,7 +44,9 @@ async def soak(model: str, flags: str, count: int = 20) -> bool:
             for minute in range(1, count + 1):
                 await asyncio.sleep(60)
                 sizes.append(_mebibytes(server))
-                print(f"minute {minute}: {sizes[-1]:.0f} MiB, {traffic.identical} streams", flush=True)
+                print(
+                    f"minute {minute}: {sizes[-1]:.0f} MiB, {traffic.identical.total()} streams", flush=True
+                )
         await traffic.wait_for("vllm:kv_cache_usage_perc", 0, seconds=10)
         growth = sizes[-1] / sizes[count // 4] - 1
         print(f"Every page is free. Memory changed by {growth:.1%} after the first quarter.")

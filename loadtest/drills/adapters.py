@@ -9,13 +9,17 @@ import json
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
 from gemma_engine.loading import Checkpoint, fetch, open_checkpoint
+from gemma_engine.loading.formats.spelling import spellings_of
+from gemma_engine.models import FAMILIES
 from loadtest.drills.service import serve_replicas, service
 
 RANK = 16
@@ -26,20 +30,27 @@ ROLES = ("query", "key", "value", "attention_out", "gate", "up", "down")
 
 
 def write_adapter(folder: Path, base: Checkpoint, seed: int, size: float = 0.02) -> Path:
-    """Random, and on every matrix of the layers."""
+    """Random, and on every matrix of the layers. The base may be in any format."""
     random = np.random.default_rng(seed)
     tensors = {}
-    for matrix in (tensor for role in ROLES for tensor in base.tensors[role].values()):
-        module = matrix.name.removesuffix(".weight")
-        outputs, inputs = matrix.shape
+    for module, (outputs, inputs) in _matrices(base):
         for half, shape in {"A": (RANK, inputs), "B": (outputs, RANK)}.items():
-            tensors[f"base_model.model.{module}.lora_{half}.weight"] = size * random.standard_normal(
-                shape, np.float32
-            )
+            values = size * random.standard_normal(shape, np.float32)
+            tensors[f"base_model.model.model.{module}.lora_{half}.weight"] = values
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": RANK}))
     return folder
+
+
+def _matrices(base: Checkpoint) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Their names in transformers, and their shapes."""
+    names = FAMILIES[base.config.family].tensor_names
+    for weight, layers in base.architecture.stacks.values():
+        for role, layer in product((role for role in ROLES if role in weight.parts), layers):
+            spelling, *_ = spellings_of(names[role], "hf", layer)
+            if not spelling.is_by_head:  # else it is stored with another, whose shape is not known here
+                yield spelling.name.removesuffix(".weight"), weight.parts[role]
 
 
 async def drill(model: str, flags: str, rounds: int, folder: Path) -> bool:
@@ -86,7 +97,7 @@ async def drill(model: str, flags: str, rounds: int, folder: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="in safetensors")
+    parser.add_argument("model")
     parser.add_argument("flags", nargs="?", default="", help="of `gemma-serve serve`")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()

@@ -2,8 +2,8 @@
 
     python -m loadtest.drills.changes HuggingFaceTB/SmolLM2-135M-Instruct [--cluster]
 
-The model is a folder of safetensors. Without --cluster, `gemma-serve serve` is sent SIGHUP. With it, the
-hosts of the cluster drill run `serve deploy`, which needs root and nftables.
+Without --cluster, `gemma-serve serve` is sent SIGHUP. With it, the hosts of the cluster drill run
+`serve deploy`, which needs root and nftables.
 """
 
 import argparse
@@ -28,9 +28,8 @@ from loadtest.drills.adapters import write_adapter
 from loadtest.drills.hosts import enter_private_network
 from loadtest.drills.ray_cluster import Cluster, run_on_cluster
 from loadtest.drills.running import LONGEST_S, locust, say
-from loadtest.drills.service import serve_replicas, started
+from loadtest.drills.service import config_of, serve_replicas, started
 from loadtest.drills.traffic import Traffic, session
-from serve_app.cli.launch import BUILDER
 
 Models = dict[str, dict[str, Any]]  # by name
 
@@ -194,8 +193,7 @@ async def _run(operator: Operator) -> bool:
 
 
 def _config(models: Models, **settings: object) -> dict[str, Any]:
-    args = settings | {"models": [model | {"name": name} for name, model in models.items()]}
-    return {"applications": [{"name": "gemma", "import_path": BUILDER, "args": args}]}
+    return config_of(settings | {"models": [model | {"name": name} for name, model in models.items()]})
 
 
 def _write_files(model: str, folder: Path) -> dict[str, str]:

@@ -21,6 +21,7 @@ import psutil
 from deployments.router.listener import free_port
 from gemma_engine.system.memory import available_memory
 from gemma_engine.system.topology import usable_cores
+from loadtest.drills.replies import FAILED
 from loadtest.drills.running import LONGEST_S, say, until
 from loadtest.drills.service import serve_replicas, started
 from loadtest.drills.traffic import Traffic, session
@@ -61,7 +62,7 @@ async def take_turns(server: psutil.Process, port: int) -> bool:
         watching = asyncio.create_task(watch())
         for model in models:
             model.expected = [await model.read(0)]
-            model.faults += [text for text in model.expected if text.startswith("(failed")]
+            model.faults += [text for text in model.expected if text.startswith(FAILED)]
         seconds = [await _first_token_s(http, name) for name in NAMES * ROUNDS]
         say(f"first token, when another model must make room: {_spread(seconds)}")
         await asyncio.gather(*map(client, range(len(models))))

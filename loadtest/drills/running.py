@@ -4,7 +4,7 @@ import asyncio
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -25,6 +25,21 @@ async def locust(url: str, model: str, users: int) -> AsyncIterator[subprocess.P
     finally:
         process.terminate()
         await asyncio.to_thread(process.wait)
+
+
+@asynccontextmanager
+async def repeating(work: Callable[[], Awaitable[None]], pause_s: float) -> AsyncIterator[None]:
+    """Leaving it stops the work wherever it is."""
+
+    async def repeat() -> None:
+        while True:
+            await work()
+            await asyncio.sleep(pause_s)
+
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(repeat())
+        yield
+        task.cancel()
 
 
 async def until(condition: Callable[[], object]) -> None:

@@ -5,11 +5,17 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
 
 import psutil
 
 from deployments.router.listener import free_port
 from loadtest.drills.traffic import Traffic, session
+from serve_app.cli.launch import BUILDER
+
+
+def config_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return {"applications": [{"name": "gemma", "import_path": BUILDER, "args": settings}]}
 
 
 def is_replica(process: psutil.Process, deployment: str) -> bool:

@@ -1,18 +1,21 @@
 """Seeded streams whose text is checked against an undisturbed run."""
 
 import asyncio
-import json
+import io
+import itertools
 import random
 import uuid
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtest.drills.mix import Request, mixed_requests
+from loadtest.drills.mix import COMPLETIONS, TRANSCRIPTIONS, Json, Request, mixed_requests
+from loadtest.drills.replies import FAILED, reply_of
+from loadtest.drills.running import repeating
 
 TOPICS = (
     "the sea",
@@ -24,7 +27,8 @@ TOPICS = (
     "rain",
     "a red kite",
 )
-_ENDS = ("[DONE]", "message_stop", "response.completed", "response.incomplete")
+# Words of a 429 that tell which limit was reached, since the protocols have no code in common.
+LIMITS = ("requests under way", "tokens a minute", "full queue", "router's memory")
 
 
 @dataclass
@@ -35,21 +39,22 @@ class Traffic:
     port: int = 0
     mixed: list[Request] = field(default_factory=list)  # sent in place of plain completions
     is_cold: bool = False  # each request has a salt of its own, and so finds nothing cached
+    keys: Sequence[str] = ()  # for the clients in turn, which then try again after a 429
     expected: list[str] = field(default_factory=list)
-    identical: int = 0
+    identical: Counter[int] = field(default_factory=Counter)  # by the request's number
+    refusals: Counter[tuple[str, str]] = field(default_factory=Counter)  # by key and limit
     faults: list[str] = field(default_factory=list)
 
     async def mix(self) -> None:
         async with self.http.get("/v1/models", raise_for_status=True) as response:
             models = {entry["id"]: entry for entry in (await response.json())["data"]}
-        adapters = [name for name, entry in models.items() if entry.get("parent") == self.model]
-        self.mixed = mixed_requests(self.body(0), models[self.model], adapters)
+        self.mixed = mixed_requests(self.body(0), models)
 
     async def learn(self) -> None:
         self.expected = list(await asyncio.gather(*map(self.read, range(len(self.mixed or TOPICS)))))
-        self.faults += [text for text in self.expected if text.startswith("(failed")]
+        self.faults += [text for text in self.expected if text.startswith(FAILED)]
 
-    def body(self, number: int) -> dict[str, Any]:
+    def body(self, number: int) -> Json:
         return {
             "model": self.model,
             "prompt": f"A note on {TOPICS[number % len(TOPICS)]}:",
@@ -58,63 +63,67 @@ class Traffic:
             "ignore_eos": True,
         }
 
-    async def read(self, number: int) -> str:
-        route, body = self.mixed[number] if self.mixed else ("/v1/completions", self.body(number))
+    async def read(self, number: int, key: str = "") -> str:
+        route, body = self.mixed[number] if self.mixed else (COMPLETIONS, self.body(number))
         salt = uuid.uuid4().hex if self.is_cold else ""
-        async with self.http.post(route, json=body | {"stream": True, "cache_salt": salt}) as response:
-            text = await response.text()
-        events = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
-        if not events or not any(end in events[-1] for end in _ENDS):
-            return f"(failed with {response.status}: {text[-400:]})"
-        parts: dict[str, Any] = {}
-        for event in events[:-1]:
-            for name, piece in _pieces(json.loads(event)):
-                parts[name] = _joined(parts.get(name), piece)
-        return json.dumps(parts, sort_keys=True)
+        return reply_of(route, *await self.post(route, body | {"stream": True, "cache_salt": salt}, key))
 
-    def check(self, number: int, reply: str) -> None:
-        if reply == self.expected[number]:
-            self.identical += 1
+    async def post(self, route: str, body: Json, key: str = "") -> tuple[int, str]:
+        """With no `key`, it has any that the session has."""
+        headers = {"x-api-key": key} if key else {}
+        while True:
+            content: Json = {"data": _form(body)} if route == TRANSCRIPTIONS else {"json": body}
+            async with self.http.post(route, headers=headers, **content) as response:
+                text = await response.text()
+            if response.status != 429 or not self.keys:
+                return response.status, text
+            self.count_refusal(response.request_info.headers["x-api-key"], text)
+            await asyncio.sleep(int(response.headers["retry-after"]))
+
+    def count_refusal(self, key: str, message: str) -> None:
+        self.refusals.update((key, limit) for limit in LIMITS if limit in message)
+
+    async def repeat(self, number: int, key: str) -> None:
+        self.check(number, await self.read(number, key))
+
+    def check(self, number: int, reply: str, *others: str) -> None:
+        """`others` are as right as the one that is expected."""
+        if reply in (self.expected[number], *others):
+            self.identical[number] += 1
         else:
-            self.faults.append(reply[:500])
+            self.faults.append(f"request {number}: {reply[:500]}")
 
     @asynccontextmanager
     async def flowing(self, clients: int, leaving: float = 0) -> AsyncIterator[None]:
         """Clients that repeat the learnt requests. A share `leaving` of them are hung up on."""
         stopping = False
 
-        async def client(chance: random.Random) -> None:
+        async def client(chance: random.Random, key: str) -> None:
             while not stopping:
                 number = chance.randrange(len(self.expected))
-                try:
-                    async with asyncio.timeout(chance.uniform(0, 2) if chance.random() < leaving else None):
-                        text = await self.read(number)
-                except TimeoutError:
-                    continue
-                self.check(number, text)
+                if chance.random() < leaving:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self.repeat(number, key), chance.uniform(0, 2))
+                else:
+                    await self.repeat(number, key)
 
+        keys = itertools.cycle(self.keys or [""])
         async with asyncio.TaskGroup() as group:
             for seed in range(clients):
-                group.create_task(client(random.Random(seed)))
+                group.create_task(client(random.Random(seed), next(keys)))
             yield
             stopping = True
 
-    @asynccontextmanager
-    async def watching_counters(self) -> AsyncIterator[None]:
-        async def watch(name: str) -> None:
-            before = 0.0
-            while True:
-                if (now := await self.metric(name)) < before:
-                    self.faults.append(f"{name} fell from {before:.0f} to {now:.0f}")
-                before = now
-                await asyncio.sleep(2)
+    def watching_counters(self) -> AbstractAsyncContextManager[None]:
+        before = dict.fromkeys(("vllm:generation_tokens_total", "vllm:num_preemptions_total"), 0.0)
 
-        async with asyncio.TaskGroup() as group:
-            names = ("vllm:generation_tokens_total", "vllm:num_preemptions_total")
-            watchers = [group.create_task(watch(name)) for name in names]
-            yield
-            for watcher in watchers:
-                watcher.cancel()
+        async def look() -> None:
+            for name in before:
+                if (now := await self.metric(name)) < before[name]:
+                    self.faults.append(f"{name} fell from {before[name]:.0f} to {now:.0f}")
+                before[name] = now
+
+        return repeating(look, pause_s=2)
 
     async def metric(self, name: str, **labels: str) -> float:
         async with self.http.get("/metrics", raise_for_status=True) as response:
@@ -130,30 +139,15 @@ class Traffic:
 
     def verdict(self) -> bool:
         print(
-            f"{self.identical} streams identical to the undisturbed run, {len(self.faults)} not",
+            f"{self.identical.total()} streams identical to the undisturbed run, {len(self.faults)} not",
             *self.faults[:3],
             sep="\n",
         )
-        return self.identical > 0 and not self.faults
+        return bool(self.identical) and not self.faults
 
 
-def _pieces(event: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What an event adds to each part of a reply, in any of the protocols."""
-    for choice in event.get("choices", ()):
-        yield f"choice {choice.pop('index')}", choice
-    if delta := event.get("delta"):
-        if isinstance(delta, dict):  # Anthropic's repeats its type
-            delta.pop("type", None)
-        yield f"{event['type']} {event.get('index', event.get('output_index'))}", delta
-
-
-def _joined(earlier: Any, later: Any) -> Any:
-    """Two chunks as one, since where a stream is cut into chunks may differ."""
-    if earlier is None or later is None:
-        return later if earlier is None else earlier
-    if isinstance(earlier, dict):
-        return {key: _joined(earlier.get(key), later.get(key)) for key in earlier | later}
-    return earlier + later
+def _form(body: Json) -> Json:
+    return {name: str(value) for name, value in body.items()} | {"file": io.BytesIO(body["file"])}
 
 
 def session(port: int, host: str = "127.0.0.1") -> aiohttp.ClientSession:
