@@ -1,1 +1,1 @@
-"""Benchmarks of the engine alone, without Ray or HTTP. Each module is a command."""
+"""Benchmarks, of the engine in this process or of a service. Most modules are commands."""

@@ -7,14 +7,13 @@ import argparse
 import base64
 import io
 import random
-import sys
 import wave
 from pathlib import Path
 from statistics import median
 from tempfile import mkdtemp
 
 from gemma_engine.types.audio import SAMPLE_RATE
-from loadtest.bench.client import call
+from loadtest.bench.client import SERVE, call
 from loadtest.race.contenders import OURS, Launch, started
 
 SECONDS = 60
@@ -49,7 +48,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    command = str(Path(sys.executable).with_name("gemma-serve")), "serve", "--model", args.model
+    command = *SERVE, "--model", args.model
     # A random model repeats itself, so its drafts would all be right.
     launch = Launch(OURS, (*command, "--precision", args.precision, "--no-speculation"))
     with started(launch, Path(mkdtemp())) as running:

@@ -1,9 +1,12 @@
-"""One call to a running service."""
+"""The command that starts a service, and one call to it."""
 
 import json
+import sys
 import time
 import urllib.request
 from typing import Any
+
+SERVE = sys.executable, "-m", "serve_app.cli", "serve"
 
 
 def call(url: str, body: dict[str, Any]) -> tuple[dict[str, Any], float]:

@@ -1,14 +1,13 @@
 """What a draft model gains for one greedy client, over HTTP, for us and for llama-server."""
 
 import argparse
-import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
 from tempfile import mkdtemp
 
 from gemma_engine.system.topology import usable_cores
-from loadtest.bench.client import call
+from loadtest.bench.client import SERVE, call
 from loadtest.race.contenders import Launch, started
 
 PROMPTS = {
@@ -28,7 +27,7 @@ DRAFTED = "gemma-serve with the draft"
 
 
 def launches(model: str, draft: str, llama_server: str, guesses: list[int]) -> list[Launch]:
-    ours = (str(Path(sys.executable).with_name("gemma-serve")), "serve", "--model", model)
+    ours = *SERVE, "--model", model
     theirs = (
         *(llama_server, "--model", model, "--model-draft", draft, "--spec-type", "draft-simple"),
         *("--threads", str(usable_cores()), "--parallel", "1", "--ctx-size", "512", "--no-ui", "--offline"),

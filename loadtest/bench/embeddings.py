@@ -4,7 +4,6 @@ import argparse
 import json
 import random
 import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,7 @@ from tempfile import mkdtemp
 import numpy as np
 
 from gemma_engine.system.topology import usable_cores
-from loadtest.bench.client import call
+from loadtest.bench.client import SERVE, call
 from loadtest.race.contenders import LLAMA, OURS, Launch, started
 
 WORDS = (Path(__file__).parents[2] / "tests/goldens/text.txt").read_text().split()
@@ -40,7 +39,7 @@ def in_library(python: str, model: str, dtype: str, passages: list[str]) -> Resu
 
 
 def contenders(args: argparse.Namespace) -> dict[str, Contender]:
-    ours = str(Path(sys.executable).with_name("gemma-serve")), "serve", "--model", args.model
+    ours = *SERVE, "--model", args.model
     launches = [Launch(OURS, (*ours, "--precision", args.precision))]
     for slots in args.slots:
         theirs = (

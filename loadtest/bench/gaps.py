@@ -27,6 +27,7 @@ async def measure(model: str, flags: str, prompt_tokens: int) -> None:
                 async for line in response.content:
                     for choice in json.loads(line[6:])["choices"] if line.startswith(b"data: {") else ():
                         arrivals[f"{name}, choice {choice['index']}"].append(time.monotonic())
+            raise RuntimeError(f"the stream {name!r} ended before the prompt, which would look like a gap")
 
         async def read_prompt() -> tuple[float, float]:
             body = {"prompt": random.choices(range(1000, 30_000), k=prompt_tokens), "max_tokens": 1}
@@ -36,11 +37,12 @@ async def measure(model: str, flags: str, prompt_tokens: int) -> None:
 
         start, end = await read_prompt()
         print(f"The prompt alone: {end - start:.1f} s")
-        listeners = [asyncio.create_task(listen(name)) for name in STREAMS]
-        await asyncio.sleep(2)
-        start, end = await read_prompt()
-        for listener in listeners:
-            listener.cancel()
+        async with asyncio.TaskGroup() as group:
+            listeners = [group.create_task(listen(name)) for name in STREAMS]
+            await asyncio.sleep(2)
+            start, end = await read_prompt()
+            for listener in listeners:
+                listener.cancel()
     print(f"Beside the streams: {end - start:.1f} s")
     for name, times in sorted(arrivals.items()):
         gaps = sorted(b - a for a, b in pairwise([start, *(t for t in times if start < t < end), end]))

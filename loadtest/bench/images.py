@@ -9,7 +9,6 @@ import base64
 import io
 import json
 import random
-import sys
 import time
 import urllib.request
 from collections import defaultdict
@@ -24,7 +23,7 @@ from PIL import Image
 
 from gemma_engine.system.topology import usable_cores
 from gemma_engine.types import EngineOptions
-from loadtest.bench.client import call
+from loadtest.bench.client import SERVE, call
 from loadtest.race.contenders import LLAMA, OURS, Launch, started
 
 SIZE = 1024, 768
@@ -33,7 +32,7 @@ QUESTION = "What is in this picture?"
 
 def launches(model: str, mmproj: str | None, llama_server: str | None) -> list[Launch]:
     files = ("--model", model, *(("--mmproj", mmproj) if mmproj else ()))
-    found = [Launch(OURS, (str(Path(sys.executable).with_name("gemma-serve")), "serve", *files))]
+    found = [Launch(OURS, (*SERVE, *files))]
     if llama_server:  # which is a fifth slower without flash attention
         options = "--threads", str(usable_cores()), "--flash-attn", "on", "--no-ui", "--offline"
         found.append(Launch(LLAMA, (llama_server, *files, *options)))

@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import random
-import sys
 import tempfile
 import time
 import urllib.request
@@ -18,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemma_engine.system.topology import usable_cores
-from loadtest.bench.client import call
+from loadtest.bench.client import SERVE, call
 from loadtest.race.contenders import LLAMA, OURS, Launch, started
 
 WORDS = ("the", "of", "river", "stone", "and", "a", "kite", "rose", "over", "hill", "we", "saw", "it", "fall")
@@ -70,7 +69,7 @@ def leave_on_disk(folder: Path) -> int:
 def measure_ours(model: str, first: Json, second: Json, logs: Path) -> list[list[int]]:
     """Gives the tokens of both turns."""
     store = logs / "store"
-    command = sys.executable, "-m", "serve_app.cli", "serve", "--model", model
+    command = *SERVE, "--model", model
     with_store = Launch(OURS, (*command, "--prefix-store", str(store)))
     with started(with_store, logs) as server:
         tokens = [call(f"{server.url}/v1/chat/render", turn)[0]["tokens"] for turn in (first, second)]

@@ -6,7 +6,6 @@ A small cost is lost in the race's noise, so two services run side by side here,
 """
 
 import argparse
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from itertools import groupby
 from pathlib import Path
 from statistics import quantiles
 
+from loadtest.bench.client import SERVE
 from loadtest.race.contenders import OURS, Launch, Running, started
 from loadtest.race.rows import Row, select_rows
 
@@ -33,7 +33,7 @@ def measure(model: Path, rows: list[Row], rounds: int) -> None:
         for has_store in (False, True):
             # Each has a temporary folder of its own, so that both claim all the cores.
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            command = "env", f"TMPDIR={folder}", sys.executable, "-m", "serve_app.cli", "serve", str(model)
+            command = "env", f"TMPDIR={folder}", *SERVE, str(model)
             flags = ("--prefix-store", folder) if has_store else ()
             servers.append(stack.enter_context(started(Launch(OURS, command + flags), Path(folder))))
         for row in rows:

@@ -6,7 +6,6 @@ python -m loadtest.bench.workspace MODEL [--lens FILE]
 import argparse
 import zlib
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import get_args
 from unittest.mock import patch
 
@@ -70,11 +69,10 @@ def main() -> None:
         cells = []
         for level in levels:
             off = workspace_off_for(engine.card, level, None)
-            counts = list[int]()
-            for context in (nullcontext(), patch.object(Editor, "removals", at_random)):
-                with context:
-                    counts.append(right_answers(engine, task, off, bytes(counts)))
-            cells.append(f"{counts[0]} ({counts[1]}) |")
+            ablated = right_answers(engine, task, off)
+            with patch.object(Editor, "removals", at_random):
+                control = right_answers(engine, task, off, b"control")  # or it would find the other's pages
+            cells.append(f"{ablated} ({control}) |")
         print(f"| {task} | {len(prompts)} | {right_answers(engine, task, None)} |", *cells, flush=True)
 
 

@@ -27,12 +27,13 @@ async def overload(model: str, flags: str, count: int = 160) -> bool:
             await asyncio.sleep(0.1)
         answers = await burst
         served, refused = ([seconds for got, seconds in answers if got == status] for status in (200, 429))
-        print(f"{len(served)} served; {len(refused)} refused, the last after {max(refused, default=0):.2f} s")
-        print(
-            f"/health answered {len(probes)} times, at worst in {max(seconds for _, seconds in probes):.2f} s"
-        )
-        healthy = all(status == 200 for status, _ in probes)
-        return len(served) >= 16 and len(served) + len(refused) == count and max(refused) < 5 and healthy
+        last_refusal_s = max(refused, default=0)
+        slowest_probe_s = max(seconds for _, seconds in probes)
+        print(f"{len(served)} served; {len(refused)} refused, the last after {last_refusal_s:.2f} s")
+        print(f"/health answered {len(probes)} times, at worst in {slowest_probe_s:.2f} s")
+        is_healthy = all(status == 200 for status, _ in probes)
+        has_answered_all = len(served) + len(refused) == count
+        return len(served) >= 16 and has_answered_all and 0 < last_refusal_s < 5 and is_healthy
 
 
 async def soak(model: str, flags: str, count: int = 20) -> bool:

@@ -168,7 +168,8 @@ class Drill:
         return Traffic(self._http, name, SHORT_TOKENS)
 
     def _expect(self, is_so: bool, fault: str) -> None:
-        self._faults += [] if is_so else [fault]
+        if not is_so:
+            self._faults.append(fault)
 
 
 async def _until(condition: Callable[[], Awaitable[bool]]) -> None:

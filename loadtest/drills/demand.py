@@ -22,7 +22,7 @@ from deployments.router.listener import free_port
 from gemma_engine.system.memory import available_memory
 from gemma_engine.system.topology import usable_cores
 from loadtest.drills.replies import FAILED
-from loadtest.drills.running import LONGEST_S, say, until
+from loadtest.drills.running import LONGEST_S, repeating, say, until
 from loadtest.drills.service import serve_replicas, started
 from loadtest.drills.traffic import Traffic, session
 from serve_app.cli.flags import size
@@ -45,28 +45,25 @@ async def take_turns(server: psutil.Process, port: int) -> bool:
     """One client asks each in turn. Then three clients do, all at once, and each starts at another."""
     most_replicas = 0
 
-    async def watch() -> None:
+    async def look() -> None:
         nonlocal most_replicas
-        while True:
-            most_replicas = max(most_replicas, len(serve_replicas(server, "model-")))
-            async with http.get("/health") as response:
-                models[0].faults += [] if response.ok else [f"/health gave {response.status}"]
-            await asyncio.sleep(0.5)
+        most_replicas = max(most_replicas, len(serve_replicas(server, "model-")))
+        async with http.get("/health") as response:
+            if not response.ok:
+                models[0].faults.append(f"/health gave {response.status}")
 
     async def client(first: int) -> None:
         for model in (models * (ROUNDS + 1))[first : first + ROUNDS * len(models)]:
             model.check(0, await model.read(0))
 
-    async with session(port) as http:
+    async with session(port) as http, repeating(look, pause_s=0.5):
         models = [Traffic(http, name, TOKENS) for name in NAMES]
-        watching = asyncio.create_task(watch())
         for model in models:
             model.expected = [await model.read(0)]
             model.faults += [text for text in model.expected if text.startswith(FAILED)]
         seconds = [await _first_token_s(http, name) for name in NAMES * ROUNDS]
         say(f"first token, when another model must make room: {_spread(seconds)}")
         await asyncio.gather(*map(client, range(len(models))))
-        watching.cancel()
     say(f"at most {most_replicas} of the three had a replica at once")
     verdicts = [model.verdict() for model in models]
     return all(verdicts) and most_replicas < len(models)
