@@ -74,14 +74,30 @@ def summarise(
 
 
 def markdown(results: Sequence[Result], machine: Machine, rounds: int) -> str:
-    cells = [_cells(result) for result in results]
-    table = [list(cells[0]), ["---"] * len(cells[0]), *(list(line.values()) for line in cells)]
-    return (
+    """A line for each row, and then one for each contender in it."""
+    legend = (
         f"{machine.processor}, {machine.threads} threads. Measured limits: "
         f"{machine.bytes_per_second / 1e9:.1f} GB/s, and {machine.multiply_adds_per_second / 1e9:.1f} G "
         f"float32 multiply-adds/s, which integer kernels can pass. Medians of {rounds} interleaved rounds. "
-        "Work is clients \u00d7 (prompt + output tokens), and tokens/s counts both.\n\n"
-    ) + "".join(f"| {' | '.join(line)} |\n" for line in table)
+        "Work is clients \u00d7 (prompt + output tokens), and tokens/s counts both.\n"
+    )
+    ours = [_headline(result) for result in results if result.contender == OURS]
+    tables = (_table(lines) for lines in (ours, [_cells(result) for result in results]) if lines)
+    return "\n".join([legend, *tables])
+
+
+def _table(lines: Sequence[Mapping[str, str]]) -> str:
+    rows = [list(lines[0]), ["---"] * len(lines[0]), *(list(line.values()) for line in lines)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _headline(result: Result) -> dict[str, str]:
+    return {
+        "row": result.row.name,
+        "work": result.row.describe(),
+        "our seconds": f"{result.seconds:.2f}",
+        **{peer: _against(peer, result) for peer in PEERS},
+    }
 
 
 def _cells(result: Result) -> dict[str, str]:

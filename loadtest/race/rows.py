@@ -145,6 +145,7 @@ GROUPS = {
     "lengths": tuple(Row(f"length-{n}", Q8_270M, 1, own=n, output=16) for n in (512, 2048, 8192, 16384)),
 }
 ROWS = {row.name: row for group in GROUPS.values() for row in group}
+GROUPS["all"] = tuple(ROWS.values())
 
 
 def select_rows(names: list[str]) -> list[Row]:

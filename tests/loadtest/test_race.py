@@ -141,7 +141,9 @@ def test_the_report_compares_medians(tmp_path):
     work = least_work(CONFIG, ROW, screened_head=True)
     machine = Machine("Abacus", 2, work.bytes, work.multiply_adds / 2)
     results = summarise([ROW, ROWS["decode"]], heats, machine, {Q8_270M: CONFIG})
-    assert markdown(results, machine, rounds=3).splitlines()[-2].split(" | ")[2:] == [
+    lines = markdown(results, machine, rounds=3).splitlines()
+    assert lines[4].endswith("| 4.00 | 1.50 (2.0: **missed**) | 1.25 (1.2: met) |")
+    assert lines[-2].split(" | ")[2:] == [
         OURS, "4.00 (1.00-5.00)", "3.0", "1.50 (2.0: **missed**)", "1.25 (1.2: met)",
         "0.50", "10.0", "3", "25%", "50%", "75% |"
     ]  # fmt: skip
