@@ -30,7 +30,7 @@ from gemma_engine.ops.call import ACTIVATIONS, Call, or_empty
 from gemma_engine.ops.formula import Formula, Kind
 from gemma_engine.types import Activation, LayerSpec, Recurrence
 
-RESCORED_PANELS = 256  # docs/performance.md gives what this loses
+RESCORED_PANELS = 256  # loadtest/README.md gives what this loses
 
 
 @functools.cache

@@ -1,4 +1,15 @@
-"""One file of the store: a header that says what it is, the bytes of its arrays, and a checksum of those."""
+"""One file of the store: a header that says what it is, the bytes of its arrays, and a checksum of those.
+
+In version 1 it is `gemma-prefixes/XX/NAME.kv`. `NAME` is a hash of the version, the fingerprint, a sample
+page, the cache group, and the chained hash of the scope and tokens. `XX` is its first byte.
+
+     8 bytes  GEMMA-KV
+     8        the version, little-endian
+    16        NAME
+     8        the length of the next part
+              a section's pages of one cache group, layer by layer; or a span's soft tokens in float32
+    16        the XXH3-128 of that part
+"""
 
 import struct
 from collections.abc import Iterable, Iterator
