@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from PIL import Image, ImageOps, ImageSequence
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from serve_app.media.decoders import Frame, Refusal, run_confined
 from serve_app.media.decoders.pages import LONGEST_SIDE, as_jpeg
+
+_ON_ITS_SIDE = 5, 6, 7, 8  # orientations
 
 
 def decode(file: BinaryIO, most_pictures: int) -> Iterator[Frame]:
@@ -23,8 +25,10 @@ def decode(file: BinaryIO, most_pictures: int) -> Iterator[Frame]:
 
 
 def _as_seen(page: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(page, in_place=True)
     across, down = map(float, page.info.get("dpi", (1, 1)))
+    if page.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE:
+        across, down = down, across
+    ImageOps.exif_transpose(page, in_place=True)
     stretch = across / down if across > 0 and down > 0 else 1  # a fax has tall pixels
     width, height = page.width, page.height * stretch
     scale = min(1, LONGEST_SIDE / max(width, height))

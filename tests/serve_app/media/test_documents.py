@@ -88,6 +88,13 @@ def test_every_page_of_a_fax_is_seen_in_its_true_shape():
         read_tiff(file[:20])
 
 
+@pytest.mark.parametrize(("orientation", "size"), [(3, (400, 200)), (6, (100, 200)), (8, (100, 200))])
+def test_a_fax_that_is_turned_keeps_its_true_shape(orientation, size):
+    """It is two inches by one as it is stored."""
+    file = saved(Image.new("1", (400, 100)), "TIFF", dpi=(200, 100), tiffinfo={274: orientation})
+    assert opened(*read_tiff(file)).size == size
+
+
 @pytest.mark.parametrize(
     ("page", "format", "colour"),
     [
