@@ -85,10 +85,11 @@ function draw() {
 /** The mode, the text and the settings are those of this moment, however long the model takes to load. */
 async function sendQuestion() {
   const [conversation, inChat] = [current(), isChat()], { draft } = conversation, { text } = draft;
-  if (!conversation.canSend || !$("sampling").reportValidity()) return;
+  if (!$("sampling").reportValidity()) return;
   const settings = readSettings();
-  if (inChat) draft.text = ""; // a completion's prompt stays, to be tried in other words
   await composer.reading;
+  if (!conversation.canSend) return;
+  if (inChat) draft.text = ""; // a completion's prompt stays, to be tried in other words
   conversation.send(questionOf({ text, files: draft.files }, inChat), settings);
   draft.files = [];
   heatmap.forgetSelection();
