@@ -29,7 +29,7 @@ from serve_app.cli.console import (
     complain,
     flush_output,
     say,
-    show_engine_progress,
+    showing_engine_progress,
 )
 from serve_app.cli.other_servers import advice
 
@@ -39,8 +39,8 @@ _COMMANDS = serve, ps, pull, stored, batch, plan, bench, diagnose, lens, prefix_
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(argv)
-        show_engine_progress()
-        args.run(args)
+        with showing_engine_progress():
+            args.run(args)
     except (ClusterError, ModelError, UsageError) as error:
         complain(f"gemma-serve: {error}")
         return 1

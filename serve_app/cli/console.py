@@ -13,15 +13,23 @@ INTERRUPTED = 130  # the exit status after a signal
 READER_LEFT = 141  # and the one that SIGPIPE gives other programs
 
 
-class _StandardError(logging.Handler):
+class _Speaker(logging.Handler):
+    """Writes to standard error, unless it has another outlet."""
+
+    outlet: logging.Handler | None = None
+
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # the work goes on if nobody hears of its progress
-            print(self.format(record), file=sys.stderr, flush=True)
+        if self.outlet:
+            self.outlet.handle(record)
+        else:
+            with suppress(OSError):  # the work goes on if nobody hears of its progress
+                print(self.format(record), file=sys.stderr, flush=True)
 
 
+_speaker = _Speaker()
 _voice = logging.getLogger(__name__)
 _voice.setLevel(logging.INFO)
-_voice.handlers = [_StandardError()]
+_voice.addHandler(_speaker)
 _voice.propagate = False
 
 
@@ -56,21 +64,27 @@ def read_user_text(path: Path) -> str:
         raise UsageError(f"cannot read {path}: save it as UTF-8 or UTF-16 text") from None
 
 
-def show_engine_progress() -> None:
+@contextmanager
+def showing_engine_progress() -> Iterator[None]:
     logger = logging.getLogger("gemma_engine")
+    level = logger.level
     logger.setLevel(logging.INFO)
-    logger.handlers = _voice.handlers
+    logger.addHandler(_speaker)
+    try:
+        yield
+    finally:
+        logger.removeHandler(_speaker)
+        logger.setLevel(level)
 
 
 @contextmanager
 def speaking_through(handler: logging.Handler) -> Iterator[None]:
     """In place of standard error."""
-    before = list(_voice.handlers)
-    _voice.handlers[:] = [handler]  # in place, since the engine's logger shares the list
+    before, _speaker.outlet = _speaker.outlet, handler
     try:
         yield
     finally:
-        _voice.handlers[:] = before
+        _speaker.outlet = before
         handler.close()
 
 

@@ -31,7 +31,6 @@ def run(monkeypatch, capsys):
         raise RayWouldStart(settings)
 
     monkeypatch.setattr(serve, "LocalCluster", lambda *_: nullcontext(SimpleNamespace(stages=stages)))
-    monkeypatch.setattr(cli, "show_engine_progress", lambda: None)
 
     def run(*flags):
         try:

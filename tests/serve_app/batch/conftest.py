@@ -11,4 +11,3 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.delenv("GEMMA_SERVE_API_KEY", raising=False)
     monkeypatch.setattr(service, "PAUSES_S", (0, 0))
     monkeypatch.setattr("serve_app.cli.batch.signals_interrupt", nullcontext)  # it runs on a thread
-    monkeypatch.setattr("serve_app.cli.show_engine_progress", lambda: None)

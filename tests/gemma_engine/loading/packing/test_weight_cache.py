@@ -217,7 +217,7 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(model, weight_cache, m
     else:
         monkeypatch.setenv(LIMIT, "0.0001")
     assert load(model).digest == digest
-    (warning,) = set(caplog.messages)
+    (warning,) = caplog.messages
     assert fault in warning
     assert set(weight_cache.glob("*.pa*")) == before
 
