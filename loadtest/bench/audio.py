@@ -5,33 +5,24 @@ python -m loadtest.bench.audio random:gemma-4-e2b --precision q8
 
 import argparse
 import base64
-import io
 import random
-import wave
 from pathlib import Path
 from statistics import median
 from tempfile import mkdtemp
 
-from gemma_engine.types.audio import SAMPLE_RATE
-from loadtest.bench.client import SERVE, call
+from loadtest import SERVE
+from loadtest.bench.client import call
 from loadtest.race.contenders import OURS, Launch, started
+from loadtest.sounds import noise
 
 SECONDS = 60
 SPOKEN_TOKENS = 200  # in that time, at 150 words a minute
 
 
-def noise() -> str:
-    with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setnchannels(1)
-        sound.setsampwidth(2)
-        sound.setframerate(SAMPLE_RATE)
-        sound.writeframes(random.randbytes(2 * SAMPLE_RATE * SECONDS))
-    return base64.b64encode(file.getvalue()).decode()
-
-
 def measure(url: str) -> tuple[int, float, float, float]:
     """The prompt's tokens; the seconds to the first token, to the last, and to the first after text."""
-    messages = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": noise()}}]}]
+    sound = {"data": base64.b64encode(noise(SECONDS)).decode()}
+    messages = [{"role": "user", "content": [{"type": "input_audio", "input_audio": sound}]}]
     body = {"messages": messages, "ignore_eos": True}
     reply, hearing = call(f"{url}/v1/chat/completions", body | {"max_tokens": 1})
     _, writing = call(f"{url}/v1/chat/completions", body | {"max_tokens": SPOKEN_TOKENS})

@@ -1,12 +1,9 @@
-"""The command that starts a service, and one call to it."""
+"""One call to a running service."""
 
 import json
-import sys
 import time
 import urllib.request
 from typing import Any
-
-SERVE = sys.executable, "-m", "serve_app.cli", "serve"
 
 
 def call(url: str, body: dict[str, Any]) -> tuple[dict[str, Any], float]:

@@ -7,7 +7,8 @@ from statistics import median
 from tempfile import mkdtemp
 
 from gemma_engine.system.topology import usable_cores
-from loadtest.bench.client import SERVE, call
+from loadtest import SERVE
+from loadtest.bench.client import call
 from loadtest.race.contenders import Launch, started
 
 PROMPTS = {

@@ -14,7 +14,8 @@ from tempfile import mkdtemp
 import numpy as np
 
 from gemma_engine.system.topology import usable_cores
-from loadtest.bench.client import SERVE, call
+from loadtest import SERVE
+from loadtest.bench.client import call
 from loadtest.race.contenders import LLAMA, OURS, Launch, started
 
 WORDS = (Path(__file__).parents[2] / "tests/goldens/text.txt").read_text().split()

@@ -23,7 +23,8 @@ from PIL import Image
 
 from gemma_engine.system.topology import usable_cores
 from gemma_engine.types import EngineOptions
-from loadtest.bench.client import SERVE, call
+from loadtest import SERVE
+from loadtest.bench.client import call
 from loadtest.race.contenders import LLAMA, OURS, Launch, started
 
 SIZE = 1024, 768

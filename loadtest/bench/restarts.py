@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemma_engine.system.topology import usable_cores
-from loadtest.bench.client import SERVE, call
+from loadtest import SERVE
+from loadtest.bench.client import call
 from loadtest.race.contenders import LLAMA, OURS, Launch, started
 
 WORDS = ("the", "of", "river", "stone", "and", "a", "kite", "rose", "over", "hill", "we", "saw", "it", "fall")

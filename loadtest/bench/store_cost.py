@@ -13,7 +13,7 @@ from itertools import groupby
 from pathlib import Path
 from statistics import quantiles
 
-from loadtest.bench.client import SERVE
+from loadtest import SERVE
 from loadtest.race.contenders import OURS, Launch, Running, started
 from loadtest.race.rows import Row, select_rows
 

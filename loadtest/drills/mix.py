@@ -4,13 +4,12 @@ import base64
 import io
 import itertools
 import random
-import wave
 from typing import Any
 
 from PIL import Image
 
 from gemma_engine.text import Tokenizer
-from gemma_engine.types.audio import SAMPLE_RATE
+from loadtest.sounds import noise
 
 Json = dict[str, Any]
 Request = tuple[str, Json]  # a route and a body
@@ -102,8 +101,8 @@ def _with_files(senses: list[str], limit: int) -> list[Request]:
     if "image" in senses:
         parts += [_picture(0), _picture(90), {"type": "file", "file": pdf | {"detail": "low"}}]
     if "audio" in senses:
-        parts.append({"type": "input_audio", "input_audio": {"data": _base64(_noise(seconds=2))}})
-        requests.append((TRANSCRIPTIONS, {"file": _noise(seconds=5), "max_tokens": limit, "temperature": 1}))
+        parts.append({"type": "input_audio", "input_audio": {"data": _base64(noise(2, seed=0))}})
+        requests.append((TRANSCRIPTIONS, {"file": noise(5, seed=0), "max_tokens": limit, "temperature": 1}))
     for part in parts:
         message = {"role": "user", "content": [part, {"type": "text", "text": "What is this?"}]}
         requests.append((CHAT, {"messages": [message], "max_tokens": limit, "ignore_eos": True}))
@@ -118,15 +117,6 @@ def _picture(angle: int) -> Json:
     Image.linear_gradient("L").rotate(angle).save(file := io.BytesIO(), "PNG")
     image = {"url": f"data:image/png;base64,{_base64(file.getvalue())}", "detail": "low"}
     return {"type": "image_url", "image_url": image}
-
-
-def _noise(seconds: int) -> bytes:
-    with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setnchannels(1)
-        sound.setsampwidth(2)
-        sound.setframerate(SAMPLE_RATE)
-        sound.writeframes(random.Random(0).randbytes(2 * SAMPLE_RATE * seconds))
-    return file.getvalue()
 
 
 def _base64(file: bytes) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from deployments.router.listener import free_port
+from loadtest import SERVE
 from loadtest.drills.traffic import Traffic, session
 from serve_app.cli.launch import BUILDER
 
@@ -44,7 +45,7 @@ def started(*flags: str, log: list[str] | None = None) -> Iterator[psutil.Proces
                 if log is not None:
                     log.append(line)
 
-    command = [sys.executable, "-m", "serve_app.cli", "serve", *flags]
+    command = [*SERVE, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         reader = threading.Thread(target=read, args=(server.stdout,), daemon=True)
         reader.start()
