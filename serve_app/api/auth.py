@@ -8,6 +8,8 @@ from serve_app.api.core.errors import ApiError
 from serve_app.api.errors import route_of
 from serve_app.api.keyring import Keyring
 
+_NO_KEY = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key`"
+
 
 def let_in(scope: Scope, client: bytes, key: Key) -> None:
     """Requests share cached prefixes only if their `client` is equal."""
@@ -22,16 +24,18 @@ class RequireKey:
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and route_of(scope) not in self._open_paths:
+        if scope["type"] == "http":
             await self._keyring.refresh()
-            let_in(scope, *self._identify(Headers(scope=scope)))
+            if found := self._identify(Headers(scope=scope)):
+                let_in(scope, *found)
+            elif route_of(scope) not in self._open_paths:
+                raise ApiError(401, _NO_KEY, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
         await self._app(scope, receive, send)
 
-    def _identify(self, headers: Headers) -> tuple[bytes, Key]:
+    def _identify(self, headers: Headers) -> tuple[bytes, Key] | None:
         """Anthropic's clients may send both headers, of which only one is meant for us."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for secret in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             if found := self._keyring.find(secret.strip()):
                 return found
-        message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key`"
-        raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+        return None

@@ -34,13 +34,15 @@ class RefuseStrangers:
             self._own_names.add(settings.listen.host.lower())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and route_of(scope) not in self._open_paths:
+        if scope["type"] == "http":
             headers = Headers(scope=scope)
             stranger = self._check_machine(scope, headers)
-            if refusal := (None if self._is_open_to_all else stranger) or self._check_page(headers):
+            refusal = (None if self._is_open_to_all else stranger) or self._check_page(headers)
+            if not refusal:
+                key = Key("anonymous", admin=not stranger and "origin" not in headers)
+                let_in(scope, b"", key)  # with no keys to tell clients apart, all share one cache
+            elif route_of(scope) not in self._open_paths:
                 raise refusal
-            key = Key("anonymous", admin=not stranger and "origin" not in headers)
-            let_in(scope, b"", key)  # with no keys to tell clients apart, all share one cache
         await self._app(scope, receive, send)
 
     def _check_machine(self, scope: Scope, headers: Headers) -> ApiError | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from deployments.router.dispatcher import Dispatcher
 from deployments.router.errors import UnavailableError
 from deployments.router.fleet import Fleet
 from deployments.router.status import Status
@@ -27,12 +28,13 @@ async def _require_admin(request: Request) -> None:
 
 @routes.get("/health")
 async def health(request: Request) -> dict[str, Any]:
-    """A model on demand needs no replica, and nor does one that is waiting for its predecessor's room."""
+    """Anyone may learn whether all is well, but only those who may use a model learn of it."""
     routed = _fleet(request).roster.routed
-    replicas = {name: len(dispatcher.replicas.ready) for name, dispatcher in routed.items()}
-    needed = (name for name, each in routed.items() if not (each.model.on_demand or each.entry.is_new))
-    if missing := [name for name in needed if not replicas[name]]:
-        raise UnavailableError(f"no replica is ready for: {', '.join(missing)}")
+    usable = _usable_bases(request) if hasattr(request.state, "key") else set()
+    if missing := [name for name, dispatcher in routed.items() if _lacks_replica(dispatcher)]:
+        names = ", ".join(name for name in missing if name in usable)
+        raise UnavailableError(f"no replica is ready for: {names}" if names else "a model has no replica")
+    replicas = {name: len(each.replicas.ready) for name, each in routed.items() if name in usable}
     return {"status": "ok", "replicas": replicas}
 
 
@@ -55,12 +57,21 @@ async def cancel(request: Request, id: str) -> dict[str, str]:
     return {"cancelled": id}
 
 
+def _lacks_replica(dispatcher: Dispatcher) -> bool:
+    """A model on demand needs none, and nor does one that is waiting for its predecessor's room."""
+    return not (dispatcher.replicas.ready or dispatcher.model.on_demand or dispatcher.entry.is_new)
+
+
+def _usable_bases(request: Request) -> set[str]:
+    return {model.dispatcher.name for model in listed_models(request).values()}
+
+
 def _own_metrics(request: Request, text: str) -> str:
     """Without the samples of other keys, or of models that this key may not use."""
     key = request.state.key
     own = {"key_name": {key.name}}
     if key.models is not None:
-        own["model_name"] = {model.dispatcher.name for model in listed_models(request).values()}
+        own["model_name"] = _usable_bases(request)
 
     def is_own(line: str) -> bool:
         return all(value in own[label] for label, value in _LABEL.findall(line) if label in own)

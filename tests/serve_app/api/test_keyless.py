@@ -58,11 +58,16 @@ async def ask(engine):
         {"origin": "http://127.0.0.1:8000"},
         {"origin": "https://app.test", "settings": {"cors_origins": ["https://App.test/"]}},
         {"origin": "null", "settings": {"cors_origins": ["*"]}},
-        {"client": THEIRS, "server": OURS, "path": "/health", "host": "gemma.test"},
     ],
 )
 async def test_its_own_machine_is_answered(ask, case):
     assert (await ask(**case))[0] == 200
+
+
+@pytest.mark.parametrize("stranger", [{"client": THEIRS, "server": OURS}, {"host": "rebound.test"}])
+async def test_a_stranger_learns_that_it_is_healthy_but_not_what_it_serves(ask, stranger):
+    assert await ask(path="/health", **stranger) == (200, '{"status":"ok","replicas":{}}')
+    assert await ask(path="/health") == (200, '{"status":"ok","replicas":{"fake":1}}')
 
 
 @pytest.mark.parametrize(

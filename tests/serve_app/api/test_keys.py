@@ -156,6 +156,28 @@ async def test_metrics_show_a_key_no_other_keys_use_and_only_its_own_models(engi
         assert (await metrics(api, "s"))["vllm:generation_tokens_total",] == 6
 
 
+async def test_health_names_only_the_models_that_a_key_may_use(engine, file):
+    async def health(key):
+        async with api.http.get("/health", headers={"x-api-key": key}) as response:
+            body = await response.json()
+            return response.status, body["replicas"] if response.ok else body["error"]["message"]
+
+    file.write_text("all\nsales models=fake")
+    async with (
+        fake_dispatcher(engine) as (ours, _),
+        fake_dispatcher(FakeEngine(), name="secret") as (theirs, _),
+        serving(ours, theirs, api_key_file=file) as api,
+    ):
+        assert await health("all") == (200, {"fake": 1, "secret": 1})
+        assert await health("sales") == (200, {"fake": 1})
+        assert await health("wrong") == await health("") == (200, {})
+
+        theirs.replicas.remove("0")
+        await until(lambda: not theirs.replicas.ready)
+        assert await health("all") == (503, "no replica is ready for: secret")
+        assert await health("sales") == await health("") == (503, "a model has no replica")
+
+
 async def test_keys_of_one_name_share_a_limit_on_requests(engine, file):
     engine.steps_left = 0
     async with serving_keys(engine, file, "a name=team max_requests=2\nb name=team max_requests=2\nc") as api:
