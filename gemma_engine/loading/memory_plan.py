@@ -238,10 +238,13 @@ def _cache_bytes(config: ModelConfig, options: EngineOptions, context: int, sequ
 
 
 def _largest_layout(config: ModelConfig, options: EngineOptions, wanted: int, room: int) -> CacheLayout:
-    """As much of the wanted context as fits in that room, and then as many sequences."""
+    """As much of the wanted context as fits in that room, and then as many sequences.
+
+    What is left of a cache of a given size goes to long prompts, as spare pages would.
+    """
     size = partial(_cache_bytes, config, options)
     context = bisect.bisect(range(1, wanted + 1), room, key=lambda tokens: size(tokens, 1))
-    most = options.max_batch * (MAX_GROUP_SIZE if options.cache_bytes else 1)
+    most = max(options.max_batch, MAX_GROUP_SIZE if options.cache_bytes else 1)
     sequences = bisect.bisect(range(1, most + 1), room, key=lambda count: size(context, count))
     layout = layout_for(config, context, options.step_size, sequences)
     return layout.with_room(_fitting_tokens(layout, room)) if options.cache_bytes else layout

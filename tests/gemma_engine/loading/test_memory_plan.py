@@ -20,6 +20,13 @@ def test_local_layers_hold_only_their_window(size, gib):
     )
 
 
+def test_a_cache_larger_than_the_batch_needs_holds_more_long_prompts():
+    """By default 27B's takes 37 GiB, of which 10 hold two such prompts. A token then costs 80 + 52 KiB."""
+    default, large = plan("27b", 256).layout, plan("27b", 256, cache_bytes=64 * GIB).layout
+    assert (default.sequences_of(60_000), large.sequences_of(60_000)) == (2, 5)
+    assert large.sequences_of(1024) >= EngineOptions().max_batch
+
+
 def test_the_context_shrinks_to_fit_unless_it_was_asked_for():
     fitted = plan("27b", 22, precision="q4")
     assert 2048 < fitted.context < 131072
