@@ -56,12 +56,13 @@ class ModelApplications:
         """`owner` is the application that has the supervisor."""
         self._owner = owner
         self._load = load
+        self._list_key = f"{owner}/applications"
         self._applied: dict[str, object] = {}  # by the generation's id
 
-    def take_over(self, state: State) -> bool:
+    def take_over(self) -> bool:
         """From an earlier supervisor. False if its applications have gone, as after `serve shutdown`."""
         running = serve.status().applications
-        ids = (*state.orders, *state.table.entries, _REFUSED)
+        ids = internals.recall(self._list_key) or []
         self._applied = {id: None for id in ids if self._name(id) in running}
         return bool(self._applied)
 
@@ -80,6 +81,9 @@ class ModelApplications:
         }
         wanted |= {_REFUSED: state.latest_id} if state.refusal else {}
         self.delete(*self._applied.keys() - wanted.keys())
+        if wanted.keys() != self._applied.keys():
+            # Not in the state, which forgets an application before it is deleted.
+            internals.remember(self._list_key, list(wanted))
         for id, spec in wanted.items():
             if spec != self._applied.get(id):
                 application = self._refusal(state) if id == _REFUSED else self._bind(state.orders[id], state)
@@ -94,6 +98,7 @@ class ModelApplications:
 
     def delete_all(self) -> None:
         self.delete(*self._applied)
+        internals.forget(self._list_key)
 
     def _name(self, generation_id: str) -> str:
         return application_name(self._owner, generation_id)

@@ -69,7 +69,7 @@ class SupervisorDeployment:
 
     def _first_state(self) -> State:
         state = internals.recall(self._owner)
-        return state if state and self._applications.take_over(state) else State.first(self._wanted)
+        return state if state and self._applications.take_over() else State.first(self._wanted)
 
     async def _run(self, supervisor: Supervisor) -> None:
         fault = ""
