@@ -9,7 +9,7 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from ray.serve._private import replica as serve_replica
 from ray.serve._private.build_app import build_app
 from ray.serve._private.config import DeploymentConfig
 from ray.serve.context import _get_global_client
-from ray.serve.handle import DeploymentHandle
+from ray.serve.handle import DeploymentBroadcastResponse, DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter
 from starlette.types import Send
 
@@ -211,6 +211,11 @@ def method(handle: DeploymentHandle, name: str, *, stream: bool = False) -> Depl
     Ray's core fails and ends the caller's process.
     """
     return handle.options(method_name=name, stream=stream, _by_reference=False)
+
+
+async def each_answer(broadcast: DeploymentBroadcastResponse) -> list[Awaitable[Any]]:
+    """Serve gives them only all together, so one frozen replica would cost those of the others."""
+    return [result.get_async() for result in await broadcast._fetch_replica_results_async()]
 
 
 def deployment_of(router: RequestRouter) -> Hashable:

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -31,7 +31,7 @@ GC_ALLOCATIONS = 50_000  # between collections. At 700, each message's events wo
 SUPERVISOR_TIMEOUT_S = 5.0
 ABANDON_S = 600.0  # by when Serve has long replaced a router that does not answer
 
-_broadcasts: set[asyncio.Task[list[object]]] = set()
+_broadcasts: set[asyncio.Task[None]] = set()
 
 
 @serve.ingress()
@@ -96,16 +96,27 @@ def _connect(dispatcher: Dispatcher, stack: ExitStack) -> None:
 async def _run_on_routers(method: Callable[..., object], *arguments: object) -> list[object]:
     me = serve.get_replica_context()
     routers = serve.get_deployment_handle(me.deployment, me.app_name)
-    answers = call_unattached(routers.broadcast, "run", method, *arguments)
+    answers: list[object] = []
+
+    async def collect(answer: Awaitable[object]) -> None:
+        answers.append(await answer)
+
+    async def ask_all() -> None:
+        async with asyncio.timeout(ABANDON_S):
+            broadcast = call_unattached(routers.broadcast, "run", method, *arguments)
+            await asyncio.gather(
+                *map(collect, await internals.each_answer(broadcast)), return_exceptions=True
+            )
+
     # One may be frozen or cut off. The call is then left to end by itself: `internals.method` says why.
-    call = asyncio.create_task(answers.results_async(timeout_s=ABANDON_S, return_exceptions=True))
+    call = asyncio.create_task(ask_all())
     _broadcasts.add(call)
     call.add_done_callback(_forget)
     await asyncio.wait([call], timeout=ANSWER_TIMEOUT_S)
-    return [each for each in call.result() if not isinstance(each, BaseException)] if call.done() else []
+    return list(answers)
 
 
-def _forget(call: asyncio.Task[list[object]]) -> None:
+def _forget(call: asyncio.Task[None]) -> None:
     _broadcasts.remove(call)
     if not call.cancelled():
         call.exception()  # or asyncio would log it

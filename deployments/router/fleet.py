@@ -48,7 +48,7 @@ class Report(NamedTuple):
 class Fleet:
     """`run_on_routers` calls a method of this class on every router, this one too, and gives the answers.
 
-    If any is late it gives none, and this router answers alone. A lone router needs no such function.
+    It leaves out those that are late. If it gives none, this router answers alone, as a lone one does.
     """
 
     def __init__(

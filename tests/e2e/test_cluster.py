@@ -5,7 +5,8 @@ import os
 import shutil
 import urllib.error
 import urllib.request
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import psutil
 import pytest
@@ -24,14 +25,17 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager
-def cluster_of(*models, **environment):
-    settings = Settings(models=models, listen={"port": free_port()})
+def cluster_of(*models, routers=1, **environment):
+    """Several routers can be reached only through Serve's proxy."""
+    port = free_port()
+    settings = Settings(models=models, routers=routers, listen={"port": port} if routers == 1 else None)
+    environment |= {} if settings.listen else {"PROXY_PORT": port}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"PYTHONPATH": ROOT, **environment}.items():
             patch.setenv(name, str(value))
         with LocalCluster("tests.e2e.fake_app:build") as cluster:
             patch.undo()
-            yield cluster, cluster.stages(settings), f"http://127.0.0.1:{settings.listen.port}"
+            yield cluster, cluster.stages(settings), f"http://127.0.0.1:{port}"
 
 
 def ready_replicas(url):
@@ -156,6 +160,31 @@ def test_a_hung_and_a_frozen_replica_are_replaced_and_their_streams_go_on(url):
         frozen.suspend()
         assert ("a" + rest_of(first), "h" + rest_of(second)) == ("abc" * 30, "hanghang")
     wait_until(lambda: not is_alive(hung) and not is_alive(frozen), 30)
+
+
+def test_a_frozen_router_hides_only_its_own_requests():
+    def count_requests():
+        with DIRECT.open(f"{url}/admin/status", timeout=60) as response:
+            return len(json.load(response)["requests"])
+
+    def count_without(router):
+        with ThreadPoolExecutor(16) as threads:  # since the proxy gives some to the frozen one
+            router.suspend()
+            try:
+                return next(as_completed([threads.submit(count_requests) for _ in range(16)])).result()
+            finally:
+                router.resume()
+
+    of_other_tests = set(serve_replicas(psutil.Process(), "Router"))
+    with cluster_of({"model": "single"}, routers=3) as (_, stages, url), ExitStack() as streams:
+        assert "ready" in stages
+        wait_until(lambda: ready_replicas(url))
+        for _ in range(12):
+            streams.enter_context(start_stream(url, "single", "a"))
+        routers = set(serve_replicas(psutil.Process(), "Router")) - of_other_tests
+        assert len(routers) == 3
+        wait_until(lambda: count_requests() == 12)
+        assert sum(map(count_without, routers)) == 2 * 12  # each request is hidden once
 
 
 def test_a_replica_that_cannot_start_gives_its_own_message():

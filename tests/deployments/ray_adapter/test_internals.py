@@ -59,6 +59,8 @@ def find(name):
         ("ray._common.network_utils:build_address", "host port"),
         ("ray.serve._private.replica:add_port_to_grpc_server", "server address"),
         (f"{HANDLE}.options", "_by_reference"),
+        ("ray.serve.handle:DeploymentBroadcastResponse._fetch_replica_results_async", ""),
+        ("ray.serve._private.replica_result:ReplicaResult.get_async", ""),
         ("ray.serve._private.handle_options:InitHandleOptions", "_run_router_in_separate_loop"),
         ("ray.serve.request_router:PendingRequest", "routing_context"),
         ("ray.serve._private.request_router.common:RequestRoutingContext", "should_backoff"),
