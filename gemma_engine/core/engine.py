@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
@@ -37,6 +39,8 @@ from gemma_engine.types import (
     TokenEvent,
 )
 
+logger = logging.getLogger(__name__)
+
 MEMORY_PERIOD_S = 2.0  # between looks at what the machine has free
 
 
@@ -53,7 +57,7 @@ class Engine:
         self._cache = CacheManager(model.layout, options)
         self._pacer = Pacer(model.runner.config, options.token_gap_ms / 1000, model.weights.precision)
         self._scheduler = Scheduler(self._cache, options.max_batch, options.step_size, self._pacer)
-        self._preparer = Preparer(lambda request: make_reply(request, self._model))
+        self._preparer = Preparer(self._make_reply)
         self._store = open_store(model, self._pacer, clock)
         if self._store:
             self._cache.attach(self._store, self._pacer.seconds_to_read)
@@ -115,7 +119,7 @@ class Engine:
         if is_slow_to_prepare(request):
             self._preparer.start(request)
         else:
-            self._enqueue(make_reply(request, self._model))
+            self._enqueue(self._make_reply(request))
 
     def abort(self, request_id: str) -> None:
         self._preparer.cancel(request_id)
@@ -156,7 +160,7 @@ class Engine:
     def step(self) -> list[TokenEvent]:
         """A request's fault comes back as an event. An exception means the cache is lost: drop the engine."""
         try:
-            return self._step()
+            return self._take_prepared() + self._step()
         except BaseException:
             if self._store:
                 self._store.close()
@@ -173,10 +177,30 @@ class Engine:
                     joined[event.request_id] = event
         return joined
 
+    def _make_reply(self, request: Request) -> Reply:
+        """It changes nothing that others use, so even a fault that nobody foresaw need not end the engine."""
+        try:
+            return make_reply(request, self._model)
+        except RequestError:
+            raise
+        except Exception as error:
+            # Where it happened, but not its message, which may quote a prompt.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("request %s: %s\n%s", request.id, type(error).__name__, frames)
+            raise RequestError("the request could not be prepared: the log has the cause") from error
+
+    def _take_prepared(self) -> list[TokenEvent]:
+        """Gives the last events of those that failed."""
+        failures = []
+        for id, prepared in self._preparer.take_ready(is_idle=not self._replies).items():
+            try:
+                self._enqueue(prepared.result())
+            except RequestError as error:
+                failures.append(TokenEvent(id, finish_reason="error", error=str(error)))
+        return failures
+
     def _step(self) -> list[TokenEvent]:
         self.prompt_progress = []
-        for reply in self._preparer.take_ready(is_idle=not self._replies):
-            self._enqueue(reply)
         if self._encoder:
             self._encoder.work(self._scheduler.running, self._seconds_for_encoding())
 

@@ -69,14 +69,14 @@ class Preparer:
             future.cancel()
             del self.requests[request_id]
 
-    def take_ready(self, is_idle: bool) -> list[Reply]:
-        """If the caller has nothing else to do, this waits a moment, so that it does not spin."""
+    def take_ready(self, is_idle: bool) -> dict[str, Future[Reply]]:
+        """By request id. If the caller has nothing else to do, this waits a moment, or that would spin."""
         if is_idle and self.pending:
             wait(self.pending.values(), timeout=IDLE_WAIT_S, return_when=FIRST_COMPLETED)
         ready = [id for id, future in self.pending.items() if future.done()]
         for id in ready:
             del self.requests[id]
-        return [self.pending.pop(id).result() for id in ready]
+        return {id: self.pending.pop(id) for id in ready}
 
 
 def _has_edits(request: Request) -> bool:

@@ -33,6 +33,22 @@ def test_a_bad_request_is_refused_and_the_others_go_on(engine, prompt, max_token
     assert {id: len(reply.tokens) for id, reply in drain(engine).items()} == {"good": 3}
 
 
+def test_an_unforeseen_fault_in_preparing_a_request_ends_only_that_request(engine, monkeypatch, caplog):
+    def fail(request, model):
+        raise ValueError(f"cannot read {request.prompt}")
+
+    engine.add(Request("good", (2, 3), 3, ignore_eos=True))
+    monkeypatch.setattr("gemma_engine.core.engine.make_reply", fail)
+    with pytest.raises(RequestError, match="could not be prepared"):
+        engine.add(Request("plain", (2, 77), 3))
+    engine.add(Request("on a thread", (2, 77), 3, grammar="start: /a/"))
+
+    endings = {id: reply.finish_reason for id, reply in drain(engine).items()}
+    assert endings == {"good": "length", "on a thread": "error"}
+    assert caplog.text.count(": ValueError") == 2
+    assert "(2, 77)" not in caplog.text
+
+
 def test_a_sequence_can_fill_the_context_of_the_smallest_cache(tiny_model):
     engine = Engine.load(tiny_model("gemma-27b-like"), max_batch=1)
     (reply,) = run(engine, Request("a", (5,) * 1000, 24, ignore_eos=True))
