@@ -35,7 +35,7 @@ from serve_app.batch.service import Service
 from serve_app.batch.source import Source
 from serve_app.batch.state import State, read_state, state_path
 from serve_app.batch.table import SUFFIXES, check_replaceable, check_table, write_table
-from serve_app.cli.console import INTERRUPTED, UsageError, say
+from serve_app.cli.console import INTERRUPTED, UsageError, counted, say
 from serve_app.cli.flags import add_engine_options, add_today, count
 from serve_app.cli.launch import BUILDER, DEFAULT_MODEL, base_url, signals_interrupt, wait_until_healthy
 from serve_app.cli.preflight import holding_address
@@ -126,7 +126,7 @@ def run(args: argparse.Namespace) -> None:
         say("Stopped. The same command goes on from here.")
         raise SystemExit(INTERRUPTED) from None
     say(
-        f"{args.output} has {tally.total()} rows: {tally['answered']} answered, "
+        f"{args.output} has {counted(tally.total(), 'row')}: {tally['answered']} answered, "
         f"{tally['cut off']} cut off, {tally['failed']} failed."
     )
     if tally["cut off"] or tally["failed"]:
@@ -253,7 +253,9 @@ def _answer_rows(
         concurrency = args.concurrency or (16 if args.file or args.is_folder else 128)
         num_kept = asyncio.run(run_job(source, recipe, output, service, concurrency, args.retry, bar.update))
     if num_kept:
-        say(f"{num_kept} rows keep their cut-off replies, since the retry failed or was cut off sooner.")
+        say(
+            f"The cut-off reply stays in {counted(num_kept, 'row')}: the retry failed, or was cut off sooner."
+        )
 
 
 async def _served_model(service: Service, wanted: str | None) -> dict[str, Any]:

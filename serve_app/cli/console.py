@@ -98,3 +98,7 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 def readable_size(size: int) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gemma_engine.cache.store import Folder
 from gemma_engine.system.memory import GIB
-from serve_app.cli.console import UsageError
+from serve_app.cli.console import UsageError, counted
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
             folder.clear()
     except OSError as error:
         raise UsageError(f"cannot {args.action} {args.folder}: {error.strerror}") from None
-    held = f"{len(files):,} files of {sum(file.size for file in files) / GIB:.2f} GiB"
+    held = f"{counted(len(files), 'file')} of {sum(file.size for file in files) / GIB:.2f} GiB"
     if args.action == "clear":
         print(f"Removed {held}.")
     elif files:

@@ -137,7 +137,7 @@ def test_the_command_shows_and_clears_a_store_and_nothing_else(tmp_path, capsys)
     others = [tmp_path / "notes.kv", folder._path_of(name(0)).with_name("notes.kv")]
     for path in others:
         path.touch()
-    for action, said in [("show", "1 files of 0.00 GiB"), ("clear", "Removed 1 files"), ("show", "empty")]:
+    for action, said in [("show", "1 file of 0.00 GiB"), ("clear", "Removed 1 file "), ("show", "empty")]:
         assert main(["prefix-store", action, str(tmp_path)]) == 0
         assert said in capsys.readouterr().out
     assert all(path.exists() for path in others)

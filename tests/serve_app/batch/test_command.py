@@ -162,7 +162,7 @@ async def test_a_retry_leaves_no_row_worse_than_it_was(mock, capsys):
     mock.faults = {"refused": [400]}
     assert await batch(mock, "--retry", "--max-tokens", "2") == 0
     assert OUT.read_bytes() == before
-    assert "2 rows keep their cut-off replies" in capsys.readouterr().err
+    assert "The cut-off reply stays in 2 rows" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
