@@ -117,7 +117,9 @@ def pin_thread(
         os.sched_setaffinity(0, {cpu for core in claims for cpu in core.cpus})
     else:
         logger.warning(
-            "Fewer than %d of this node's %d cores are free, so this replica shares.", threads, len(cores)
+            "It needs %d of the node's %d cores, but too few are free, so this replica shares them.",
+            threads,
+            len(cores),
         )
     return threads, claims
 
