@@ -1,4 +1,9 @@
-"""The two ways in which a caller's input can be wrong. Messages name the cause and the remedy."""
+"""The two ways in which a caller's input can be wrong, and what the log may say of any other fault.
+
+Messages name the cause and the remedy.
+"""
+
+import traceback
 
 
 class ModelError(Exception):
@@ -29,3 +34,9 @@ class ContextError(RequestError):
         super().__init__(message, param, "context_length_exceeded")
         self.tokens = tokens
         self.most = context if most is None else most
+
+
+def trace_without_message(error: Exception) -> str:
+    """Its type and where it happened, for the log. Its message may quote a prompt."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"{type(error).__name__}\n{frames}"

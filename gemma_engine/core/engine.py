@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
@@ -25,7 +24,7 @@ from gemma_engine.core.scheduler import Drafts, Scheduler
 from gemma_engine.core.sequence import SequenceGroup
 from gemma_engine.core.span_encoder import SpanEncoder
 from gemma_engine.core.storing import open_store
-from gemma_engine.errors import RequestError
+from gemma_engine.errors import RequestError, trace_without_message
 from gemma_engine.loading.memory_plan import MAPPED_ROWS, kept_soft_tokens
 from gemma_engine.speculation import Drafter, DraftRequest, PromptLookup
 from gemma_engine.system.memory import has_memory_to_spare, release_free_memory
@@ -184,9 +183,7 @@ class Engine:
         except RequestError:
             raise
         except Exception as error:
-            # Where it happened, but not its message, which may quote a prompt.
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("request %s: %s\n%s", request.id, type(error).__name__, frames)
+            logger.error("request %s: %s", request.id, trace_without_message(error))
             raise RequestError("the request could not be prepared: the log has the cause") from error
 
     def _take_prepared(self) -> list[TokenEvent]:

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import re
 import time
-import traceback
 import uuid
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.router.metrics import KeyMeter
+from gemma_engine.errors import trace_without_message
 from serve_app.api.core.admission import Record
 from serve_app.api.core.errors import EXPECTED, as_api_error
 from serve_app.api.errors import error_response, route_of
@@ -51,9 +51,7 @@ class RequestLog:
             raise
         except Exception as error:
             if not isinstance(error, EXPECTED):
-                # Where it happened, but not its message, which may quote a prompt.
-                frames = "".join(traceback.format_tb(error.__traceback__))
-                logger.error("request %s: %s\n%s", request_id, type(error).__name__, frames)
+                logger.error("request %s: %s", request_id, trace_without_message(error))
             if status == "unanswered":
                 await error_response(error, scope)(scope, receive, send_with_id)
             else:
